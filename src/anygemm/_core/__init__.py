@@ -1,0 +1,1 @@
+"""Types, graphs and problems: no I/O, and no dependency but NumPy."""

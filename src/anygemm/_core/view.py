@@ -1,0 +1,93 @@
+"""A strided window on memory whose address is known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+from .dtypes import DType
+
+WORKSPACE = -1  # the slot of the scratch block, which comes last among a call's pointers
+
+
+class View(NamedTuple):
+    """Element `index` lies at `pointers[slot] + offset + sum(index * strides)`.
+
+    Offset and strides count bytes, and strides may be negative or zero. On the CPU they need not be
+    multiples of the element size, nor the pointer aligned. The stride of an axis of size 1 is 0.
+    """
+
+    slot: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    pointer_alignment: int = 1  # a power of two that divides pointers[slot]
+
+    @property
+    def alignment(self) -> int:
+        """A power of two that divides the first element's address."""
+        return gcd(self.pointer_alignment, self.offset)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape with each broadcast axis counted once."""
+        return tuple(size if stride else min(size, 1) for size, stride in self.axes)
+
+    @property
+    def stored_bytes(self) -> int:
+        return prod(self.stored_shape) * self.dtype.size
+
+    @property
+    def axes(self) -> tuple[tuple[int, int], ...]:
+        return tuple(zip(self.shape, self.strides, strict=True))
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The half-open range of bytes touched, from `pointers[slot]`."""
+        if 0 in self.shape:
+            return 0, 0
+        reach = [(size - 1) * stride for size, stride in self.axes]
+        low, high = sum(step for step in reach if step < 0), sum(step for step in reach if step > 0)
+        return self.offset + low, self.offset + high + self.dtype.size
+
+    def is_contiguous_along(self, axis: int) -> bool:
+        return self.shape[axis] == 1 or self.strides[axis] == self.dtype.size
+
+    def with_axes(self, axes: Sequence[tuple[int, int]]) -> View:
+        """The same first element under other (size, stride) pairs."""
+        shape = tuple(size for size, _ in axes)
+        return self._replace(shape=shape, strides=tuple(0 if size == 1 else stride for size, stride in axes))
+
+    def permuted(self, order: Sequence[int]) -> View:
+        axes = self.axes
+        return self.with_axes([axes[axis] for axis in order])
+
+    def transposed(self) -> View:
+        return self.permuted((*range(len(self.shape) - 2), -1, -2))
+
+    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
+        axes = list(self.axes)
+        stride = self.strides[axis]
+        axes[axis] = count, stride * step
+        return self._replace(offset=self.offset + start * stride).with_axes(axes)
+
+    def broadcast(self, shape: Sequence[int]) -> View:
+        """Stretch axes of size 1, and add leading ones, as NumPy does. The caller has checked the shapes."""
+        strides = (0,) * (len(shape) - len(self.shape)) + self.strides
+        return self.with_axes(list(zip(shape, strides, strict=True)))
+
+    def component(self, index: int) -> View:
+        """The real (0) or imaginary (1) parts of a complex view; a real view is its own component 0."""
+        real = self.dtype.real
+        return self._replace(dtype=real, offset=self.offset + index * real.size)
+
+
+def dense_strides(shape: Sequence[int], element_size: int, row_alignment: int = 1) -> tuple[int, ...]:
+    """Row-major strides, with rows padded to a multiple of `row_alignment` bytes."""
+    strides, stride = [], element_size
+    for size in reversed(shape):
+        strides.append(0 if size == 1 else stride)
+        stride = -(-stride * max(size, 1) // row_alignment) * row_alignment
+    return tuple(reversed(strides))

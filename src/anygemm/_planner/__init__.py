@@ -1,0 +1,1 @@
+"""Chooses an algorithm for a problem and lays out the steps that run it."""

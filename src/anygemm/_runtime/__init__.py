@@ -1,0 +1,1 @@
+"""What engines need from the machine: compilers, caches, threads and drivers."""
