@@ -1,0 +1,1 @@
+"""What the GPU engines share. Importing it loads no CUDA library."""

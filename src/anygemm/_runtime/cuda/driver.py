@@ -1,0 +1,137 @@
+"""The CUDA driver, through ctypes. All work happens in each device's primary context, as frameworks' does."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_void_p
+from functools import cache
+from typing import Any
+
+from ..._core.errors import UnsupportedError
+from ..._core.problem import Device
+from . import libraries, nvrtc
+
+_OUT_OF_MEMORY = 2
+_RELAXED_CAPTURE = 2
+# CUdevice_attribute
+_MULTIPROCESSORS, _MEMORY_KILOHERTZ, _BUS_BITS, _MAJOR, _MINOR, _OPT_IN_SHARED_BYTES = 16, 36, 37, 75, 76, 97
+
+
+@cache
+def library() -> ctypes.CDLL:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise UnsupportedError(f"the NVIDIA driver could not be loaded: {error}") from None
+    if status := driver.cuInit(0):
+        raise UnsupportedError(f"the NVIDIA driver did not start: {_describe(driver, status)}")
+    return driver
+
+
+def check(status: int, what: str) -> None:
+    if status:
+        kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise kind(f"{what} failed: {_describe(library(), status)}")
+
+
+def call(name: str, *arguments: Any) -> None:
+    """A checked driver call. Arguments wider than a C int must be ctypes objects."""
+    check(getattr(library(), name)(*arguments), name)
+
+
+def device_count() -> int:
+    try:
+        return _integer("cuDeviceGetCount")
+    except UnsupportedError:
+        return 0
+
+
+@cache
+def device(ordinal: int) -> Device:
+    handle = _integer("cuDeviceGet", ordinal)
+
+    def attribute(which: int) -> int:
+        return _integer("cuDeviceGetAttribute", which, handle)
+
+    name = ctypes.create_string_buffer(256)
+    call("cuDeviceGetName", name, len(name), handle)
+    return Device(
+        "cuda",
+        ordinal,
+        name.value.decode(),
+        capability=(attribute(_MAJOR), attribute(_MINOR)),
+        multiprocessors=attribute(_MULTIPROCESSORS),
+        shared_bytes=attribute(_OPT_IN_SHARED_BYTES),
+        # Two transfers a clock. Integrated GPUs may report nothing, and estimates divide by this.
+        bandwidth=2e3 * attribute(_MEMORY_KILOHERTZ) * attribute(_BUS_BITS) / 8 or 100e9,
+    )
+
+
+def versions() -> dict[str, str]:
+    """The version of each GPU library, or "not found"."""
+    readers: dict[str, Callable[[], str]] = {
+        "CUDA driver": _driver_version,
+        "NVRTC": nvrtc.version,
+        "cuBLASLt": _cublaslt_version,
+    }
+    found = {}
+    for name, read in readers.items():
+        try:
+            found[name] = read()
+        except UnsupportedError:
+            found[name] = "not found"
+    return found
+
+
+@contextmanager
+def context(ordinal: int) -> Iterator[None]:
+    """Make the device's primary context current, whichever was, if any."""
+    call("cuCtxPushCurrent_v2", primary_context(ordinal))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@contextmanager
+def loading(ordinal: int) -> Iterator[None]:
+    """`context`, for set-up that may allocate, which a graph capture would otherwise take for an error."""
+    mode = c_int(_RELAXED_CAPTURE)
+    with context(ordinal):
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+@cache
+def primary_context(ordinal: int) -> c_void_p:
+    handle = c_void_p()
+    call("cuDevicePrimaryCtxRetain", byref(handle), _integer("cuDeviceGet", ordinal))
+    return handle
+
+
+def _integer(name: str, *arguments: Any) -> int:
+    result = c_int()
+    call(name, byref(result), *arguments)
+    return result.value
+
+
+def _describe(driver: ctypes.CDLL, status: int) -> str:
+    text = c_char_p()
+    driver.cuGetErrorString(status, byref(text))
+    return f"{(text.value or b'unknown error').decode()} (CUDA status {status})"
+
+
+def _driver_version() -> str:
+    version = _integer("cuDriverGetVersion")
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _cublaslt_version() -> str:
+    version = libraries.load("cublasLt").cublasLtGetVersion()
+    return f"{version // 10000}.{version % 10000 // 100}.{version % 100}"

@@ -1,0 +1,108 @@
+"""A graph as scalar CUDA C++, in terms of elements.cuh and activations.cuh."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cache
+
+import numpy as np
+
+from ..._core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, FLOAT64, DType
+from ..._core.graph import FLOAT_ONLY, Graph, Node
+from ..._core.problem import Problem
+from .nvrtc import header
+
+_NAMED_TYPES = {
+    "bool": "bool",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
+}
+C_TYPES = {
+    dtype: _NAMED_TYPES.get(name) or f"{'i' if dtype.signed else 'u'}{8 * dtype.size}"
+    for name, dtype in BY_NAME.items()
+}
+
+_OPERATORS = {
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "not": "!{}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "where": "{} ? {} : {}",
+}
+
+
+@cache
+def prelude() -> str:
+    """What every source starts with."""
+    return header(__file__, "elements.cuh") + header(__file__, "activations.cuh")
+
+
+def constants(values: Mapping[str, int | DType]) -> str:
+    """Declarations of a kernel's compile-time parameters: integers, booleans and element types."""
+    lines = [
+        f"using {name} = {C_TYPES[value]};"
+        if isinstance(value, DType)
+        else f"constexpr {type(value).__name__} {name} = {int(value)};"
+        for name, value in values.items()
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def output_eps(problem: Problem) -> float:
+    """The finest precision that any output keeps, which is all that activations need to deliver."""
+    return min(0.0 if output.reduce else output.view.dtype.eps for output in problem.outputs)
+
+
+def render(graph: Graph, leaf: Callable[[Node], str], output_eps: float) -> tuple[list[str], list[str]]:
+    """Statements that define `v0`, `v1`, ..., and the name of each result, which has its node's type.
+
+    `leaf` gives the expression of an acc, operand or number node, in that node's type. Which products
+    fuse with a sum is settled here and not by the compiler, so a graph gives the same bits in any kernel.
+    """
+    accuracy = "COARSE" if output_eps >= BFLOAT16.eps else "MEDIUM" if output_eps >= FLOAT16.eps else "FINE"
+    uses = Counter([*graph.results, *(source for node in graph.nodes for source in node.inputs)])
+
+    def is_fusible(index: int) -> bool:
+        return graph.nodes[index].op == "mul" and uses[index] == 1
+
+    def expression(node: Node) -> str:
+        inputs = [f"v{source}" for source in node.inputs]
+        if node.op == "const":
+            return _literal(node)
+        if not inputs:
+            return leaf(node)
+        if node.op == "cast":
+            return f"convert<{C_TYPES[node.dtype]}>({inputs[0]})"
+        if node.op in _OPERATORS:
+            return _OPERATORS[node.op].format(*inputs)
+        if node.op in ("add", "sub") and node.dtype.kind == "float" and any(map(is_fusible, node.inputs)):
+            signs = ["", "-" if node.op == "sub" else ""]
+            side = 0 if is_fusible(node.inputs[0]) else 1
+            x, y = graph.nodes[node.inputs[side]].inputs
+            return f"op::multiply_add({signs[side]}v{x}, v{y}, {signs[1 - side]}{inputs[1 - side]})"
+        grade = f"<op::{accuracy}>" if node.op in FLOAT_ONLY and node.dtype is FLOAT32 else ""
+        return f"op::{node.op}{grade}({', '.join(inputs)})"
+
+    statements = [
+        f"[[maybe_unused]] const {C_TYPES[node.dtype]} v{index} = {expression(node)};"
+        for index, node in enumerate(graph.nodes)
+    ]
+    return statements, [f"v{result}" for result in graph.results]
+
+
+def _literal(node: Node) -> str:
+    if node.dtype is FLOAT64:
+        return f"__longlong_as_double({node.value % 2**64:#x}ull)"
+    if node.dtype is FLOAT32:
+        with np.errstate(over="ignore"):
+            return f"__uint_as_float({int(np.float32(node.constant).view(np.uint32)):#x}u)"
+    return f"({C_TYPES[node.dtype]}){node.value % 2**64:#x}ull"
