@@ -1,0 +1,25 @@
+"""One fused, fast matrix product for any array: `epilogue(alpha * (a @ b) + beta * c + bias)`."""
+
+from . import ops
+from ._api.epilogue import epilogue
+from ._api.matmul import linear, matmul
+from ._api.pack import Packed, pack
+from ._api.plan import Plan, plan
+from ._core.errors import UnsupportedError
+from ._core.version import VERSION as __version__
+from ._runtime.threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "Packed",
+    "Plan",
+    "UnsupportedError",
+    "__version__",
+    "epilogue",
+    "get_num_threads",
+    "linear",
+    "matmul",
+    "ops",
+    "pack",
+    "plan",
+    "set_num_threads",
+]

@@ -1,0 +1,133 @@
+"""A prepared call: what is left to do once the layouts are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from .._arrays import Adapter
+from .._core import dtypes
+from .._core.protocols import Launch
+from .._planner.kernel import WORKSPACE_ALIGNMENT, Kernel
+from .._planner.select import Choice
+from .overlap import shares_memory
+from .request import Request, Translation
+
+
+def _wrapped_int64(number: int) -> int:
+    return (int(number) + 2**63) % 2**64 - 2**63
+
+
+_NUMBER_CONVERTERS: dict[dtypes.DType, tuple[Callable[[Any], Any], ...]] = {
+    dtypes.FLOAT64: (float,),
+    dtypes.INT64: (_wrapped_int64,),
+    dtypes.COMPLEX128: (lambda number: float(number.real), lambda number: float(number.imag)),
+}
+
+
+class Program:
+    """A kernel, loaded, with the allocator of its workspace."""
+
+    def __init__(self, kernel: Kernel, adapter: Adapter, translation: Translation) -> None:
+        self.kernel = kernel
+        self.launches: tuple[Launch, ...] = kernel.load()
+        self.allocate_workspace: Callable[[], Any] | None = None
+        if kernel.workspace_bytes:
+            shape = (kernel.workspace_bytes + WORKSPACE_ALIGNMENT,)
+            self.allocate_workspace = adapter.allocator(shape, dtypes.UINT8, translation.problem.device)
+
+
+class Call:
+    """Holds no arrays, and nothing in it changes when it runs, so threads share it."""
+
+    def __init__(self, request: Request, translation: Translation, adapter: Adapter, choice: Choice) -> None:
+        device = translation.problem.device
+        self.translation, self.adapter, self.choice = translation, adapter, choice
+        self.program = Program(Kernel(translation.problem, choice), adapter, translation)
+        self.several = request.options.epilogue.several
+        self.allocators = tuple(
+            adapter.allocator(view.shape, view.dtype, device) for view in translation.results
+        )
+        self.has_rank_zero = any(not view.shape for view in translation.results)
+        self.address, self.current_stream = adapter.address, adapter.stream_getter(device)
+        self.converters = tuple(
+            (position, convert)
+            for position, dtype in enumerate(translation.number_types)
+            for convert in _NUMBER_CONVERTERS[dtype]
+        )
+
+    def run(self, pointers: list[int], numbers: list[Any], outs: Sequence[tuple[Any, Adapter] | None]) -> Any:
+        """`pointers` has the inputs' addresses, and is used up. `outs` has each `out` with its adapter."""
+        if numbers:
+            numbers = [convert(numbers[position]) for position, convert in self.converters]
+        program = self.program
+        results = []
+        if outs:
+            for out, allocate in zip(outs, self.allocators, strict=True):
+                results.append(allocate() if out is None else out[0])
+                pointers.append((self.adapter if out is None else out[1]).address(results[-1]))
+            if self._overlaps_an_input(pointers):
+                program = self._staged_program
+            for out in outs:
+                if out is not None:
+                    out[1].prepare_to_write(out[0])
+        else:
+            for allocate in self.allocators:
+                results.append(result := allocate())
+                pointers.append(self.address(result))
+        if program.allocate_workspace:
+            workspace = program.allocate_workspace()
+            pointers.append(-(-self.address(workspace) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT)
+        stream = self.current_stream()
+        for launch in program.launches:
+            launch(pointers, numbers, stream)
+        if self.has_rank_zero:
+            given = outs or [None] * len(results)
+            results = [
+                x if out or x.ndim else self.adapter.finish(x) for x, out in zip(results, given, strict=True)
+            ]
+        return tuple(results) if self.several else results[0]
+
+    @cached_property
+    def _staged_program(self) -> Program:
+        kernel = Kernel(self.translation.problem, self.choice._replace(is_strict=False), stage_outputs=True)
+        return Program(kernel, self.adapter, self.translation)
+
+    @cached_property
+    def _extent_pairs(self) -> list[tuple[int, int, int, int, str]]:
+        """For each result and each array before it: their slots, and the distances at which they can meet."""
+        inputs, results = self.translation.inputs, self.translation.results
+        pairs = []
+        for position, result in enumerate(results):
+            low, high = result.extent
+            for name, other in [*inputs.items(), *(("out", earlier) for earlier in results[:position])]:
+                pairs.append((result.slot, other.slot, other.extent[0] - high, other.extent[1] - low, name))
+        return pairs
+
+    def _overlaps_an_input(self, pointers: list[int]) -> bool:
+        found = False
+        for slot, other_slot, low, high, name in self._extent_pairs:
+            if low < pointers[slot] - pointers[other_slot] < high:
+                found |= self._conflict(pointers, slot, other_slot, name)
+        return found
+
+    def _conflict(self, pointers: list[int], slot: int, other_slot: int, name: str) -> bool:
+        translation = self.translation
+        first_result = translation.results[0].slot
+        result = translation.results[slot - first_result]
+        other = translation.results[other_slot - first_result] if name == "out" else translation.inputs[name]
+        if (
+            name not in ("a", "b", "out")
+            and pointers[slot] == pointers[other_slot]
+            and translation.is_elementwise
+        ):
+            is_reduced = any(
+                output.reduce for output in translation.problem.outputs if output.view.slot == slot
+            )
+            if not is_reduced and (result.dtype, result.axes) == (other.dtype, other.axes):
+                return False  # each element is read before it is written
+        shared = shares_memory(result, pointers[slot], other, pointers[other_slot])
+        if shared and name == "out":
+            raise ValueError("two arrays of out overlap each other")
+        return shared

@@ -1,0 +1,194 @@
+"""Finds the prepared call for some arguments, under a key that is cheap to build."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Adapter, Layout, adapter_for, to_array
+from .._core.errors import UnsupportedError
+from .._planner.select import Choice
+from .call import Call
+from .pack import Packed
+from .request import TERMS, Operand, Options, Request, translate
+
+MAX_CALLS = 4096
+
+# The operands of a call: a, b, then TERMS, then the epilogue's arguments.
+Operands = Sequence[Any]
+_NAMES = ("a", "b", *TERMS)
+_BETA = _NAMES.index("beta")
+_NUMBER_TYPES: dict[type, type] = {float: float, int: int, bool: int, complex: complex}
+
+_inspectors: dict[type, Callable[[Any], tuple[Hashable, int]]] = {Packed: Packed._inspect}
+
+
+class Dispatcher:
+    """The calls prepared under one choice of engine and algorithm."""
+
+    def __init__(self, choice: Choice, check: Callable[[Request], None] | None = None) -> None:
+        self.choice = choice
+        self.calls: dict[Hashable, Call] = {}
+        self._need_plain_b: set[Hashable] = set()  # calls whose engine cannot read b's panels
+        self._check = check
+
+    def run(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
+        """`options` has the fields of Options. This is the warm path: it builds nothing but the key."""
+        key: list[Any] = [options]
+        pointers, numbers = [], []
+        for operand in operands:
+            if operand is None:
+                key.append(None)
+            elif inspect := _inspectors.get(type(operand)):
+                layout, pointer = inspect(operand)
+                key.append(layout)
+                pointers.append(pointer)
+            elif kind := _NUMBER_TYPES.get(type(operand)):
+                key.append((kind, operand == 0) if len(key) == _BETA + 1 else kind)
+                numbers.append(operand)
+            else:
+                return self.run(standardised(operands), out, options)
+        outs: Sequence[tuple[Any, Adapter] | None] = ()
+        if out is not None:
+            outs = _adapted_outs(out, options[0].several)
+            key.append((0, *[entry and entry[1].inspect(entry[0])[0] for entry in outs]))
+        try:
+            call = self.calls[tuple(key)]
+        except (KeyError, TypeError):
+            call = None
+        if call is None:
+            return self._run_cold(key, operands, out, Options(*options), pointers, numbers)
+        return call.run(pointers, numbers, outs)
+
+    def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
+        """Plan and compile for standardised operands. Returns the operands that the call is for."""
+        request = describe(operands, out, options)
+        if self._check:
+            self._check(request)
+        translation = translate(request)
+        adapter = adapter_for(operands[0])
+        assert adapter is not None
+        if request.panels is None:
+            return Call(request, translation, adapter, self.choice), operands
+        product = translation.problem.product
+        if product and len(product.b) == 1 and translation.problem.n == operands[1].shape[1]:
+            with contextlib.suppress(UnsupportedError):
+                return Call(request, translation, adapter, self.choice), operands
+        return self.prepare(_with_plain_b(operands), out, options)
+
+    def _run_cold(
+        self,
+        key: list[Any],
+        operands: Operands,
+        out: Any,
+        options: Options,
+        pointers: list[int],
+        numbers: list[Any],
+    ) -> Any:
+        for name, option in zip(options._fields, options, strict=True):
+            try:
+                hash(option)
+            except TypeError:
+                raise TypeError(f"{name} cannot be {option!r}") from None
+        if tuple(key) in self._need_plain_b:
+            return self.run(_with_plain_b(operands), out, options)
+        plain = standardised(operands)
+        if any(new is not old for new, old in zip(plain, operands, strict=True)):
+            return self.run(plain, out, options)
+        outs = () if out is None else _adapted_outs(out, options.epilogue.several)
+        if not all(entry[1].is_plain(entry[0]) for entry in outs if entry):
+            return self._run_through_copies(operands, outs, options)
+        call, used = self.prepare(operands, out, options)
+        if len(self.calls) + len(self._need_plain_b) >= MAX_CALLS:
+            self.calls.clear()
+            self._need_plain_b.clear()
+        if used is not operands:
+            self._need_plain_b.add(tuple(key))
+            return self.run(used, out, options)
+        self.calls[tuple(key)] = call
+        return call.run(pointers, numbers, outs)
+
+    def _run_through_copies(
+        self, operands: Operands, outs: Sequence[tuple[Any, Adapter] | None], options: Options
+    ) -> Any:
+        """For an `out` whose memory does not hold its values as they are: its framework stores them."""
+        several = options.epilogue.several
+        for entry in filter(None, outs):
+            entry[1].prepare_to_write(entry[0])
+        stand_ins = tuple(entry and entry[1].plain(entry[0]) for entry in outs)
+        computed = self.run(operands, stand_ins if several else stand_ins[0], options)
+        results = list(computed) if several else [computed]
+        for position, entry in enumerate(outs):
+            if entry:
+                entry[0][...] = results[position]
+                results[position] = entry[0]
+        return tuple(results) if several else results[0]
+
+
+def _with_plain_b(operands: Operands) -> Operands:
+    return [operands[0], operands[1]._plain, *operands[2:]]
+
+
+def operand_names(count: int) -> list[str]:
+    return [*_NAMES, *(f"args[{index}]" for index in range(count - len(_NAMES)))]
+
+
+def standardised(operands: Operands) -> list[Any]:
+    """Each operand as None, a Python number, a Packed, or an array whose memory holds its values."""
+    result = []
+    for name, operand in zip(operand_names(len(operands)), operands, strict=True):
+        if isinstance(operand, np.generic):
+            operand = operand.item()
+        if operand is None and name not in TERMS:
+            raise TypeError(f"{name} is None")
+        if isinstance(operand, Packed):
+            if name != "b":
+                raise TypeError(f"{name} is a packed matrix, which only b can be")
+        elif isinstance(operand, int | float | complex):
+            if type(operand) not in _NUMBER_TYPES:  # a subclass, such as an enum
+                operand = next(kind(operand) for kind in (int, float, complex) if isinstance(operand, kind))
+        elif operand is not None:
+            operand, adapter = to_array(operand, name)
+            _inspectors[type(operand)] = adapter.inspect
+        result.append(operand)
+    return result
+
+
+def describe(operands: Operands, out: Any, options: Options) -> Request:
+    described: dict[str, Operand] = {}
+    for name, operand in zip(operand_names(len(operands)), operands, strict=True):
+        if isinstance(operand, Packed):
+            described[name] = operand._layout
+        elif adapter := adapter_for(operand):
+            described[name] = adapter.layout(operand, name)
+        elif operand is not None:
+            described[name] = _NUMBER_TYPES[type(operand)]
+    outs: tuple[Layout | None, ...] = ()
+    if out is not None:
+        adapted = _adapted_outs(out, options.epilogue.several)
+        outs = tuple(entry and entry[1].layout(entry[0], "out") for entry in adapted)
+    adapter, b, beta = adapter_for(operands[0]), operands[1], operands[_BETA]
+    return Request(
+        described,
+        outs,
+        options,
+        beta_is_zero=type(beta) in _NUMBER_TYPES and beta == 0,
+        result_alignment=adapter.RESULT_ALIGNMENT if adapter else 1,
+        panels=b._panels if isinstance(b, Packed) else None,
+    )
+
+
+def _adapted_outs(out: Any, several: bool) -> list[tuple[Any, Adapter] | None]:
+    if several != isinstance(out, tuple | list) or (several and not out):
+        form = "a tuple of arrays, with None for one to allocate," if several else "one array,"
+        raise TypeError(f"out must be {form} like what the epilogue returns, not a {type(out).__name__}")
+    adapted: list[tuple[Any, Adapter] | None] = []
+    for array in out if several else (out,):
+        adapter = adapter_for(array)
+        if adapter is None and array is not None:
+            raise TypeError(f"out must be a NumPy array or a PyTorch tensor, not a {type(array).__name__}")
+        adapted.append((array, adapter) if adapter else None)
+    return adapted

@@ -1,0 +1,68 @@
+"""From whatever was passed as `epilogue` to its trace."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from .._core.trace import IDENTITY, Epilogue, Trace, trace
+
+_MANY_GRAPHS = 16
+_MAX_WATCHED = 1024
+_graphs_by_code: dict[Any, set[Trace]] = {}  # only to warn: closures that share code may differ
+
+
+def epilogue(function: Callable[..., Any]) -> Epilogue:
+    """Decorate an epilogue so that it is traced once, not on every call.
+
+    Numbers that it captures are fixed at its first use; pass those that change through `args`.
+    """
+    return function if isinstance(function, Epilogue) else Epilogue(function)
+
+
+def trace_of(function: Any, arguments: int) -> Trace:
+    if type(function) is Epilogue:
+        recorded = function.traces.get(arguments)
+        if recorded is None:
+            recorded = function.traces[arguments] = _checked_trace(function.function, arguments)
+        return recorded
+    if function is None:
+        if arguments:
+            raise ValueError("args are passed to the epilogue, but there is no epilogue")
+        return IDENTITY
+    recorded = _checked_trace(function, arguments)
+    _watch(function, recorded)
+    return recorded
+
+
+def _checked_trace(function: Any, arguments: int) -> Trace:
+    if not callable(function):
+        raise TypeError(f"epilogue must be a function such as anygemm.ops.relu, not {function!r}")
+    try:
+        return trace(function, arguments)
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            f"The epilogue is called with the product and the {arguments} entries of `args`, as traced values. "
+            "It can use Python's operators and anygemm.ops on them."
+        )
+        raise
+
+
+def _watch(function: Any, recorded: Trace) -> None:
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return
+    seen = _graphs_by_code.get(code)
+    if seen is None:
+        if len(_graphs_by_code) >= _MAX_WATCHED:
+            _graphs_by_code.clear()
+        seen = _graphs_by_code[code] = set()
+    if len(seen) < _MANY_GRAPHS:
+        seen.add(recorded)
+        if len(seen) == _MANY_GRAPHS:
+            warnings.warn(
+                f"the epilogue at {code.co_filename}:{code.co_firstlineno} has made {_MANY_GRAPHS} different graphs, "
+                "and each is compiled anew; if it captures a number that changes, pass that through `args`",
+                stacklevel=5,
+            )

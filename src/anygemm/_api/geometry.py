@@ -1,0 +1,83 @@
+"""The shape rules: how operands of any rank become a batch of matrices."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from .._core.view import View
+
+MAX_RANK = 32
+
+
+class Geometry:
+    """The product of two views. `shape` is its shape as the caller sees it, and as epilogues do.
+
+    Its last axis is always the problem's N, since that is the axis that epilogues split. So where the
+    second operand is a vector, the two trade places.
+    """
+
+    def __init__(self, a: View, b: View, sum_batch: Sequence[Any]) -> None:
+        shapes = f"a has shape {a.shape} and b has shape {b.shape}"
+        if not (0 < len(a.shape) <= MAX_RANK and 0 < len(b.shape) <= MAX_RANK):
+            raise ValueError(f"a and b must each have from 1 to {MAX_RANK} axes, but {shapes}")
+        a_is_vector, b_is_vector = len(a.shape) == 1, len(b.shape) == 1
+        k_of_a, k_of_b = a.shape[-1], b.shape[-1 if b_is_vector else -2]
+        if k_of_a != k_of_b:
+            raise ValueError(f"the inner sizes differ ({k_of_a} and {k_of_b}): {shapes}")
+        self.has_rows = not (a_is_vector or b_is_vector)
+        self.swapped = b_is_vector and not a_is_vector
+        if a_is_vector:
+            a = a.broadcast((1, k_of_a))
+        if b_is_vector:
+            b = b.broadcast((1, k_of_b)).transposed()
+        if self.swapped:
+            a, b = b.transposed(), a.transposed()
+
+        whole = _broadcast_batches(a.shape[:-2], b.shape[:-2], shapes)
+        summed = _summed_axes(sum_batch, whole)
+        kept = [axis for axis in range(len(whole)) if axis not in summed]
+        self.a, self.b = (
+            view.broadcast(whole + view.shape[-2:]).permuted((*kept, *summed, -2, -1)) for view in (a, b)
+        )
+        self.summed = tuple(whole[axis] for axis in summed)
+        self.width = b.shape[-1]
+        self.leading = tuple(whole[axis] for axis in kept) + a.shape[-2:-1] * self.has_rows
+        self.shape = () if a_is_vector and b_is_vector else (*self.leading, self.width)
+
+    def shape_at(self, width: int) -> tuple[int, ...]:
+        """The shape of a value of the epilogue."""
+        return (*self.leading, width) if self.shape or width != 1 else ()
+
+    def check_broadcasts(self, name: str, shape: tuple[int, ...], whole: bool) -> None:
+        """With `whole` the last axis is checked too; otherwise that is left to the epilogue."""
+        pairs = list(zip(reversed(shape), reversed(self.shape), strict=False))[not whole :]
+        if len(shape) > len(self.shape) or any(own not in (1, size) for own, size in pairs):
+            raise ValueError(
+                f"{name} has shape {shape}, which does not broadcast to the product's {self.shape}"
+            )
+
+    def as_matrices(self, view: View) -> View:
+        """An operand or output as (*batch, m, its own width)."""
+        view = view.broadcast((*self.leading, view.shape[-1] if view.shape else 1))
+        return view if self.has_rows else view.with_axes([*view.axes[:-1], (1, 0), view.axes[-1]])
+
+
+def _broadcast_batches(first: tuple[int, ...], second: tuple[int, ...], shapes: str) -> tuple[int, ...]:
+    rank = max(len(first), len(second))
+    pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise ValueError(f"the batch axes do not broadcast: {shapes}")
+    return tuple(y if x == 1 else x for x, y in pairs)
+
+
+def _summed_axes(sum_batch: Sequence[Any], batch: tuple[int, ...]) -> list[int]:
+    try:
+        axes = [operator.index(axis) for axis in sum_batch]
+    except TypeError:
+        raise TypeError(f"sum_batch must hold integers, but is {sum_batch!r}") from None
+    rank = len(batch)
+    if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+        raise ValueError(f"sum_batch={tuple(axes)} does not name distinct axes of the batch shape {batch}")
+    return sorted(axis % rank for axis in axes)

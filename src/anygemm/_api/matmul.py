@@ -1,0 +1,81 @@
+"""The product itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._arrays import to_array
+from .._core.problem import Precision
+from .._planner.select import Choice
+from .dispatch import Dispatcher
+from .epilogue import trace_of
+from .pack import Packed
+
+default_dispatcher = Dispatcher(Choice())
+_run = default_dispatcher.run
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    /,
+    *,
+    c: Any = None,
+    alpha: Any = None,
+    beta: Any = None,
+    bias: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Sequence[Any] = (),
+    out: Any = None,
+    out_dtype: Any = None,
+    sum_batch: int | Sequence[int] = (),
+    precision: Precision = "ieee",
+    invariant: bool = False,
+) -> Any:
+    """Compute `epilogue(alpha * (a @ b) + beta * c + bias, *args)`, rounding once, at the store.
+
+    Shapes follow `numpy.matmul`, and any strides work. The result has the array type and device of `a`.
+
+    Args:
+        c, bias: arrays that broadcast against the product.
+        alpha, beta: numbers or 0-d arrays; both default to 1. With a number `beta` of 0, `c` is not read.
+        epilogue: a function of the sum and of `args`, written with operators and `anygemm.ops`.
+            If it returns a tuple, so does `matmul`, and `out` and `out_dtype` take tuples.
+        args: arrays and numbers for the epilogue.
+        out: where to store the result. It may overlap any input.
+        out_dtype: a type's name, or any framework's dtype.
+        sum_batch: batch axes to sum over and drop, before `alpha`.
+        precision: "split" and "tf32" permit faster ways to multiply float32.
+        invariant: make a row's bits independent of M, of its position and of the batch.
+    """
+    if type(args) is not tuple:
+        args = checked_args(args)
+    options = (trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant)
+    if type(sum_batch) is not tuple or type(out_dtype) is list:
+        options = with_tuples(options)
+    return _run((a, b, c, alpha, beta, bias, *args), out, options)
+
+
+def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
+    """Compute `matmul(x, weight.T, bias=bias, **keywords)` for an (N, K) weight, or for `pack(weight.T)`."""
+    if type(weight) is not Packed:
+        if getattr(weight, "ndim", None) != 2:
+            weight, _ = to_array(weight, "weight")
+            if weight.ndim != 2:
+                raise ValueError(f"weight must be an (N, K) matrix, but has shape {tuple(weight.shape)}")
+        weight = weight.T
+    return matmul(x, weight, bias=bias, **keywords)
+
+
+def checked_args(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, as in args=(x,), not a {type(args).__name__}")
+    return tuple(args)
+
+
+def with_tuples(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The options with lists, and a lone axis, as tuples."""
+    recorded, out_dtype, sum_batch, *rest = options
+    axes = tuple(sum_batch) if isinstance(sum_batch, tuple | list | range) else (sum_batch,)
+    return recorded, tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype, axes, *rest

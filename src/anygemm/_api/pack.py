@@ -1,0 +1,154 @@
+"""Weights rearranged once, for many products."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _engines
+from .._arrays import Layout, adapter_for, to_array
+from .._core import dtypes
+from .._core.problem import CPU, Device, Panels
+from .._core.view import dense_strides
+
+FORMAT_VERSION = 1
+_LINE = 128  # panels and GPU rows start on a cache line
+
+
+def pack(b: Any) -> Packed:
+    """Take a snapshot of the (K, N) matrix `b`, in the layout that its device multiplies fastest.
+
+    The result is accepted wherever `b` is, has no gradient, and can be pickled and loaded on any machine.
+    """
+    if isinstance(b, Packed):
+        return b
+    array, adapter = to_array(b, "b")
+    array = adapter.detached(array)
+    layout = adapter.layout(array, "b")
+    if len(layout.shape) != 2:
+        raise ValueError(f"pack takes one (K, N) matrix, but b has shape {layout.shape}")
+    return Packed(_elements(adapter.to_bytes(array), layout.dtype, layout.shape), layout.dtype, layout.device)
+
+
+class Packed:
+    """What `pack` returns. `shape` is (K, N), and `dtype` the name of the element type."""
+
+    def __init__(
+        self, elements: NDArray[Any], dtype: dtypes.DType, device: Device, in_panels: bool = True
+    ) -> None:
+        k, n = elements.shape
+        self._panels: Panels | None = None
+        if in_panels and device == CPU and elements.size:
+            self._panels = _engines.load("cpu").panels(dtype)  # type: ignore[attr-defined]
+        # Without panels, each column is a padded row: the layout that every tensor core reads.
+        self._geometry = self._panels or Panels(1, 1, _LINE // dtype.size)
+        arranged = _arranged(elements, self._geometry)
+        self._memory, self._address = _upload(arranged, device)
+        strides = dense_strides((n, k), dtype.size, _LINE)[::-1]
+        self._layout = Layout(dtype, (k, n), strides, _LINE, device)
+        self._key = (self._layout, self._panels)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> str:
+        return self._layout.dtype.name
+
+    def __repr__(self) -> str:
+        return f"<Packed {self.dtype} {self.shape} on {self._layout.device}>"
+
+    def _inspect(self) -> tuple[Hashable, int]:
+        return self._key, self._address
+
+    @cached_property
+    def _plain(self) -> Packed:
+        """A second copy, for the calls that cannot read panels."""
+        return Packed(self._elements(), self._layout.dtype, self._layout.device, in_panels=False)
+
+    def _elements(self) -> NDArray[Any]:
+        adapter = adapter_for(self._memory)
+        assert adapter is not None
+        (k, n), (width, depth, _) = self.shape, self._geometry
+        padded_k, padded_n = _padded(self.shape, self._geometry)
+        blocks = (padded_n // width, padded_k // depth, width, depth)
+        arranged = _elements(adapter.to_bytes(self._memory), self._layout.dtype, blocks)
+        return arranged.transpose(1, 3, 0, 2).reshape(padded_k, padded_n)[:k, :n]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The logical matrix, row-major, so that nothing in it depends on this processor."""
+        return {
+            "version": FORMAT_VERSION,
+            "dtype": self.dtype,
+            "shape": self.shape,
+            "byteorder": sys.byteorder,
+            "device": str(self._layout.device),
+            "elements": self._elements().tobytes(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") != FORMAT_VERSION:
+            raise ValueError(
+                f"this packed matrix has format {state.get('version')!r}, which needs a newer anygemm"
+            )
+        dtype, content = dtypes.parse(state["dtype"], "the packed matrix"), state["elements"]
+        if state["byteorder"] != sys.byteorder:
+            content = np.frombuffer(content, f"u{dtype.real.size}").byteswap().tobytes()
+        Packed.__init__(self, _elements(content, dtype, state["shape"]), dtype, _find_device(state["device"]))
+
+
+Packed.__module__ = "anygemm"  # pickles name the class, so they use the name that cannot move
+
+
+def _elements(content: bytes, dtype: dtypes.DType, shape: tuple[int, ...]) -> NDArray[Any]:
+    """Elements as opaque words, which NumPy moves fastest."""
+    word = f"u{dtype.size}" if dtype.size <= 8 else f"V{dtype.size}"
+    return np.frombuffer(content, word).reshape(shape)
+
+
+def _padded(shape: tuple[int, ...], panels: Panels) -> tuple[int, int]:
+    k, n = shape
+    k_multiple = int(np.lcm(panels.k_multiple, panels.depth))
+    return k + -k % k_multiple, n + -n % panels.width
+
+
+def _arranged(elements: NDArray[Any], panels: Panels) -> NDArray[Any]:
+    k, n = _padded(elements.shape, panels)
+    padded = np.zeros((k, n), elements.dtype)
+    padded[: elements.shape[0], : elements.shape[1]] = elements
+    blocks = padded.reshape(k // panels.depth, panels.depth, n // panels.width, panels.width)
+    return np.ascontiguousarray(blocks.transpose(2, 0, 3, 1))
+
+
+def _upload(arranged: NDArray[Any], device: Device) -> tuple[Any, int]:
+    """The bytes on the device, starting on a cache line, and their address."""
+    content = arranged.reshape(-1).view(np.uint8)
+    if device == CPU:
+        spare = np.empty(content.size + _LINE, np.uint8)
+        memory = spare[-spare.ctypes.data % _LINE :][: content.size]
+        memory[:] = content
+        return memory, memory.ctypes.data
+    from .._arrays import torch as adapter
+
+    tensor = adapter.from_host(content, device)
+    return tensor, adapter.address(tensor)
+
+
+def _find_device(name: str) -> Device:
+    if name == "cpu":
+        return CPU
+    from .._runtime.cuda import driver
+
+    ordinal, count = int(name.partition(":")[2]), driver.device_count()
+    if ordinal < count:
+        return driver.device(ordinal)
+    device = driver.device(0) if count else CPU
+    warnings.warn(f"this matrix was packed on {name}, which is not here; it is now on {device}", stacklevel=3)
+    return device

@@ -1,0 +1,149 @@
+"""Plans: a product prepared ahead, whose algorithm can be chosen and explained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._arrays import Layout
+from .._core.problem import Precision
+from .._planner.explain import explain
+from .._planner.select import Choice, engine_of
+from .dispatch import Dispatcher, Operands, describe, operand_names, standardised
+from .epilogue import trace_of
+from .matmul import checked_args, with_tuples
+from .request import Options, Request
+
+NOTHING = "none"  # the engine and algorithm of a plan with an empty result
+
+
+def plan(
+    a: Any,
+    b: Any,
+    /,
+    *,
+    engine: str | None = None,
+    algorithm: str | None = None,
+    c: Any = None,
+    alpha: Any = None,
+    beta: Any = None,
+    bias: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Sequence[Any] = (),
+    out: Any = None,
+    out_dtype: Any = None,
+    sum_batch: int | Sequence[int] = (),
+    precision: Precision = "ieee",
+    invariant: bool = False,
+) -> Plan:
+    """Prepare and compile `matmul` for arrays like these, which are neither read nor written.
+
+    `engine` keeps the plan to one engine, and `algorithm` to one entry of `Plan.algorithms`. The other
+    arguments are those of `matmul`.
+    """
+    for name, value in (("engine", engine), ("algorithm", algorithm)):
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} must be a string, not {value!r}")
+    args = checked_args(args)
+    options = Options(
+        *with_tuples((trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant))
+    )
+    return Plan(standardised((a, b, c, alpha, beta, bias, *args)), out, options, Choice(engine, algorithm))
+
+
+class Plan:
+    """What `plan` returns. Call it as you would `matmul`, with other strides, batch sizes and M if you like.
+
+    It holds no arrays, and threads can share it. Its attributes describe the planned shapes.
+    """
+
+    def __init__(self, operands: Operands, out: Any, options: Options, choice: Choice) -> None:
+        call, _ = Dispatcher(choice).prepare(operands, out, options)
+        request = describe(operands, out, options)
+        self._problem, self._kernel = call.translation.problem, call.program.kernel
+        self._signature = _signature(request)
+        self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
+        self._result_types = tuple(view.dtype for view in call.translation.results)
+        if any(request.outs):
+            names = tuple(dtype.name for dtype in self._result_types)
+            options = options._replace(out_dtype=names if options.epilogue.several else names[0])
+        self._options = tuple(options)
+        self._dispatcher = Dispatcher(choice._replace(is_strict=False), self._check)
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        /,
+        *,
+        c: Any = None,
+        alpha: Any = None,
+        beta: Any = None,
+        bias: Any = None,
+        args: Sequence[Any] = (),
+        out: Any = None,
+    ) -> Any:
+        """Numbers that are left out keep their planned values; planned arrays must be passed again."""
+        given = [a, b, c, alpha, beta, bias, *checked_args(args)]
+        planned = self._numbers
+        if len(args) == 0:
+            given += [None] * (len(planned) - len(given))
+        if len(given) != len(planned):
+            raise ValueError(
+                f"args has {len(args)} entries, but the plan has {len(args) + len(planned) - len(given)}"
+            )
+        operands = [number if x is None else x for x, number in zip(given, planned, strict=True)]
+        for position in range(6, len(operands)):
+            if operands[position] is None:
+                raise ValueError(
+                    f"{operand_names(len(operands))[position]} is a planned array: pass it again"
+                )
+        return self._dispatcher.run(operands, out, self._options)
+
+    @property
+    def engine(self) -> str:
+        return engine_of(self.algorithm)
+
+    @property
+    def algorithm(self) -> str:
+        selection = self._kernel.selection
+        return selection.algorithm.name if selection else NOTHING
+
+    @property
+    def algorithms(self) -> tuple[str, ...]:
+        """What `algorithm=` accepts for this problem, best first. The names may change between releases."""
+        selection = self._kernel.selection
+        return tuple(candidate.name for candidate in selection.candidates) if selection else (NOTHING,)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that each call takes from the framework's allocator."""
+        return self._kernel.workspace_bytes
+
+    def explain(self) -> str:
+        """What runs, whether the epilogue is fused, what is copied, and why each other engine declined."""
+        return explain(self._problem, self._kernel)
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.algorithm}>"
+
+    def _check(self, request: Request) -> None:
+        signature = _signature(request)
+        for name in [*self._signature, *signature]:
+            planned, given = self._signature.get(name, "no array"), signature.get(name, "no array")
+            if planned != given:
+                raise ValueError(f"{name} is {given} in this call, but was {planned} in the plan")
+        if self._options[1] is not None:
+            for out, dtype in zip(request.outs, self._result_types, strict=False):
+                if out and out.dtype is not dtype:
+                    raise ValueError(f"out is {out.dtype} in this call, but was {dtype} in the plan")
+
+
+def _signature(request: Request) -> dict[str, str]:
+    """All that a plan fixes, in words."""
+    arrays = {name: operand for name, operand in request.operands.items() if isinstance(operand, Layout)}
+    signature = {name: f"{layout.dtype} on {layout.device}" for name, layout in arrays.items()}
+    if "b" in arrays and (shape := arrays["b"].shape):
+        k, n = (shape[0], 1) if len(shape) == 1 else shape[-2:]
+        signature |= {"K": str(k), "N": str(n)}
+    return signature

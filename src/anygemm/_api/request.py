@@ -1,0 +1,210 @@
+"""From the arguments of a call to a Problem. All validation happens here, before anything is written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._arrays import Layout
+from .._core import dtypes
+from .._core.columns import Span
+from .._core.dtypes import DType, Typing
+from .._core.lower import Input, Lowered, Result, lower, with_affine
+from .._core.problem import Output, Panels, Precision, Problem, Product
+from .._core.trace import Trace
+from .._core.view import View, dense_strides
+from .geometry import Geometry
+from .overlap import overlaps_itself
+
+TERMS = ("c", "alpha", "beta", "bias")
+Operand = Layout | type  # a number is known by its type: int, float or complex
+
+
+class Options(NamedTuple):
+    epilogue: Trace
+    out_dtype: Any
+    sum_batch: tuple[Any, ...]
+    precision: Precision
+    invariant: bool
+
+
+class Request(NamedTuple):
+    """A call with layouts in place of its arrays."""
+
+    operands: dict[str, Operand]  # a, b, the terms that were given, then args[0] and so on
+    outs: tuple[Layout | None, ...]  # empty if there is no `out`
+    options: Options
+    beta_is_zero: bool
+    result_alignment: int
+    panels: Panels | None = None
+
+
+class Translation(NamedTuple):
+    """Slots number the arrays among the operands, and then the results."""
+
+    problem: Problem
+    number_types: tuple[DType, ...]  # what each number is passed as: float64, int64 or complex128
+    inputs: dict[str, View]  # the arrays that are read
+    results: tuple[View, ...]
+    is_elementwise: bool  # no column moves, so an `out` can be an operand without a copy
+
+
+def translate(request: Request) -> Translation:
+    operands, options = request.operands, request.options
+    _check_options(request)
+    arrays = {name: operand for name, operand in operands.items() if isinstance(operand, Layout)}
+    views = {name: _view(slot, layout) for slot, (name, layout) in enumerate(arrays.items())}
+    device = arrays["a"].device
+    for name, layout in [*arrays.items(), *(("out", out) for out in request.outs if out)]:
+        if layout.device != device:
+            raise ValueError(
+                f"{name} is on {layout.device}, but a is on {device}; nothing moves between devices"
+            )
+    geometry = Geometry(views["a"], views["b"], options.sum_batch)
+    typing = dtypes.product_typing(views["a"].dtype, views["b"].dtype)
+
+    inputs, number_types = _inputs(operands, geometry, typing)
+    arguments = sum(name not in TERMS for name in inputs)
+    terms = [name for name in inputs if name in TERMS]
+    if request.beta_is_zero:
+        terms = _without_c(terms, inputs, typing)
+    ordered = (
+        *(inputs[name] for name in terms),
+        *(entry for entry in inputs.values() if entry.name.startswith("args")),
+    )
+    whole = with_affine(options.epilogue, tuple(terms), arguments)
+    lowered = lower(whole, typing, len(geometry.shape), geometry.width, ordered, _requested_types(request))
+
+    results = tuple(
+        _result_view(len(views) + position, result, out, geometry, request.result_alignment)
+        for position, (result, out) in enumerate(
+            zip(lowered.results, request.outs or [None] * len(lowered.results), strict=True)
+        )
+    )
+    operand_views = tuple(
+        _columns(geometry.as_matrices(views[ordered[owner].name]), span, lowered).component(component)
+        for owner, span, component in lowered.operands
+    )
+    outputs = tuple(
+        Output(
+            _columns(_unreduced(results[owner], lowered.results[owner], geometry), span, lowered).component(
+                component
+            ),
+            lowered.results[owner].reduce,
+        )
+        for owner, span, component in lowered.outputs
+    )
+    parts = tuple(_columns(geometry.b, span, lowered) for span in lowered.parts)
+    product = (
+        Product(geometry.a, parts, typing.accumulator, geometry.summed, request.panels) if parts else None
+    )
+    numbers = tuple(dtype.real for dtype in number_types for _ in range(dtype.size // 8))
+    problem = Problem(
+        device, outputs[0].view.shape, product, lowered.graph, operand_views, outputs, numbers,
+        options.precision, bool(options.invariant),
+    )  # fmt: skip
+    if geometry.swapped and len(parts) == 1:
+        problem = problem.transposed()
+    if request.beta_is_zero:
+        views.pop("c", None)
+    is_elementwise = all(op not in ("split", "join") for op, _, _ in whole.instructions)
+    return Translation(problem, number_types, views, results, is_elementwise)
+
+
+def _check_options(request: Request) -> None:
+    options = request.options
+    if options.precision not in ("ieee", "split", "tf32"):
+        raise ValueError(f'precision must be "ieee", "split" or "tf32", not {options.precision!r}')
+    if options.invariant not in (True, False):
+        raise TypeError(f"invariant must be True or False, not {options.invariant!r}")
+    for name in ("a", "b"):
+        if not isinstance(request.operands.get(name), Layout):
+            raise ValueError(f"{name} must be an array with at least one axis, not a number or None")
+    if "beta" in request.operands and "c" not in request.operands:
+        raise ValueError("beta scales c, but there is no c")
+
+
+def _view(slot: int, layout: Layout) -> View:
+    # An empty array may report any strides, and a stride of 0 would mark its axis as reduced.
+    strides = dense_strides(layout.shape, layout.dtype.size) if 0 in layout.shape else layout.strides
+    view = View(slot, layout.dtype, layout.shape, strides, 0, layout.alignment)
+    return view.with_axes(view.axes)
+
+
+def _inputs(
+    operands: dict[str, Operand], geometry: Geometry, typing: Typing
+) -> tuple[dict[str, Input], tuple[DType, ...]]:
+    inputs, number_types = {}, list[DType]()
+    for name, operand in list(operands.items())[2:]:
+        if isinstance(operand, Layout):
+            if name in ("alpha", "beta") and operand.shape:
+                raise ValueError(f"{name} must be a number or a 0-d array, but has shape {operand.shape}")
+            geometry.check_broadcasts(name, operand.shape, whole=name in TERMS)
+            inputs[name] = Input(name, operand.dtype, operand.shape[-1] if operand.shape else 1)
+        else:
+            # Beside float sums 2 and 2.0 are one number, and so share a kernel.
+            is_integer = operand is int and typing.accumulator.kind in ("bool", "int")
+            dtype = (
+                dtypes.COMPLEX128 if operand is complex else dtypes.INT64 if is_integer else dtypes.FLOAT64
+            )
+            inputs[name] = Input(name, dtype, number=sum(earlier.size // 8 for earlier in number_types))
+            number_types.append(dtype)
+    return inputs, tuple(number_types)
+
+
+def _without_c(terms: list[str], inputs: dict[str, Input], typing: Typing) -> list[str]:
+    """With a beta of 0, c is not read, but a float there still makes an integer result float."""
+    kept = [name for name in terms if name not in ("beta", "c")]
+    floats = [name for name in ("beta", "c") if inputs[name].dtype.kind == "float"]
+    if floats and typing.accumulator.kind in ("bool", "int"):
+        inputs["float"] = inputs[floats[0]]
+        kept.append("float")
+    return kept
+
+
+def _requested_types(request: Request) -> tuple[DType | None, ...]:
+    epilogue, out_dtype = request.options.epilogue, request.options.out_dtype
+    count = len(epilogue.results)
+    if out_dtype is not None and isinstance(out_dtype, tuple) != epilogue.several:
+        form = f"a tuple of {count}, with None for a default" if epilogue.several else "one type"
+        raise TypeError(f"out_dtype must be {form}, like what the epilogue returns, not {out_dtype!r}")
+    named: Sequence[Any] = out_dtype if isinstance(out_dtype, tuple) else [out_dtype] * count
+    for argument, given in (("out_dtype", named), ("out", request.outs or named)):
+        if len(given) != count:
+            raise ValueError(f"{argument} has {len(given)} entries, but the epilogue returns {count}")
+    requested = []
+    for name, out in zip(named, request.outs or [None] * count, strict=True):
+        dtype = None if name is None else dtypes.parse(name, "out_dtype")
+        if out and dtype and out.dtype is not dtype:
+            raise TypeError(f"out has the type {out.dtype}, but out_dtype is {dtype}")
+        requested.append(out.dtype if out else dtype)
+    return tuple(requested)
+
+
+def _result_view(slot: int, result: Result, out: Layout | None, geometry: Geometry, alignment: int) -> View:
+    full = geometry.shape_at(result.width)
+    shape = tuple(size for axis, size in enumerate(full) if axis not in result.axes)
+    if result.reduce == "max" and any(full[axis] == 0 for axis in result.axes):
+        raise ValueError(f"ops.max has nothing to choose from: it reduces an empty axis of the shape {full}")
+    if out is None:
+        return View(slot, result.dtype, shape, dense_strides(shape, result.dtype.size), 0, alignment)
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    view = _view(slot, out)
+    if overlaps_itself(view):
+        raise ValueError(
+            f"out overlaps itself: its shape is {out.shape} and its strides in bytes {out.strides}"
+        )
+    return view
+
+
+def _unreduced(view: View, result: Result, geometry: Geometry) -> View:
+    """The result with its reduced axes put back, at stride 0."""
+    kept = iter(view.axes)
+    full = geometry.shape_at(result.width)
+    axes = [(size, 0) if axis in result.axes else next(kept) for axis, size in enumerate(full)]
+    return geometry.as_matrices(view.with_axes(axes))
+
+
+def _columns(view: View, span: Span, lowered: Lowered) -> View:
+    return view.sliced(-1, span.start, lowered.width, span.step)

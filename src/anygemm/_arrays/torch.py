@@ -1,0 +1,117 @@
+"""PyTorch tensors, on the CPU and on NVIDIA GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from .._core import dtypes
+from .._core.errors import UnsupportedError
+from .._core.problem import CPU, Device
+from .._core.protocols import OPENMP_THREADS
+from . import Layout
+
+RESULT_ALIGNMENT = 16
+
+address = torch.Tensor.data_ptr
+_grad_is_enabled = torch.is_grad_enabled
+
+
+def check_class(kind: type[torch.Tensor]) -> None:
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"a {kind.__name__} has no memory of its own to read; pass a plain tensor")
+
+
+def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
+    try:
+        pointer, strides = tensor.data_ptr(), tensor.stride()
+    except RuntimeError:  # it has no storage or no strides, which `layout` reports
+        return None, 0
+    key = (
+        tensor.shape,
+        strides,
+        tensor.dtype,
+        tensor.device,
+        pointer % RESULT_ALIGNMENT if pointer else None,
+        tensor.is_neg() or tensor.is_conj(),
+        tensor.requires_grad and _grad_is_enabled(),
+    )
+    return key, pointer
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_neg() or tensor.is_conj())
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg()
+
+
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach()
+
+
+def layout(tensor: torch.Tensor, name: str) -> Layout:
+    device = _device(tensor.device, name)
+    key, pointer = inspect(tensor)
+    if key is None or tensor.is_nested or (pointer == 0 and tensor.numel()):
+        raise TypeError(
+            f"{name} is not a dense tensor with memory of its own (its layout is {tensor.layout})"
+        )
+    if tensor.requires_grad and _grad_is_enabled():
+        raise TypeError(
+            f"{name} requires gradients, which anygemm does not compute: "
+            "call it under torch.no_grad(), or pass a detached tensor"
+        )
+    dtype = dtypes.parse(tensor.dtype, name)
+    strides = tuple(stride * dtype.size for stride in tensor.stride())
+    alignment = pointer | RESULT_ALIGNMENT
+    return Layout(dtype, tuple(tensor.shape), strides, alignment & -alignment, device)
+
+
+def _device(device: torch.device, name: str) -> Device:
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda" or torch.version.hip:
+        raise UnsupportedError(f"{name} is on the device {device}; anygemm drives CPUs and NVIDIA GPUs")
+    from .._runtime.cuda import driver
+
+    return driver.device(device.index)
+
+
+def allocator(shape: tuple[int, ...], dtype: dtypes.DType, device: Device) -> Callable[[], torch.Tensor]:
+    torch_dtype = getattr(torch, dtype.name)
+    # The allocator of PyTorch's own compiled code takes a third of the time, but only knows the current device.
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}", None)
+    if direct is None or (device.kind == "cuda" and torch.cuda.device_count() > 1):
+        return partial(torch.empty, shape, dtype=torch_dtype, device=torch.device(str(device)))
+    return partial(direct, shape, torch.empty(shape, device="meta").stride(), torch_dtype)
+
+
+def stream_getter(device: Device) -> Callable[[], int]:
+    if device.kind == "cpu":
+        return lambda: OPENMP_THREADS
+    return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
+
+
+def prepare_to_write(tensor: torch.Tensor) -> None:
+    # Autograd notices an overwritten input only by its version counter.
+    torch.autograd.graph.increment_version(tensor)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+
+def from_host(array: NDArray[Any], device: Device) -> torch.Tensor:
+    return torch.from_numpy(array).to(str(device))
+
+
+def finish(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

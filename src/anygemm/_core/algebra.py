@@ -1,0 +1,125 @@
+"""Gives each operation of an epilogue its type, and spells complex arithmetic in real nodes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from . import graph
+from .dtypes import BOOL, INT32, INT64, DType, Kind, Typing
+from .graph import GraphBuilder, Node
+
+_KIND_ORDER = ("bool", "int", "float")
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}  # as in NumPy
+
+
+class Real(NamedTuple):
+    """A node's position; or a leaf or constant that takes its type from the value that it meets."""
+
+    kind: Kind
+    node: int | None = None
+    leaf: Node | None = None
+    constant: float | None = None
+
+
+class Complex(NamedTuple):
+    real: Real
+    imag: Real
+
+
+Scalar = Real | Complex
+ZERO = Real("float", constant=0.0)
+
+
+def literal(number: complex) -> Scalar:
+    if isinstance(number, complex):
+        return Complex(Real("float", constant=number.real), Real("float", constant=number.imag))
+    kind: Kind = "bool" if isinstance(number, bool) else "int" if isinstance(number, int) else "float"
+    return Real(kind, constant=number)
+
+
+def as_complex(x: Scalar) -> Complex:
+    return x if isinstance(x, Complex) else Complex(x, ZERO)
+
+
+class Algebra:
+    def __init__(self, typing: Typing) -> None:
+        self.builder = GraphBuilder()
+        accumulator = typing.accumulator
+        self.sums_floats = accumulator.kind in ("float", "complex")
+        integer = accumulator if accumulator.kind == "int" else INT64 if self.sums_floats else INT32
+        self.types: dict[Kind, DType] = {"bool": BOOL, "int": integer, "float": typing.floating}
+
+    def node(self, x: Real, kind: Kind | None = None) -> int:
+        """The position of `x` converted to the working type of `kind`."""
+        dtype = self.types[kind or x.kind]
+        if x.constant is not None:
+            return self.builder.add(graph.constant(x.constant, dtype))
+        if x.leaf is not None and x.leaf.op == "operand":
+            return self.builder.add(x.leaf._replace(dtype=dtype))
+        position = x.node if x.leaf is None else self.builder.add(x.leaf)
+        assert position is not None
+        own = self.builder.nodes[position].dtype
+        if own is dtype:
+            return position
+        if dtype is BOOL:
+            zero = self.builder.add(graph.constant(0, own))
+            return self.builder.apply("not", self.builder.apply("eq", position, zero))
+        return self.builder.add(Node("cast", dtype, (position,)))
+
+    def apply(self, op: str, *operands: Scalar) -> Scalar:
+        reals = [x for x in operands if isinstance(x, Real)]
+        return self.real(op, *reals) if len(reals) == len(operands) else self._complex(op, *operands)
+
+    def real(self, op: str, *operands: Real) -> Real:
+        condition = [self.node(operands[0], "bool")] if op == "where" else []
+        values = operands[len(condition) :]
+        kind = max((x.kind for x in values), key=_KIND_ORDER.index)
+        if op in graph.LOGICAL and kind != "bool":
+            raise TypeError("& | and ~ in an epilogue work on comparisons and bool arrays, not on numbers")
+        if kind == "bool" and op != "where" and op not in graph.LOGICAL:
+            op, kind = (_ON_BOOLS[op], kind) if op in _ON_BOOLS else (op, "int")
+        # Beside float sums, integer arithmetic is only worth its cost where an integer array takes part.
+        no_integer_array = all(x.kind == "bool" or x.constant is not None for x in values)
+        if op in graph.FLOAT_ONLY or (kind == "int" and self.sums_floats and no_integer_array):
+            kind = "float"
+        position = self.builder.apply(op, *condition, *(self.node(x, kind) for x in values))
+        return Real("bool" if op in graph.COMPARISONS else kind, position)
+
+    def _complex(self, op: str, *operands: Scalar) -> Scalar:
+        real = self.real
+        first, last = operands[0], operands[-1]
+        (a, b), (c, d) = as_complex(first), as_complex(last)
+        if op == "where" and isinstance(first, Real):
+            a, b = as_complex(operands[1])
+            return Complex(real(op, first, a, c), real(op, first, b, d))
+        if op in ("mul", "div") and isinstance(last, Real):
+            return Complex(real(op, a, last), real(op, b, last))
+        if op == "mul" and isinstance(first, Real):
+            return Complex(real(op, first, c), real(op, first, d))
+        if op in ("add", "sub"):
+            return Complex(real(op, a, c), real(op, b, d))
+        if op == "neg":
+            return Complex(real(op, a), real(op, b))
+        if op == "eq":
+            return real("and", real(op, a, c), real(op, b, d))
+        if op == "mul":
+            return Complex(
+                real("sub", real(op, a, c), real(op, b, d)), real("add", real(op, a, d), real(op, b, c))
+            )
+        if op == "abs":
+            scale, _, squared = self._normalised(Complex(a, b))
+            return real("mul", scale, real("sqrt", squared))
+        if op == "div":
+            scale, (c, d), squared = self._normalised(Complex(c, d))
+            numerator = self.apply("mul", first, Complex(c, real("neg", d)))
+            return self.apply(op, self.apply(op, numerator, squared), scale)
+        raise TypeError(f"{op} is not defined for the complex values of this epilogue")
+
+    def _normalised(self, x: Complex) -> tuple[Real, Complex, Real]:
+        """A scale, x / scale, and its squared magnitude, which neither overflows nor underflows."""
+        real = self.real
+        scale = real("maximum", real("abs", x.real), real("abs", x.imag))
+        finite = real("and", real("lt", ZERO, scale), real("lt", scale, Real("float", constant=float("inf"))))
+        scale = real("where", finite, scale, Real("float", constant=1.0))
+        a, b = real("div", x.real, scale), real("div", x.imag, scale)
+        return scale, Complex(a, b), real("add", real("mul", a, a), real("mul", b, b))

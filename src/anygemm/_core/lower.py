@@ -1,0 +1,208 @@
+"""Turns a trace into the graph that engines run, and says which columns each of its leaves covers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
+from .columns import Columns, Place, Span
+from .dtypes import BOOL, DType, Typing
+from .graph import Graph, Node
+from .problem import Reduction
+from .trace import Trace, constant_value, replay, trace
+
+_T = TypeVar("_T")
+
+
+class Input(NamedTuple):
+    """An input of the epilogue other than the product."""
+
+    name: str
+    dtype: DType
+    width: int = 1
+    number: int | None = None  # for a number, its position among a launch's numbers
+
+
+class Window(NamedTuple):
+    """Some columns of one component of an input or a result."""
+
+    owner: int
+    span: Span
+    component: int
+
+
+class Result(NamedTuple):
+    dtype: DType
+    width: int
+    reduce: Reduction | None
+    axes: frozenset[int]  # the reduced ones
+
+
+class Lowered(NamedTuple):
+    graph: Graph
+    width: int  # of every span
+    parts: tuple[Span, ...]  # of the product
+    operands: tuple[Window, ...]
+    outputs: tuple[Window, ...]
+    results: tuple[Result, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def with_affine(epilogue: Trace, terms: tuple[str, ...], arguments: int) -> Trace:
+    """Put `alpha * product + beta * c + bias` in front. The inputs are `terms`, then the arguments."""
+
+    def whole(z, *inputs):  # type: ignore[no-untyped-def]
+        given = dict(zip(terms, inputs, strict=False))
+        if "alpha" in given:
+            z = given["alpha"] * z
+        if "c" in given:
+            z = z + (given["beta"] * given["c"] if "beta" in given else given["c"])
+        if "bias" in given:
+            z = z + given["bias"]
+        if "float" in given:  # stands for a term that is skipped, but whose type counts
+            z = z * 1.0
+        return replay(epilogue, [z, *inputs[len(terms) :]])
+
+    return trace(whole, len(terms) + arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def lower(
+    recorded: Trace,
+    typing: Typing,
+    rank: int,
+    width: int,
+    inputs: tuple[Input, ...],
+    requested: tuple[DType | None, ...],
+) -> Lowered:
+    """`rank` and `width` describe the product; `requested` has the type asked for each result, if any."""
+    names = ["the product", *(entry.name for entry in inputs)]
+    columns = Columns(recorded, names, [width, *(entry.width for entry in inputs)])
+    common_width, pieces = columns.pieces()
+    places = [
+        [columns.place(index, span) for span in spans]
+        for index, spans in zip(recorded.results, pieces, strict=True)
+    ]
+    evaluator = _Evaluator(columns, typing, inputs)
+    for place in columns.needed([place for group in places for place in group]):
+        evaluator.evaluate(place)
+
+    algebra, results, outputs, stored = evaluator.algebra, [], [], []
+    for position, index in enumerate(recorded.results):
+        op, _, attribute = recorded.instructions[index]
+        reduce: Reduction | None = "sum" if op == "sum" else "max" if op == "max" else None
+        axes = _reduced_axes(op, attribute, rank) if reduce else frozenset()
+        values, spans = [evaluator.values[place] for place in places[position]], pieces[position]
+        if reduce:
+            values = [_reducible(algebra, reduce, value) for value in values]
+        if rank - 1 in axes:
+            combine = functools.partial(algebra.apply, "add" if reduce == "sum" else "maximum")
+            values, spans = [functools.reduce(combine, values)], [Span(0, 0)]
+        dtype = _result_type(algebra, typing, values, requested[position], reduce)
+        results.append(Result(dtype, columns.result_widths[position], reduce, axes))
+        for value, span in zip(values, spans, strict=True):
+            components = as_complex(value) if dtype.kind == "complex" else as_complex(value)[:1]
+            for component, part in enumerate(components):
+                outputs.append(Window(position, span, component))
+                stored.append(algebra.node(part))
+
+    graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)
+    parts, operands = tuple(evaluator.parts), tuple(evaluator.operands)
+    return Lowered(graph, common_width, parts, operands, tuple(outputs), tuple(results))
+
+
+class _Evaluator:
+    """Computes the scalar at each place, numbering the product's parts and the operands as it meets them."""
+
+    def __init__(self, columns: Columns, typing: Typing, inputs: Sequence[Input]) -> None:
+        self.columns, self.accumulator, self.inputs = columns, typing.accumulator, inputs
+        self.algebra = Algebra(typing)
+        self.values: dict[Place, Scalar] = {}
+        self.parts: list[Span] = []
+        self.operands: list[Window] = []
+
+    def evaluate(self, place: Place) -> None:
+        op, _, attribute = self.columns.trace.instructions[place[0]]
+        sources = [self.values[source] for source in self.columns.sources(*place)]
+        if op == "input":
+            value = self._input(attribute - 1, place[1]) if attribute else self._product(place[1])
+        elif op == "const":
+            value = literal(constant_value(attribute))
+            self._check_complex(isinstance(value, Complex), "a constant of the epilogue")
+        elif op in ("split", "join", "sum", "max"):
+            (value,) = sources
+        else:
+            value = self.algebra.apply(op, *sources)
+        self.values[place] = value
+
+    def _product(self, span: Span) -> Scalar:
+        part = _position(self.parts, span)
+        indices = (2 * part, 2 * part + 1) if self.accumulator.kind == "complex" else (part,)
+        return _scalar([Node("acc", self.accumulator.real, value=index) for index in indices])
+
+    def _input(self, owner: int, span: Span) -> Scalar:
+        entry = self.inputs[owner]
+        self._check_complex(entry.dtype.kind == "complex", entry.name)
+        components = range(2 if entry.dtype.kind == "complex" else 1)
+        if entry.number is not None:
+            return _scalar([Node("number", entry.dtype.real, value=entry.number + i) for i in components])
+        indices = [_position(self.operands, Window(owner, span, i)) for i in components]
+        return _scalar([Node("operand", entry.dtype.real, value=index) for index in indices])
+
+    def _check_complex(self, is_complex: bool, name: str) -> None:
+        if is_complex and self.accumulator.kind != "complex":
+            raise TypeError(f"{name} is complex, but the product is real; make a or b complex")
+
+
+def _scalar(leaves: Sequence[Node]) -> Scalar:
+    reals = [Real(leaf.dtype.kind, leaf=leaf) for leaf in leaves]
+    return Complex(*reals) if len(reals) == 2 else reals[0]
+
+
+def _position(known: list[_T], item: _T) -> int:
+    if item not in known:
+        known.append(item)
+    return known.index(item)
+
+
+def _reduced_axes(op: str, axes: tuple[int, ...] | None, rank: int) -> frozenset[int]:
+    if axes is None:
+        return frozenset(range(rank))
+    if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+        raise ValueError(f"ops.{op} has axis={axes}, which are not distinct axes of a result of rank {rank}")
+    return frozenset(axis % rank for axis in axes)
+
+
+def _reducible(algebra: Algebra, reduce: Reduction, value: Scalar) -> Scalar:
+    if isinstance(value, Complex):
+        if reduce == "max":
+            raise TypeError("ops.max is not defined for complex values; take ops.abs first")
+        return value
+    if value.kind != "bool":
+        return value
+    kind = "float" if algebra.sums_floats else "int"
+    return Real(kind, algebra.node(value, kind))  # type: ignore[arg-type]
+
+
+def _result_type(
+    algebra: Algebra,
+    typing: Typing,
+    values: Sequence[Scalar],
+    requested: DType | None,
+    reduce: Reduction | None,
+) -> DType:
+    kinds = {"complex" if isinstance(value, Complex) else value.kind for value in values}
+    if requested is not None:
+        if "complex" in kinds and requested.kind != "complex":
+            raise TypeError(f"the result is complex, so out and out_dtype cannot be {requested}")
+        return requested
+    if kinds == {"bool"}:
+        return BOOL
+    if not algebra.sums_floats:
+        return algebra.types["float" if "float" in kinds else "int"]
+    dtype = typing.accumulator if reduce else typing.result
+    if dtype is None:
+        raise TypeError('float8 inputs have no default result type: pass out_dtype, such as "bfloat16"')
+    return dtype if "complex" in kinds else dtype.real

@@ -1,0 +1,41 @@
+"""A kernel in words."""
+
+from __future__ import annotations
+
+from .._core.problem import Problem
+from .kernel import Kernel
+from .select import engine_of
+
+
+def explain(problem: Problem, kernel: Kernel) -> str:
+    lines = [f"problem: {_summary(problem)}"]
+    selection = kernel.selection
+    if selection is None:
+        return "\n".join([*lines, "runs: nothing, as the result is empty"])
+    chosen = selection.algorithm
+    lines.append(f"algorithm: {chosen.name}")
+    lines += [f"step {number}: {step.description}" for number, step in enumerate(kernel.steps, 1)]
+    if kernel.unfused:
+        lines.append(f"epilogue: not fused, as {'; '.join(kernel.unfused)}")
+    else:
+        lines.append(f"epilogue: {'none' if problem.graph.is_identity and not problem.reduces else 'fused'}")
+    lines.append(f"copies: {'; '.join(kernel.copies) or 'none'}")
+    lines.append(f"workspace: {kernel.workspace_bytes:,} bytes")
+    rivals = {engine_of(candidate.name): candidate for candidate in reversed(selection.candidates)}
+    for engine, rival in rivals.items():
+        if engine != engine_of(chosen.name):
+            estimates = f"{rival.seconds * 1e6:,.1f} µs against {chosen.seconds * 1e6:,.1f}"
+            lines.append(f"{engine} was not chosen: the estimate is {estimates}")
+    lines += [f"{engine} declined: {reason}" for engine, reason in selection.declined.items()]
+    return "\n".join(lines)
+
+
+def _summary(problem: Problem) -> str:
+    results = ", ".join(dict.fromkeys(output.view.dtype.name for output in problem.outputs))
+    batch = f"batch {problem.batch}, " if problem.batch else ""
+    product = problem.product
+    if product is None:
+        return f"{batch}M={problem.m} N={problem.n} to {results} on {problem.device}"
+    n = problem.n if len(product.b) == 1 else f"{len(product.b)}x{problem.n}"
+    types = f"{product.a.dtype} by {product.b[0].dtype}, summed in {product.accumulator}, to {results}"
+    return f"{batch}M={problem.m} N={n} K={product.k}, {types}, on {problem.device}"

@@ -1,0 +1,74 @@
+"""Asks the engines about a problem, and picks one algorithm."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import _engines
+from .._core.errors import UnsupportedError
+from .._core.problem import Problem
+from .._core.protocols import Algorithm, Declined
+
+
+class Choice(NamedTuple):
+    """What the caller asked for, if anything."""
+
+    engine: str | None = None
+    algorithm: str | None = None
+    is_strict: bool = True  # if not, the engine's best stands in where the algorithm does not apply
+
+
+class Selection(NamedTuple):
+    algorithm: Algorithm
+    candidates: tuple[Algorithm, ...]  # best first
+    declined: dict[str, str]  # each other engine's reason
+
+
+def engine_of(algorithm: str) -> str:
+    return algorithm.partition(":")[0]
+
+
+def select(problem: Problem, choice: Choice) -> Selection:
+    named = choice.engine or (choice.algorithm and engine_of(choice.algorithm))
+    if named and named not in _engines.DEVICE_KINDS:
+        argument = f"engine={named!r}" if choice.engine else f"algorithm={choice.algorithm!r}"
+        raise ValueError(f"{argument} names no engine; the engines are {', '.join(_engines.DEVICE_KINDS)}")
+    candidates: list[Algorithm] = []
+    declined = {}
+    for name in [named] if named else _engines.DEVICE_KINDS:
+        offer = _ask(name, problem, is_named=bool(named), is_served=bool(candidates))
+        if isinstance(offer, Declined):
+            declined[name] = offer.reason
+        else:
+            candidates = _merged(candidates, list(offer))
+    if not candidates:
+        raise UnsupportedError(
+            "; ".join(f"engine {name!r} declined: {why}" for name, why in declined.items())
+        )
+    for candidate in candidates:
+        if candidate.name == choice.algorithm:
+            return Selection(candidate, tuple(candidates), declined)
+    if choice.algorithm is None or not choice.is_strict:
+        return Selection(candidates[0], tuple(candidates), declined)
+    offered = ", ".join(repr(candidate.name) for candidate in candidates)
+    raise UnsupportedError(f"algorithm {choice.algorithm!r} cannot run this problem; these can: {offered}")
+
+
+def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[Algorithm] | Declined:
+    if _engines.DEVICE_KINDS[name] != problem.device.kind:
+        return Declined(f"it does not run on {problem.device}")
+    if name == "reference" and not is_named:
+        return Declined("it runs only when named")
+    if problem.invariant and problem.product and is_served:
+        # Estimates depend on M, and two engines sum in different orders.
+        return Declined("invariant=True keeps to the first engine that accepts")
+    offer = _engines.load(name).algorithms(problem)
+    return offer if isinstance(offer, Declined) else list(offer)
+
+
+def _merged(first: list[Algorithm], second: list[Algorithm]) -> list[Algorithm]:
+    """Both lists by estimate, each keeping its engine's own order."""
+    merged = []
+    while first and second:
+        merged.append((second if second[0].seconds < first[0].seconds else first).pop(0))
+    return merged + first + second

@@ -1,0 +1,158 @@
+"""The operations that an epilogue can use, beside Python's arithmetic and comparison operators.
+
+Each function of one value is an epilogue itself: `matmul(a, b, epilogue=ops.gelu)`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+
+from ._core.trace import Epilogue as _traced_once
+from ._core.trace import Reduced as _Reduced
+from ._core.trace import Value as _Value
+from ._core.trace import record as _record
+
+__all__ = [
+    *("abs", "clip", "elu", "erf", "exp", "gelu", "gelu_tanh", "join", "leaky_relu", "log", "max", "maximum"),
+    *("minimum", "relu", "rsqrt", "sigmoid", "silu", "split", "sqrt", "sum", "tanh", "where"),
+]
+
+_Operand = _Value | float
+_Axes = int | Sequence[int] | None
+
+# Every gate is exactly 0 below this, so stopping its factor here changes nothing but -inf * 0.
+_GATE_CLOSED = -1e4
+
+
+@_traced_once
+def where(condition: _Operand, x: _Operand, y: _Operand) -> _Value:
+    """`x` where the condition holds, else `y`."""
+    return _record("where", condition, x, y)
+
+
+@_traced_once
+def maximum(x: _Operand, y: _Operand) -> _Value:
+    """The larger value, or NaN if either is."""
+    return _record("maximum", x, y)
+
+
+@_traced_once
+def minimum(x: _Operand, y: _Operand) -> _Value:
+    """The smaller value, or NaN if either is."""
+    return _record("minimum", x, y)
+
+
+@_traced_once
+def abs(x: _Operand) -> _Value:
+    return _record("abs", x)
+
+
+@_traced_once
+def exp(x: _Operand) -> _Value:
+    return _record("exp", x)
+
+
+@_traced_once
+def log(x: _Operand) -> _Value:
+    return _record("log", x)
+
+
+@_traced_once
+def sqrt(x: _Operand) -> _Value:
+    return _record("sqrt", x)
+
+
+@_traced_once
+def rsqrt(x: _Operand) -> _Value:
+    return _record("div", 1.0, sqrt(x))
+
+
+@_traced_once
+def tanh(x: _Operand) -> _Value:
+    return _record("tanh", x)
+
+
+@_traced_once
+def erf(x: _Operand) -> _Value:
+    return _record("erf", x)
+
+
+@_traced_once
+def sigmoid(x: _Operand) -> _Value:
+    return _record("sigmoid", x)
+
+
+@_traced_once
+def relu(x: _Operand) -> _Value:
+    return _record("maximum", x, 0)
+
+
+@_traced_once
+def gelu(x: _Operand) -> _Value:
+    """The erf form: x / 2 * (1 + erf(x / sqrt(2)))."""
+    return _record("gelu", x)
+
+
+@_traced_once
+def gelu_tanh(x: _Operand) -> _Value:
+    """The tanh form: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))."""
+    x, scale = maximum(x, _GATE_CLOSED), 2 * math.sqrt(2 / math.pi)
+    return _record("mul", x, sigmoid(x * (x * x * (0.044715 * scale) + scale)))
+
+
+@_traced_once
+def silu(x: _Operand) -> _Value:
+    """x * sigmoid(x)."""
+    return _record("mul", maximum(x, _GATE_CLOSED), sigmoid(x))
+
+
+@_traced_once
+def clip(x: _Operand, low: _Operand, high: _Operand) -> _Value:
+    return _record("minimum", maximum(x, low), high)
+
+
+@_traced_once
+def leaky_relu(x: _Operand, slope: _Operand = 0.01) -> _Value:
+    return _record("where", x > 0, x, x * slope)
+
+
+@_traced_once
+def elu(x: _Operand, alpha: _Operand = 1.0) -> _Value:
+    return _record("where", x > 0, x, alpha * (exp(x) - 1.0))
+
+
+@_traced_once
+def sum(x: _Operand, axis: _Axes = None) -> _Value:
+    """The sum over some axes of the result, or all. It can only be returned."""
+    return _reduce("sum", x, axis)
+
+
+@_traced_once
+def max(x: _Operand, axis: _Axes = None) -> _Value:
+    """The largest value over some axes of the result, or all. It can only be returned."""
+    return _reduce("max", x, axis)
+
+
+@_traced_once
+def split(x: _Operand, *, interleaved: bool = False) -> tuple[_Value, _Value]:
+    """The two halves of the last axis, or its even and odd columns."""
+    first, second = (_record("split", x, attribute=(half, bool(interleaved))) for half in (0, 1))
+    return first, second
+
+
+@_traced_once
+def join(x: _Operand, y: _Operand, *, interleaved: bool = False) -> _Value:
+    """The inverse of `split`."""
+    return _record("join", x, y, attribute=bool(interleaved))
+
+
+def _reduce(op: str, x: _Operand, axis: _Axes) -> _Value:
+    try:
+        axes = axis if isinstance(axis, Sequence) else [axis]
+        attribute = None if axis is None else tuple(map(operator.index, axes))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"the axis of ops.{op} must be None, an integer or a tuple of them") from None
+    value = _record(op, x, attribute=attribute)
+    return _Reduced(value.tape, value.index)
