@@ -1,0 +1,1 @@
+"""`anygemm bench`: races the public call against the libraries that are installed."""

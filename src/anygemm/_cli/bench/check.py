@@ -1,0 +1,64 @@
+"""Compares results, element by element, with a float64 product made on the same device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core import dtypes
+from ..case import Case
+from ..fusions import FUSIONS
+from ..operands import Operands
+
+# A peer may round between its steps, so it need only show that it computes the same function.
+PEER_RELATIVE_ERROR = 0.02
+
+
+class Verdict(NamedTuple):
+    fault: str | None  # what is out of bounds, if anything
+    relative_error: float  # in norm, of the worst output
+
+
+class Reference:
+    def __init__(self, case: Case, operands: Operands) -> None:
+        a, b, *extras = map(_float64, operands)
+        # By Cauchy-Schwarz, these norms bound the sum of the terms' magnitudes.
+        magnitude = ((a * a).sum(-1) ** 0.5)[..., :, None] * ((b * b).sum(-2) ** 0.5)[..., None, :]
+        self._outputs = FUSIONS[case.fusion].exact(a @ b, magnitude * _sum_error(case), *extras)
+        self._activated = case.fusion not in ("none", "scaled")
+
+    def judge(self, results: Any) -> Verdict:
+        faults, errors = [], []
+        results = results if isinstance(results, tuple) else (results,)
+        for result, (exact, bound) in zip(results, self._outputs, strict=True):
+            if tuple(result.shape) != tuple(exact.shape):
+                return Verdict(f"the shape is {tuple(result.shape)}, not {tuple(exact.shape)}", math.inf)
+            dtype = dtypes.parse(result.dtype, "the result")
+            rounding = max(dtype.eps, 8 * dtypes.FLOAT32.eps * self._activated)
+            underflow = 2.0**-24 if dtype is dtypes.FLOAT16 else 0.0
+            bound = bound + rounding * abs(exact).clip(min=float(self._activated)) + underflow
+            difference = abs(_float64(result, on_host=isinstance(exact, np.ndarray)) - exact)
+            wrong = int((~(difference <= bound)).sum())  # written so that NaN is wrong
+            if wrong:
+                faults.append(f"{wrong} of {math.prod(exact.shape)} elements are out of bounds")
+            error = math.sqrt(float((difference * difference).sum()) / (float((exact * exact).sum()) or 1.0))
+            errors.append(math.inf if math.isnan(error) else error)
+        return Verdict("; ".join(faults) or None, max(errors))
+
+
+def _sum_error(case: Case) -> float:
+    """The error allowed in a sum, as a share of its terms' magnitudes."""
+    dtype = dtypes.BY_NAME[case.dtype]
+    # On random data errors grow as the root of K. The classical bound, K itself, would hide faults.
+    share = (2 * math.sqrt(case.k) + 2) * dtypes.product_typing(dtype, dtype).accumulator.eps
+    if case.precision == "tf32" or dtype in dtypes.FLOAT8_MAX:
+        share += 2.0**-9 / min(math.sqrt(case.k), 8)
+    return share
+
+
+def _float64(array: Any, on_host: bool = False) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.astype(np.float64)
+    return array.double().numpy() if on_host else array.double()

@@ -1,0 +1,132 @@
+"""Chooses the groups, and drives the workers and the report."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import queue
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+
+from rich.progress import Progress
+
+from ..._core.errors import UnsupportedError
+from ..._runtime.cuda import driver
+from .. import shapes, terminal
+from ..case import DEFAULT_DTYPES, Case
+from . import measure, startup
+from .groups import GROUPS, SHAPE_FILE_TARGETS, Group
+from .measure import Outcome, Settings
+from .report import Report
+from .worker import Worker, WorkerError
+
+
+def run(options: Namespace) -> int:
+    output = terminal.console()
+    devices = [options.device] if options.device else ["cpu", "cuda"] if driver.device_count() else ["cpu"]
+    if not options.device and "cuda" in devices and not importlib.util.find_spec("torch"):
+        output.print("The GPU is left out: its arrays and peers come from PyTorch (pip install torch).")
+        devices.remove("cuda")
+    known = {"all", "startup", *(name for device in devices for name in GROUPS[device])}
+    if unknown := [name for name in options.group if name not in known]:
+        where = " or ".join(devices)
+        raise ValueError(
+            f"there is no group {unknown[0]!r} on {where}; choose from {', '.join(sorted(known))}"
+        )
+    chosen = {device: _chosen_groups(options, device) for device in devices}
+
+    report = Report(output)
+    with contextlib.ExitStack() as stack:
+        if options.json:
+            # Opened first, so that a bad path costs no run; written last, so that Ctrl-C keeps what is done.
+            file = stack.enter_context(open(options.json, "w", encoding="utf-8"))
+            stack.callback(json.dump, report.record, file, indent=1)
+        progress = stack.enter_context(terminal.progress_bar(output))
+        for device, groups in chosen.items():
+            settings = Settings(device, options.threads, options.rounds, options.compile)
+            if groups or "startup" in options.group:
+                _run_device(settings, groups, "startup" in options.group, report, progress)
+    return 1 if report.failures else 0
+
+
+def _chosen_groups(options: Namespace, device: str) -> dict[str, Group]:
+    groups = GROUPS[device]
+    if "all" in options.group:
+        chosen = dict(groups)
+    elif options.group or options.shapes:
+        chosen = {name: groups[name] for name in options.group if name in groups}
+    else:
+        chosen = {name: group for name, group in groups.items() if group.headline}
+    if options.shapes:
+        cases = shapes.read(options.shapes, options.dtype or DEFAULT_DTYPES[device])
+        chosen["shapes"] = Group(*SHAPE_FILE_TARGETS[device], tuple(cases))
+    return chosen
+
+
+def _run_device(
+    settings: Settings, groups: dict[str, Group], with_startup: bool, report: Report, progress: Progress
+) -> None:
+    cases = [case for group in groups.values() for case in group.cases]
+    with Worker(settings.threads) as worker:
+        if settings.device == "cuda" and cases and driver.device_count():
+            _compile_in_parallel(cases, settings, worker, progress)
+        try:
+            report.start_device(settings, worker.call(measure.describe_machine, settings.device, timeout=60))
+        except WorkerError as error:
+            raise UnsupportedError(f"cannot run on {settings.device}: {error}") from None
+        task = progress.add_task("", total=len(cases))
+        for name, group in groups.items():
+            report.start_group(name, group)
+            for case in group.cases:
+                progress.update(task, description=f"{name}: {case.label}", refresh=True)
+                try:
+                    timeout = _patience(case, settings)
+                    outcome = worker.call(measure.measure, case, group.host_time, settings, timeout=timeout)
+                except WorkerError as error:
+                    outcome = Outcome(fault=str(error))
+                report.add_case(name, case, outcome)
+                progress.advance(task)
+            report.finish_group(name)
+        progress.remove_task(task)
+    if with_startup:
+        report.start_readings()
+        for reading in startup.readings(settings.device, settings.threads):
+            report.add_reading(reading)
+
+
+def _patience(case: Case, settings: Settings) -> float:
+    """The seconds after which a case is taken to hang."""
+    if settings.device == "cpu":
+        return 120 + case.operations / 1e8
+    return (20 + case.operations / 1e11) * max(1, (settings.rounds or 0) / 15) + 600 * settings.compiled_peer
+
+
+def _compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, progress: Progress) -> None:
+    """NVRTC takes a second or two a kernel, so several processes fill the disk cache before the timing."""
+    waiting: queue.SimpleQueue[Case] = queue.SimpleQueue()
+    for case in cases:
+        waiting.put(case)
+    task = progress.add_task("compiling", total=len(cases))
+
+    def drain(worker: Worker) -> None:
+        # A case that fails here fails again when it is timed, and is reported then.
+        with contextlib.suppress(queue.Empty):
+            while True:
+                with contextlib.suppress(WorkerError):
+                    worker.call(measure.compile_kernels, waiting.get_nowait(), settings, timeout=20)
+                progress.advance(task)
+
+    count = max(1, min(8, (os.cpu_count() or 1) // 2, len(cases) // 4))
+    helpers = [Worker(1) for _ in range(count - 1)]
+    with ThreadPoolExecutor(count) as threads:
+        try:
+            list(threads.map(drain, [first, *helpers]))
+        finally:
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    waiting.get_nowait()
+            for helper in helpers:
+                helper.close()
+    progress.remove_task(task)

@@ -1,0 +1,173 @@
+"""Who races on a case: anygemm's public call, and each installed library at its best."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import matmul, pack, plan
+from ..case import Case
+from ..operands import Operands, call_keywords
+
+
+def _unchanged(*operands: Any) -> Operands:
+    return operands
+
+
+class Contender(NamedTuple):
+    """`function(*prepare(*operands))` computes the case. Only `function` is timed."""
+
+    name: str
+    function: Callable[..., Any]
+    prepare: Callable[..., Operands] = _unchanged
+
+
+def ours(case: Case, operands: Operands) -> tuple[Contender, str]:
+    """Our contender, and the algorithm that it runs."""
+
+    def prepare(a: Any, b: Any, *extras: Any) -> Operands:
+        keywords = call_keywords(case, extras)
+        return (a, pack(b) if case.packed else b, *([keywords] if keywords else []))
+
+    def with_keywords(a: Any, b: Any, keywords: dict[str, Any]) -> Any:
+        return matmul(a, b, **keywords)
+
+    a, b, *extras = operands
+    keywords = call_keywords(case, extras)
+    planned = plan(a, pack(b) if case.packed else b, engine=case.engine, **keywords)
+    function: Callable[..., Any] = planned if case.engine else with_keywords if keywords else matmul
+    return Contender("anygemm", function, prepare), planned.algorithm
+
+
+def peers(case: Case, device: str, compiled: bool) -> list[Contender]:
+    if device != "cpu":
+        eager = list(_torch_peers(case, device))
+        return [*eager, _compiled(eager[0])] if compiled and case.fusion != "none" else eager
+    has_torch = importlib.util.find_spec("torch") is not None
+    found = list(_numpy_peers(case, has_torch))
+    if has_torch:
+        found += [_on_tensors(peer) for peer in (*_torch_peers(case, device), *_onednn_peers(case))]
+    return found
+
+
+def _numpy_peers(case: Case, has_torch: bool) -> Iterator[Contender]:
+    if case.fusion != "none":
+        return
+    if case.dtype in ("float32", "float64", "complex64", "complex128", "int32", "int64"):
+        yield Contender("numpy", np.matmul)
+    elif not has_torch:
+        # NumPy has no usable kernel for the narrow types, so its users widen them.
+        def widened(a: Any, b: Any) -> Any:
+            product = a.astype(np.float32) @ b.astype(np.float32)
+            return product.astype(np.int32 if a.dtype.kind in "iu" else a.dtype)
+
+        yield Contender("numpy via float32", widened)
+
+
+def _torch_peers(case: Case, device: str) -> Iterator[Contender]:
+    """Eager PyTorch. The first is the one that `torch.compile` is given."""
+    import torch
+    from torch.nn import functional
+
+    def tf32(a: Any, b: Any) -> Any:
+        torch.set_float32_matmul_precision("high")
+        try:
+            return torch.matmul(a, b)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+    def gelu_gradient(a: Any, b: Any, before: Any) -> Any:
+        gradient = torch.ops.aten.gelu_backward(torch.mm(a, b), before)
+        return gradient, gradient.sum(0)
+
+    def swiglu(a: Any, b: Any) -> Any:
+        gate, up = torch.mm(a, b).chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def scaled_int8(a: Any, b: Any, rows: Any, columns: Any) -> Any:
+        return (torch._int_mm(a, b) * rows).mul_(columns).bfloat16()
+
+    def scaled_float8(a: Any, b: Any, rows: Any, columns: Any) -> Any:
+        return torch._scaled_mm(a, b, rows, columns, out_dtype=torch.bfloat16, use_fast_accum=False)
+
+    match case.fusion:
+        case "none" if case.dtype == "int8":
+            yield Contender("torch._int_mm", torch._int_mm)
+        case "none" if case.precision == "tf32":
+            yield Contender("torch.mm tf32", tf32)
+        case "none":
+            yield Contender("torch.bmm", torch.bmm) if case.batch > 1 else Contender("torch.mm", torch.mm)
+        case "bias+gelu":
+            # addmm adds the bias in cuBLASLt's epilogue. That epilogue's GELU is the tanh form: no peer.
+            yield Contender("torch eager", lambda a, b, bias: functional.gelu(torch.addmm(bias, a, b)))
+        case "bias+c+tanh":
+            yield Contender(
+                "torch eager", lambda a, b, bias, c: torch.addmm(bias, a, b).add_(c, alpha=0.5).tanh_()
+            )
+        case "gelu-gradient":
+            yield Contender("torch eager", gelu_gradient)
+        case "swiglu":
+            yield Contender("torch eager", swiglu)
+        case "scaled" if case.dtype == "int8":
+            yield Contender("torch eager", scaled_int8)
+        case "scaled":
+            yield Contender("torch._scaled_mm", scaled_float8)
+
+
+def _compiled(eager: Contender) -> Contender:
+    import torch
+
+    # The benchmark captures the CUDA graph itself.
+    function = torch.compile(eager.function, mode="max-autotune-no-cudagraphs", dynamic=False)
+    return Contender("torch.compile", function)
+
+
+def _onednn_peers(case: Case) -> Iterator[Contender]:
+    """The linear layers that PyTorch's own compiler calls on the CPU."""
+    import torch
+
+    fits = case.batch == 1 and case.fusion in ("none", "bias+gelu")
+    if (
+        not fits
+        or case.dtype not in ("float32", "bfloat16", "float16")
+        or not torch.backends.mkldnn.is_available()
+    ):
+        return
+    mkldnn = torch.ops.mkldnn
+    activation: Operands = ("gelu", [], "none") if case.fusion == "bias+gelu" else ("none", [], "")
+    linear = mkldnn._linear_pointwise.default
+    yield Contender("oneDNN", linear, lambda a, b, bias=None: (a, b.T, bias, *activation))
+    if not case.packed:
+        return
+    reorder = mkldnn._reorder_linear_weight
+    yield Contender(
+        "oneDNN packed", linear, lambda a, b, bias=None: (a, reorder(b.T, case.m), bias, *activation)
+    )
+    if case.dtype == "float32" and case.fusion == "none" and torch.backends.mkl.is_available():
+        mkl = torch.ops.mkl
+        yield Contender(
+            "MKL packed",
+            mkl._mkl_linear.default,
+            lambda a, b: (a, mkl._mkl_reorder_linear_weight(b.T, case.m), b.T, None, case.m),
+        )
+
+
+def _on_tensors(peer: Contender) -> Contender:
+    return peer._replace(prepare=functools.partial(_prepare_tensors, peer.prepare))
+
+
+def _prepare_tensors(prepare: Callable[..., Operands], *arrays: Sequence[Any]) -> Operands:
+    return prepare(*map(_as_tensor, arrays))
+
+
+def _as_tensor(array: Any) -> Any:
+    """The same memory. It goes as integers, since PyTorch does not read ml_dtypes' types."""
+    import torch
+
+    if array.dtype.kind == "c":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))

@@ -1,0 +1,115 @@
+"""The cases of the benchmark, and the ratios that they should reach."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..case import Case
+
+
+class Group(NamedTuple):
+    """A ratio is the fastest peer's time over ours."""
+
+    target: float  # for the geometric mean of the ratios
+    floor: float  # for each ratio
+    cases: tuple[Case, ...]
+    headline: bool = False  # runs when no group is named
+    host_time: bool = False  # times the call itself, on operands that stay in the cache
+
+
+def _cube(size: int, dtype: str, layout: str = "nt", batch: int = 1) -> Case:
+    return Case(size, size, size, dtype, layout, batch)
+
+
+def _linear(dtype: str) -> Case:
+    return Case(512, 3072, 768, dtype)
+
+
+F32, F64, BF16 = "float32", "float64", "bfloat16"
+
+_CPU_DENSE = (
+    *(_cube(size, F32, "nn") for size in (64, 256, 1024, 2048)),
+    Case(1001, 999, 1003, F32, "nn"),
+    _linear(F32),
+    _cube(1024, F64, "nn"),
+)
+_CPU_FUSED = tuple(_linear(dtype)._replace(fusion="bias+gelu") for dtype in (F32, BF16))
+_CPU_LOW = tuple(case for dtype in (BF16, "int8") for case in (_linear(dtype), _cube(1024, dtype, "nn")))
+_CPU_DECODE = tuple(Case(m, 4096, 4096, dtype) for dtype in (F32, BF16) for m in (1, 8, 32))
+_CPU_PACKED = tuple(case._replace(packed=True) for case in (*_CPU_DECODE, _linear(F32), _linear(BF16)))
+_CPU_TINY = (
+    *(_cube(size, F32, "nn", batch) for batch, size in ((100_000, 3), (4096, 8), (1024, 32))),
+    Case(128, 128, 64, F32, "nn", batch=96),
+)
+
+_GPU_DENSE = (
+    _cube(8192, BF16),
+    _cube(4096, BF16),
+    _cube(4096, BF16, "nn"),
+    _cube(2048, BF16),
+    _cube(1024, BF16),
+    Case(8192, 6144, 4096, BF16),
+    Case(8192, 4096, 1024, BF16),
+    Case(8192, 768, 768, BF16),
+    Case(512, 4096, 4096, BF16),
+    Case(1024, 1024, 16384, BF16, "tn"),
+)
+_GPU_FUSED = (
+    Case(8192, 4096, 1024, BF16, fusion="bias+gelu"),
+    Case(8192, 4096, 1024, BF16, fusion="bias+c+tanh"),
+    Case(8192, 4096, 1024, BF16, fusion="gelu-gradient"),
+    Case(8192, 11264, 2048, BF16, fusion="swiglu"),
+    Case(4096, 4096, 4096, "int8", fusion="scaled"),
+)
+_GPU_ODD = (
+    Case(4096, 50257, 768, BF16),
+    Case(4096, 768, 50257, BF16, "nn"),
+    _cube(4097, BF16, "nn"),
+    Case(2047, 1023, 1025, BF16),
+)
+_GPU_DECODE = tuple(
+    Case(m, n, k, BF16) for n, k in ((4096, 4096), (14336, 4096), (4096, 14336)) for m in (1, 16, 64)
+)
+_GPU_TINY = (
+    *(_cube(size, F32, "nn", batch) for batch, size in ((10**6, 3), (10**6, 4), (65536, 16))),
+    _cube(8, F64, "nn", batch=262144),
+)
+_GPU_BATCHED = (
+    Case(512, 512, 64, BF16, batch=128),
+    Case(512, 64, 512, BF16, "nn", batch=128),
+    _cube(64, BF16, "nn", batch=4096),
+)
+_GPU_WIDE = (_cube(4096, F32), _cube(4096, F64), _cube(4096, F32)._replace(precision="tf32"))
+_GPU_INVARIANT = tuple(Case(m, 4096, 4096, BF16, invariant=True) for m in (1, 64, 512, 4096))
+_GPU_CALL = (_cube(64, BF16), _cube(64, BF16)._replace(fusion="bias+gelu"))
+
+GROUPS = {
+    "cpu": {
+        "dense": Group(1.05, 0.95, _CPU_DENSE, headline=True),
+        "fused": Group(1.05, 0.97, _CPU_FUSED, headline=True),
+        "low": Group(1.03, 0.95, _CPU_LOW, headline=True),
+        "slow": Group(3.0, 1.2, (_linear("float16"), _cube(512, "int32", "nn"), _cube(512, "int64", "nn"))),
+        "decode": Group(1.35, 0.97, _CPU_DECODE),
+        "packed": Group(1.20, 0.97, _CPU_PACKED),
+        "tiny": Group(2.2, 1.0, _CPU_TINY),
+        "call": Group(1.0, 0.9, (_cube(4, F32, "nn"), _cube(16, F32, "nn")), host_time=True),
+    },
+    "cuda": {
+        "dense": Group(1.03, 0.97, _GPU_DENSE, headline=True),
+        "hopper": Group(1.00, 0.90, tuple(case._replace(engine="hopper") for case in _GPU_DENSE)),
+        "fused": Group(1.35, 1.03, _GPU_FUSED, headline=True),
+        "odd": Group(3.0, 1.5, _GPU_ODD),
+        "decode": Group(1.10, 0.98, _GPU_DECODE),
+        "tiny": Group(8, 2, _GPU_TINY),
+        "batched": Group(1.02, 0.97, _GPU_BATCHED),
+        "int8": Group(3.0, 1.3, (_cube(4096, "int8"), _cube(4096, "int8", "nn"))),
+        "fp8": Group(1.00, 0.97, (_cube(4096, "float8_e4m3fn")._replace(fusion="scaled"),)),
+        "wide": Group(0.99, 0.97, _GPU_WIDE),
+        "split": Group(2.0, 2.0, (_cube(4096, F32)._replace(precision="split"),)),
+        "invariant": Group(0.95, 0.85, _GPU_INVARIANT),
+        "call": Group(2.0, 1.4, _GPU_CALL, host_time=True),
+    },
+}
+
+# The target and floor for the cases of a shape file.
+SHAPE_FILE_TARGETS = {"cpu": (1.05, 0.85), "cuda": (1.10, 0.92)}

@@ -1,0 +1,103 @@
+"""Prints the benchmark's results as they come, and keeps them for the JSON file."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from typing import Any
+
+from rich.console import Console
+
+from ... import __version__
+from ..case import Case
+from ..terminal import duration, significant
+from .groups import Group
+from .measure import Outcome, Settings
+from .startup import Reading
+
+
+class Report:
+    def __init__(self, output: Console) -> None:
+        self._output = output
+        self._device = ""
+        self._label_width = 0
+        self.failures = 0
+        self.record: dict[str, Any] = {"version": __version__, "devices": {}}
+
+    def start_device(self, settings: Settings, machine: str) -> None:
+        self._device = settings.device
+        entry = {"machine": machine, **settings._asdict(), "groups": {}, "startup": []}
+        self.record["devices"][settings.device] = entry
+        threads = (
+            f", {settings.threads} thread{'s' * (settings.threads > 1)}" if self._device == "cpu" else ""
+        )
+        self._output.print(f"{settings.device}{threads}: {machine}", style="bold")
+        self._output.print("A ratio is the fastest peer's time over ours: above 1, anygemm is faster.")
+
+    def start_group(self, name: str, group: Group) -> None:
+        self._groups[name] = {"target": group.target, "floor": group.floor, "cases": []}
+        self._label_width = max(len(name), *(len(case.label) for case in group.cases))
+        rate = "GOP/s  peak" if self._device == "cpu" else "TOP/s"
+        columns = f"{'anygemm':>8}  {rate:>6} {'peer':>8}  ratio  {'fastest peer':<17} algorithm"
+        self._output.print(f"\n{name:<{self._label_width}} {columns}", style="bold")
+
+    def add_case(self, name: str, case: Case, outcome: Outcome) -> None:
+        self._groups[name]["cases"].append(
+            {"label": case.label, **case._asdict(), **dataclasses.asdict(outcome)}
+        )
+        floor = self._groups[name]["floor"]
+        if outcome.seconds is not None:
+            style = "yellow" if outcome.ratio is not None and outcome.ratio < floor else None
+            self._output.print(self._line(case, outcome, outcome.seconds, floor), style=style)
+        if outcome.fault:
+            self.failures += 1
+            self._output.print(f"{case.label}: FAILED: {outcome.fault}", style="bold red")
+        for note in outcome.notes:
+            self._output.print(f"  {note}", style="dim")
+
+    def finish_group(self, name: str) -> None:
+        group = self._groups[name]
+        ratios = [case["ratio"] for case in group["cases"] if case["ratio"] and not case["fault"]]
+        failed = sum(bool(case["fault"]) for case in group["cases"])
+        if not ratios:
+            self._output.print(f"{name}: {f'{failed} FAILED' if failed else 'no peer is installed'}")
+            return
+        mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+        met = not failed and mean >= group["target"] and lowest >= group["floor"]
+        group.update(mean=mean, lowest=lowest, met=met)
+        target, floor = group["target"], group["floor"]
+        figures = f"mean {mean:.3f} (target {target:.2f}), lowest {lowest:.3f} (floor {floor:.2f})"
+        verdict = f"{failed} FAILED" if failed else "met" if met else "missed"
+        self._output.print(f"{name}: {figures}: {verdict}", style="green" if met else "yellow")
+
+    def start_readings(self) -> None:
+        self._output.print("\nstartup", style="bold")
+
+    def add_reading(self, reading: Reading) -> None:
+        self.record["devices"][self._device]["startup"].append(reading._asdict())
+        if reading.value is None:
+            self.failures += 1
+            self._output.print(f"{reading.what}: FAILED: {reading.fault}", style="bold red")
+            return
+        met = reading.value <= reading.limit
+        figure = (
+            f"{reading.value:6.3g} {reading.unit} (limit {reading.limit:g}): {'met' if met else 'missed'}"
+        )
+        self._output.print(f"{reading.what:<34} {figure}", style=None if met else "yellow")
+
+    @property
+    def _groups(self) -> dict[str, Any]:
+        groups: dict[str, Any] = self.record["devices"][self._device]["groups"]
+        return groups
+
+    def _line(self, case: Case, outcome: Outcome, seconds: float, floor: float) -> str:
+        on_cpu = self._device == "cpu"
+        rate = f"{significant(case.operations / seconds / (1e9 if on_cpu else 1e12)):>6}"
+        if on_cpu:
+            rate += f" {f'{outcome.share_of_peak:.0%}' if outcome.share_of_peak else '-':>5}"
+        peer_time, ratio = "-", "- "
+        if outcome.peer and outcome.ratio:
+            peer_time = duration(outcome.peer_seconds[outcome.peer])
+            ratio = f"{outcome.ratio:.2f}{'!' if outcome.ratio < floor else ' '}"
+        figures = f"{duration(seconds):>8} {rate:>7} {peer_time:>8} {ratio:>7}"
+        return f"{case.label:<{self._label_width}} {figures} {outcome.peer or '-':<17} {outcome.algorithm}"

@@ -1,0 +1,39 @@
+"""One product, described as plain data."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._core import dtypes
+
+DEFAULT_DTYPES = {"cpu": "float32", "cuda": "bfloat16"}
+
+
+class Case(NamedTuple):
+    m: int
+    n: int
+    k: int
+    dtype: str
+    layout: str = "nt"  # a letter for `a` and one for `b`: "t" where the operand is stored transposed
+    batch: int = 1
+    fusion: str = "none"  # a key of `fusions.FUSIONS`
+    precision: str = "ieee"
+    packed: bool = False
+    invariant: bool = False
+    engine: str | None = None
+
+    @property
+    def label(self) -> str:
+        words = [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
+        if self.batch > 1:
+            words.insert(0, f"{self.batch} of")
+        words += [word for word in (self.fusion, self.precision) if word not in ("none", "ieee")]
+        return " ".join(words)
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def input_bytes(self) -> int:
+        return self.batch * (self.m + self.n) * self.k * dtypes.BY_NAME[self.dtype].size

@@ -1,0 +1,76 @@
+"""The command line's arguments. Each command is imported only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from importlib import import_module
+
+from .. import __version__
+from .._core import dtypes
+from .._core.errors import UnsupportedError
+from .bench.groups import GROUPS
+
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = import_module(options.module, __package__).run(options)
+    except KeyboardInterrupt:
+        print("anygemm: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except (ValueError, TypeError, OSError, MemoryError, UnsupportedError) as error:
+        print(f"anygemm: {error}", file=sys.stderr)
+        return 2
+    return status
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="anygemm", description="One fused, fast matrix product, on CPU and GPU.")
+    parser.add_argument("--version", action="version", version=f"anygemm {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module, add_options, summary in (
+        ("bench", ".bench.command", _bench_options, "race anygemm against the installed libraries"),
+        ("info", ".info", None, "print the devices, engines, library versions and cache"),
+    ):
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.set_defaults(module=module)
+        if add_options:
+            add_options(command)
+    return parser
+
+
+def _bench_options(command: ArgumentParser) -> None:
+    add = command.add_argument
+    names = "; ".join(f"on {device}: {', '.join(groups)}" for device, groups in GROUPS.items())
+    add("--device", choices=list(GROUPS), help="default: the CPU, and the GPU where there is one")
+    add(
+        "--group",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help=f"{names}; `all` for all of those; `startup` for start-up and memory (default: a few)",
+    )
+    add("--shapes", metavar="FILE", help="race the shapes that this file lists")
+    _dtype_option(command, "for the shapes that name none")
+    add(
+        "--threads", type=_positive, default=1, metavar="N", help="CPU threads for every library (default: 1)"
+    )
+    add("--rounds", type=_positive, metavar="N", help="how many times each contender is timed")
+    add("--compile", action="store_true", help="race torch.compile too in fused GPU cases (a minute each)")
+    add("--json", metavar="FILE", help="write every figure to this file")
+
+
+def _dtype_option(command: ArgumentParser, meaning: str) -> None:
+    text = f"{meaning} (default: float32 on the CPU, bfloat16 on a GPU)"
+    command.add_argument("--dtype", choices=list(dtypes.BY_NAME), metavar="TYPE", help=text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
