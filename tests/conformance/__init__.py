@@ -1,0 +1,1 @@
+"""One suite for every algorithm of every engine, on every kind of array."""
