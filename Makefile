@@ -1,0 +1,27 @@
+# Each target creates .venv and installs what it needs. Pass options as in: make bench ARGS="--group all"
+PYTHON ?= python3
+BIN := .venv/bin
+CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
+
+.PHONY: bench test lint clean
+
+bench: .venv/bench.installed
+	$(BIN)/anygemm bench $(ARGS)
+
+test: .venv/test.installed
+	$(BIN)/pytest -q -n auto --maxprocesses 16 $(ARGS)
+
+lint: .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*$(CUDA)]"
+	touch $@
