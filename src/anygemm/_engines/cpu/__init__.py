@@ -1,0 +1,72 @@
+"""The CPU engine: kernels written as LLVM IR and compiled for the host. See docs/cpu.md."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..._core import dtypes
+from ..._core.dtypes import DType
+from ..._core.graph import passthrough
+from ..._core.problem import Output, Panels, Problem
+from ..._core.protocols import Algorithm, Declined, Schedule
+from ..._core.view import WORKSPACE, View, dense_strides
+from ..._runtime import llvm, threads
+from . import blocked_plan, dot, isa, maps, reductions, split, tiny, units
+from .kernel import CYCLES_PER_SECOND
+
+_MAX_ALGORITHMS = 6
+_MAP, _SPLIT = "cpu:map", "cpu:split-k"
+
+
+def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
+    host = isa.host()
+    if problem.product is None:
+        return [Algorithm(_MAP, maps.cycles(host, problem) / CYCLES_PER_SECOND)]
+    seen = _bare(problem) if problem.reduces else problem
+    kernels: list[tiny.Tiny | dot.Dot | blocked_plan.Blocked] = [
+        *tiny.candidates(host, seen),
+        *dot.candidates(host, seen),
+        *blocked_plan.candidates(host, seen),
+    ]
+    if not kernels:
+        return Declined("b is packed for a product of other types")
+    kernels.sort(key=lambda kernel: kernel.cycles)
+    listed = [
+        Algorithm(f"cpu:{kernel.name}", kernel.cycles / CYCLES_PER_SECOND, kernel) for kernel in kernels
+    ]
+    if split.piece_length(problem):
+        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds))
+    return listed[:_MAX_ALGORITHMS]
+
+
+def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
+    if algorithm.name == _MAP:
+        reductions.build(isa.host(), problem, schedule)
+    elif algorithm.name == _SPLIT:
+        split.build(problem, schedule)
+    elif problem.reduces:
+        bare, rest = schedule.unfuse(problem, "the epilogue has a reduction")
+        schedule.emit(algorithm.config.step(bare))
+        schedule.solve(rest)
+    else:
+        schedule.emit(algorithm.config.step(problem))
+
+
+def panels(dtype: DType) -> Panels | None:
+    """The layout for a packed b of this type: that of the best unit for its product with its own type."""
+    accumulator = dtypes.product_typing(dtype, dtype).accumulator
+    unit = units.available(isa.host(), dtype, dtype, accumulator)[0]
+    return Panels(unit.width, unit.depth, unit.k_multiple)
+
+
+def describe() -> str:
+    count = threads.get_num_threads()
+    return f"{llvm.host_name()} with {isa.host().name} kernels, {count} thread{'s' * (count > 1)}"
+
+
+def _bare(problem: Problem) -> Problem:
+    """Stands for the product that `Schedule.unfuse` will give, when choosing its kernel."""
+    assert problem.product
+    real = problem.product.accumulator.real
+    sums = View(WORKSPACE, real, problem.shape, dense_strides(problem.shape, real.size))
+    return problem._replace(graph=passthrough("acc", [real]), operands=(), outputs=(Output(sums),))

@@ -1,0 +1,86 @@
+"""What a blocked kernel is compiled for, and the sizes that it is given at run time."""
+
+from __future__ import annotations
+
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from ..._core.dtypes import DType
+from ..._core.view import View
+from .isa import Isa
+from .units import Unit
+
+T = TypeVar("T")
+
+# How the micro-kernel reads b: packed into workspace, where it lies in rows, or in the panels of `pack(b)`.
+Feed = Literal["packed", "rows", "panels"]
+
+
+class Source(NamedTuple):
+    """An operand as it lies in memory. Its lines are the rows of `a`, or the columns of `b`."""
+
+    dtype: DType
+    order: Literal["k", "lines", "strided", "panels"]  # which way is contiguous
+    depth: int = 1  # of panels
+
+    @staticmethod
+    def of(view: View, k_axis: int) -> Source:
+        orders: list[tuple[Literal["k", "lines"], int]] = [("k", k_axis), ("lines", -3 - k_axis)]
+        # Where both are, the last axis wins: packing then transposes nothing.
+        for order, axis in sorted(orders, key=lambda entry: -entry[1]):
+            if view.is_contiguous_along(axis):
+                return Source(view.dtype, order)
+        return Source(view.dtype, "strided")
+
+
+class Tile(NamedTuple):
+    """The sums that stay in registers: MR rows of NR / width vectors."""
+
+    rows: int
+    vectors: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.vectors}"
+
+
+class Layout(NamedTuple):
+    isa: Isa
+    unit: Unit
+    a: Source
+    b: Source
+    feed: Feed
+    tile: Tile
+    edge_vectors: int = 1  # the width of the tiles that cover the last columns
+
+    @property
+    def nr(self) -> int:
+        return self.tile.vectors * self.unit.width
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """The numbers of rows that have a micro-kernel, from MR down."""
+        mr = self.tile.rows
+        if self.unit.name == "amx":
+            return mr, mr // 2
+        return {8: (8, 4, 2), 6: (6, 4, 2), 4: (4, 2, 1), 3: (3, 2, 1), 2: (2, 1)}.get(mr, (mr,))
+
+    @property
+    def k_step(self) -> int:
+        """The micro-kernel takes K in multiples of this."""
+        return max(self.unit.k_multiple, self.b.depth)
+
+
+class Sizes(NamedTuple, Generic[T]):
+    """Offsets and strides count bytes. Offsets are into the workspace, which starts with packed b."""
+
+    k: T
+    kc: T
+    b_tile_stride: T  # from one NR columns of packed b to the next
+    a_rows: T  # how many rows of a are packed at a time; 0 to read them in place
+    a_offset: T
+    a_stride: T
+    sums_offset: T
+    sums_stride: T
+    sums_part_stride: T
+    keeps_sums: T  # 1 if every row of the block has its own sums; 0 if each strip reuses the same
+    corrections_offset: T
+    stores_directly: T  # whether whole tiles go from the registers to the output, with no epilogue

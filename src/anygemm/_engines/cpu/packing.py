@@ -1,0 +1,161 @@
+"""Code that converts blocks of the operands and lays them out for the micro-kernel.
+
+Packed a is rows of words. Packed b is, for each NR columns, one word of each column after another.
+Both are padded with zeros along K to the micro-kernel's step.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ..._runtime.ir import I64, POINTER, Function, Module, Type, Value
+from .blocked_spec import Layout, Source
+from .convert import restore, storage
+from .runs import Access
+from .shuffles import interleave, transpose
+
+_ROWS_AT_ONCE = 4  # of row-major b: several streams keep more cache misses in flight
+
+
+def read_panel(layout: Layout, address: Value) -> list[Value]:
+    """The unit's vectors of b in one word of a panel, whose depth is a multiple of the unit's."""
+    unit, source = layout.unit, layout.b
+    stored = address.load(storage(source.dtype, unit.width * source.depth))
+    pieces = [stored]
+    if source.depth > unit.depth:
+        bits = 8 * source.dtype.size * unit.depth
+        words = stored.view(Type("uint", 8 * source.dtype.size * source.depth))
+        shifted = [words >> bits * piece for piece in range(source.depth // unit.depth)]
+        pieces = [piece.to(Type("uint", bits)).view(stored.type.scalar) for piece in shifted]
+    return [restore(piece, source.dtype, unit.b, layout.isa) for piece in pieces]
+
+
+class _Packer(ABC):
+    """Writes `pack(source, line_stride, k_stride, lines, ks, target, target_stride)`."""
+
+    source: Source
+
+    def __init__(self, module: Module, layout: Layout, name: str) -> None:
+        self.layout, self.unit, self.isa = layout, layout.unit, layout.isa
+        self.f = module.function(name, POINTER, I64, I64, I64, I64, POINTER, I64)
+        self.first, self.line_stride, self.k_stride, self.lines, self.ks, *_ = self.f.arguments
+        self.target, self.target_stride = self.f.arguments[5:]
+        self.square = self.unit.width * self.unit.depth  # the elements along K of a square of words
+
+    @property
+    def padded_ks(self) -> Value:
+        return self.ks + (self.layout.k_step - 1) & -self.layout.k_step
+
+    def at(self, line: Value, k: Value) -> Value:
+        size, order = self.source.dtype.size, self.source.order
+        return (
+            self.first
+            + line * (size if order == "lines" else self.line_stride)
+            + k * (size if order == "k" else self.k_stride)
+        )
+
+    @abstractmethod
+    def convert(self, stored: Value) -> Value: ...
+
+    def along_k(self, line: Value, k: Value, count: Value | None = None) -> Value:
+        """`width` words of one line."""
+        access = Access(self.source.dtype, "contiguous" if self.source.order == "k" else "strided")
+        return self.convert(
+            access.load(self.isa, self.at(line, k), access.step(self.k_stride), self.square, count)
+        )
+
+    def across_lines(self, line: Value, k: Value, at_edge: bool = False) -> Value:
+        """One word of `width` lines."""
+        access = Access(self.source.dtype, "contiguous" if self.source.order == "lines" else "strided")
+        runs = []
+        for depth in range(self.unit.depth):
+            count = (k + depth < self.ks).where(self.lines - line, 0) if at_edge else None
+            address, step = self.at(line, k + depth), access.step(self.line_stride)
+            runs.append(self.convert(access.load(self.isa, address, step, self.unit.width, count)))
+        return interleave(runs)
+
+
+class _PackA(_Packer):
+    def __init__(self, module: Module, layout: Layout) -> None:
+        super().__init__(module, layout, "pack_a")
+        f, unit, self.source = self.f, self.unit, layout.a
+        whole_ks, done_lines = self.ks - self.ks % self.square, f.index(0)
+        if self.source.order == "lines":
+            done_lines = self.lines - self.lines % unit.width
+            for k in f.range(0, whole_ks, self.square):
+                for line in f.range(0, done_lines, unit.width):
+                    words = [self.across_lines(line, k + word * unit.depth) for word in range(unit.width)]
+                    for ahead in range(self.square, 2 * self.square):
+                        self.at(line, k + ahead).prefetch()
+                    self.put(line, k, transpose(words))
+        for line in f.range(self.lines):
+            for k in f.range((line < done_lines).where(whole_ks, 0), whole_ks, self.square):
+                self.put(line, k, [self.along_k(line, k)])
+            for k in f.range(whole_ks, self.padded_ks, self.square):
+                self.put(line, k, [self.along_k(line, k, self.ks - k)])
+
+    def convert(self, stored: Value) -> Value:
+        converted = restore(stored, self.source.dtype, self.unit.a, self.isa)
+        return converted ^ 0x80 if self.unit.flips else converted
+
+    def put(self, line: Value, k: Value, rows: Sequence[Value]) -> None:
+        address = self.target + line * self.target_stride + k * self.unit.a.size
+        for row in rows:
+            address.store(row)
+            address += self.target_stride
+
+
+class _PackB(_Packer):
+    def __init__(self, module: Module, layout: Layout) -> None:
+        super().__init__(module, layout, "pack_b")
+        self.source = layout.b
+        if self.source.order == "panels":
+            self.from_panels()
+            return
+        f, unit = self.f, self.unit
+        ks_at_once = self.square if self.source.order == "k" else max(unit.depth, _ROWS_AT_ONCE)
+        whole_ks, whole_lines = self.ks - self.ks % ks_at_once, self.lines - self.lines % unit.width
+        if self.source.order == "k":
+            for line in f.range(0, whole_lines, unit.width):
+                for k in f.range(0, whole_ks, ks_at_once):
+                    for ahead in range(unit.width, 2 * unit.width):
+                        self.at(line + ahead, k).prefetch(2)
+                    self.put(
+                        line, k, transpose([self.along_k(line + index, k) for index in range(unit.width)])
+                    )
+        else:
+            for k in f.range(0, whole_ks, ks_at_once):
+                for line in f.range(0, whole_lines, unit.width):
+                    for ahead in range(2 * ks_at_once, 3 * ks_at_once):
+                        self.at(line, k + ahead).prefetch(2)
+                    self.put(
+                        line,
+                        k,
+                        [self.across_lines(line, k + step) for step in range(0, ks_at_once, unit.depth)],
+                    )
+        for line in f.range(0, self.lines, unit.width):
+            for k in f.range((line < whole_lines).where(whole_ks, 0), self.padded_ks, unit.depth):
+                self.put(line, k, [self.across_lines(line, k, at_edge=True)])
+
+    def from_panels(self) -> None:
+        for line in self.f.range(0, self.lines, self.unit.width):
+            for k in self.f.range(0, self.padded_ks, self.source.depth):
+                self.put(line, k, read_panel(self.layout, self.at(line, k)))
+
+    def convert(self, stored: Value) -> Value:
+        return restore(stored, self.source.dtype, self.unit.b, self.isa)
+
+    def put(self, line: Value, k: Value, words: Sequence[Value]) -> None:
+        nr, unit = self.layout.nr, self.unit
+        tile = self.target + line // nr * self.target_stride + line % nr * unit.word_bytes
+        for index, word in enumerate(words):
+            (tile + k * (nr * unit.b.size) + index * nr * unit.word_bytes).store(word)
+
+
+def packer_of_a(module: Module, layout: Layout) -> Function:
+    return _PackA(module, layout).f
+
+
+def packer_of_b(module: Module, layout: Layout) -> Function:
+    return _PackB(module, layout).f

@@ -1,0 +1,173 @@
+"""Turns a compiled kernel into something that Python can call, on one thread or many."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from .._core.protocols import OPENMP_THREADS, OWN_THREADS
+from . import llvm, pool_code, threads
+from .pool_code import Pool
+
+_METH_O, _METH_FASTCALL = 0x8, 0x80
+_RELEASE_GIL_SECONDS = 10e-6  # below this, taking the GIL back from another thread would cost far more
+_SECONDS_PER_THREAD = 10e-6  # the least work that pays for one more thread
+_POLL_SECONDS = 0.05
+
+
+class Work(NamedTuple):
+    """A launch divided into tasks, which may run in any order, on any thread."""
+
+    tasks: int
+    parameters: Sequence[int]
+    workspace_bytes: int = 0
+
+
+class NativeLaunch:
+    """A `Launch`. The kernel's frame is the pointers of `slots`, and then the numbers.
+
+    `divide(threads)` gives the work for that many threads, and `seconds` estimates it on one.
+    `number_codes` has the `struct` code of each number.
+    """
+
+    def __init__(
+        self,
+        kernel: int,
+        divide: Callable[[int], Work],
+        seconds: float,
+        slots: Sequence[int],
+        number_codes: str,
+    ) -> None:
+        self._kernel, self._divide, self._seconds, self._slots = kernel, divide, seconds, tuple(slots)
+        self._pack = struct.Struct(f"{len(slots)}Q{number_codes}").pack
+        self._has_numbers = bool(number_codes)
+        self._useful_threads = max(1, int(seconds / _SECONDS_PER_THREAD))
+        self._is_long = seconds > 2 * _POLL_SECONDS
+        self._entries: dict[tuple[int, int, bool], _Entries] = {}
+        first = self._entries_for(
+            OWN_THREADS
+        )  # now, so that whatever must be compiled is, before any step runs
+        self._alone = first if self._useful_threads == 1 else None
+        if not number_codes and self._slots == tuple(range(min(len(slots), pool_code.MAX_ARRAYS))):
+            # Takes one NumPy array for each slot, and trusts the caller that they are arrays.
+            self.on_arrays = self._alone.on_arrays if self._alone else self._on_arrays
+
+    def __call__(self, pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+        addresses = [pointers[slot] for slot in self._slots]
+        frame = self._pack(*addresses, *numbers) if self._has_numbers else self._pack(*addresses)
+        (self._alone or self._entries_for(stream)).on_frame(frame)
+
+    def _on_arrays(self, *arrays: Any) -> None:
+        self._entries_for(OWN_THREADS).on_arrays(*arrays)
+
+    def _entries_for(self, stream: int) -> _Entries:
+        count = min(threads.get_num_threads(), self._useful_threads)
+        parallel = _openmp_team(count) if stream == OPENMP_THREADS and count > 1 else 0
+        # Only the main thread runs signal handlers.
+        polls = self._is_long and threading.current_thread() is threading.main_thread()
+        key = count, parallel, polls
+        if (entries := self._entries.get(key)) is None:
+            entries = self._entries[key] = self._bind(count, parallel, polls)
+        return entries
+
+    def _bind(self, count: int, parallel: int, polls: bool) -> _Entries:
+        work, runtime = self._divide(count), _runtime()
+        releases_gil = self._seconds > _RELEASE_GIL_SECONDS
+        poll_every = max(1, int(work.tasks * _POLL_SECONDS / self._seconds)) if polls else 0
+        words = (  # in the order of pool_code.Job
+            *(self._kernel, work.tasks, min(count, work.tasks), work.workspace_bytes, releases_gil),
+            *(poll_every, parallel, runtime.pool, len(self._slots), *work.parameters),
+        )
+        job = struct.pack(f"{len(words)}q", *words)
+        return _Entries(*(_new_function(definition, job, None) for definition in runtime.definitions))
+
+
+class _Entries(NamedTuple):
+    on_frame: Callable[[bytes], object]
+    on_arrays: Callable[..., object]
+
+
+class _Runtime(NamedTuple):
+    pool: int
+    definitions: tuple[int, ...]  # a PyMethodDef for each of _Entries
+
+
+_libc = ctypes.CDLL(None)
+_calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", _libc))
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def _permanent(content: bytes) -> int:
+    """A copy that outlives the interpreter, as the workers do."""
+    if not (address := _calloc(len(content), 1)):
+        raise MemoryError("no memory for the thread pool")
+    ctypes.memmove(address, content, len(content))
+    return int(address)
+
+
+@cache
+def _runtime() -> _Runtime:
+    """Threads that race to call this first may each make a pool, which is harmless: a job names its own."""
+    triple = llvm.host_triple()
+    imports = {name: _address(ctypes.pythonapi, name) for name in pool_code.PYTHON_IMPORTS}
+    imports |= {name: _address(_libc, name) for name in pool_code.C_IMPORTS}
+    entries = llvm.load(
+        f"pool {object.__basicsize__} {bytes.__basicsize__}",
+        lambda: pool_code.write(triple, time.CLOCK_MONOTONIC),
+        llvm.Machine(triple, far=True),
+        pool_code.ENTRIES,
+        imports,
+    )
+    name = _permanent(b"anygemm_launch\0")
+    definitions = tuple(
+        _permanent(struct.pack("PPiP", name, entry, flags, 0))
+        for entry, flags in zip(entries, (_METH_O, _METH_FASTCALL), strict=True)
+    )
+    pool = _permanent(bytes(Pool.SIZE + 64)) + 63 & -64
+    if _libc.pthread_key_create(ctypes.c_void_p(pool + Pool.WORKSPACE_KEY), _libc.free):
+        raise MemoryError("no thread-local key is left for the workspace")
+    _empty(pool)
+    os.register_at_fork(after_in_child=lambda: _empty(pool))
+    return _Runtime(pool, definitions)
+
+
+def _empty(pool: int) -> None:
+    """Make it a pool with no workers, which is what a forked child has."""
+    ctypes.memset(pool + Pool.STATE, 0, Pool.SIZE - Pool.STATE)
+    _libc.pthread_mutex_init(ctypes.c_void_p(pool + Pool.MUTEX), None)
+    _libc.pthread_cond_init(ctypes.c_void_p(pool + Pool.CONDITION), None)
+
+
+def _openmp_team(count: int) -> int:
+    """The address of GOMP_parallel, if the framework's team is alive and has `count` threads; else 0."""
+    openmp = None if threads.forked else _loaded_openmp()
+    return openmp[0] if openmp and openmp[1]() >= count else 0
+
+
+@cache
+def _loaded_openmp() -> tuple[int, Callable[[], int]] | None:
+    """GOMP_parallel and omp_get_max_threads, from the libgomp that the process already has."""
+    if sys.platform != "linux":
+        return None
+    try:
+        with open("/proc/self/maps") as maps:
+            paths = {line.split(maxsplit=5)[-1].strip() for line in maps if "/libgomp" in line}
+        # Other packages bundle their own copies.
+        path = max(sorted(paths), key=lambda path: "/torch" in path)
+        library = ctypes.PyDLL(path, mode=os.RTLD_NOLOAD)
+        return _address(library, "GOMP_parallel"), library.omp_get_max_threads
+    except (OSError, ValueError, AttributeError):
+        return None

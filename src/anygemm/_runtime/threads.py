@@ -1,0 +1,82 @@
+"""How many threads a CPU call may use."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from pathlib import Path
+
+MAX_THREADS = 1024
+
+_count = 0  # not yet decided
+forked = False  # an OpenMP team does not survive fork, and waiting for it hangs
+
+
+def get_num_threads() -> int:
+    """The most threads that one call on the CPU uses, the caller's included."""
+    global _count
+    if not _count:
+        _count = min(_from_environment() or available_processors(), MAX_THREADS)
+    return _count
+
+
+def set_num_threads(n: int) -> None:
+    """Set the most threads that later calls on the CPU use, existing plans included. Results do not change."""
+    global _count
+    try:
+        count = operator.index(n)
+    except TypeError:
+        raise TypeError(f"n must be an integer, not {type(n).__name__}") from None
+    if not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"n must be from 1 to {MAX_THREADS}, not {count}")
+    _count = count
+
+
+def available_processors(root: Path = Path("/")) -> int:
+    """The affinity mask's size, or the cgroup's quota if that is less."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *(math.ceil(quota) for quota in _quotas(root))])
+
+
+def _from_environment() -> int:
+    for name in ("ANYGEMM_NUM_THREADS", "OMP_NUM_THREADS"):
+        outermost = os.environ.get(name, "").split(",")[0].strip()  # OpenMP lists a count per nesting level
+        if outermost.isdecimal() and int(outermost):
+            return int(outermost)
+    return 0
+
+
+def _quotas(root: Path) -> list[float]:
+    """In processors, for this process's cgroup and each one above it, in versions 1 and 2."""
+    mount = root / "sys/fs/cgroup"
+    groups = {
+        Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(root / "proc/self/cgroup").splitlines()
+    }
+    quotas = []
+    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+        old = mount / "cpu" / group
+        for text in (
+            _read(mount / group / "cpu.max"),
+            f"{_read(old / 'cpu.cfs_quota_us')} {_read(old / 'cpu.cfs_period_us')}",
+        ):
+            words = text.split()
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quotas.append(int(words[0]) / int(words[1]))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _note_fork() -> None:
+    global forked
+    forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
