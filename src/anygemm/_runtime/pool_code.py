@@ -11,12 +11,15 @@ from enum import IntEnum
 from .ir import I32, I64, POINTER, VOID, Function, Module, Value, Variable
 
 ENTRIES = ("launch_frame", "launch_arrays")
-PYTHON_IMPORTS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_NoMemory", "PyErr_CheckSignals")
-PYTHON_IMPORTS += ("PyErr_BadArgument", "PyBool_FromLong")
-C_IMPORTS = ("posix_memalign", "free", "madvise", "sched_yield", "clock_gettime", "fegetenv", "fesetenv")
-C_IMPORTS += ("pthread_getspecific", "pthread_setspecific", "pthread_create", "pthread_detach")
-C_IMPORTS += ("pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_signal")
-C_IMPORTS += ("pthread_cond_broadcast",)
+PYTHON_IMPORTS = (
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong"),
+    *("PyErr_NoMemory", "PyErr_CheckSignals", "PyErr_BadArgument"),
+)
+C_IMPORTS = (
+    *("posix_memalign", "free", "madvise", "sched_yield", "clock_gettime", "fegetenv", "fesetenv"),
+    *("pthread_getspecific", "pthread_setspecific", "pthread_create", "pthread_detach", "pthread_mutex_lock"),
+    *("pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_signal", "pthread_cond_broadcast"),
+)
 
 MAX_ARRAYS = 16
 _SPIN_NANOSECONDS = 100_000  # long enough to bridge the Python between two calls

@@ -22,7 +22,7 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(n: int) -> None:
-    """Set the most threads that later calls on the CPU use, existing plans included. Results do not change."""
+    """Set the most threads that later CPU calls use, existing plans included. Results do not change."""
     global _count
     try:
         count = operator.index(n)
@@ -54,7 +54,7 @@ def _quotas(root: Path) -> list[float]:
         Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(root / "proc/self/cgroup").splitlines()
     }
     quotas = []
-    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
         old = mount / "cpu" / group
         for text in (
             _read(mount / group / "cpu.max"),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import struct
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
 
 
-class Type(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Type:
     kind: Literal["int", "uint", "float", "bfloat", "ptr", "void"]
     bits: int
     lanes: int = 0  # 0 for a scalar
@@ -20,7 +22,7 @@ class Type(NamedTuple):
             return f"i{self.bits}"
         return _FLOAT_NAMES[self.bits] if self.kind == "float" else self.kind
 
-    def __getitem__(self, lanes: int) -> Type:  # type: ignore[override]
+    def __getitem__(self, lanes: int) -> Type:
         """`F32[8]` is a vector of eight, and `F32[0]` the scalar."""
         return Type(self.kind, self.bits, lanes)
 
