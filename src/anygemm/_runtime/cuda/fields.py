@@ -54,6 +54,7 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     swizzle: int = 128  # bytes: 0, 32, 64 or 128
     l2_promotion: int = 256  # bytes: 0, 64, 128 or 256
+    rounds_to_tf32: bool = False  # wgmma would truncate float32
 
 
 Field = Pointer | Number | Constant | TensorMap

@@ -54,7 +54,8 @@ def compile_with_log(source: str, capability: tuple[int, int]) -> tuple[bytes, s
 def _options(capability: tuple[int, int]) -> list[str]:
     # wgmma and setmaxnreg exist only on the architecture-specific target.
     suffix = "a" if capability == (9, 0) else ""
-    return [f"-arch=sm_{capability[0]}{capability[1]}{suffix}", "-std=c++17", "--ptxas-options=-v"]
+    target = f"-arch=sm_{capability[0]}{capability[1]}{suffix}"
+    return [target, "-std=c++17", "-default-device", "--ptxas-options=-v"]
 
 
 def _fetch(program: c_void_p, what: str) -> bytes:

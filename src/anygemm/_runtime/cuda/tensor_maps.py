@@ -9,6 +9,7 @@ from . import driver
 from .fields import TENSOR_MAP_BYTES, TensorMap
 
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType
+_TF32 = 11
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 # They differ in alignment and in nearly every bit, to expose anything else that depends on the address.
@@ -24,7 +25,7 @@ def encode(field: TensorMap, address: int) -> bytes:
     driver.call(
         "cuTensorMapEncodeTiled",
         c_void_p(aligned),
-        _UNSIGNED_TYPES[field.element_size],
+        _TF32 if field.rounds_to_tf32 else _UNSIGNED_TYPES[field.element_size],
         rank,
         c_void_p(address),
         (c_uint64 * rank)(*field.dims),

@@ -1,0 +1,27 @@
+"""The `cublaslt` engine: NVIDIA's library, with our copies before it and our epilogues after it."""
+
+from __future__ import annotations
+
+from ..._core.problem import Problem
+from ..._core.protocols import Algorithm, Declined, Schedule
+from . import costs, passes
+from .route import refusal, routes
+from .step import CANDIDATES
+
+
+def algorithms(problem: Problem) -> list[Algorithm] | Declined:
+    """Each is a place in the list that the library's heuristic gives when the step is loaded."""
+    if reason := refusal(problem):
+        return Declined(reason)
+    listed = []
+    for route in routes(problem):
+        seconds = costs.seconds(problem, route)
+        for rank in range(CANDIDATES):
+            name = f"cublaslt:{'padded-' * route.is_padded}{rank}"
+            listed.append(Algorithm(name, seconds * (1 + 0.05 * rank), (route, rank)))
+    return sorted(listed, key=lambda algorithm: algorithm.seconds)
+
+
+def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
+    route, rank = algorithm.config
+    passes.build(problem, route, rank, schedule)

@@ -1,0 +1,131 @@
+"""How a problem reaches the library: in which types, through which copies, with how much of its epilogue."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from ..._core import dtypes
+from ..._core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, INT32, DType
+from ..._core.problem import Problem, Product
+from ..._core.view import View
+from . import affine
+from .affine import Affine
+from .matrices import alignment, as_stored, is_row_major
+
+_MOST_CALLS = 32  # a call has one batch axis; the others are loops of calls
+_MOST_BATCH = 65535
+_MOST_LINES = 1 << 22
+_MOST_TERMS = 1 << 27
+_MOST_INT8_TERMS = 1 << 17  # from here a sum can overflow, which the library saturates and we wrap
+_FAST_ALIGNMENT = 16
+
+
+class Route(NamedTuple):
+    is_transposed: bool  # the problem, so that its output is row-major
+    is_padded: bool  # factors and output that are merely misaligned are copied too
+    types: tuple[DType, DType]  # of a and b, as the library gets them
+    copies: tuple[str | None, str | None]  # why each is copied, if it is
+    fused: Affine | None  # None: the epilogue is a pass of its own
+
+
+def refusal(problem: Problem) -> str | None:
+    product = problem.product
+    if product is None:
+        return "there is no product"
+    if problem.invariant:
+        return "its order of summation depends on M"
+    if product.panels:
+        return "b is packed for the CPU"
+    if product.summed:
+        return "the summed batch axes do not merge into K"
+    if any(view.stored_shape[-2:] != view.shape[-2:] for view in (product.a, *product.b)):
+        return "a factor repeats a row or column, and would have to be copied out in full"
+    if max(problem.m, problem.n) > _MOST_LINES or product.k > _MOST_TERMS:
+        return "a size is beyond what its kernels are known to handle"
+    largest = max(problem.batch, default=1)
+    if largest > _MOST_BATCH or prod(problem.batch) // largest * len(product.b) > _MOST_CALLS:
+        return "the batch would take too many calls"
+    if product.accumulator.kind in ("float", "complex"):
+        return None
+    if not product.a.dtype is product.b[0].dtype is INT8:
+        return f"it has no product of {product.a.dtype} by {product.b[0].dtype}"
+    if problem.m % 4 or problem.n % 4 or product.k % 4 or product.k >= _MOST_INT8_TERMS:
+        return f"int8 sizes must be multiples of 4, and K below {_MOST_INT8_TERMS}"
+    return None
+
+
+def routes(problem: Problem) -> list[Route]:
+    direct = _route(problem, is_padded=False)
+    padded = _route(problem, is_padded=True)
+    has_use = uses_tensor_cores(problem, direct) and padded._replace(is_padded=False) != direct
+    return [direct, padded] if has_use else [direct]
+
+
+def uses_tensor_cores(problem: Problem, route: Route) -> bool:
+    """Whether the product runs many times faster when it is aligned."""
+    return route.types[0].size <= 2 or uses_tf32(problem, route.types[0])
+
+
+def uses_tf32(problem: Problem, dtype: DType) -> bool:
+    return problem.precision == "tf32" and dtype is FLOAT32 and problem.device.capability >= (8, 0)
+
+
+def is_aligned(*views: View) -> bool:
+    return all(alignment(as_stored(view)) >= _FAST_ALIGNMENT for view in views)
+
+
+def _route(problem: Problem, is_padded: bool) -> Route:
+    assert problem.product is not None
+    out = problem.outputs[0].view
+    is_transposed = len(problem.product.b) == 1 and 0 < abs(out.strides[-2]) < abs(out.strides[-1])
+    if is_transposed:
+        problem = problem.transposed()
+    product = problem.product
+    assert product is not None
+    types = _types(problem, product)
+    is_strict = is_padded or types[0].size == 1
+    reasons = (_copy_reason("b", part.transposed(), types[1], is_strict) for part in product.b)
+    copies = _copy_reason("a", product.a, types[0], is_strict), next(filter(None, reasons), None)
+    fused = affine.match(problem)
+    if fused and not _can_store(fused, types[0], product.accumulator, is_strict):
+        fused = None
+    return Route(is_transposed, is_padded, types, copies, fused)
+
+
+def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
+    a, b = product.a.dtype, product.b[0].dtype
+    capability = problem.device.capability
+    if product.accumulator is INT32:
+        return INT8, INT8
+    if a.size == b.size == 1:
+        is_native = {a, b} in ({FLOAT8_E4M3}, {FLOAT8_E4M3, FLOAT8_E5M2}) and capability >= (8, 9)
+        is_whole = problem.m % 16 == problem.n % 16 == product.k % 16 == 0
+        return (a, b) if is_native and is_whole else (FLOAT16, FLOAT16)
+    # Either 16-bit float holds every one-byte value exactly.
+    common = dtypes.product_typing(a, b).result
+    if common is None or (common is BFLOAT16 and capability < (8, 0)):
+        common = FLOAT32
+    return common, common
+
+
+def _copy_reason(name: str, view: View, dtype: DType, is_strict: bool) -> str | None:
+    """K is the last axis of `view`."""
+    if view.dtype is not dtype:
+        return f"{name} is converted from {view.dtype} to {dtype}"
+    if dtype.size == 1 and not is_row_major(view):
+        return f"{name} has 8-bit elements, so it must be contiguous along K"
+    if not is_row_major(as_stored(view)):
+        return f"{name} has strides that cuBLASLt does not take"
+    if is_strict and not is_aligned(view):
+        return f"the rows of {name} are not aligned to {_FAST_ALIGNMENT} bytes"
+    return None
+
+
+def _can_store(fused: Affine, factor: DType, accumulator: DType, is_strict: bool) -> bool:
+    if is_strict and not is_aligned(*filter(None, (fused.out, fused.c, fused.bias))):
+        return False
+    if factor.size == 1:
+        narrow = accumulator is FLOAT32 and fused.out.dtype in (FLOAT16, BFLOAT16)
+        return fused.bias is None and (narrow or fused.out.dtype is accumulator)
+    return fused.out.dtype in (factor, accumulator) and (fused.bias is None or fused.out.dtype is factor)

@@ -1,0 +1,156 @@
+"""One product on cuBLASLt. The library is column-major, so it is asked for `out.T = b.T @ a.T`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core.dtypes import FLOAT32, DType
+from ..._core.errors import UnsupportedError
+from ..._core.problem import Device
+from ..._core.protocols import Launch
+from ..._core.view import View
+from ..._runtime.cuda import driver
+from . import bindings
+from .affine import Affine
+from .bindings import (
+    AlgorithmAttribute,
+    Candidate,
+    Descriptor,
+    LayoutAttribute,
+    MatmulAttribute,
+    PreferenceAttribute,
+)
+from .matrices import alignment, as_stored, is_row_major, pitch
+
+CANDIDATES = 8
+_FAULTY_SPLITTER = 66  # on Hopper, from 12.6 U2 to 13.4 U1, wrong when its split count does not divide K
+
+
+class MatmulStep(NamedTuple):
+    device: Device
+    a: View
+    b: View
+    target: Affine
+    accumulator: DType
+    tf32: bool
+    workspace: View
+    rank: int  # in the heuristic's list; the last stands in for any that it lacks
+
+    @property
+    def description(self) -> str:
+        terms = [name for name in ("c", "bias") if getattr(self.target, name)]
+        types = "TF32" if self.tf32 else f"{self.a.dtype} by {self.b.dtype}"
+        return f"cuBLASLt product of {types}, candidate {self.rank}" + "".join(f", plus {t}" for t in terms)
+
+    def load(self) -> Launch:
+        ordinal, bias, workspace = self.device.ordinal, self.target.bias, self.workspace
+        handle, context = bindings.handle(ordinal), driver.primary_context(ordinal)
+        b_layout, a_layout, c_layout, d_layout = layouts = [self._layout(view) for view in self._matrices()]
+        algorithm = byref(self._candidate(layouts))
+        alpha, beta = (self._scale(value) for value in (self.target.alpha, self.target.beta))
+        workspace_bytes, calls = c_size_t(workspace.stored_bytes), self._calls()
+        matmul, cuda = bindings.library().cublasLtMatmul, driver.library()
+        operations = [self._operation()]  # each holds a bias pointer, so a launch takes one to itself
+
+        def launch(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+            try:
+                operation = operations.pop()
+            except IndexError:
+                operation = self._operation()
+            if bias:
+                operation.set(MatmulAttribute.BIAS_POINTER, c_void_p(pointers[bias.slot] + bias.offset))
+            scratch = c_void_p(pointers[workspace.slot] + workspace.offset)
+            # The library would run on whichever device is current.
+            driver.check(cuda.cuCtxPushCurrent_v2(context), "cuCtxPushCurrent")
+            try:
+                for places in calls:
+                    b, a, c, d = [c_void_p(pointers[slot] + offset) for slot, offset in places]
+                    status = matmul(
+                        handle, operation, alpha, b, b_layout, a, a_layout, beta, c, c_layout, d, d_layout,
+                        algorithm, scratch, workspace_bytes, c_void_p(stream),
+                    )  # fmt: skip
+                    bindings.check(status, "Matmul")
+            finally:
+                driver.check(cuda.cuCtxPopCurrent_v2(byref(c_void_p())), "cuCtxPopCurrent")
+            operations.append(operation)
+
+        return launch
+
+    def _matrices(self) -> tuple[View, View, View, View]:
+        """The library's A, B, C and D, each as the row-major view of its memory."""
+        b, a = self._b_as_stored(), as_stored(self.a)
+        return b, a, self.target.c or self.target.out, self.target.out
+
+    def _b_as_stored(self) -> View:
+        return as_stored(
+            self.b.transposed()
+        )  # 8-bit factors must be contiguous along K, so that is tried first
+
+    def _batch_axis(self) -> int | None:
+        """The one that the library loops over."""
+        batch = self.a.shape[:-2]
+        return batch.index(max(batch)) if batch else None
+
+    def _calls(self) -> list[list[tuple[int, int]]]:
+        """The slot and offset of each matrix, for each index of the other batch axes."""
+        inner = self._batch_axis()
+        ranges = [range(1 if axis == inner else size) for axis, size in enumerate(self.a.shape[:-2])]
+        return [
+            [
+                (view.slot, view.offset + sum(map(int.__mul__, index, view.strides)))
+                for view in self._matrices()
+            ]
+            for index in itertools.product(*ranges)
+        ]
+
+    def _layout(self, view: View) -> Descriptor:
+        (rows, columns), size = view.shape[-2:], view.dtype.size
+        sizes = c_uint64(columns), c_uint64(rows), c_int64(pitch(view) // size)
+        layout = Descriptor("MatrixLayout", bindings.DATA_TYPES[view.dtype], *sizes)
+        if (axis := self._batch_axis()) is not None:
+            layout.set(LayoutAttribute.BATCH_COUNT, c_int(view.shape[axis]))
+            layout.set(LayoutAttribute.BATCH_STRIDE, c_int64(view.strides[axis] // size))
+        return layout
+
+    def _operation(self) -> Descriptor:
+        compute = bindings.COMPUTE_TF32 if self.tf32 else bindings.COMPUTE_TYPES[self.accumulator.real]
+        operation = Descriptor("MatmulDesc", compute, bindings.DATA_TYPES[self.accumulator])
+        operation.set(MatmulAttribute.TRANSPOSE_A, c_int(is_row_major(self.b.transposed())))
+        operation.set(MatmulAttribute.TRANSPOSE_B, c_int(not is_row_major(self.a)))
+        if bias := self.target.bias:
+            operation.set(MatmulAttribute.EPILOGUE, c_uint32(bindings.EPILOGUE_BIAS))
+            # The heuristic reads the bias's alignment from this stand-in.
+            operation.set(MatmulAttribute.BIAS_POINTER, c_void_p((1 << 20) + alignment(bias)))
+        return operation
+
+    def _candidate(self, layouts: list[Descriptor]) -> Candidate:
+        preference = Descriptor("MatmulPreference")
+        preference.set(PreferenceAttribute.WORKSPACE_BYTES, c_uint64(self.workspace.stored_bytes))
+        # Otherwise a split sum may be kept in the output's type, or be added in no fixed order.
+        preference.set(PreferenceAttribute.REDUCTION_MASK, c_uint32(bindings.REDUCE_IN_COMPUTE_TYPE))
+        needs_ieee = self.a.dtype.real is FLOAT32 and not self.tf32
+        barred = bindings.GAUSSIAN_COMPLEX | bindings.TF32_INPUTS * needs_ieee
+        preference.set(PreferenceAttribute.IMPLEMENTATION_MASK, c_uint64(~barred))
+        for letter, view in zip("ABCD", self._matrices(), strict=True):
+            preference.set(PreferenceAttribute[f"ALIGNMENT_{letter}"], c_uint32(alignment(view)))
+        descriptors = [self._operation(), *layouts, preference]
+        for count in (self.rank + 1, 2 * CANDIDATES):  # a long list takes the library much longer
+            sound = list(filter(self._is_sound, bindings.heuristic(self.device.ordinal, descriptors, count)))
+            if len(sound) > self.rank:
+                return sound[self.rank]
+        if not sound:
+            raise UnsupportedError('cuBLASLt has no algorithm for this problem; engine="cuda" runs any')
+        return sound[-1]
+
+    def _is_sound(self, candidate: Candidate) -> bool:
+        splits = candidate.attribute(AlgorithmAttribute.SPLITS)
+        is_uneven = splits > 1 and self.a.shape[-1] % splits != 0
+        return not (is_uneven and candidate.attribute(AlgorithmAttribute.ID) == _FAULTY_SPLITTER)
+
+    def _scale(self, value: float) -> bytes:
+        return np.array(value).astype(self.accumulator.numpy).tobytes()

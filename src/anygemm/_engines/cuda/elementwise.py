@@ -1,0 +1,130 @@
+"""The generated part of every kernel: its constants, a description of each port, and the epilogue.
+
+A port is an operand or an output. chunk.cuh fetches and stores them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
+
+from ..._core.dtypes import DType
+from ..._core.graph import Node
+from ..._core.problem import Problem
+from ..._core.view import View
+from ..._runtime.cuda import render
+from ..._runtime.cuda.launch import Field, Number, Pointer
+from ..._runtime.cuda.nvrtc import header
+from .sizes import WIDEST_ACCESS, aligned_width, integers
+
+Access = Literal["STRIDED", "BROADCAST", "ALIGNED", "SHIFTED"]
+
+
+def widest_vector(problem: Problem) -> int:
+    """The most neighbours along the last axis that fit one access, in every port that varies along it."""
+    sizes = [view.dtype.size for view in problem.elementwise_views if view.strides[-1]]
+    return WIDEST_ACCESS // max(sizes, default=WIDEST_ACCESS)
+
+
+def operand_access(view: View, vector: int, axis: int = -1, may_be_aligned: bool = True) -> Access:
+    if vector == 1:
+        return "STRIDED"
+    if view.strides[axis] == 0:
+        return "BROADCAST"
+    if may_be_aligned and aligned_width(view, axis) >= vector:
+        return "ALIGNED"
+    fills_words = vector * view.dtype.size >= 4
+    return "SHIFTED" if view.is_contiguous_along(axis) and fills_words else "STRIDED"
+
+
+def output_access(view: View, vector: int) -> Access:
+    return "ALIGNED" if 1 < vector <= aligned_width(view, -1) else "STRIDED"
+
+
+def accesses(problem: Problem, vector: int) -> list[Access]:
+    operands = [operand_access(view, vector) for view in problem.operands]
+    return operands + [output_access(output.view, vector) for output in problem.outputs]
+
+
+def source(
+    problem: Problem,
+    files: Sequence[str],
+    constants: Mapping[str, int | DType],
+    vector: int = 1,
+    access: Sequence[Access] | None = None,
+    staged: Collection[int] = (),
+) -> str:
+    """The kernel in `files`, whose threads take `vector` neighbours at a time. No size appears in it."""
+    counts = {
+        "RANK": len(problem.shape),
+        "VECTOR": vector,
+        "OPERANDS": len(problem.operands),
+        "OUTPUTS": len(problem.outputs),
+        "NUMBERS": len(problem.numbers),
+    }
+    return "".join(
+        [
+            render.prelude(),
+            header(__file__, "pack.cuh"),
+            header(__file__, "indexing.cuh"),
+            render.constants({**counts, **constants}),
+            _ports(problem, access or accesses(problem, vector), staged),
+            _epilogue(problem),
+            *(header(__file__, name) for name in ("chunk.cuh", *files)),
+        ]
+    )
+
+
+def fields(problem: Problem) -> list[Field]:
+    """The members of the kernels' `Elementwise`."""
+    members: list[Field] = []
+    for view in problem.elementwise_views:
+        members += [Pointer(view), integers(*view.strides, *(end - view.offset for end in view.extent))]
+    numbers: list[Field] = [Number(position, dtype) for position, dtype in enumerate(problem.numbers)]
+    return members + (numbers or [integers(0)])
+
+
+def result_types(problem: Problem) -> list[DType]:
+    return [problem.graph.nodes[result].dtype for result in problem.graph.results]
+
+
+def _ports(problem: Problem, access: Sequence[Access], staged: Collection[int]) -> str:
+    values = [view.dtype for view in problem.operands] + result_types(problem)
+    reductions = [None] * len(problem.operands) + [output.reduce for output in problem.outputs]
+    return "".join(
+        f"template <> struct Port<{index}> {{\n"
+        f"  using Stored = {render.C_TYPES[view.dtype]};\n"
+        f"  using Value = {render.C_TYPES[values[index]]};\n"
+        f"  static constexpr int INDEX = {index}, STAGED = {int(index in staged)};\n"
+        f"  static constexpr Access ACCESS = {access[index]};\n"
+        f"  static constexpr Reduction REDUCTION = {(reductions[index] or 'none').upper()};\n"
+        "};\n"
+        for index, view in enumerate(problem.elementwise_views)
+    )
+
+
+def _epilogue(problem: Problem) -> str:
+    is_complex = problem.product is not None and problem.product.accumulator.kind == "complex"
+
+    def leaf(node: Node) -> str:
+        if node.op == "operand":
+            value = f"operand(Port<{node.value}>{{}})"
+        elif node.op == "number":
+            is_real = problem.numbers[node.value].kind == "float"
+            value = f"numbers[{node.value}].{'real' if is_real else 'integer'}"
+        elif is_complex:
+            value = f"sums[{node.value // 2}].{'imaginary' if node.value % 2 else 'real'}"
+        else:
+            value = f"sums[{node.value}]"
+        return f"convert<{render.C_TYPES[node.dtype]}>({value})"
+
+    statements, results = render.render(problem.graph, leaf, render.output_eps(problem))
+    stores = [
+        f"result(Port<{port}>{{}}, {name});" for port, name in enumerate(results, len(problem.operands))
+    ]
+    return (
+        "template <class Sums, class Operand, class Result>\n"
+        "DEVICE void epilogue(Sums sums, const Number* numbers, Operand operand, Result result) {\n"
+        + "".join(f"  {line}\n" for line in statements + stores)
+        + "}\n"
+    )

@@ -1,0 +1,46 @@
+"""Problems with no product: one pass for each set of reduced axes."""
+
+from __future__ import annotations
+
+from ..._core.graph import Node
+from ..._core.problem import Output, Problem
+from ..._core.protocols import Schedule
+from . import pointwise, reduce
+from .costs import LAUNCH_SECONDS, memory_seconds
+
+
+def seconds(problem: Problem) -> float:
+    return LAUNCH_SECONDS + memory_seconds(problem.device, problem.traffic)
+
+
+def build(problem: Problem, schedule: Schedule) -> None:
+    passes: dict[tuple[int, ...], list[int]] = {}
+    for position, output in enumerate(problem.outputs):
+        passes.setdefault(_reduced_axes(output), []).append(position)
+    # Plain outputs may overwrite operands, so they are stored by the last pass.
+    plain = passes.pop((), [])
+    *earlier, last = passes.values() or [[]]
+    for positions in [*earlier, last + plain]:
+        part = only_outputs(problem, positions)
+        if part.reduces:
+            reduce.build(part, schedule)
+        else:
+            schedule.emit(pointwise.step(part))
+
+
+def only_outputs(problem: Problem, positions: list[int]) -> Problem:
+    """The map without its other outputs, and without the operands that only they need."""
+    used: dict[int, int] = {}
+
+    def renumbered(leaf: Node) -> Node:
+        return leaf._replace(value=used.setdefault(leaf.value, len(used))) if leaf.op == "operand" else leaf
+
+    graph = problem.graph.rewritten(renumbered, [problem.graph.results[position] for position in positions])
+    chosen = (problem.outputs[position] for position in positions)
+    outputs = tuple(output if _reduced_axes(output) else Output(output.view) for output in chosen)
+    return problem._replace(graph=graph, operands=tuple(problem.operands[i] for i in used), outputs=outputs)
+
+
+def _reduced_axes(output: Output) -> tuple[int, ...]:
+    repeated = (axis for axis, (size, stride) in enumerate(output.view.axes) if size > 1 and not stride)
+    return tuple(repeated) if output.reduce else ()

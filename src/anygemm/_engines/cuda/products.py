@@ -1,0 +1,86 @@
+"""Ranks the product kernels, and wraps the chosen one in the passes that it needs."""
+
+from __future__ import annotations
+
+from math import prod
+
+from ..._core.graph import passthrough
+from ..._core.problem import Output, Problem
+from ..._core.protocols import Algorithm, Schedule
+from . import elementwise, reduce, skinny, tiled, tiny
+from .costs import LAUNCH_SECONDS, memory_seconds
+from .factors import Offer, product_of
+from .sizes import with_leading_axis
+
+_MOST_PARTS = 2  # each has accumulators and a share of shared memory of its own
+
+
+def algorithms(problem: Problem) -> list[Algorithm]:
+    product = product_of(problem)
+    runs = 1 if len(product.b) <= _MOST_PARTS else len(product.b)
+    single = problem if runs == 1 else problem._replace(product=product._replace(b=product.b[:1]))
+    if problem.invariant:
+        offers = tiny.offers(single) or tiled.offers(single)  # K decides, never M
+    else:
+        offers = tiny.offers(single) + skinny.offers(single) + tiled.offers(single)
+    sums_bytes = prod(problem.shape) * product.accumulator.size * len(product.b)
+
+    def seconds(offer: Offer) -> float:
+        passes = (offer.splits > 1) + (_unfusing_reason(problem, offer) is not None)
+        traffic = 2 * sums_bytes * offer.splits if passes else 0
+        return runs * offer.seconds + passes * LAUNCH_SECONDS + memory_seconds(problem.device, traffic)
+
+    listed = [Algorithm(f"cuda:{offer.name}", seconds(offer), offer) for offer in offers]
+    return sorted(listed, key=lambda algorithm: algorithm.seconds)
+
+
+def build(problem: Problem, offer: Offer, schedule: Schedule) -> None:
+    if reason := _unfusing_reason(problem, offer):
+        bare, rest = schedule.unfuse(problem, reason)
+        for piece in _in_few_parts(bare):
+            _run(piece, offer, schedule)
+        schedule.solve(rest)
+    else:
+        _run(problem, offer, schedule)
+
+
+def _unfusing_reason(problem: Problem, offer: Offer) -> str | None:
+    if problem.reduces:
+        return "the cuda engine reduces in a pass of its own"
+    if len(product_of(problem).b) > _MOST_PARTS:
+        return f"the product is split into more than {_MOST_PARTS} parts"
+    if offer.splits > 1 and not problem.graph.is_identity:
+        return "K is split among blocks"
+    return None
+
+
+def _in_few_parts(bare: Problem) -> list[Problem]:
+    product = product_of(bare)
+    if len(product.b) <= _MOST_PARTS:
+        return [bare]
+    each = product.accumulators // len(product.b)
+    graph = passthrough("acc", [product.accumulator.real] * each)
+    return [
+        bare._replace(
+            product=product._replace(b=(part,)), graph=graph, outputs=bare.outputs[i * each :][:each]
+        )
+        for i, part in enumerate(product.b)
+    ]
+
+
+def _run(problem: Problem, offer: Offer, schedule: Schedule) -> None:
+    if offer.splits == 1:
+        schedule.emit(offer.step(problem, schedule))
+        return
+    product = product_of(problem)
+    a, *b = (with_leading_axis(view, offer.splits) for view in (product.a, *product.b))
+    shape = (offer.splits, *problem.shape)
+    partials = [schedule.scratch(dtype, shape) for dtype in elementwise.result_types(problem)]
+    stretches = problem._replace(
+        shape=shape,
+        product=product._replace(a=a, b=tuple(b)),
+        operands=(),
+        outputs=tuple(map(Output, partials)),
+    )
+    schedule.emit(offer.step(stretches, schedule))
+    schedule.solve(reduce.combining(problem, partials, problem.outputs))

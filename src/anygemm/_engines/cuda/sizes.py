@@ -1,0 +1,45 @@
+"""Small arithmetic on sizes and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+
+from ..._core.view import View
+from ..._runtime.cuda.launch import Constant
+
+WIDEST_ACCESS = 16  # bytes
+WARP = 32
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def integers(*values: int) -> Constant:
+    return Constant("q", values)
+
+
+def divisors(sizes: Sequence[int]) -> Constant:
+    """An array of the kernels' `Divisor`."""
+    members = []
+    for size in sizes:
+        shift = (size - 1).bit_length()
+        members += [size, ((1 << shift) - size << 64) // size + 1, shift]
+    return Constant("Q", tuple(members))
+
+
+def aligned_width(view: View, axis: int) -> int:
+    """How many neighbours along `axis` one aligned access can take, from the start of every line."""
+    if not view.is_contiguous_along(axis):
+        return 1
+    others = (stride for index, stride in enumerate(view.strides) if index != axis % len(view.shape))
+    return max(gcd(WIDEST_ACCESS, view.alignment, *others) // view.dtype.size, 1)
+
+
+def with_leading_axis(view: View, size: int) -> View:
+    return view.broadcast((size, *view.shape))

@@ -1,0 +1,84 @@
+"""The general product: any types, strides and summed axes."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import prod
+
+from ..._core.problem import Problem
+from ..._core.protocols import Schedule
+from ..._core.view import View
+from ..._runtime.cuda.launch import KernelStep
+from . import elementwise, factors
+from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
+from .factors import Offer, product_of
+from .sizes import ceil_div, divisors, integers
+
+_GRID = 16  # threads along a side of a block, and terms in a step
+_EFFICIENCY = {2: 0.22, 4: 0.42, 8: 0.55}  # of the arithmetic units, by the side of a thread's square
+_MOST_SUM_BYTES = 256  # of one thread's registers
+_SHORTEST_STRETCH = 8  # steps
+
+
+def offers(problem: Problem) -> list[Offer]:
+    product = product_of(problem)
+    found = []
+    for side in _EFFICIENCY:
+        if side * side * len(product.b) * product.accumulator.size > _MOST_SUM_BYTES:
+            continue
+        name, steps = f"tiled-{_GRID * side}", prod(_sums(problem))
+        found.append(Offer(name, _seconds(problem, side, 1), partial(_step, side, False)))
+        wanted = 2 * problem.device.multiprocessors // prod(_tiles(problem, side))
+        splits = min(wanted, steps // _SHORTEST_STRETCH)
+        if splits > 1 and side < max(_EFFICIENCY) and not problem.invariant:
+            splits = ceil_div(steps, ceil_div(steps, splits))
+            seconds = _seconds(problem, side, splits)
+            found.append(Offer(f"{name}-split", seconds, partial(_step, side, True), splits))
+    return found
+
+
+def _tiles(problem: Problem, side: int) -> tuple[int, ...]:
+    return (*problem.batch, ceil_div(problem.m, _GRID * side), ceil_div(problem.n, _GRID * side))
+
+
+def _sums(problem: Problem) -> tuple[int, ...]:
+    product = product_of(problem)
+    return (*product.summed, ceil_div(product.k, _GRID))
+
+
+def _seconds(problem: Problem, side: int, splits: int) -> float:
+    product = product_of(problem)
+    blocks_each = ceil_div(prod(_tiles(problem, side)) * splits, problem.device.multiprocessors)
+    step_work = (_GRID * side) ** 2 * _GRID * len(product.b)
+    rate = multiply_add_rate(problem.device, product.accumulator) * _EFFICIENCY[side]
+    step = max(blocks_each * step_work / rate, ROUND_TRIP_SECONDS)
+    steps = ceil_div(prod(_sums(problem)), splits) + 1  # the epilogue takes about as long as one
+    return LAUNCH_SECONDS + max(steps * step, memory_seconds(problem.device, problem.traffic))
+
+
+def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> KernelStep:
+    product = product_of(problem)
+    tiles, sums = _tiles(problem, side), _sums(problem)
+    stretch = ceil_div(prod(sums), problem.shape[0] if is_split else 1)
+    constants = {
+        **factors.constants(problem),
+        "SIDE": side,
+        "SPLIT": is_split,
+        "A_K_INNER": _is_last_inner(product.a),
+        "B_K_INNER": _is_last_inner(product.b[0].transposed()),
+    }
+    return KernelStep(
+        f"product in tiles of {_GRID * side}x{_GRID * side}, without tensor cores",
+        problem.device,
+        elementwise.source(problem, ["factors.cuh", "tiled.cuh"], constants),
+        "tiled",
+        grid=prod(tiles),
+        block=_GRID * _GRID,
+        shared_bytes=0,
+        fields=[*factors.fields(problem), divisors(tiles), divisors(sums), integers(prod(sums), stretch)],
+    )
+
+
+def _is_last_inner(view: View) -> bool:
+    down, right = map(abs, view.strides[-2:])
+    return down == 0 or 0 < right <= down

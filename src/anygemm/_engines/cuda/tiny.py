@@ -1,0 +1,92 @@
+"""Products with a short K, such as batches of small matrices."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from ..._core.problem import Problem
+from ..._core.protocols import Schedule
+from ..._runtime.cuda.launch import KernelStep
+from . import elementwise, factors
+from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
+from .factors import Offer, product_of
+from .sizes import WIDEST_ACCESS, aligned_width, ceil_div, divisors, integers
+
+THREADS = 128
+MOST_ROWS = 4
+TERMS_IN_FLIGHT = 16
+_LONGEST_K = 32
+_MOST_COLUMNS = 4
+_L1_BYTES_A_SECOND = 150e9  # delivered to the threads of one multiprocessor
+_SCATTERED_LOAD_BYTES = 32  # what a load costs when neighbouring threads read different lines
+
+
+class _Share(NamedTuple):
+    """What one thread computes, and how many terms it reads at a time."""
+
+    rows: int
+    columns: int
+    run: int
+
+
+def offers(problem: Problem) -> list[Offer]:
+    product = product_of(problem)
+    if product.summed or product.k > _LONGEST_K:
+        return []
+    return [Offer("tiny", _seconds(problem), _step)]
+
+
+def _share(problem: Problem) -> _Share:
+    product = product_of(problem)
+    a, b = product.a, product.b[0]
+    widest = max(view.dtype.size for view in (b, *problem.elementwise_views))
+    columns = gcd(problem.n, _MOST_COLUMNS, WIDEST_ACCESS // widest)
+    run = gcd(product.k, max(aligned_width(a, -1), aligned_width(b, -2)), 8)
+    rows = ceil_div(problem.m, ceil_div(problem.m, MOST_ROWS)) if problem.batch else MOST_ROWS
+    return _Share(rows, columns, run)
+
+
+def _sizes(problem: Problem, share: _Share) -> tuple[int, ...]:
+    return (*problem.batch, ceil_div(problem.m, share.rows), problem.n // share.columns)
+
+
+def _seconds(problem: Problem) -> float:
+    product, share, device = product_of(problem), _share(problem), problem.device
+    b = product.b[0]
+    b_bytes = max(share.columns * b.dtype.size, 4)
+    if not b.is_contiguous_along(-1):
+        b_bytes = share.columns * _SCATTERED_LOAD_BYTES // share.run
+    terms_each = prod(_sizes(problem, share)) * product.k / device.multiprocessors
+    loads = terms_each * (share.rows * max(product.a.dtype.size, 4 / share.run) + b_bytes * len(product.b))
+    work = terms_each * share.rows * share.columns * len(product.b)
+    arithmetic = 2 * work / multiply_add_rate(device, product.accumulator)
+    return LAUNCH_SECONDS + max(
+        loads / _L1_BYTES_A_SECOND, arithmetic, memory_seconds(device, problem.traffic)
+    )
+
+
+def _step(problem: Problem, schedule: Schedule) -> KernelStep:
+    product, share = product_of(problem), _share(problem)
+    sizes = _sizes(problem, share)
+    constants = {
+        **factors.constants(problem),
+        "THREADS": THREADS,
+        "K": product.k,
+        "ROWS": share.rows,
+        "RUN": share.run,
+        "RUNS_IN_FLIGHT": ceil_div(TERMS_IN_FLIGHT, share.run * len(product.b)),
+        "A_WIDE": aligned_width(product.a, -1) >= share.run,
+        "B_WIDE_ROWS": all(1 < share.columns <= aligned_width(part, -1) for part in product.b),
+        "B_WIDE_COLUMNS": all(aligned_width(part, -2) >= share.run for part in product.b),
+    }
+    return KernelStep(
+        f"short product, {share.rows}x{share.columns} elements a thread",
+        problem.device,
+        elementwise.source(problem, ["factors.cuh", "tiny.cuh"], constants, share.columns),
+        "tiny",
+        grid=ceil_div(prod(sizes), THREADS),
+        block=THREADS,
+        shared_bytes=0,
+        fields=[*factors.fields(problem), divisors(sizes), integers(prod(sizes))],
+    )

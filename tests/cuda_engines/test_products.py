@@ -1,0 +1,90 @@
+"""Each product kernel, and each route to cuBLASLt, on the layouts that take their separate paths."""
+
+import pytest
+from conformance.backends import CUDA
+from conformance.harness import Call, operand_values
+from conformance.oracle import expectations
+from conformance.scenario import COLUMNS, Array, Layout, Scenario, product
+
+pytestmark = pytest.mark.gpu
+
+
+def fused(m, n, k, dtype, b_dtype=None, **fields):
+    return product(m, n, k, dtype, b_dtype, bias=Array((n,), dtype), c=Array((m, n), dtype), **fields)
+
+
+SKINNY = [
+    fused(1, 67, 2056, "bfloat16", epilogue="gelu"),
+    fused(3, 130, 1040, "bfloat16", "int8"),
+    fused(8, 33, 528, "float16", "float8_e4m3fn"),
+    fused(1, 136, 301, "bfloat16", layout="nn"),
+    fused(5, 44, 301, "float32", layout="nn"),
+    product(2, 35, 1001, "float16"),
+    product(70, 4, 264, "bfloat16", layout="nn"),
+    product(70, 3, 264, "bfloat16", layout="nn"),
+    product(72, 2, 100, "float64", layout="tn"),
+    product(1, 5, 40, "complex64", batch=(77,)),
+    product(2, 9, 64, "bool"),
+]
+LONG_SKINNY = [fused(2, 3, 40000, "float32", whole=True), product(1, 32, 9001, "int8", layout="nn")]
+TINY = [
+    product(3, 3, 3, "float32", batch=(301,), layout="nn"),
+    product(16, 16, 16, "float32", batch=(19,), layout="nn"),
+    product(8, 8, 8, "float64", batch=(19,), layout="nt"),
+    fused(5, 12, 24, "bfloat16", batch=(3, 7), layout="tt", epilogue="tanh"),
+    product(1001, 6, 2, "int8", layout="nn"),
+    product(2, 2, 2, "complex128", batch=(65,)),
+]
+TILED = [
+    fused(130, 131, 35, "float32", layout="tn", epilogue="relu"),
+    product(33, 65, 17, "int64"),
+    product(33, 17, 40, "complex64", "float32", layout="nn"),
+    Scenario(Array((3, 2, 20, 19), "int16"), Array((3, 1, 19, 21), "int16", COLUMNS), sum_batch=(0,)),
+]
+LONG_TILED = [fused(20, 21, 700, "int32"), product(3, 3, 3, "float32", batch=(50,), sum_batch=(0,))]
+LIBRARY = [
+    fused(72, 136, 520, "bfloat16"),
+    fused(40, 24, 4104, "float16", layout="tn"),
+    fused(33, 35, 37, "float32", layout="nn"),
+    fused(33, 35, 37, "float64", layout="tt", out="c"),
+    fused(32, 48, 64, "float32", alpha=0.5, beta=2.0),
+    product(64, 40, 72, "float32", bias=Array((40,), "float32"), epilogue="gelu", precision="tf32"),
+    product(33, 35, 37, "bfloat16", out_dtype="float32", out=COLUMNS),
+    product(1, 40, 64, "float16", bias=Array((40,), "float16", Layout(offset=1))),
+    product(40, 1, 64, "float32", layout="tn"),
+    product(17, 18, 1, "float64"),
+    product(20, 24, 28, "complex64", batch=(3,)),
+    product(20, 21, 22, "complex128", "float64", layout="tn"),
+    product(36, 44, 52, "int8", layout="nn"),
+    product(32, 48, 64, "int8", batch=(3,), alpha=0.5),
+    product(32, 48, 256, "float8_e4m3fn", "float8_e5m2", layout="nn", out_dtype="bfloat16"),
+    product(32, 48, 256, "float8_e4m3fn", batch=(2,), out_dtype="float32"),
+    product(9, 10, 11, "float8_e5m2", out_dtype="float32"),
+    product(24, 32, 40, "bfloat16", "int8"),
+    Scenario(Array((2, 3, 16, 8), "float32", Layout("heads")), Array((2, 1, 8, 24), "float32")),
+    Scenario(Array((16, 8), "float32", Layout(steps=(2,))), Array((5, 8, 24), "float32")),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "scenario"),
+    [
+        pytest.param(family, scenario, id=f"{family}-{index}")
+        for family, scenarios in {
+            "skinny": SKINNY,
+            "skinny-split": LONG_SKINNY,
+            "tiny": TINY,
+            "tiled": TILED,
+            "tiled-32-split": LONG_TILED,
+            "cublaslt": LIBRARY,
+        }.items()
+        for index, scenario in enumerate(scenarios)
+    ],
+)
+def test_family(family, scenario):
+    values = operand_values(scenario)
+    call = Call(scenario, values, expectations(scenario, values, True), CUDA)
+    engine = "cublaslt" if family == "cublaslt" else "cuda"
+    names = [name for name in call.plan(engine=engine).algorithms if family in name]
+    assert names
+    assert {name: fault for name in names if (fault := call.fault(algorithm=name))} == {}
