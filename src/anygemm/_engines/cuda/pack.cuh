@@ -81,7 +81,8 @@ template <class T, int N> struct Pack {
     u32 both[2 * WORDS];
     UNROLL for (int i = 0; i < WORDS; ++i) both[i] = low.words[i], both[WORDS + i] = high.words[i];
     UNROLL for (int step = WORDS / 2; step; step /= 2) {
-      UNROLL for (int i = 0; i < WORDS + step; ++i) both[i] = skew & 4 * step ? both[i + step] : both[i];
+      const u32 choice = skew & 4 * step ? 0x7654 : 0x3210;  // `?:` on the words costs three times as much
+      UNROLL for (int i = 0; i < WORDS + step; ++i) both[i] = __byte_perm(both[i], both[i + step], choice);
     }
     Pack pack;
     UNROLL for (int i = 0; i < WORDS; ++i) {

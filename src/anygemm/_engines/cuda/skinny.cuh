@@ -75,7 +75,8 @@ struct Lane {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) skinny(const __grid_constant__ Parameters p) {
+// With no stated budget of registers, the assembler saves them by issuing each load just before its use.
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) skinny(const __grid_constant__ Parameters p) {
   __shared__ Sum shared[THREADS * SUMS];
   let_next_kernel_start();
   const Factors& f = p.factors;

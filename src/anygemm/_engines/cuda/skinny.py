@@ -130,6 +130,7 @@ def _step(
     constants = {
         **factors.constants(problem),
         "THREADS": THREADS,
+        "BLOCKS": max(RESIDENT_THREADS // THREADS // (1 if layout.rows == 1 else 2), 1),
         "INTERLEAVED": layout.interleaved,
         "SPLIT": is_split,
         "ROWS": layout.rows,
