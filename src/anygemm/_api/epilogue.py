@@ -43,8 +43,8 @@ def _checked_trace(function: Any, arguments: int) -> Trace:
         return trace(function, arguments)
     except (TypeError, AttributeError) as error:
         error.add_note(
-            f"The epilogue is called with the product and the {arguments} entries of `args`, as traced values. "
-            "It can use Python's operators and anygemm.ops on them."
+            f"The epilogue is called with the product and the {arguments} entries of `args`, as traced "
+            "values. It can use Python's operators and anygemm.ops on them."
         )
         raise
 
@@ -62,7 +62,7 @@ def _watch(function: Any, recorded: Trace) -> None:
         seen.add(recorded)
         if len(seen) == _MANY_GRAPHS:
             warnings.warn(
-                f"the epilogue at {code.co_filename}:{code.co_firstlineno} has made {_MANY_GRAPHS} different graphs, "
-                "and each is compiled anew; if it captures a number that changes, pass that through `args`",
+                f"the epilogue at {code.co_filename}:{code.co_firstlineno} has made {_MANY_GRAPHS} different "
+                "graphs, each compiled anew; if it captures a number that changes, pass that through `args`",
                 stacklevel=5,
             )

@@ -85,7 +85,7 @@ def _device(device: torch.device, name: str) -> Device:
 
 def allocator(shape: tuple[int, ...], dtype: dtypes.DType, device: Device) -> Callable[[], torch.Tensor]:
     torch_dtype = getattr(torch, dtype.name)
-    # The allocator of PyTorch's own compiled code takes a third of the time, but only knows the current device.
+    # The allocator of PyTorch's own compiled code is quicker, but knows only the current device.
     direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}", None)
     if direct is None or (device.kind == "cuda" and torch.cuda.device_count() > 1):
         return partial(torch.empty, shape, dtype=torch_dtype, device=torch.device(str(device)))

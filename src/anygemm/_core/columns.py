@@ -156,6 +156,6 @@ def _widths(trace: Trace, names: Sequence[str], input_widths: Sequence[int]) -> 
         result_widths.append(input_widths[0] if stretched else widths[result])
         if result_widths[-1] not in product_widths:
             raise ValueError(
-                f"epilogue returns {origins[result]}, whose last axis of {widths[result]} is not the product's"
+                f"epilogue returns {origins[result]}, whose last axis of {widths[result]} fits no result"
             )
     return widths, result_widths

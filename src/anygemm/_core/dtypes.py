@@ -32,7 +32,8 @@ class DType:
         if self in (BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2):
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar)
         return np.dtype(self.name)
 
     @property

@@ -138,7 +138,7 @@ def _constant(tape: Tape, number: Any) -> int:
     for kind in (float, bool, int, complex):
         if isinstance(number, kind):
             # As text, since 0.0 == -0.0, 1 == 1.0 and NaN != NaN.
-            tape.append(("const", (), (kind, repr(kind(number)))))
+            tape.append(("const", (), (kind, kind.__repr__(number))))
             return len(tape) - 1
     if isinstance(number, Reduced):
         raise TypeError("ops.sum and ops.max can only be returned from an epilogue, not computed with")

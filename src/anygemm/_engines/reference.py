@@ -89,7 +89,7 @@ class _Evaluation(NamedTuple):
 def _array(view: View, pointers: Sequence[int]) -> Array:
     low, high = view.extent
     memory = (ctypes.c_char * (high - low)).from_address(pointers[view.slot] + low)
-    return np.ndarray(view.shape, view.dtype.numpy, memory, view.offset - low, view.strides)
+    return np.ndarray(view.shape, view.dtype.numpy, memoryview(memory), view.offset - low, view.strides)
 
 
 def _converted(array: Array, node: Node) -> Array:

@@ -1,0 +1,124 @@
+"""Ways to present a problem to the tensor cores: in which types, which way round, after what copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from ..._core.problem import Problem, Product
+from ..._core.protocols import Declined
+from ..._core.view import View
+from . import tma
+
+MAX_PARTS = 4
+SPLIT_PRODUCTS = 6  # of the nine products of three pieces, those above float32's rounding
+_MIN_SPLIT_TERMS = 256  # in a shorter sum, the tensor cores' truncation outweighs float32's rounding
+
+Loop = Literal["direct", "promoted", "converted"]
+
+
+class Factor(NamedTuple):
+    """How the kernel reads a, or the parts of b."""
+
+    dtype: DType
+    k_major: bool
+    copy_reason: str | None
+
+
+class Form(NamedTuple):
+    problem: Problem  # already transposed, if `is_transposed`
+    product: Product
+    a: Factor
+    b: Factor
+    loop: Loop
+    is_transposed: bool
+    is_split: bool  # float32 as bfloat16 pieces
+
+
+def forms(problem: Problem) -> list[Form] | Declined:
+    product = problem.product
+    if problem.device.capability != (9, 0):
+        return Declined("it needs compute capability 9.0, as on the H100 and H200")
+    if product is None:
+        return Declined("there is no product")
+    types = _tensor_core_types(problem, product)
+    if isinstance(types, Declined):
+        return types
+    is_split = product.a.dtype is FLOAT32 and types[0][0] is BFLOAT16
+    if (
+        len(product.summed) + is_split > 1
+        or len(problem.batch) + len(product.summed) + is_split > tma.MAX_OUTER_AXES
+    ):
+        return Declined("more batch or summed axes remain than a tensor map has")
+    if max(*problem.shape, product.terms * (SPLIT_PRODUCTS if is_split else 1)) > tma.MAX_SIZE:
+        return Declined("a size is beyond TMA's 32-bit coordinates")
+    if len(product.b) > MAX_PARTS:
+        return Declined(f"the epilogue splits the product into more than {MAX_PARTS} parts")
+
+    found = []
+    for a, b in types:
+        # wgmma takes only its first operand from registers, so that is where 8-bit weights must go.
+        transposes = a.size > b.size if a.size != b.size else _is_column_major(problem)
+        if transposes and len(product.b) == 1:
+            found.append(_form(problem.transposed(), b, a, True, is_split))
+        elif a.size <= b.size:
+            found.append(_form(problem, a, b, False, is_split))
+    return found
+
+
+def _tensor_core_types(problem: Problem, product: Product) -> list[tuple[DType, DType]] | Declined:
+    a, b = product.a.dtype, product.b[0].dtype
+    narrow, wide = sorted((a, b), key=lambda dtype: dtype.size)
+    if a is b is FLOAT32:
+        if problem.precision == "tf32":
+            return [(a, b)]
+        if problem.precision == "split" and product.terms >= _MIN_SPLIT_TERMS:
+            return [(BFLOAT16, BFLOAT16)]
+        return Declined(f'float32 needs precision="tf32", or "split" and a K of {_MIN_SPLIT_TERMS} or more')
+    if wide in (FLOAT16, BFLOAT16) and (a is b or narrow.size == 1):
+        converts_in_kernel = narrow.size == 1 and narrow.kind != "bool"
+        return [(wide, wide), *([(a, b)] if converts_in_kernel else [])]
+    if wide.size == 1 and a.kind == b.kind != "bool":
+        return [(a, b)]
+    if wide.size == 1 and product.accumulator is FLOAT32:
+        return [(FLOAT16, FLOAT16)]  # holds every 8-bit integer and float
+    if wide.size == 1 and product.accumulator is INT32:
+        return [(narrow, narrow) if wide.kind == "bool" else (wide, wide)]
+    return Declined(f"the tensor cores cannot multiply {a} by {b} exactly")
+
+
+def _is_column_major(problem: Problem) -> bool:
+    stored = [output.view for output in problem.outputs if not output.reduce]
+    return bool(stored) and all(0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in stored)
+
+
+def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: bool) -> Form:
+    product = problem.product
+    assert product is not None
+    is_float8 = a.size == b.size == 1 and a.kind == "float"
+    loop: Loop = "converted" if a.size < b.size else "promoted" if is_split or is_float8 else "direct"
+    names = "ba" if is_transposed else "ab"
+    stored = FLOAT32 if is_split else None
+    # wgmma transposes only 16-bit operands; we can, for those that pass through registers.
+    factor_a = _factor(names[0], [product.a], a, stored or a, any_major=b.size == 2)
+    factor_b = _factor(
+        names[1], [part.transposed() for part in product.b], b, stored or b, any_major=b.size == 2
+    )
+    return Form(problem, product, factor_a, factor_b, loop, is_transposed, is_split)
+
+
+def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_major: bool) -> Factor:
+    """`views` have K last."""
+    if views[0].dtype is not stored:
+        reason = f"{name} is converted to {stored}"
+    elif all(map(tma.can_address, views)):
+        return Factor(dtype, True, None)
+    elif not all(tma.can_address(view.transposed()) for view in views):
+        reason = f"{name} has no axis that is contiguous with the others aligned to 16 bytes"
+    elif any_major:
+        return Factor(dtype, False, None)
+    else:
+        reason = f"{name} is transposed, as the tensor cores read {dtype} only along K"
+    across, along = (abs(stride) for stride in views[0].strides[-2:])
+    return Factor(dtype, not (any_major and 0 < across < along), reason)

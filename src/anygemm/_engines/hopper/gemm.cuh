@@ -1,0 +1,107 @@
+// The kernel. It is persistent: one thread of warpgroup 0 feeds the ring, and warpgroups 1 and 2 multiply.
+//
+// Cooperative: the two take half of each tile's rows. Ping-pong: they take whole tiles in turn, so that one's
+// epilogue hides behind the other's main loop.
+
+constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;  // one of each for each consumer warpgroup
+
+#define EACH_PORT(call) epilogue.each([&](auto& port) { port.call; })
+
+DEVICE void request_operands(Epilogue& epilogue, const Context& c, Piece piece) {
+  if (LOAD_BYTES == 0 || piece.index >= PIECES || c.lane != 0) return;
+  c.load_barrier(piece).expect(LOADED_BYTES);
+  EACH_PORT(request(c, piece));
+}
+
+// Each warp stages and stores its own pieces, so that it waits for no other.
+DEVICE void finish_piece(Epilogue& epilogue, const Context& c, const Sums& sums, Piece piece) {
+  if constexpr (LOAD_BYTES > 0) c.load_barrier(piece).wait((c.pieces_done + piece.index) / 2 % 2);
+  UNROLL for (int i = 0; i < VALUES; i++) {
+    Sum parts[PARTS];
+    UNROLL for (int part = 0; part < PARTS; part++) parts[part] = sums[piece.slab()][(part * WIDTH + piece.column()) / 2 + i];
+    epilogue.compute(c, piece, i, parts);
+  }
+  if (STORES_BY_TMA && c.lane == 0) wait_for_stores<STORE_BUFFERS - 1>();
+  __syncwarp();
+  EACH_PORT(stage(c, piece));
+  if constexpr (STORES_BY_TMA || LOAD_BYTES > 0) fence_for_tma();
+  __syncwarp();
+  if (STORES_BY_TMA && c.lane == 0) {
+    EACH_PORT(send(c, piece));
+    commit_stores();
+  }
+  request_operands(epilogue, c, {piece.index + 2});
+  EACH_PORT(copy_out(c, piece));
+}
+
+DEVICE void finish_tile(Epilogue& epilogue, Context& c, const Sums& sums) {
+  const auto sync_group = [&] { sync_threads(GROUP_BARRIER + c.warp / 4, 128); };
+  if constexpr (GROUP_BYTES > 0) {
+    sync_group();  // the last tile's readers are done
+    EACH_PORT(publish(c));
+    sync_group();
+  }
+  UNROLL for (int index = 0; index < PIECES; index++) finish_piece(epilogue, c, sums, {index});
+  if constexpr (REDUCES_COLUMNS) sync_group();
+  EACH_PORT(after_pieces(c));
+  c.pieces_done += PIECES;
+}
+
+DEVICE void consume(const Arguments& p, int warp, int lane) {
+  const int group = warp / 4, row_in_tile = PING_PONG ? 0 : group * GROUP_ROWS;
+  Context c = {p, warp, lane};
+  Ring ring(p);
+  if (PING_PONG && group == 1) signal_threads(TURN_BARRIER, 256);
+  int turn = 0;
+  for (Work work(p); work.advance(); turn ^= 1) {
+    if (PING_PONG && turn != group) {
+      ring.skip(work.steps());
+      continue;
+    }
+    c.place = work.place();
+    c.place.row += row_in_tile;
+    const bool finishes = work.end_step == p.steps, has_rows = c.warp_row(0) < p.m;
+    Epilogue epilogue;
+    EACH_PORT(before_sums(c));
+    if (finishes) request_operands(epilogue, c, {0}), request_operands(epilogue, c, {1});
+
+    Sums sums;
+    if constexpr (PING_PONG) sync_threads(TURN_BARRIER + group, 256);
+    else __syncwarp();  // lets the compiler keep the loop's state in uniform registers
+    multiply(sums, ring, work, row_in_tile, lane, [&] {
+      if constexpr (PING_PONG) signal_threads(TURN_BARRIER + 1 - group, 256);
+    });
+    if (!finishes) {
+      if (has_rows) hand_over(sums, work, warp, lane);
+      continue;
+    }
+    if (work.first_step > 0 && has_rows) collect(sums, work, warp, lane);
+    finish_tile(epilogue, c, sums);
+  }
+  if (STORES_BY_TMA && lane == 0) wait_for_stores<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(384, BLOCKS_PER_SM) gemm(const __grid_constant__ Arguments p) {
+  // The shuffle tells the compiler that the value is the same across the warp.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const bool is_clustered = gridDim.x > 1;
+  if (warp == 0) initialise_barriers(p, lane);
+  if (warp == 1 && lane < MAPS) prefetch_map(p.maps[lane]);
+  if (is_clustered) sync_cluster();
+  __syncthreads();
+
+  if (warp < 4) {
+    if constexpr (BLOCKS_PER_SM == 1) give_up_registers<40>();
+    if (warp == 1 && elect_one()) prefetch_first_steps(p);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if (warp == 0 && elect_one()) produce(p);
+  } else {
+    if constexpr (BLOCKS_PER_SM == 1) take_registers<232>();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    consume(p, warp - 4, lane);
+  }
+  // No block may exit while another can still signal its barriers.
+  if (is_clustered) __syncwarp(), sync_cluster();
+}

@@ -1,0 +1,163 @@
+"""The compiled variants: a tile and a schedule, with all that follows from them. None depends on a size."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..._core.dtypes import DType
+from ..._core.graph import Graph
+from ..._runtime.cuda.render import output_eps
+from .forms import Form, Loop
+from .ports import Port, Staging, choose_ports, lay_out
+
+MAX_STAGES = 16
+LINE_BYTES = 128
+_CONSUMER_WARPS = 8
+_RESERVED_BYTES = 1024  # the system's share of each block's shared memory
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    lines: int  # its depth in K, in 128-byte lines of the narrower factor
+    ping_pong: bool
+
+    def __str__(self) -> str:
+        return f"{'pingpong' if self.ping_pong else 'cooperative'},tile={self.m}x{self.n}"
+
+    @property
+    def group_rows(self) -> int:
+        return self.m if self.ping_pong else self.m // 2
+
+    @property
+    def sums(self) -> int:
+        """In each consumer thread's registers."""
+        return self.group_rows * self.n // 128
+
+
+# Narrow tiles are deep, or the barriers of a step would cost more than its arithmetic.
+TILES: dict[Loop, tuple[Tile, ...]] = {
+    "direct": (
+        Tile(128, 256, 1, False),
+        Tile(128, 192, 1, False),
+        Tile(128, 128, 1, False),
+        Tile(128, 64, 1, False),
+        Tile(128, 192, 1, True),
+        Tile(128, 128, 1, True),
+        Tile(64, 256, 1, True),
+        Tile(64, 128, 1, True),
+        Tile(64, 64, 1, True),
+        Tile(64, 32, 2, True),
+    ),
+    "promoted": (
+        Tile(256, 128, 1, False),
+        Tile(128, 192, 1, False),
+        Tile(128, 128, 1, False),
+        Tile(128, 64, 1, False),
+        Tile(64, 64, 1, True),
+        Tile(64, 32, 1, True),
+    ),
+    "converted": (Tile(128, 16, 1, False), Tile(128, 64, 1, False), Tile(128, 128, 1, False)),
+}
+
+
+class Family(NamedTuple):
+    """All that a kernel's source depends on, but for the tile."""
+
+    a: DType
+    b: DType
+    a_k_major: bool
+    b_k_major: bool
+    loop: Loop
+    is_split: bool
+    sum: DType
+    parts: int
+    batch_axes: int
+    has_summed_axis: bool
+    graph: Graph
+    ports: tuple[Port, ...]
+    operands: int  # how many of the ports
+    numbers: int
+    output_eps: float
+
+
+def family_of(form: Form) -> Family:
+    problem, product = form.problem, form.product
+    return Family(
+        a=form.a.dtype,
+        b=form.b.dtype,
+        a_k_major=form.a.k_major,
+        b_k_major=form.b.k_major,
+        loop=form.loop,
+        is_split=form.is_split,
+        sum=product.accumulator,
+        parts=len(product.b),
+        batch_axes=len(problem.batch),
+        has_summed_axis=bool(product.summed) or form.is_split,
+        graph=problem.graph,
+        ports=choose_ports(problem),
+        operands=len(problem.operands),
+        numbers=len(problem.numbers),
+        output_eps=output_eps(problem),
+    )
+
+
+class Kernel(NamedTuple):
+    family: Family
+    tile: Tile
+    tile_k: int
+    width: int  # result columns of a tile
+    staging: Staging
+    store_buffers: int
+    blocks_per_sm: int  # 2 lets the next kernel in the stream move in, and prefetch, while this one runs
+    shared_limit: int
+
+    @property
+    def warp_bytes(self) -> int:
+        return 2 * self.staging.load_bytes + self.store_buffers * self.staging.store_bytes
+
+    @property
+    def ring_offset(self) -> int:
+        barriers = 16 * (MAX_STAGES + _CONSUMER_WARPS)
+        used = _CONSUMER_WARPS * self.warp_bytes + 2 * self.staging.group_bytes + barriers
+        return used + -used % 1024
+
+    def a_bytes(self, rows: int) -> int:
+        return rows * self.tile_k * self.family.a.size
+
+    @property
+    def b_bytes(self) -> int:
+        return self.tile.n * self.tile_k * self.family.b.size
+
+    def overhang(self, rows: int) -> int:
+        """How far past the last stage wgmma reads when only `rows` of a's tile are loaded."""
+        return max(0, (self.tile.m - rows) * LINE_BYTES - self.b_bytes)
+
+    def stages(self, rows: int, blocks_per_sm: int = 1) -> int:
+        limit = (self.shared_limit + _RESERVED_BYTES) // blocks_per_sm - _RESERVED_BYTES
+        room = limit - self.ring_offset - self.overhang(rows)
+        return min(MAX_STAGES, room // (self.a_bytes(rows) + self.b_bytes))
+
+    def shared_bytes(self, rows: int, stages: int) -> int:
+        return self.ring_offset + stages * (self.a_bytes(rows) + self.b_bytes) + self.overhang(rows)
+
+
+@lru_cache(maxsize=512)
+def kernels(family: Family, shared_limit: int) -> tuple[Kernel, ...]:
+    found = (_kernel(family, tile, shared_limit) for tile in TILES[family.loop])
+    return tuple(kernel for kernel in found if kernel is not None)
+
+
+def _kernel(family: Family, tile: Tile, shared_limit: int) -> Kernel | None:
+    width, remainder = divmod(tile.n, family.parts)
+    if remainder or width % (16 if family.b_k_major else LINE_BYTES // family.b.size):
+        return None
+    tile_k = tile.lines * LINE_BYTES // family.a.size
+    is_light = tile.sums <= (32 if family.loop == "direct" else 16)
+    kernel = Kernel(family, tile, tile_k, width, lay_out(family.ports, width), 2, 1 + is_light, shared_limit)
+    # A second store buffer is worth less than a stage, until there are plenty of those.
+    single = kernel._replace(store_buffers=1)
+    if is_light or kernel.stages(tile.m) < min(single.stages(tile.m), 5):
+        kernel = single
+    return kernel if kernel.stages(tile.m) >= 2 else None

@@ -1,0 +1,185 @@
+// The ways in which the epilogue reads an operand or writes an output. Python picks a port for each view.
+//
+// A warp finishes its sums a piece at a time: 16 rows by PIECE_N columns. Value i of a thread lies in row
+// lane / 4 + (i / 2 % 2) * 8 and column (i / 4) * 8 + (lane % 4) * 2 + i % 2 of the piece.
+
+constexpr int PIECES = SLABS * (WIDTH / PIECE_N), VALUES = PIECE_N / 2;
+
+struct Piece {
+  int index;
+  DEVICE int slab() const { return index % SLABS; }
+  DEVICE int column() const { return index / SLABS * PIECE_N; }
+};
+
+// What a consumer thread knows about where it is.
+struct Context {
+  const Arguments& p;
+  const int warp, lane;  // the warp is counted among the consumers
+  Place place;           // of the warpgroup's rows
+  u32 pieces_done = 0;   // before this tile; buffers alternate by it
+
+  DEVICE int group_thread() const { return warp % 4 * 32 + lane; }
+  DEVICE int warp_row(int slab) const { return place.row + slab * 64 + warp % 4 * 16; }
+  DEVICE int row_in_piece(int i) const { return lane / 4 + i / 2 % 2 * 8; }
+  DEVICE int column_in_piece(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+  DEVICE int row(Piece piece, int i) const { return warp_row(piece.slab()) + row_in_piece(i); }
+  DEVICE int column(Piece piece, int i) const { return place.column + piece.column() + column_in_piece(i); }
+
+  DEVICE u32 group_memory() const { return shared_base() + GROUP_MEMORY + warp / 4 * GROUP_BYTES; }
+  DEVICE u32 load_buffer(Piece piece) const {
+    return shared_base() + warp * WARP_BYTES + (pieces_done + piece.index) % 2 * LOAD_BYTES;
+  }
+  DEVICE u32 store_buffer(Piece piece) const {
+    return shared_base() + warp * WARP_BYTES + 2 * LOAD_BYTES + (pieces_done + piece.index) % STORE_BUFFERS * STORE_BYTES;
+  }
+  DEVICE Barrier load_barrier(Piece piece) const {
+    return {shared_base() + OPERAND_BARRIERS + 16 * warp + (pieces_done + piece.index) % 2 * 8};
+  }
+  DEVICE Coordinates corner(int memory, Piece piece) const {
+    return coordinates(p.memories[memory], place.column + piece.column(), warp_row(piece.slab()), place);
+  }
+
+  template <class T> DEVICE T& element(int memory, int row, int column) const {
+    const Memory& view = p.memories[memory];
+    char* address = view.base + row * view.row_stride + column * view.column_stride;
+    UNROLL for (int axis = 0; axis < BATCH_AXES; axis++) address += place.outer[axis] * view.outer_strides[axis];
+    return *reinterpret_cast<T*>(address);
+  }
+};
+
+template <class T> struct alignas(2 * sizeof(T)) Pair { T values[2]; };
+
+// Where an element lies in a piece's buffer.
+template <class T> DEVICE u32 buffer_offset(int row, int column) {
+  return swizzled<PIECE_N * sizeof(T)>((row * PIECE_N + column) * sizeof(T));
+}
+
+// The hooks, in the order that they run for a tile. Operands also have get(), and outputs put().
+struct Port {
+  DEVICE void before_sums(const Context&) {}    // starts loads, whose latency the main loop hides
+  DEVICE void request(const Context&, Piece) {}  // one lane: starts TMA loads
+  DEVICE void publish(const Context&) {}         // writes the warpgroup's memory
+  DEVICE void stage(const Context&, Piece) {}    // writes the warp's buffer
+  DEVICE void send(const Context&, Piece) {}     // one lane: starts TMA stores
+  DEVICE void copy_out(const Context&, Piece) {}
+  DEVICE void after_pieces(const Context&) {}
+};
+
+// Every port has these parameters: the stored type, the graph's type, which entries of the kernel's
+// `memories` and `maps` are its own, and its offset in whichever shared memory it uses.
+#define PORT template <class T, class Value, int MEMORY, int MAP, int OFFSET>
+
+// An operand that is the same along each row, or everywhere.
+PORT struct PerRow : Port {
+  T values[SLABS][2];
+
+  DEVICE void before_sums(const Context& c) {
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        values[slab][half] = c.element<T>(MEMORY, min(c.row({slab}, 2 * half), c.p.m - 1), 0);
+      }
+    }
+  }
+  DEVICE T get(const Context&, Piece piece, int i) const { return values[piece.slab()][i / 2 % 2]; }
+};
+
+// An operand that is the same down each column, such as a bias. It is converted once, into shared memory.
+PORT struct PerColumn : Port {
+  static constexpr int EACH = (WIDTH + 127) / 128;
+  T loaded[EACH];
+
+  DEVICE void before_sums(const Context& c) {
+    UNROLL for (int j = 0; j < EACH; j++) {
+      loaded[j] = c.element<T>(MEMORY, 0, min(c.place.column + 128 * j + c.group_thread(), c.p.n - 1));
+    }
+  }
+  DEVICE void publish(const Context& c) {
+    UNROLL for (int j = 0; j < EACH; j++) {
+      const int column = 128 * j + c.group_thread();
+      if (column < WIDTH) shared_at<Value>(c.group_memory() + OFFSET + column * sizeof(Value)) = convert<Value>(loaded[j]);
+    }
+  }
+  DEVICE Value get(const Context& c, Piece piece, int i) const {
+    const int column = piece.column() + c.column_in_piece(i & ~1);
+    const Pair<Value> pair = shared_at<Pair<Value>>(c.group_memory() + OFFSET + column * sizeof(Value));
+    return pair.values[i % 2];
+  }
+};
+
+// A full operand with aligned rows, fetched two pieces ahead.
+PORT struct TmaLoad : Port {
+  DEVICE void request(const Context& c, Piece piece) {
+    tma_load<2 + BATCH_AXES>(c.load_buffer(piece) + OFFSET, c.p.maps[MAP], c.corner(MEMORY, piece), c.load_barrier(piece));
+  }
+  DEVICE T get(const Context& c, Piece piece, int i) const {
+    const u32 offset = buffer_offset<T>(c.row_in_piece(i), c.column_in_piece(i & ~1));
+    const Pair<T> pair = shared_at<Pair<T>>(c.load_buffer(piece) + OFFSET + offset);
+    return pair.values[i % 2];
+  }
+};
+
+// A full operand with any strides.
+PORT struct Gather : Port {
+  DEVICE T get(const Context& c, Piece piece, int i) const {
+    const int row = c.row(piece, i), column = c.column(piece, i);
+    return row < c.p.m && column < c.p.n ? c.element<T>(MEMORY, row, column) : T{};
+  }
+};
+
+// Outputs pass through shared memory, since a thread's own values lie too far apart to store well.
+template <class T, class Value, int OFFSET> struct Staged : Port {
+  Value values[VALUES];
+
+  DEVICE void put(const Context&, Piece, int i, Value value) { values[i] = value; }
+  DEVICE void stage(const Context& c, Piece piece) {
+    const u32 buffer = c.store_buffer(piece) + OFFSET;
+    if constexpr (sizeof(T) == 2) {
+      const auto pair = [&](int i) { return stored_pair<T>(values[i], values[i + 1]); };
+      UNROLL for (int i = 0; i < VALUES; i += 8) {
+        const u32 offset = buffer_offset<T>(c.lane % 16, 2 * i + c.lane / 16 * 8);
+        store_matrices(buffer + offset, pair(i), pair(i + 2), pair(i + 4), pair(i + 6));
+      }
+    } else {
+      UNROLL for (int i = 0; i < VALUES; i += 2) {
+        const u32 address = buffer + buffer_offset<T>(c.row_in_piece(i), c.column_in_piece(i));
+        if constexpr (sizeof(T) == 1) shared_at<u16>(address) = stored_pair<T>(values[i], values[i + 1]);
+        else shared_at<Pair<T>>(address) = {{stored<T>(values[i]), stored<T>(values[i + 1])}};
+      }
+    }
+  }
+};
+
+PORT struct TmaStore : Staged<T, Value, OFFSET> {
+  DEVICE void send(const Context& c, Piece piece) {
+    tma_store<2 + BATCH_AXES>(c.p.maps[MAP], c.corner(MEMORY, piece), c.store_buffer(piece) + OFFSET);
+  }
+};
+
+// An output at any strides and alignment. Neighbouring lanes take neighbours along a row, or down a column.
+template <class T, class Value, int MEMORY, int OFFSET, bool ALONG_ROWS> struct Scatter : Staged<T, Value, OFFSET> {
+  DEVICE void copy_out(const Context& c, Piece piece) {
+    constexpr int LANES_ACROSS = !ALONG_ROWS ? 2 : PIECE_N < 32 ? PIECE_N : 32, LANES_DOWN = 32 / LANES_ACROSS;
+    const int lane_row = ALONG_ROWS ? c.lane / LANES_ACROSS : c.lane % LANES_DOWN;
+    const int lane_column = ALONG_ROWS ? c.lane % LANES_ACROSS : c.lane / LANES_DOWN;
+    const int first_row = c.warp_row(piece.slab()) + lane_row, first_column = c.place.column + piece.column() + lane_column;
+    const Memory& view = c.p.memories[MEMORY];
+    char* const first = reinterpret_cast<char*>(&c.element<T>(MEMORY, first_row, first_column));
+    // Reading everything first keeps each store from waiting for its own load.
+    T staged[16 / LANES_DOWN][PIECE_N / LANES_ACROSS];
+    UNROLL for (int row = 0; row < 16; row += LANES_DOWN) {
+      UNROLL for (int column = 0; column < PIECE_N; column += LANES_ACROSS) {
+        const u32 offset = buffer_offset<T>(lane_row + row, lane_column + column);
+        staged[row / LANES_DOWN][column / LANES_ACROSS] = shared_at<T>(c.store_buffer(piece) + OFFSET + offset);
+      }
+    }
+    UNROLL for (int row = 0; row < 16; row += LANES_DOWN) {
+      UNROLL for (int column = 0; column < PIECE_N; column += LANES_ACROSS) {
+        store_global_if(row < c.p.m - first_row & column < c.p.n - first_column,
+                        first + row * view.row_stride + column * view.column_stride,
+                        staged[row / LANES_DOWN][column / LANES_ACROSS]);
+      }
+    }
+  }
+};
+PORT using ScatterRows = Scatter<T, Value, MEMORY, OFFSET, true>;
+PORT using ScatterColumns = Scatter<T, Value, MEMORY, OFFSET, false>;

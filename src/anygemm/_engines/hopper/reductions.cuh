@@ -1,0 +1,78 @@
+// Ports that reduce a warpgroup's rows or columns. Each stores one partial result per tile, for a second
+// kernel to finish, so that there are no atomics and the order is fixed.
+
+struct Total {
+  template <class T> static DEVICE T neutral() { return T(0); }
+  template <class T> static DEVICE T combine(T x, T y) { return op::add(x, y); }
+};
+
+struct Largest {
+  template <class T> static DEVICE T neutral() {
+    if constexpr (is_float<T>) return -__uint_as_float(0x7f800000);
+    else return lowest<T>;
+  }
+  template <class T> static DEVICE T combine(T x, T y) { return op::maximum(x, y); }
+};
+
+template <class Reduction, class T> DEVICE T across_lanes(T value, int first_bit, int end_bit) {
+  UNROLL for (int bit = first_bit; bit < end_bit; bit *= 2) {
+    value = Reduction::combine(value, T(__shfl_xor_sync(~0u, value, bit)));
+  }
+  return value;
+}
+
+// The memory is (M, tiles along N).
+template <class Reduction, class Value, int MEMORY> struct AlongRows : Port {
+  Value running[SLABS][2];
+
+  DEVICE void put(const Context& c, Piece piece, int i, Value value) {
+    Value& result = running[piece.slab()][i / 2 % 2];
+    value = c.column(piece, i) < c.p.n ? value : Reduction::template neutral<Value>();
+    result = piece.column() == 0 && (i == 0 || i == 2) ? value : Reduction::combine(result, value);
+  }
+  DEVICE void after_pieces(const Context& c) {
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const Value result = across_lanes<Reduction>(running[slab][half], 1, 4);
+        const int row = c.row({slab}, 2 * half);
+        if (c.lane % 4 == 0 && row < c.p.m && c.place.column < c.p.n) c.element<Value>(MEMORY, row, c.place.column / WIDTH) = result;
+      }
+    }
+  }
+};
+
+// The memory is (warpgroups along M, N). The four warps meet in the warpgroup's shared memory.
+template <class Reduction, class Value, int MEMORY, int OFFSET> struct DownColumns : Port {
+  Value running[VALUES / 2];
+
+  static DEVICE Value& of_warp(const Context& c, int warp, int column) {
+    return shared_at<Value>(c.group_memory() + OFFSET + (warp * WIDTH + column) * sizeof(Value));
+  }
+  DEVICE void put(const Context& c, Piece piece, int i, Value value) {
+    Value& result = running[i / 4 * 2 + i % 2];
+    value = c.row(piece, i) < c.p.m ? value : Reduction::template neutral<Value>();
+    result = piece.slab() == 0 && i % 4 < 2 ? value : Reduction::combine(result, value);
+  }
+  DEVICE void copy_out(const Context& c, Piece piece) {
+    if (piece.slab() < SLABS - 1) return;
+    UNROLL for (int j = 0; j < VALUES / 2; j++) running[j] = across_lanes<Reduction>(running[j], 4, 32);
+    if (c.lane < 4) {
+      UNROLL for (int j = 0; j < VALUES / 2; j++) {
+        of_warp(c, c.warp % 4, piece.column() + c.column_in_piece(j / 2 * 4 + j % 2)) = running[j];
+      }
+    }
+  }
+  DEVICE void after_pieces(const Context& c) {
+    const int columns = c.place.row < c.p.m ? min(WIDTH, c.p.n - c.place.column) : 0;
+    for (int column = c.group_thread(); column < columns; column += 128) {
+      Value result = of_warp(c, 0, column);
+      UNROLL for (int warp = 1; warp < 4; warp++) result = Reduction::combine(result, of_warp(c, warp, column));
+      c.element<Value>(MEMORY, c.place.row / GROUP_ROWS, c.place.column + column) = result;
+    }
+  }
+};
+
+PORT using SumAlongRows = AlongRows<Total, Value, MEMORY>;
+PORT using MaxAlongRows = AlongRows<Largest, Value, MEMORY>;
+PORT using SumDownColumns = DownColumns<Total, Value, MEMORY, OFFSET>;
+PORT using MaxDownColumns = DownColumns<Largest, Value, MEMORY, OFFSET>;

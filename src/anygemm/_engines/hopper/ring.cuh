@@ -1,0 +1,67 @@
+// Shared memory, and the ring of stages that TMA fills and wgmma drains.
+//
+// In order: each warp's staging buffers, each warpgroup's vectors, the barriers, and the ring.
+
+constexpr int CONSUMER_WARPS = 8;
+constexpr u32 GROUP_MEMORY = CONSUMER_WARPS * WARP_BYTES;
+constexpr u32 FULL_BARRIERS = GROUP_MEMORY + 2 * GROUP_BYTES;
+constexpr u32 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES;
+constexpr u32 OPERAND_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES;  // two for each consumer warp
+constexpr u32 RING = (OPERAND_BARRIERS + 16 * CONSUMER_WARPS + 1023) / 1024 * 1024;
+
+DEVICE u32 shared_base() {
+  extern __shared__ __align__(1024) char shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+// One stage of a factor is a row of boxes, each made of 128-byte lines along the contiguous axis.
+template <class T, bool K_MAJOR, int ROWS> struct Factor {
+  static constexpr bool IS_K_MAJOR = K_MAJOR;
+  static constexpr int LINE = 128 / sizeof(T);
+  static constexpr int BOXES = (K_MAJOR ? TILE_K : ROWS) / LINE;
+  static constexpr int LINES = K_MAJOR ? ROWS : TILE_K;
+
+  // Of the slice of K that one wgmma takes, which is 32 bytes or 16 lines. Sizes are in units of 16 bytes.
+  static DEVICE u32 offset(u32 row, int slice, u32 box_size) {
+    return K_MAJOR ? slice / 4 * box_size + row * 8 + slice % 4 * 2 : row / LINE * box_size + slice * 16 * 8;
+  }
+};
+using FactorA = Factor<A, A_K_MAJOR, TILE_M>;
+using FactorB = Factor<B, B_K_MAJOR, TILE_N>;
+constexpr u32 B_BOX_BYTES = FactorB::LINES * 128;
+
+struct Ring {
+  const u32 stages, a_box_bytes;
+  u32 stage = 0, parity = 0;
+
+  DEVICE explicit Ring(const Arguments& p) : stages(p.stages), a_box_bytes((A_K_MAJOR ? p.a_lines : TILE_K) * 128) {}
+
+  DEVICE u32 stage_bytes() const { return FactorA::BOXES * a_box_bytes + FactorB::BOXES * B_BOX_BYTES; }
+  DEVICE u32 a() const { return shared_base() + RING + stage * stage_bytes(); }
+  DEVICE Barrier full() const { return {shared_base() + FULL_BARRIERS + 8 * stage}; }
+  DEVICE Barrier empty() const { return {shared_base() + EMPTY_BARRIERS + 8 * stage}; }
+
+  DEVICE void advance() {
+    const bool wraps = ++stage == stages;
+    stage = wraps ? 0 : stage;
+    parity ^= wraps;
+  }
+
+  DEVICE void skip(u32 steps) {
+    const u32 turns = (stage + steps) / stages;
+    stage += steps - turns * stages;
+    parity ^= turns & 1;
+  }
+};
+
+// Called by one whole warp, a barrier to a lane.
+DEVICE void initialise_barriers(const Arguments& p, int lane) {
+  // A stage is free once every warp that reads it has said so, in every block that it is multicast to.
+  const u32 readers = (PING_PONG ? 4 : 8) * gridDim.x;
+  if (lane < MAX_STAGES) {
+    Barrier{shared_base() + FULL_BARRIERS + 8 * lane}.initialise(1);
+    Barrier{shared_base() + EMPTY_BARRIERS + 8 * lane}.initialise(readers);
+  }
+  if (lane < 2 * CONSUMER_WARPS) Barrier{shared_base() + OPERAND_BARRIERS + 8 * lane}.initialise(1);
+  publish_barriers();
+}

@@ -1,0 +1,146 @@
+"""Turns a chosen configuration into steps: copies, the kernel's launch, and the second pass of reductions."""
+
+from __future__ import annotations
+
+from math import prod
+
+from ..._core.dtypes import BFLOAT16, FLOAT32, UINT8
+from ..._core.graph import passthrough
+from ..._core.problem import Device, Output, Problem
+from ..._core.protocols import Schedule
+from ..._core.view import View
+from ..._runtime.cuda.fields import Constant, Field, Number, Pointer
+from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.nvrtc import header
+from ..._runtime.cuda.render import prelude
+from . import tma
+from .forms import Factor, Form
+from .grid import Config, Grid, ceil_div, grid_of
+from .kernels import LINE_BYTES, Kernel
+from .ports import Port
+from .source import source
+
+_THREADS = 384
+_PIECE_ROWS = 16
+_PREFETCH_BYTES = 96 << 10  # for each block: about what memory delivers between two kernels
+_SPLIT_THREADS = 256
+
+
+def emit(form: Form, config: Config, schedule: Schedule) -> None:
+    problem, kernel = form.problem, config.kernel
+    grid = grid_of(form, config)
+    a = _readable(form, form.a, form.product.a, schedule)
+    b = [_readable(form, form.b, part.transposed(), schedule) for part in form.product.b]
+    ports = kernel.family.ports
+    outputs = zip(problem.outputs, ports[len(problem.operands) :], strict=True)
+    targets = [
+        _partial_results(output, port, kernel, schedule) if output.reduce else output.view
+        for output, port in outputs
+    ]
+    views = [*problem.operands, *targets]
+
+    cluster_m, cluster_n = config.cluster
+    a_lines = grid.a_rows if form.a.k_major else kernel.tile_k
+    b_lines = kernel.width if form.b.k_major else kernel.tile_k
+    fields: list[Field] = [
+        tma.tensor_map(view, LINE_BYTES // view.dtype.size, lines, rounds_to_tf32=view.dtype is FLOAT32)
+        for view, lines in [(a, a_lines // cluster_n), *((part, b_lines // cluster_m) for part in b)]
+    ]
+    for view, port in zip(views, ports, strict=True):
+        if port.has_map:
+            fields.append(tma.tensor_map(view, kernel.staging.piece_n, _PIECE_ROWS))
+    for view in (a, b[0], *views):
+        fields += [Pointer(view), Constant("q", (*view.strides[-2:], *_three(view.strides[:-2], 0)))]
+    fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [Constant("q", 0)]
+    partial_bytes = stream_bytes(config, grid)
+    fields.append(Pointer(schedule.scratch(UINT8, (partial_bytes,))) if partial_bytes else Constant("q", 0))
+    prefetch_steps = ceil_div(_PREFETCH_BYTES, kernel.a_bytes(grid.a_rows) + kernel.b_bytes)
+    sizes = (
+        *(problem.m, problem.n, grid.steps, grid.steps_per_term, *_three(problem.batch, 1)),
+        *(cluster_m, cluster_n, grid.tiles_m, grid.tiles_n, grid.tiles, grid.band),
+        *(grid.streamed_tiles, grid.stream_share, grid.stages, a_lines, prefetch_steps),
+    )
+    fields.append(Constant("i", sizes))
+
+    blocks = cluster_m * cluster_n
+    description = (
+        f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
+        f"on {grid.clusters * blocks} blocks"
+    )
+    shared = kernel.shared_bytes(grid.a_rows, grid.stages)
+    schedule.emit(
+        KernelStep(
+            description,
+            problem.device,
+            source(kernel),
+            "gemm",
+            (blocks, grid.clusters),
+            _THREADS,
+            shared,
+            fields,
+            blocks,
+        )
+    )
+    for output, partial in zip(problem.outputs, targets, strict=True):
+        if output.reduce:
+            schedule.solve(_second_pass(problem, output, partial))
+
+
+def stream_bytes(config: Config, grid: Grid) -> int:
+    """The workspace of stream_k.cuh: each block's sums, and a line for each warp's flag."""
+    if not grid.streamed_tiles:
+        return 0
+    tile = config.kernel.tile
+    return grid.clusters * prod(config.cluster) * (4 * tile.m * tile.n + 8 * LINE_BYTES)
+
+
+def _three(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
+    return (*values, filler, filler, filler)[:3]
+
+
+def _readable(form: Form, factor: Factor, view: View, schedule: Schedule) -> View:
+    """From a factor with K last, the view that TMA loads, with its contiguous axis last."""
+    if not factor.k_major:
+        view = view.transposed()
+    if factor.copy_reason:
+        view = schedule.copy(view, factor.copy_reason, FLOAT32 if form.is_split else factor.dtype)
+    return _in_pieces(form.problem.device, view, schedule) if form.is_split else view
+
+
+def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
+    """float32 as three bfloat16 pieces, along a new axis before the rows."""
+    *batch, rows, columns = view.stored_shape
+    pieces = schedule.scratch(BFLOAT16, (*batch, 3, rows, columns), LINE_BYTES)
+    quads_in_row = ceil_div(columns, 4)
+    quads = prod(batch) * rows * quads_in_row
+    fields: list[Field] = [
+        Pointer(view),
+        Pointer(pieces),
+        Constant("q", (0, 0, *view.strides[:-1])[-3:] + (0, 0, *pieces.strides[:-1])[-4:]),
+        Constant("q", (prod(batch[-1:]), rows, quads_in_row, quads)),
+    ]
+    text = prelude() + header(__file__, "split.cuh")
+    blocks = ceil_div(quads, _SPLIT_THREADS)
+    schedule.emit(
+        KernelStep(
+            "float32 to three bfloat16 pieces", device, text, "split", blocks, _SPLIT_THREADS, 0, fields
+        )
+    )
+    return pieces
+
+
+def _partial_results(output: Output, port: Port, kernel: Kernel, schedule: Schedule) -> View:
+    *batch, m, n = output.view.shape
+    if port.reduces_rows:
+        return schedule.scratch(port.value, (*batch, ceil_div(n, kernel.width), m)).transposed()
+    return schedule.scratch(
+        port.value, (*batch, ceil_div(m, kernel.tile.group_rows) if port.reduces_columns else m, n), 16
+    )
+
+
+def _second_pass(problem: Problem, output: Output, partial: View) -> Problem:
+    target = output.view.with_axes(list(zip(partial.shape, output.view.strides, strict=True)))
+    graph, outputs = passthrough("operand", [partial.dtype]), (Output(target, output.reduce),)
+    return Problem(
+        problem.device, partial.shape, None, graph, (partial,), outputs, invariant=problem.invariant
+    )

@@ -1,0 +1,99 @@
+// The kernel's argument, and which tiles and steps of K each block takes.
+
+constexpr int WIDTH = TILE_N / PARTS;                     // result columns of a tile
+constexpr int GROUP_ROWS = PING_PONG ? TILE_M : TILE_M / 2;  // rows of a tile that one warpgroup sums
+constexpr int SLABS = GROUP_ROWS / 64;                    // one wgmma covers 64 rows
+constexpr int FACTOR_RANK = 2 + BATCH_AXES + HAS_SUMMED_AXIS;
+
+using Sums = Sum[SLABS][TILE_N / 2];
+
+struct Memory {
+  char* base;
+  i64 row_stride, column_stride;
+  i64 outer_strides[3];  // the batch axes, then the summed one; 0 where the view is broadcast
+};
+
+struct Arguments {
+  TensorMap maps[MAPS];        // a, the parts of b, then the epilogue's
+  Memory memories[MEMORIES];   // a, b, then the epilogue's
+  i64 numbers[NUMBERS];
+  char* partials;
+  int m, n;
+  int steps, steps_per_term;  // of TILE_K: in all, and for one index of the summed axis
+  int batch_sizes[3];
+  // Work is dealt out to clusters, whose blocks take neighbouring tiles and share their loads.
+  int cluster_m, cluster_n, tiles_m, tiles_n, tiles;
+  int band;                         // rows of tiles walked together, so that concurrent tiles share L2
+  int streamed_tiles, stream_share;  // tiles whose steps are dealt out evenly, and how many each cluster gets
+  int stages, a_lines;               // a short `a` leaves the rest of its tile unloaded
+  int prefetch_steps;
+};
+
+struct Place {
+  int row, column;
+  int outer[3];
+};
+
+DEVICE Coordinates coordinates(const Memory& memory, int inner, int line, const Place& place) {
+  Coordinates c = {{inner, line}};
+  UNROLL for (int axis = 0; axis < FACTOR_RANK - 2; axis++) c.at[2 + axis] = memory.outer_strides[axis] ? place.outer[axis] : 0;
+  return c;
+}
+
+// Visits this cluster's items: its share of the streamed tiles, then whole tiles in turn.
+//
+// A streamed tile is finished by the cluster that has its last step. Shares are walked backwards, so a
+// cluster first does the one item that another waits for, and only ever waits for clusters launched before
+// it. That cannot deadlock, however few are resident.
+struct Work {
+  const Arguments& p;
+  const u32 cluster, rank;
+  u32 stream_end, next_whole;
+  u32 tile, first_step, end_step;
+
+  DEVICE explicit Work(const Arguments& p) : p(p), cluster(blockIdx.y), rank(blockIdx.x) {
+    stream_end = min((cluster + 1) * p.stream_share, u32(p.streamed_tiles * p.steps));
+    next_whole = p.streamed_tiles + cluster;
+  }
+
+  DEVICE bool advance() {
+    const u32 stream_begin = cluster * p.stream_share;
+    if (stream_end > stream_begin) {
+      tile = (stream_end - 1) / p.steps;
+      const u32 origin = tile * p.steps;
+      first_step = max(stream_begin, origin) - origin;
+      end_step = stream_end - origin;
+      stream_end = origin + first_step;
+      return true;
+    }
+    tile = next_whole, first_step = 0, end_step = p.steps;
+    next_whole += gridDim.y;
+    return tile < p.tiles;
+  }
+
+  DEVICE int steps() const { return end_step - first_step; }
+  DEVICE u32 first_contributor() const { return tile * p.steps / p.stream_share; }
+  DEVICE u32 rank_m() const { return rank & (p.cluster_m - 1); }
+  DEVICE u32 rank_n() const { return rank >> (p.cluster_m - 1); }  // a cluster is one or two blocks high
+
+  DEVICE Place place() const {
+    Place place = {};
+    u32 index = tile;
+    if constexpr (BATCH_AXES > 0) {
+      const u32 per_matrix = p.tiles_m * p.tiles_n;
+      u32 matrix = index / per_matrix;
+      index -= matrix * per_matrix;
+      UNROLL for (int axis = BATCH_AXES - 1; axis > 0; axis--) {
+        place.outer[axis] = matrix % p.batch_sizes[axis];
+        matrix /= p.batch_sizes[axis];
+      }
+      place.outer[0] = matrix;
+    }
+    const u32 band = index / (p.band * p.tiles_n), within = index - band * p.band * p.tiles_n;
+    const u32 height = min(p.band, p.tiles_m - band * p.band), across = within / height;
+    const u32 column = band & 1 ? p.tiles_n - 1 - across : across;  // turn round at the end of each band
+    place.row = ((band * p.band + within - across * height) * p.cluster_m + rank_m()) * TILE_M;
+    place.column = (column * p.cluster_n + rank_n()) * WIDTH;
+    return place;
+  }
+};

@@ -1,0 +1,62 @@
+"""Each kind of Hopper kernel compiles, keeps its sums in registers, and keeps wgmma asynchronous."""
+
+import re
+
+import pytest
+from conformance.epilogues import EPILOGUES
+
+from anygemm import ops
+from anygemm._runtime.cuda import nvrtc
+
+from .offline import array, kernel, problem
+
+M = N = K = 4096
+
+
+def named(name):
+    return lambda z, *args: EPILOGUES[name].function(ops, z, *args)
+
+
+SCALED = {
+    "epilogue": named("scaled"),
+    "args": (array((M, 1), "float32"), array((N,), "float32")),
+    "out_dtype": "bfloat16",
+}
+HOT = {
+    "nt": problem(M, N, K),
+    "tn batched": problem(512, 512, 64, "float16", layout="tn", batch=(64,)),
+    "decode": problem(1, N, K),
+    "bias and gelu": problem(M, N, 1024, bias=array((N,)), epilogue=ops.gelu),
+    "gelu backward": problem(M, N, 1024, epilogue=named("gelu backward"), args=(array((M, N)),)),
+    "swiglu": problem(M, N, K, epilogue=named("swiglu"), args=(array((N // 2,)),)),
+    "int8": problem(M, N, K, "int8", "uint8", **SCALED),
+    "float8": problem(M, N, K, "float8_e4m3fn", "float8_e5m2", **SCALED),
+    "int8 weights": problem(16, N, K, "bfloat16", "int8"),
+    "tf32": problem(M, N, K, "float32", precision="tf32"),
+    "split": problem(M, N, K, "float32", precision="split"),
+}
+RARE = {
+    "odd rows": problem(M, N + 1, K, epilogue=named("row statistics"), c=array((M, N + 1))),
+    "summed": problem(256, 256, 256, batch=(2, 3), sum_batch=(0,), out_dtype="int8"),
+    "float8 weights along N": problem(8, N, K, "float16", "float8_e4m3fn", layout="nn"),
+}
+
+
+def compiler_reports(case):
+    steps = [step for step in kernel(case).steps if step.entry in ("gemm", "split")]
+    assert steps
+    return [nvrtc.compile_with_log(step.source, (9, 0))[1] for step in steps]
+
+
+@pytest.mark.parametrize("name", HOT)
+def test_common_kernels_do_not_spill(name):
+    for report in compiler_reports(HOT[name]):
+        assert re.findall(r"(\d+) bytes spill stores", report) == ["0"]
+        assert "Performance Loss" not in report  # how ptxas says that it serialised wgmma
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_other_kernels_compile(name):
+    for report in compiler_reports(RARE[name]):
+        assert "sm_90a" in report
+        assert "Performance Loss" not in report

@@ -1,0 +1,93 @@
+"""The cost model and the dealing out of work, which need no GPU."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from anygemm import UnsupportedError, ops
+from anygemm._core.protocols import Declined
+from anygemm._engines import hopper
+from anygemm._engines.hopper.forms import forms
+from anygemm._engines.hopper.steps import stream_bytes
+
+from .offline import H100, array, kernel, problem
+
+
+def best(case):
+    return hopper.algorithms(case)[0].config[1]
+
+
+def drawn_problems(count):
+    generator = random.Random(0)
+    for _ in range(count):
+        m, n, k = (int(2 ** generator.uniform(0, 14)) for _ in range(3))
+        layout = generator.choice(["nt", "nn", "tn", "tt"])
+        yield problem(m, n, k, layout=layout, batch=generator.choice([(), (), (3,)]))
+
+
+def test_streamed_steps_are_each_dealt_out_once():
+    checked = 0
+    for case in drawn_problems(25):
+        for _, grid in hopper.configurations(forms(case)[0]):
+            total = grid.streamed_tiles * grid.steps
+            assert grid.clusters * grid.stream_share >= total
+            assert (grid.tiles - grid.streamed_tiles) % grid.clusters == 0 or not total
+            checked += bool(total)
+    assert checked > 100
+
+
+def test_every_configuration_fits_the_card():
+    for case in drawn_problems(25):
+        for config, grid in hopper.configurations(forms(case)[0]):
+            assert grid.stages >= 2
+            assert config.kernel.shared_bytes(grid.a_rows, grid.stages) <= H100.shared_bytes
+            assert grid.clusters * config.cluster[0] * config.cluster[1] <= H100.multiprocessors
+            assert stream_bytes(config, grid) <= 32 << 20
+
+
+def test_algorithms_have_distinct_names_and_come_best_first():
+    for case in drawn_problems(25):
+        algorithms = hopper.algorithms(case)
+        assert max(Counter(algorithm.name for algorithm in algorithms).values()) == 1
+        assert [entry.seconds for entry in algorithms] == sorted(entry.seconds for entry in algorithms)
+        assert algorithms[0].seconds > case.flops / 1e15
+
+
+def test_a_large_product_gets_large_tiles_in_clusters():
+    config = best(problem(8192, 8192, 8192))
+    assert config.kernel.tile.m * config.kernel.tile.n >= 128 * 192
+    assert config.cluster != (1, 1)
+
+
+def test_a_costly_epilogue_hides_behind_the_other_warpgroup():
+    assert best(problem(8192, 4096, 1024, bias=array((4096,)), epilogue=ops.gelu)).kernel.tile.ping_pong
+
+
+def test_a_long_sum_into_a_small_result_is_split_unless_invariant():
+    assert best(problem(256, 256, 65536)).split != 1
+    invariant = hopper.algorithms(problem(256, 256, 65536, invariant=True))
+    assert {algorithm.config[1].split for algorithm in invariant} == {1}
+
+
+@pytest.mark.parametrize(
+    ("case", "copies"),
+    [
+        (problem(512, 512, 512, layout="tn"), 0),
+        (problem(512, 1001, 512), 0),  # the kernel stores unaligned rows itself
+        (problem(512, 512, 1001, layout="nn"), 1),
+        (problem(512, 512, 1001), 2),
+        (problem(512, 512, 512, "int8", layout="nn"), 1),
+        (problem(16, 4096, 4096, "bfloat16", "int8"), 0),
+    ],
+)
+def test_only_what_tma_cannot_read_is_copied(case, copies):
+    assert len(kernel(case).copies) == copies
+
+
+def test_it_declines_with_a_reason():
+    with pytest.raises(UnsupportedError, match=r"hopper.*float64"):
+        kernel(problem(64, 64, 64, "float64"))
+    ampere = problem(64, 64, 64)._replace(device=H100._replace(capability=(8, 0)))
+    assert isinstance(hopper.algorithms(ampere), Declined)
+    assert kernel(ampere, engine=None).steps
