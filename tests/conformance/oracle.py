@@ -83,7 +83,8 @@ def _product(scenario, a, b, accumulator, on_gpu):
     if kind_of(accumulator) in ("int", "bool"):
         # Products of bytes are exact in float64, where NumPy is far faster.
         carrier = float if a.itemsize == b.itemsize == 1 else accumulator
-        exact = multiply(a.astype(carrier), b.astype(carrier))
+        b = b.mT.astype(carrier, order="C").mT if b.ndim > 1 else b.astype(carrier)  # its loop runs along K
+        exact = multiply(a.astype(carrier, order="C"), b)
         return (exact.astype(np.int64) if carrier is float else exact).astype(accumulator), 0.0
     a, b = (operand.astype(complex if kind_of(accumulator) == "complex" else float) for operand in (a, b))
     exact = multiply(a, b)

@@ -12,6 +12,7 @@ from .._arrays import Adapter, Layout, adapter_for, to_array
 from .._core.errors import UnsupportedError
 from .._planner.select import Choice
 from .call import Call
+from .epilogue import trace_of
 from .pack import Packed
 from .request import TERMS, Operand, Options, Request, translate
 
@@ -22,6 +23,7 @@ Operands = Sequence[Any]
 _NAMES = ("a", "b", *TERMS)
 _BETA = _NAMES.index("beta")
 _NUMBER_TYPES: dict[type, type] = {float: float, int: int, bool: int, complex: complex}
+_DEFAULT_OPTIONS = Options(trace_of(None, 0), None, (), "ieee", False)
 
 _inspectors: dict[type, Callable[[Any], tuple[Hashable, int]]] = {Packed: Packed._inspect}
 
@@ -32,6 +34,8 @@ class Dispatcher:
     def __init__(self, choice: Choice, check: Callable[[Request], None] | None = None) -> None:
         self.choice = choice
         self.calls: dict[Hashable, Call] = {}
+        # For `matmul(a, b)` on NumPy arrays: by their layouts, the result's allocator and the native entry.
+        self.bare_calls: dict[Hashable, tuple[Callable[[], Any], Callable[..., object]]] = {}
         self._need_plain_b: set[Hashable] = set()  # calls whose engine cannot read b's panels
         self._check = check
 
@@ -103,21 +107,34 @@ class Dispatcher:
             return self._run_through_copies(operands, outs, options)
         call, used = self.prepare(operands, out, options)
         if len(self.calls) + len(self._need_plain_b) >= MAX_CALLS:
-            self.calls.clear()
-            self._need_plain_b.clear()
+            self.forget()
         if used is not operands:
             self._need_plain_b.add(tuple(key))
             return self.run(used, out, options)
         self.calls[tuple(key)] = call
+        if out is None and options == _DEFAULT_OPTIONS and len(pointers) + len(numbers) == 2:
+            self._remember_bare_call(operands[0], operands[1], call)
         return call.run(pointers, numbers, outs)
+
+    def forget(self) -> None:
+        self.calls.clear()
+        self.bare_calls.clear()
+        self._need_plain_b.clear()
+
+    def _remember_bare_call(self, a: Any, b: Any, call: Call) -> None:
+        launches = call.program.launches
+        entry = getattr(launches[0], "on_arrays", None) if len(launches) == 1 else None
+        if entry and type(a) is type(b) is np.ndarray and not call.has_rank_zero:
+            key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype
+            self.bare_calls[key] = call.allocators[0], entry
 
     def _run_through_copies(
         self, operands: Operands, outs: Sequence[tuple[Any, Adapter] | None], options: Options
     ) -> Any:
         """For an `out` whose memory does not hold its values as they are: its framework stores them."""
         several = options.epilogue.several
-        for entry in filter(None, outs):
-            entry[1].prepare_to_write(entry[0])
+        for array, adapter in filter(None, outs):
+            adapter.prepare_to_write(array)
         stand_ins = tuple(entry and entry[1].plain(entry[0]) for entry in outs)
         computed = self.run(operands, stand_ins if several else stand_ins[0], options)
         results = list(computed) if several else [computed]
@@ -149,7 +166,7 @@ def standardised(operands: Operands) -> list[Any]:
                 raise TypeError(f"{name} is a packed matrix, which only b can be")
         elif isinstance(operand, int | float | complex):
             if type(operand) not in _NUMBER_TYPES:  # a subclass, such as an enum
-                operand = next(kind(operand) for kind in (int, float, complex) if isinstance(operand, kind))
+                operand = next(kind(operand) for kind in _NUMBER_TYPES if isinstance(operand, kind))
         elif operand is not None:
             operand, adapter = to_array(operand, name)
             _inspectors[type(operand)] = adapter.inspect

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from .._arrays import to_array
 from .._core.problem import Precision
 from .._planner.select import Choice
@@ -14,6 +16,8 @@ from .pack import Packed
 
 default_dispatcher = Dispatcher(Choice())
 _run = default_dispatcher.run
+_find_bare_call = default_dispatcher.bare_calls.get
+_NONE_GIVEN = ()
 
 
 def matmul(
@@ -49,6 +53,18 @@ def matmul(
         precision: "split" and "tf32" permit faster ways to multiply float32.
         invariant: make a row's bits independent of M, of its position and of the batch.
     """
+    # A tiny product takes a tenth of a microsecond, so the commonest call skips all that it can.
+    if (
+        type(a) is type(b) is ndarray
+        and c is alpha is beta is bias is epilogue is out is out_dtype is None
+        and args is sum_batch is _NONE_GIVEN
+        and precision == "ieee"
+        and invariant is False
+        and (found := _find_bare_call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)))
+    ):
+        allocate, launch = found
+        launch(a, b, result := allocate())
+        return result
     if type(args) is not tuple:
         args = checked_args(args)
     options = (trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant)
@@ -66,6 +82,11 @@ def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
                 raise ValueError(f"weight must be an (N, K) matrix, but has shape {tuple(weight.shape)}")
         weight = weight.T
     return matmul(x, weight, bias=bias, **keywords)
+
+
+def forget_prepared_calls() -> None:
+    """Make `matmul` plan afresh, as it must once tuning has stored a winner."""
+    default_dispatcher.forget()
 
 
 def checked_args(args: Any) -> tuple[Any, ...]:

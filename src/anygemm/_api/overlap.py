@@ -19,7 +19,8 @@ def shares_memory(first: View, first_address: int, second: View, second_address:
     if 0 in first.shape or 0 in second.shape:
         return False
     try:
-        return np.shares_memory(_phantom(first, first_address), _phantom(second, second_address), _MAX_WORK)
+        arrays = _phantom(first, first_address), _phantom(second, second_address)
+        return np.shares_memory(*arrays, _MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

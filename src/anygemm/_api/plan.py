@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._arrays import Layout
 from .._core.problem import Precision
@@ -11,8 +11,11 @@ from .._planner.explain import explain
 from .._planner.select import Choice, engine_of
 from .dispatch import Dispatcher, Operands, describe, operand_names, standardised
 from .epilogue import trace_of
-from .matmul import checked_args, with_tuples
+from .matmul import checked_args, forget_prepared_calls, with_tuples
 from .request import Options, Request
+
+if TYPE_CHECKING:
+    from .._planner.tune import Race
 
 NOTHING = "none"  # the engine and algorithm of a plan with an empty result
 
@@ -24,6 +27,7 @@ def plan(
     *,
     engine: str | None = None,
     algorithm: str | None = None,
+    tune: bool = False,
     c: Any = None,
     alpha: Any = None,
     beta: Any = None,
@@ -38,17 +42,24 @@ def plan(
 ) -> Plan:
     """Prepare and compile `matmul` for arrays like these, which are neither read nor written.
 
-    `engine` keeps the plan to one engine, and `algorithm` to one entry of `Plan.algorithms`. The other
-    arguments are those of `matmul`.
+    `engine` keeps the plan to one engine, and `algorithm` to one entry of `Plan.algorithms`. `tune`
+    races the algorithms on scratch memory, unless a winner is stored already, and stores the fastest for
+    this plan and for later calls. The other arguments are those of `matmul`.
     """
     for name, value in (("engine", engine), ("algorithm", algorithm)):
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be a string, not {value!r}")
+    if tune and algorithm is not None:
+        raise ValueError(
+            f"tune=True chooses the algorithm, so algorithm={algorithm!r} cannot be given with it"
+        )
     args = checked_args(args)
     options = Options(
         *with_tuples((trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant))
     )
-    return Plan(standardised((a, b, c, alpha, beta, bias, *args)), out, options, Choice(engine, algorithm))
+    operands, choice = standardised((a, b, c, alpha, beta, bias, *args)), Choice(engine, algorithm)
+    made = Plan(operands, out, options, choice)
+    return Plan(operands, out, options, choice) if tune and made._tune() else made
 
 
 class Plan:
@@ -61,6 +72,7 @@ class Plan:
         call, _ = Dispatcher(choice).prepare(operands, out, options)
         request = describe(operands, out, options)
         self._problem, self._kernel = call.translation.problem, call.program.kernel
+        self._adapter = call.adapter
         self._signature = _signature(request)
         self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
         self._result_types = tuple(view.dtype for view in call.translation.results)
@@ -126,6 +138,16 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.algorithm}>"
+
+    def _tune(self, seconds: float | None = None, again: bool = False) -> Race | None:
+        """Store the fastest algorithm for the planned problem. Later plans and plain calls use it."""
+        from .._planner.tune import TIMING_SECONDS, tune
+
+        engine = self._dispatcher.choice.engine
+        race = tune(self._problem, self._adapter, engine, seconds or TIMING_SECONDS, again)
+        if race:
+            forget_prepared_calls()
+        return race
 
     def _check(self, request: Request) -> None:
         signature = _signature(request)

@@ -80,6 +80,7 @@ def _exact_swiglu(z: Any, error: Any) -> list[tuple[Any, Any]]:
 
 FUSIONS = {
     "none": Fusion((), lambda: {}, lambda z, error: [(z, error)]),
+    "bias": Fusion((Extra("n"),), lambda bias: {"bias": bias}, lambda z, error, bias: [(z + bias, error)]),
     "bias+gelu": Fusion((Extra("n"),), lambda bias: {"bias": bias, "epilogue": ops.gelu}, _exact_gelu),
     "bias+c+tanh": Fusion(
         (Extra("n"), Extra("mn")),

@@ -6,8 +6,9 @@ import importlib.metadata
 import platform
 from argparse import Namespace
 
-from .. import __version__, get_num_threads
+from .. import __version__
 from .._engines import DEVICE_KINDS
+from .._planner import wisdom
 from .._runtime import cache
 from .._runtime.cuda import driver
 
@@ -20,7 +21,6 @@ def run(options: Namespace) -> int:
     rows = {
         "anygemm": f"{__version__}, on Python {platform.python_version()}",
         "cpu": cpu.describe(),
-        "threads": str(get_num_threads()),
     }
     for ordinal in range(driver.device_count()):
         gpu = driver.device(ordinal)
@@ -35,6 +35,8 @@ def run(options: Namespace) -> int:
     rows |= driver.versions()
     kernels, size = cache.usage()
     rows["cache"] = f"{cache.directory()} ({kernels} kernels, {size / 2**20:.1f} MiB)"
+    winners = sum(map(len, wisdom.loaded().values()))
+    rows["tuning"] = f"{wisdom.path()} ({winners} winners)"
     width = max(map(len, rows))
     for name, text in rows.items():
         print(f"{name:<{width}}  {text}")

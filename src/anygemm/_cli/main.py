@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from .. import __version__
 from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .bench.groups import GROUPS
+from .fusions import FUSIONS
 
 INTERRUPTED = 130
 
@@ -34,6 +36,8 @@ def _parser() -> ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module, add_options, summary in (
         ("bench", ".bench.command", _bench_options, "race anygemm against the installed libraries"),
+        ("tune", ".tune", _tune_options, "find and store the fastest algorithm for each shape of a file"),
+        ("explain", ".explain", _explain_options, "print the plan for one shape"),
         ("info", ".info", None, "print the devices, engines, library versions and cache"),
     ):
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -65,6 +69,47 @@ def _bench_options(command: ArgumentParser) -> None:
     add("--json", metavar="FILE", help="write every figure to this file")
 
 
+def _tune_options(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--shapes", metavar="FILE", required=True, help="a table with the columns m, n and k")
+    _dtype_option(command, "for the shapes that name none")
+    _call_options(command)
+    add(
+        "--budget",
+        type=_seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="start no shape later (default: 300)",
+    )
+    add("--again", action="store_true", help="also race the shapes that have a stored winner")
+
+
+def _explain_options(command: ArgumentParser) -> None:
+    add = command.add_argument
+    for size, meaning in (("m", "rows of a"), ("n", "columns of b"), ("k", "terms of each sum")):
+        add(size, type=_positive, metavar=size.upper(), help=meaning)
+    add("--batch", type=_positive, default=1, metavar="N", help="how many products (default: 1)")
+    add(
+        "--layout",
+        choices=["nn", "nt", "tn", "tt"],
+        default="nt",
+        help="a letter each for a and b, t where it is stored transposed (default: nt, a linear layer)",
+    )
+    _dtype_option(command, "of a and b")
+    _call_options(command)
+    add("--invariant", action="store_true", help="plan with invariant=True")
+    add("--engine", metavar="NAME", help="keep to this engine")
+    add("--algorithm", metavar="NAME", help="use this algorithm")
+
+
+def _call_options(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--device", choices=list(GROUPS), help="default: the GPU where there is one")
+    add("--epilogue", choices=list(FUSIONS), default="none", help="default: none")
+    add("--precision", choices=["ieee", "split", "tf32"], default="ieee", help="default: ieee")
+    add("--pack", action="store_true", help="pass b through anygemm.pack")
+
+
 def _dtype_option(command: ArgumentParser, meaning: str) -> None:
     text = f"{meaning} (default: float32 on the CPU, bfloat16 on a GPU)"
     command.add_argument("--dtype", choices=list(dtypes.BY_NAME), metavar="TYPE", help=text)
@@ -74,3 +119,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a positive number of seconds")

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import pack
 from .._core import dtypes
 from .._core.errors import UnsupportedError
+from .._runtime.cuda import driver
 from .case import Case
 from .fusions import FUSIONS
 
@@ -31,6 +33,27 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
         arrays = copies(stored, device, count, seed)
         columns.append([array.swapaxes(-1, -2) for array in arrays] if stored.transposed else arrays)
     return list(zip(*columns, strict=True))
+
+
+def empty_operands(case: Case, device: str) -> Operands:
+    """Uninitialised operands, for planning. `b` is packed if the case says so."""
+    arrays = []
+    for shape, dtype, _, transposed in _storage(case):
+        if device == "cpu":
+            array = np.empty(shape, dtype.numpy)
+        else:
+            torch = gpu_torch()
+            try:
+                array = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+            except torch.OutOfMemoryError:
+                raise MemoryError(f"the GPU has no room for {dtype} of shape {shape}") from None
+        arrays.append(array.swapaxes(-1, -2) if transposed else array)
+    a, b, *extras = arrays
+    return a, pack(b) if case.packed else b, *extras
+
+
+def default_device() -> str:
+    return "cuda" if driver.device_count() else "cpu"
 
 
 def call_keywords(case: Case, extras: Sequence[Any]) -> dict[str, Any]:

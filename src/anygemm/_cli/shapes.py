@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .._core import dtypes
@@ -45,7 +45,7 @@ def parse(content: bytes, default_dtype: str) -> list[Case]:
     cases = []
     for number, line in lines:
         try:
-            cells = _cells(line, delimiter)
+            cells = _cells(line, delimiter, lines)
             if any(cells) and _names(cells) != header:  # joined files repeat their header
                 cases.append(_case(header, cells, default_dtype))
         except ValueError as error:
@@ -66,9 +66,17 @@ def _lines(content: bytes) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _cells(line: str, delimiter: str, later: Iterable[tuple[int, str]] = ()) -> list[str]:
+    """The row that starts on `line`. A quoted cell may run on into the `later` ones."""
+
+    def row_lines() -> Iterator[str]:
+        yield line.strip(" ")
+        for _, text in later:
+            yield f" {text}"
+        raise ValueError("a quotation mark is never closed")
+
     try:
-        cells = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True))
+        cells = next(csv.reader(row_lines(), delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
         raise ValueError(str(error)) from None
     return [cell.strip() for cell in cells]

@@ -107,6 +107,8 @@ def _multiply(product: Product, pointers: Sequence[int], invariant: bool) -> lis
         _array(view._replace(shape=_matrices(view)), pointers).astype(working)
         for view in (product.a, *product.b)
     )
+    if needs_integers:  # NumPy's integer loop is many times faster when it can run along K
+        a, parts = np.ascontiguousarray(a), [np.ascontiguousarray(b.mT).mT for b in parts]
     summed_axes = tuple(range(-2 - len(product.summed), -2))
     sums: list[Array] = []
     for b in parts:

@@ -13,7 +13,7 @@ def explain(problem: Problem, kernel: Kernel) -> str:
     if selection is None:
         return "\n".join([*lines, "runs: nothing, as the result is empty"])
     chosen = selection.algorithm
-    lines.append(f"algorithm: {chosen.name}")
+    lines.append(f"algorithm: {chosen.name}{' (the stored winner of tuning)' * selection.is_tuned}")
     lines += [f"step {number}: {step.description}" for number, step in enumerate(kernel.steps, 1)]
     if kernel.unfused:
         lines.append(f"epilogue: not fused, as {'; '.join(kernel.unfused)}")
@@ -23,7 +23,7 @@ def explain(problem: Problem, kernel: Kernel) -> str:
     lines.append(f"workspace: {kernel.workspace_bytes:,} bytes")
     rivals = {engine_of(candidate.name): candidate for candidate in reversed(selection.candidates)}
     for engine, rival in rivals.items():
-        if engine != engine_of(chosen.name):
+        if engine != engine_of(chosen.name) and not selection.is_tuned:
             estimates = f"{rival.seconds * 1e6:,.1f} µs against {chosen.seconds * 1e6:,.1f}"
             lines.append(f"{engine} was not chosen: the estimate is {estimates}")
     lines += [f"{engine} declined: {reason}" for engine, reason in selection.declined.items()]

@@ -16,12 +16,14 @@ class Choice(NamedTuple):
     engine: str | None = None
     algorithm: str | None = None
     is_strict: bool = True  # if not, the engine's best stands in where the algorithm does not apply
+    is_tuned: bool = True  # whether a stored winner comes before the cost model's choice
 
 
 class Selection(NamedTuple):
     algorithm: Algorithm
     candidates: tuple[Algorithm, ...]  # best first
     declined: dict[str, str]  # each other engine's reason
+    is_tuned: bool = False  # whether `algorithm` is a stored winner
 
 
 def engine_of(algorithm: str) -> str:
@@ -48,10 +50,32 @@ def select(problem: Problem, choice: Choice) -> Selection:
     for candidate in candidates:
         if candidate.name == choice.algorithm:
             return Selection(candidate, tuple(candidates), declined)
+    if (
+        choice.algorithm is None
+        and choice.is_tuned
+        and (winner := _stored_winner(problem, named, candidates))
+    ):
+        others = (candidate for candidate in candidates if candidate is not winner)
+        return Selection(winner, (winner, *others), declined, is_tuned=True)
     if choice.algorithm is None or not choice.is_strict:
         return Selection(candidates[0], tuple(candidates), declined)
     offered = ", ".join(repr(candidate.name) for candidate in candidates)
     raise UnsupportedError(f"algorithm {choice.algorithm!r} cannot run this problem; these can: {offered}")
+
+
+def _stored_winner(problem: Problem, engine: str | None, candidates: list[Algorithm]) -> Algorithm | None:
+    if problem.product is None or problem.invariant or engine == "reference":
+        return None
+    from . import wisdom  # not at the top, where it would slow `import anygemm` by a third
+
+    stored = wisdom.lookup(problem, engine)
+    if stored is None:
+        return None
+    winner = next((candidate for candidate in candidates if candidate.name == stored.algorithm), None)
+    # Elsewhere in its bucket of M, a winner may rightly not be offered.
+    if winner is None and stored.shape == problem.shape:
+        wisdom.warn(f"{wisdom.path()} names {stored.algorithm[:200]!r}, which cannot run here and is ignored")
+    return winner
 
 
 def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[Algorithm] | Declined:

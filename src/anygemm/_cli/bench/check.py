@@ -27,7 +27,7 @@ class Reference:
         # By Cauchy-Schwarz, these norms bound the sum of the terms' magnitudes.
         magnitude = ((a * a).sum(-1) ** 0.5)[..., :, None] * ((b * b).sum(-2) ** 0.5)[..., None, :]
         self._outputs = FUSIONS[case.fusion].exact(a @ b, magnitude * _sum_error(case), *extras)
-        self._activated = case.fusion not in ("none", "scaled")
+        self._activated = case.fusion not in ("none", "bias", "scaled")
 
     def judge(self, results: Any) -> Verdict:
         faults, errors = [], []

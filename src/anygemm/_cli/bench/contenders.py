@@ -101,6 +101,8 @@ def _torch_peers(case: Case, device: str) -> Iterator[Contender]:
             yield Contender("torch.mm tf32", tf32)
         case "none":
             yield Contender("torch.bmm", torch.bmm) if case.batch > 1 else Contender("torch.mm", torch.mm)
+        case "bias":
+            yield Contender("torch.addmm", torch.addmm, lambda a, b, bias: (bias, a, b))
         case "bias+gelu":
             # addmm adds the bias in cuBLASLt's epilogue. That epilogue's GELU is the tanh form: no peer.
             yield Contender("torch eager", lambda a, b, bias: functional.gelu(torch.addmm(bias, a, b)))
@@ -130,14 +132,16 @@ def _onednn_peers(case: Case) -> Iterator[Contender]:
     """The linear layers that PyTorch's own compiler calls on the CPU."""
     import torch
 
-    fits = case.batch == 1 and case.fusion in ("none", "bias+gelu")
-    if (
-        not fits
-        or case.dtype not in ("float32", "bfloat16", "float16")
-        or not torch.backends.mkldnn.is_available()
-    ):
+    if case.batch > 1 or case.fusion not in ("none", "bias+gelu") or not torch.backends.mkldnn.is_available():
         return
     mkldnn = torch.ops.mkldnn
+    has_type = {
+        "float32": True,
+        "bfloat16": mkldnn._is_mkldnn_bf16_supported(),
+        "float16": mkldnn._is_mkldnn_fp16_supported(),
+    }
+    if not has_type.get(case.dtype):
+        return
     activation: Operands = ("gelu", [], "none") if case.fusion == "bias+gelu" else ("none", [], "")
     linear = mkldnn._linear_pointwise.default
     yield Contender("oneDNN", linear, lambda a, b, bias=None: (a, b.T, bias, *activation))

@@ -87,11 +87,11 @@ GROUPS = {
     "cpu": {
         "dense": Group(1.05, 0.95, _CPU_DENSE, headline=True),
         "fused": Group(1.05, 0.97, _CPU_FUSED, headline=True),
-        "low": Group(1.03, 0.95, _CPU_LOW, headline=True),
+        "low": Group(1.03, 0.95, _CPU_LOW),
         "slow": Group(3.0, 1.2, (_linear("float16"), _cube(512, "int32", "nn"), _cube(512, "int64", "nn"))),
         "decode": Group(1.35, 0.97, _CPU_DECODE),
         "packed": Group(1.20, 0.97, _CPU_PACKED),
-        "tiny": Group(2.2, 1.0, _CPU_TINY),
+        "tiny": Group(2.2, 1.0, _CPU_TINY, headline=True),
         "call": Group(1.0, 0.9, (_cube(4, F32, "nn"), _cube(16, F32, "nn")), host_time=True),
     },
     "cuda": {

@@ -28,10 +28,7 @@ class Report:
         self._device = settings.device
         entry = {"machine": machine, **settings._asdict(), "groups": {}, "startup": []}
         self.record["devices"][settings.device] = entry
-        threads = (
-            f", {settings.threads} thread{'s' * (settings.threads > 1)}" if self._device == "cpu" else ""
-        )
-        self._output.print(f"{settings.device}{threads}: {machine}", style="bold")
+        self._output.print(f"{settings.device}: {machine}", style="bold")
         self._output.print("A ratio is the fastest peer's time over ours: above 1, anygemm is faster.")
 
     def start_group(self, name: str, group: Group) -> None:

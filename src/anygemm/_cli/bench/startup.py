@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import resource
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +34,8 @@ class Reading(NamedTuple):
 
 def readings(device: str, threads: int) -> Iterator[Reading]:
     on_cpu = device == "cpu"
+    # As pip does when it installs. A checkout may have no bytecode, and Python's compiler is not on trial.
+    compileall.compile_dir(Path(__file__).parents[2], quiet=2)
     yield Reading("import anygemm, beyond NumPy", "ms", 50, 1e3 * _import_seconds(threads))
     with tempfile.TemporaryDirectory() as folder:
 

@@ -1,0 +1,168 @@
+"""Stand-ins for a problem's arrays, on which algorithms can be run and checked without harm."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays import Adapter
+from .._core import dtypes
+from .._core.problem import CPU, Problem
+from .._core.protocols import Launch
+from .._core.view import View
+from .kernel import WORKSPACE_ALIGNMENT, Kernel
+from .select import Choice
+
+Block = NDArray[np.uint8]
+
+_CACHE_BYTES = 100 << 20  # more than a last-level cache holds
+_MAX_COPIES = 16
+_MAX_REFERENCE_FLOPS = 10**10
+_MAX_REFERENCE_ELEMENTS = 1 << 21
+
+
+class Trial:
+    """Memory with the problem's strides and alignments, holding values whose sums are exact in any order."""
+
+    def __init__(self, problem: Problem, adapter: Adapter, workspace_bytes: int) -> None:
+        assert problem.product is not None
+        self._problem, self._adapter = problem, adapter
+        self.numbers = [1.0 if dtype.kind == "float" else 1 for dtype in problem.numbers]
+        inputs = (problem.product.a, *problem.product.b, *problem.operands)
+        self._outputs = [view._replace(shape=view.stored_shape) for view, _ in problem.outputs]
+        self._slots = 1 + max(view.slot for view in (*inputs, *self._outputs))
+        self._origins: dict[int, int] = {}  # where in its block each slot's pointer lies
+        self._host = self._blocks(inputs) | self._blocks(self._outputs)
+        self._fill(inputs)
+        for view in self._outputs:
+            self._host[view.slot][:] = 0xFF  # NaN
+
+        self._workspace = adapter.allocator(
+            (workspace_bytes + WORKSPACE_ALIGNMENT,), dtypes.UINT8, problem.device
+        )()
+        # Weights that a model streams from memory must not be timed from the cache.
+        read_bytes = sum(view.stored_bytes for view in inputs)
+        copies = min(math.ceil(_CACHE_BYTES / read_bytes), _MAX_COPIES)
+        shared_outputs = self._uploaded(self._outputs)
+        self._copies = [self._uploaded(inputs) | shared_outputs for _ in range(copies)]
+        self.rotation = itertools.cycle([self._pointers(blocks) for blocks in self._copies])
+
+    def results(self, launches: Sequence[Launch]) -> list[NDArray[Any]]:
+        outputs = self._uploaded(self._outputs)
+        pointers = self._pointers(self._copies[0] | outputs)
+        stream = self._adapter.stream_getter(self._problem.device)()
+        for launch in launches:
+            launch(pointers, self.numbers, stream)
+        if self._problem.device != CPU:
+            outputs = {
+                slot: np.frombuffer(self._adapter.to_bytes(x), np.uint8) for slot, x in outputs.items()
+            }
+        return [self._array(view, outputs[view.slot]) for view in self._outputs]
+
+    def reference_results(self) -> list[NDArray[Any]] | None:
+        """None where the reference engine would take too long, or cannot read the operands."""
+        problem = self._problem
+        is_large = problem.flops > _MAX_REFERENCE_FLOPS or math.prod(problem.shape) > _MAX_REFERENCE_ELEMENTS
+        if is_large or (problem.product and problem.product.panels):
+            return None
+        blocks = self._host | {view.slot: self._host[view.slot].copy() for view in self._outputs}
+        pointers = [0] * self._slots
+        for slot, block in blocks.items():
+            pointers[slot] = block.ctypes.data + self._origins[slot]
+        for launch in Kernel(problem._replace(device=CPU), Choice("reference")).load():
+            launch(pointers, self.numbers, 0)
+        return [self._array(view, blocks[view.slot]) for view in self._outputs]
+
+    def agree(self, results: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> bool:
+        problem = self._problem
+        is_exact = not any(node.dtype.kind == "float" for node in problem.graph.nodes) or (
+            problem.graph.is_identity and not problem.reduces
+        )
+        for view, result, wanted in zip(self._outputs, results, expected, strict=True):
+            bits = f"u{view.dtype.size}"
+            if np.array_equal(result.view(bits), wanted.view(bits)):
+                continue
+            if view.dtype.kind != "float" and (is_exact or view.dtype is dtypes.BOOL):
+                return False
+            result, wanted = (
+                x.astype(np.float64 if view.dtype.size > 2 else np.float32) for x in (result, wanted)
+            )
+            largest = float(np.abs(wanted, where=np.isfinite(wanted), out=np.zeros_like(wanted)).max())
+            # The sums are exact, so only the epilogue's approximations and the last rounding can differ.
+            slack = max(2 * view.dtype.eps, 2.0**-14) * max(largest, 1) + (view.dtype.kind == "int")
+            if not np.allclose(result, wanted, rtol=0, atol=0 if is_exact else slack, equal_nan=True):
+                return False
+        return True
+
+    def _blocks(self, views: Sequence[View]) -> dict[int, Block]:
+        blocks = {}
+        for slot in {view.slot for view in views}:
+            own = [view for view in views if view.slot == slot]
+            low, high = min(view.extent[0] for view in own), max(self._end(view) for view in own)
+            alignment = own[0].pointer_alignment if self._problem.device != CPU else WORKSPACE_ALIGNMENT
+            # A pointer that is less aligned than a vector stays so.
+            self._origins[slot] = -min(low, 0) + min(low, 0) % WORKSPACE_ALIGNMENT + alignment % 16
+            blocks[slot] = np.zeros(self._origins[slot] + high, np.uint8)
+        return blocks
+
+    def _end(self, view: View) -> int:
+        return math.prod(panels) * view.dtype.size if (panels := self._panel_shape(view)) else view.extent[1]
+
+    def _panel_shape(self, view: View) -> tuple[int, ...] | None:
+        product = self._problem.product
+        if product is None or product.panels is None or view.slot != product.b[0].slot:
+            return None
+        (k, n), (width, depth, k_multiple) = view.shape[-2:], product.panels
+        return -(-n // width), (k + -k % math.lcm(k_multiple, depth)) // depth, width, depth
+
+    def _fill(self, views: Sequence[View]) -> None:
+        generator = np.random.default_rng(0)
+        for position, view in enumerate(views):
+            choices = np.arange(-4 if view.dtype.signed else 0, 5, dtype=np.float32)
+            if view.dtype.kind == "float":
+                choices /= 4
+            if position == 0 and view.dtype.kind == "float" and view.dtype.size > 1:
+                choices /= 2 ** min(view.shape[-1].bit_length() // 2, 8)  # keeps activations off their limits
+            panels = self._panel_shape(view)
+            shape = view.shape[-2:] if panels else view.stored_shape
+            values = choices.astype(view.dtype.numpy)[generator.integers(0, len(choices), shape, np.uint8)]
+            if panels is None:
+                self._array(view._replace(shape=shape), self._host[view.slot])[...] = values
+                continue
+            columns, rows, width, depth = panels
+            padded = np.zeros((rows * depth, columns * width), values.dtype)
+            padded[: shape[0], : shape[1]] = values
+            target = np.ndarray(panels, values.dtype, self._host[view.slot], self._origins[view.slot])
+            target[...] = padded.reshape(rows, depth, columns, width).transpose(2, 0, 3, 1)
+
+    def _array(self, view: View, block: Block) -> NDArray[Any]:
+        return np.ndarray(
+            view.shape, view.dtype.numpy, block, self._origins[view.slot] + view.offset, view.strides
+        )
+
+    def _uploaded(self, views: Sequence[View]) -> dict[int, Any]:
+        """A copy on the device of each block that the views lie in."""
+        device, blocks = self._problem.device, {view.slot: self._host[view.slot] for view in views}
+        if device == CPU:
+            return {slot: _aligned_copy(block) for slot, block in blocks.items()}
+        return {slot: self._adapter.from_host(block, device) for slot, block in blocks.items()}  # type: ignore[attr-defined]
+
+    def _pointers(self, blocks: dict[int, Any]) -> list[int]:
+        pointers = [0] * self._slots
+        for slot, block in blocks.items():
+            address = block.ctypes.data if isinstance(block, np.ndarray) else self._adapter.address(block)
+            pointers[slot] = address + self._origins[slot]
+        workspace = self._adapter.address(self._workspace)
+        return [*pointers, workspace + -workspace % WORKSPACE_ALIGNMENT]
+
+
+def _aligned_copy(block: Block) -> Block:
+    spare = np.empty(block.size + WORKSPACE_ALIGNMENT, np.uint8)
+    copy = spare[-spare.ctypes.data % WORKSPACE_ALIGNMENT :][: block.size]
+    copy[:] = block
+    return copy

@@ -1,0 +1,153 @@
+"""Races the algorithms for a problem on scratch memory, checks each, and stores the winner."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import random
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+from .._arrays import Adapter
+from .._core.errors import UnsupportedError
+from .._core.problem import CPU, Problem
+from .._core.protocols import Launch
+from . import wisdom
+from .kernel import Kernel
+from .select import Choice, select
+from .simplify import simplified
+from .trial import Trial
+
+TIMING_SECONDS = 0.5
+_SAMPLE_SECONDS = 0.002
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 25
+_MARGIN = 1.02  # a smaller gain over the cost model's choice is taken for noise
+_HOPELESS = 1.3  # an algorithm this many times slower than another is timed no further
+
+Timer = Callable[[], float]
+
+
+class Race(NamedTuple):
+    winner: str
+    default: str  # the cost model's choice
+    seconds: dict[str, float]  # of each algorithm that gave the right result
+    gain: float  # the default's time over the winner's
+
+
+def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float, again: bool) -> Race | None:
+    """Spends about `seconds` on timing, besides compiling and checking.
+
+    Returns None where there is nothing to choose, or where a winner is stored already and `again` is off.
+    """
+    products = [simple for simple in simplified(problem) if simple.product]
+    if not products or problem.invariant:
+        return None
+    (problem,) = products
+    names = [candidate.name for candidate in select(problem, Choice(engine, is_tuned=False)).candidates]
+    stored = wisdom.lookup(problem, engine)
+    if len(names) == 1 or (stored and stored.algorithm in names and not again):
+        return None
+
+    kernels = {name: Kernel(problem, Choice(algorithm=name)) for name in names}
+    trial = Trial(problem, adapter, max(kernel.workspace_bytes for kernel in kernels.values()))
+    sound = _checked(_loaded(kernels, in_parallel=problem.device != CPU), trial)
+    with contextlib.ExitStack() as stack:
+        if problem.device == CPU:
+            make_timer = partial(_host_timer, adapter.stream_getter(CPU)())
+        else:
+            from .._runtime.cuda.stopwatch import Stopwatch
+
+            make_timer = stack.enter_context(Stopwatch(problem.device.ordinal)).timer  # type: ignore[assignment]
+        times = _race(
+            {name: _timer(make_timer, launches, trial) for name, launches in sound.items()}, seconds
+        )
+
+    default = next(iter(times))
+    # Paired by round, since a power-limited clock drifts.
+    gains = {
+        name: statistics.median(theirs / own for theirs, own in zip(times[default], samples, strict=False))
+        for name, samples in times.items()
+    }
+    fastest = max(gains, key=gains.__getitem__)
+    winner = fastest if gains[fastest] > _MARGIN else default
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    wisdom.store(problem, engine, wisdom.Winner(winner, problem.shape, medians[winner]))
+    return Race(winner, default, medians, gains[winner])
+
+
+def _loaded(kernels: dict[str, Kernel], in_parallel: bool) -> dict[str, tuple[Launch, ...]]:
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if in_parallel else 1)
+    try:
+        pending = {name: threads.submit(kernel.load) for name, kernel in kernels.items()}
+        loaded = {}
+        for name, future in pending.items():
+            with contextlib.suppress(UnsupportedError):  # a library may know only now that it cannot
+                loaded[name] = future.result()
+        return loaded
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _checked(loaded: dict[str, tuple[Launch, ...]], trial: Trial) -> dict[str, tuple[Launch, ...]]:
+    """Those that agree with the reference engine, or where that is too slow, with the default algorithm."""
+    expected, sound = trial.reference_results(), {}
+    for name, launches in loaded.items():
+        results = trial.results(launches)
+        if expected is None:
+            expected = results
+        if trial.agree(results, expected):
+            sound[name] = launches
+        else:
+            warnings.warn(
+                f"anygemm: tuning leaves out {name}, whose result is wrong", RuntimeWarning, stacklevel=2
+            )
+    if not sound:
+        raise UnsupportedError("no algorithm gave the reference engine's result, so none was stored")
+    return sound
+
+
+def _host_timer(stream: int, work: Callable[[int], None]) -> Timer:
+    def seconds() -> float:
+        start = time.perf_counter()
+        work(stream)
+        return time.perf_counter() - start
+
+    return seconds
+
+
+def _timer(
+    make_timer: Callable[[Callable[[int], None]], Timer], launches: Sequence[Launch], trial: Trial
+) -> Timer:
+    """Gives the seconds of one call, from a run long enough to measure."""
+
+    def run(calls: int, stream: int) -> None:
+        for pointers in itertools.islice(trial.rotation, calls):
+            for launch in launches:
+                launch(pointers, trial.numbers, stream)
+
+    calls = min(math.ceil(_SAMPLE_SECONDS / make_timer(partial(run, 1))()), 256)
+    timer = make_timer(partial(run, calls))
+    return lambda: timer() / calls
+
+
+def _race(timers: dict[str, Timer], seconds: float) -> dict[str, list[float]]:
+    """Each one's time in each round. The first is the default, and stays in to the end."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    racing, end = list(timers), time.monotonic() + seconds
+    shuffler = random.Random()  # the shared generator is the caller's
+    for finished in range(1, _MAX_ROUNDS + 1):
+        for name in shuffler.sample(racing, len(racing)):
+            times[name].append(timers[name]())
+        if finished >= _MIN_ROUNDS and time.monotonic() > end:
+            break
+        if finished >= 2:
+            best = min(statistics.median(times[name]) for name in racing)
+            racing[1:] = [name for name in racing[1:] if min(times[name]) < _HOPELESS * best]
+    return times

@@ -1,0 +1,181 @@
+"""The commands, run as a user runs them, and the parts of the benchmark that decide what it reports."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import anygemm
+from anygemm._cli import operands
+from anygemm._cli.bench import contenders
+from anygemm._cli.bench.check import PEER_RELATIVE_ERROR, Reference
+from anygemm._cli.bench.groups import GROUPS
+from anygemm._cli.bench.worker import Worker, WorkerError
+from anygemm._cli.case import Case
+from anygemm._cli.fusions import FUSIONS
+from anygemm._cli.main import main
+
+COMMAND = [sys.executable, "-m", "anygemm"]
+
+
+@pytest.fixture
+def shape_file(tmp_path):
+    path = tmp_path / "shapes.csv"
+    path.write_text("m,n,k,trans_b\n4,200,300,1\n8,96,300,1\n")
+    return str(path)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    for part in (anygemm.__version__, np.__version__, "hopper", "NVRTC", os.environ["ANYGEMM_CACHE_DIR"]):
+        assert part in text
+
+
+def test_explain_prints_the_plan_of_the_call_that_it_describes(capsys):
+    assert main(["explain", "33", "64", "50", "--device", "cpu", "--epilogue", "bias+gelu"]) == 0
+    a, weight = np.ones((33, 50), np.float32), np.ones((64, 50), np.float32)
+    plan = anygemm.plan(a, weight.T, bias=weight[:, 0].copy(), epilogue=anygemm.ops.gelu)
+    assert capsys.readouterr().out.startswith(plan.explain())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("explain 4 4 4 --device cpu --engine hopper", "hopper"),
+        ("explain 4 5 4 --device cpu --epilogue swiglu", "even"),
+        ("tune --shapes missing.csv", "missing.csv"),
+        ("bench --device cpu --group odd", "no group 'odd'.*dense"),
+        ("bench --device cpu --json missing/out.json", "missing/out.json"),
+    ],
+)
+def test_a_mistake_gets_one_line(capsys, arguments, message):
+    assert main(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.search(message, line)
+
+
+def test_tune_stores_winners_that_a_second_run_and_explain_find(capsys, own_cache, shape_file):
+    tune = ["tune", "--device", "cpu", "--shapes", shape_file]
+    assert main(tune) == 0
+    assert "2 of 2 shapes" in capsys.readouterr().out
+    assert subprocess.check_output([*COMMAND, *tune], text=True).count("stored earlier") == 2
+    assert main(["explain", "4", "200", "300", "--device", "cpu"]) == 0
+    assert "tuning" in capsys.readouterr().out
+
+
+def test_tune_stops_when_its_budget_is_spent(capsys, own_cache, shape_file):
+    assert main(["tune", "--device", "cpu", "--shapes", shape_file, "--budget", "1e-12"]) == 0
+    assert "0 of 2 shapes" in capsys.readouterr().out
+
+
+def test_ctrl_c_keeps_what_was_tuned(own_cache, tmp_path):
+    path = tmp_path / "many.csv"
+    path.write_text("m,n,k,trans_b\n" + "".join(f"4,96,{k},1\n" for k in range(300, 900)))
+    command = [*COMMAND, "tune", "--device", "cpu", "--shapes", path]
+    # A shell starts its background jobs with the signal ignored.
+    listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, preexec_fn=listen) as process:
+        assert process.stdout.readline().startswith("4x96x300")
+        process.send_signal(signal.SIGINT)
+        output, errors = process.communicate()
+    assert (process.returncode, errors) == (130, "anygemm: interrupted\n")
+    assert "Run the command again" in output
+    assert "k=300" in (own_cache / "tuning.json").read_text()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench_reports_each_shape(capsys, tmp_path, shape_file, device):
+    report = tmp_path / "report.json"
+    assert (
+        main(["bench", "--device", device, "--shapes", shape_file, "--rounds", "2", "--json", str(report)])
+        == 0
+    )
+    group = json.loads(report.read_text())["devices"][device]["groups"]["shapes"]
+    assert [(case["m"], case["layout"], case["fault"]) for case in group["cases"]] == [
+        (4, "nt", None),
+        (8, "nt", None),
+    ]
+    assert group["mean"] == pytest.approx(np.sqrt(group["cases"][0]["ratio"] * group["cases"][1]["ratio"]))
+    text = capsys.readouterr().out
+    assert all(case["algorithm"] in text and case["peer"] in text for case in group["cases"])
+
+
+def test_bench_runs_with_numpy_alone(tmp_path, shape_file):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    command = [
+        *COMMAND,
+        "bench",
+        "--device",
+        "cpu",
+        "--shapes",
+        shape_file,
+        "--dtype",
+        "bfloat16",
+        "--rounds",
+        "1",
+    ]
+    text = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}, text=True)
+    assert text.count("numpy via float32") == 2
+
+
+def test_a_worker_is_replaced_when_it_dies_or_hangs():
+    with Worker(threads=3) as worker:
+        assert worker.call(anygemm.get_num_threads, timeout=60) == 3
+        with pytest.raises(WorkerError, match="ValueError"):
+            worker.call(int, "x", timeout=60)
+        with pytest.raises(WorkerError, match="no answer"):
+            worker.call(time.sleep, 600, timeout=0.1)
+        with pytest.raises(WorkerError, match="status 7"):
+            worker.call(os._exit, 7, timeout=60)
+        assert worker.call(abs, -2, timeout=60) == 2
+
+
+def shrunk_cases(device):
+    cases = (case for group in GROUPS[device].values() for case in group.cases)
+    small = (case._replace(m=48, n=32, k=64, batch=min(case.batch, 3), engine=None) for case in cases)
+    return [pytest.param(device, case, id=f"{device} {case.label}") for case in dict.fromkeys(small)]
+
+
+@pytest.mark.parametrize(("device", "case"), [*shrunk_cases("cpu"), *shrunk_cases("cuda")])
+def test_every_contender_computes_its_case(device, case):
+    """The GPU's cases run here on CPU tensors, through the same code."""
+    pytest.importorskip("torch")
+    where = "cpu" if device == "cpu" else "cpu:0"
+    _, given = operands.operand_sets(case, where, 2)
+    reference = Reference(case, given)
+    ours, _ = contenders.ours(case, given)
+    assert reference.judge(ours.function(*ours.prepare(*given))).fault is None
+    if "float8" in case.dtype:  # PyTorch scales by row and column on a GPU alone
+        return
+    for peer in contenders.peers(case, where, compiled=False):
+        verdict = reference.judge(peer.function(*peer.prepare(*given)))
+        assert verdict.relative_error < PEER_RELATIVE_ERROR, peer.name
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+@pytest.mark.parametrize("spoiled", [np.nan, 77])
+def test_the_check_sees_one_wrong_element(fusion, spoiled):
+    case = Case(48, 32, 64, "bfloat16", fusion=fusion)
+    (given,) = operands.operand_sets(case, "cpu")
+    a, b, *extras = given
+    keywords = operands.call_keywords(case, extras)
+    plan = anygemm.plan(a, b, engine="reference", **keywords)
+    results = plan(a, b, **{name: keywords[name] for name in ("c", "bias", "args") if name in keywords})
+    assert Reference(case, given).judge(results).fault is None
+    (results[-1] if isinstance(results, tuple) else results).flat[-1] = spoiled
+    assert Reference(case, given).judge(results).fault.startswith("1 of ")
