@@ -20,6 +20,8 @@ def pytest_configure(config):
     # The workers already fill the cores, and the oracle's BLAS threads would spin on them.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # The slow tests are neighbours, and must not go to one worker as a block.
+        config.option.maxschedchunk = config.option.maxschedchunk or 1
 
 
 @functools.cache

@@ -156,7 +156,8 @@ def check(scenario, backend, *, shard=(0, 1), most=None, **given):
         faults["reference"] = reference.fault(engine="reference")
         faults[f"the plain call ({default.algorithm})"] = call.fault()
     for algorithm in _sample(default.algorithms, backend.is_gpu, most):
-        if zlib.crc32(algorithm.encode()) % count == index and backend.is_usable():
+        kernel = algorithm.partition(",")[0]  # algorithms that differ only in later fields may share a binary
+        if zlib.crc32(kernel.encode()) % count == index and backend.is_usable():
             faults[algorithm] = call.fault(algorithm=algorithm)
     if backend.is_usable() and not all(placed.is_unchanged() for placed in call.inputs):
         faults["some algorithm"] = "an input was written to"

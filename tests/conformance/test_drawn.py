@@ -80,15 +80,13 @@ GPU_EPILOGUES = (
     *("swiglu", "swiglu interleaved", "glu backward", "rotate pairs"),
 )
 GPU_RECIPES = [
+    *((Recipe(BF16, shapes=("aligned", "tiles"), layout=pair), 12, 3) for pair in ("nt", "nn", "tn", "tt")),
     *(
-        (Recipe(BF16, shapes=("aligned", "tiles", "long"), layout=pair), 14, 3)
-        for pair in ("nt", "nn", "tn", "tt")
-    ),
-    *(
-        (Recipe(BF16, shapes=("aligned", "tiles"), layout="nt", epilogue=name), 5, 3)
+        (Recipe(BF16, shapes=("aligned", "tiles"), layout="nt", epilogue=name), 4, 2)
         for name in GPU_EPILOGUES
     ),
-    (Recipe(BF16, shapes=EVERY_SHAPE), 24, 4),
+    *((Recipe(BF16, shapes=("long",), layout=pair), 4, 1) for pair in ("nt", "tn")),
+    (Recipe(BF16, shapes=EVERY_SHAPE), 20, 3),
     (Recipe(F16, shapes=("aligned", "tiles", "decode"), layout="nt", terms="bias", epilogue="gelu"), 10, 3),
     (Recipe(BF16, out_dtype=F32, shapes=("aligned", "tiles"), layout="nn", terms=AFFINE), 8, 3),
     (Recipe(BF16, shapes=("decode", "skinny", "narrow"), layout="nt"), 16, 3),

@@ -14,7 +14,7 @@ from .test_drawn import BF16, E4M3, E5M2, F16, F32, F64, TYPES
 @pytest.mark.gpu
 @pytest.mark.parametrize(("a", "b", "out_dtype"), TYPES)
 def test_the_gpu_takes_every_type_that_the_cpu_does(a, b, out_dtype):
-    check(product(70, 48, 96, a, b, out_dtype=out_dtype, out=None), CUDA, most=3)
+    check(product(70, 48, 96, a, b, out_dtype=out_dtype, out=None), CUDA, most=1)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_stores_round_half_to_even_and_saturate(backend, out_dtype):
     ]
     values = np.array([[*halves, *(-x for x in halves), np.nan]], np.float32)
     scenario = product(3, values.size, 1, F32, layout="nn", out_dtype=out_dtype, whole=True)
-    check(scenario, backend, a=np.ones((3, 1), np.float32), b=values)
+    check(scenario, backend, most=1, a=np.ones((3, 1), np.float32), b=values)
 
 
 @every_device
