@@ -61,20 +61,20 @@ def with_epilogue(problem, operand, *, scale=None, op=None):
 
 
 @pytest.mark.parametrize(
-    ("operand", "keywords", "steps", "needs_room_for_sums"),
+    ("operand", "keywords", "steps"),
     [
-        (dense(3, "float64", 4096), {}, 1, False),
-        (dense(3, "float64", 4096, 4096), {"scale": 2.0}, 1, False),
-        (dense(3, "float32", 4096), {}, 2, False),
-        (dense(3, "float64", 4096), {"op": "gelu"}, 2, False),
-        (dense(3, "float64", 4096), {"scale": 0.0}, 2, False),
-        (dense(3, "float64", 4096, 4096), {"scale": float}, 2, True),  # the operand may be the output
+        (dense(3, "float64", 4096), {}, 1),
+        (dense(3, "float64", 4096, 4096), {"scale": 2.0}, 1),
+        (dense(3, "float32", 4096), {}, 2),
+        (dense(3, "float64", 4096), {"op": "gelu"}, 2),
+        (dense(3, "float64", 4096), {"scale": 0.0}, 2),
+        (dense(3, "float64", 4096, 4096), {"scale": float}, 8),  # in bands: the operand may be the output
     ],
 )
-def test_cublaslt_takes_only_epilogues_that_it_gets_right(operand, keywords, steps, needs_room_for_sums):
+def test_cublaslt_takes_only_epilogues_that_it_gets_right(operand, keywords, steps):
     built = kernel(with_epilogue(product(4096, 4096, 64, "float64"), operand, **keywords), "cublaslt")
     assert len(built.steps) == steps
-    assert (built.workspace_bytes > 64 << 20) == needs_room_for_sums
+    assert built.workspace_bytes <= 64 << 20
 
 
 def test_cublaslt_declines_int8_sums_that_may_wrap():

@@ -6,6 +6,8 @@ from conformance.harness import Call, operand_values
 from conformance.oracle import expectations
 from conformance.scenario import COLUMNS, Array, Layout, Scenario, product
 
+from anygemm._engines.cublaslt import unfusing
+
 pytestmark = pytest.mark.gpu
 
 
@@ -88,3 +90,19 @@ def test_family(family, scenario):
     names = [name for name in call.plan(engine=engine).algorithms if family in name]
     assert names
     assert {name: fault for name in names if (fault := call.fault(algorithm=name))} == {}
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        fused(70, 24, 8, "float32", alpha=0.5, beta=2.0, out="c"),
+        product(5, 12, 8, "complex64", batch=(13,), alpha=0.5),
+        product(33, 40, 16, "bfloat16", epilogue="swiglu", args=(Array((20,), "float32"),)),
+    ],
+)
+def test_an_unfused_epilogue_in_bands(scenario, monkeypatch):
+    monkeypatch.setattr(unfusing, "MOST_SUMS_BYTES", 2048)
+    values = operand_values(scenario)
+    call = Call(scenario, values, expectations(scenario, values, True), CUDA)
+    assert call.plan(engine="cublaslt").explain().count("cuBLASLt product") > 2
+    assert call.fault(engine="cublaslt") is None
