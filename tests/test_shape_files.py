@@ -31,6 +31,10 @@ VARIANTS = {
     "quotes": CLEAN.replace("up,", '"up, then down",').replace("4096", '"4,096"'),
     "line break in a cell": CLEAN.replace("up,", '"up\nprojection",'),
     "whole floats": CLEAN.replace("4096", "4096.0"),
+    "exponents": CLEAN.replace("4096", "4.096E+03").replace(",0,1", ",0E+00,1.000e+00"),
+    "commented header": "# " + CLEAN,
+    "totals": CLEAN + "Total,9,80,4160,1056,1,1\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "joined files": CLEAN + CLEAN,
 }
@@ -63,6 +67,7 @@ def test_defaults_and_types():
         ("m,n,k,trans_a\n1,2,3,maybe\n", "line 2: trans_a is 'maybe'"),
         ("m,n,k,dtype\n1,2,3,float24\n", "line 2: dtype is 'float24'.*bfloat16"),
         ('m,n,k,note\n1,2,3,"open\n4,5,6\n', "line 2: a quotation mark"),
+        ("m,n,k\n#REF!,2,3\n", "line 2: m is '#REF!'"),
         ("PK\x03\x04", "workbook"),
     ],
 )

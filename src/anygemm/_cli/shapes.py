@@ -22,8 +22,10 @@ _SPELLINGS = {name.replace("_", ""): name for name in _COLUMNS} | {
     "transposeb": "trans_b",
 }
 _DELIMITERS = (",", ";", "\t", "|", " ")
-_FLAGS = {word: "t" for word in ("1", "1.0", "t", "true", "y", "yes")} | {
-    word: "n" for word in ("", "0", "0.0", "n", "f", "false", "no")
+_COMMENT = re.compile(r"\s*(```|#(?!N/A|[A-Z/0]+[!?]))")  # but #REF! is a spreadsheet's broken cell
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+_FLAGS = {word: "t" for word in ("1", "t", "true", "y", "yes")} | {
+    word: "n" for word in ("", "0", "n", "f", "false", "no")
 }
 
 
@@ -44,9 +46,12 @@ def parse(content: bytes, default_dtype: str) -> list[Case]:
     header, delimiter = _find_header(lines)
     cases = []
     for number, line in lines:
+        if _COMMENT.match(line):
+            continue
         try:
             cells = _cells(line, delimiter, lines)
-            if any(cells) and _names(cells) != header:  # joined files repeat their header
+            is_total = bool(_TOTAL.fullmatch(cells[0]))
+            if any(cells) and not is_total and _names(cells) != header:  # joined files repeat their header
                 cases.append(_case(header, cells, default_dtype))
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
@@ -62,7 +67,7 @@ def _lines(content: bytes) -> Iterator[tuple[int, str]]:
     # Every cell that matters is ASCII, so text in an older encoding does no harm.
     text = content.decode("utf-16" if wide else "utf-8", errors="replace").replace("\ufeff", "")
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), 1):
-        if line.strip() and not line.lstrip().startswith("#"):
+        if line.strip():
             yield number, line
 
 
@@ -91,7 +96,7 @@ def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[list[str | None], st
     for number, line in lines:
         for delimiter in _DELIMITERS:
             try:
-                names = _names(_cells(line, delimiter))
+                names = _names(_cells(re.sub(r"^# *(?=\w)", "", line), delimiter))  # numpy.savetxt's header
             except ValueError:
                 continue
             if {"m", "n", "k"} <= set(names):
@@ -117,6 +122,8 @@ def _size(column: str, cell: str) -> int:
     # "4.096" and "4.000" are refused: they are thousands in some countries and fractions in others.
     if re.fullmatch(r"\+?[0-9]{1,15}([.,]00?)?", cell):
         size = int(re.split("[.,]", cell)[0])
+    elif re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+?[0-9]{1,2}", cell) and float(cell).is_integer():
+        size = int(float(cell))
     elif re.fullmatch(r"[0-9]{1,3}([,'_\s][0-9]{3}){1,4}", cell):
         size = int(re.sub("[^0-9]", "", cell))
     else:
@@ -129,6 +136,7 @@ def _size(column: str, cell: str) -> int:
 
 
 def _flag(column: str, cell: str) -> str:
+    cell = re.sub(r"^([01])([.,]0*)?([eE]\+?0+)?$", r"\1", cell)
     if cell.lower() not in _FLAGS:
         raise ValueError(f"{column} is {cell[:40]!r}; write 0 or 1")
     return _FLAGS[cell.lower()]

@@ -117,16 +117,15 @@ def _compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, p
                 with contextlib.suppress(WorkerError):
                     worker.call(measure.compile_kernels, waiting.get_nowait(), settings, timeout=20)
                 progress.advance(task)
+        if worker is not first:
+            worker.close()
 
     count = max(1, min(8, (os.cpu_count() or 1) // 2, len(cases) // 4))
-    helpers = [Worker(1) for _ in range(count - 1)]
     with ThreadPoolExecutor(count) as threads:
         try:
-            list(threads.map(drain, [first, *helpers]))
-        finally:
+            list(threads.map(drain, [first, *(Worker(1) for _ in range(count - 1))]))
+        finally:  # after Ctrl-C, leave the threads nothing to do
             with contextlib.suppress(queue.Empty):
                 while True:
                     waiting.get_nowait()
-            for helper in helpers:
-                helper.close()
     progress.remove_task(task)

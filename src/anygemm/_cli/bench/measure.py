@@ -60,6 +60,7 @@ def compile_kernels(case: Case, settings: Settings) -> None:
 
 def measure(case: Case, host_time: bool, settings: Settings) -> Outcome:
     if settings.device == "cpu":
+        _peak_rate(case.dtype)
         return _measure(case, host_time, settings)
     with gpu_torch().cuda.stream(_side_stream()):
         return _measure(case, host_time, settings)
@@ -121,11 +122,15 @@ def _race(entries: list[timing.Entry], host_time: bool, settings: Settings) -> l
     return timing.race_in_graphs(entries, settings.rounds)
 
 
-@functools.cache
-def _peak_rate(dtype: str) -> float | None:
+_peak_rates: dict[str, float] = {}
+
+
+def _peak_rate(dtype: str) -> float:
+    """The best reading so far, since a busy neighbour on the core lowers any one of them."""
     from ..._engines.cpu.peak import peak_rate
 
-    return peak_rate(dtypes.BY_NAME[dtype])
+    _peak_rates[dtype] = max(_peak_rates.get(dtype, 0.0), peak_rate(dtypes.BY_NAME[dtype]) or 0.0)
+    return _peak_rates[dtype]
 
 
 def _set_count(case: Case, device: str) -> int:

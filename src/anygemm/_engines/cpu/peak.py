@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import time
-from functools import cache
 from typing import NamedTuple
 
 from ..._core import dtypes
@@ -50,7 +49,6 @@ class _PeakSpec(NamedTuple):
         return module
 
 
-@cache
 def peak_rate(dtype: DType) -> float | None:
     """Operations a second on one core, counted as `Problem.flops` counts them, by the type's best unit."""
     host = isa.host()
