@@ -2,14 +2,17 @@
 
 import gc
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import anygemm
-from anygemm import ops
+from anygemm import _engines, ops
+from anygemm._core.protocols import Algorithm
 
 from .backends import every_backend, every_device
 from .harness import every_algorithm
@@ -140,3 +143,21 @@ def test_pack_takes_one_matrix_and_stands_only_for_b():
         anygemm.matmul(anygemm.pack(A), B)
     with pytest.raises(ValueError, match="inner sizes"):
         anygemm.matmul(A[:, :8], anygemm.pack(B))
+
+
+def test_the_next_engine_runs_when_the_first_cannot_load(monkeypatch):
+    def refuse():
+        raise anygemm.UnsupportedError("the library has no algorithm")
+
+    fickle = SimpleNamespace(
+        algorithms=lambda problem: [Algorithm("fickle:0", 0.0)],
+        build=lambda problem, algorithm, schedule: schedule.emit(SimpleNamespace(load=refuse)),
+    )
+    monkeypatch.setitem(_engines.DEVICE_KINDS, "fickle", "cpu")
+    monkeypatch.setitem(sys.modules, "anygemm._engines.fickle", fickle)
+    plan = anygemm.plan(A, B)
+    np.testing.assert_array_equal(plan(A, B), A @ B)
+    assert "fickle declined: the library has no algorithm" in plan.explain()
+    for choice in ({"engine": "fickle"}, {"algorithm": "fickle:0"}):
+        with pytest.raises(anygemm.UnsupportedError, match="no algorithm"):
+            anygemm.plan(A, B, **choice)

@@ -8,9 +8,10 @@ from typing import Any
 
 from .._arrays import Adapter
 from .._core import dtypes
+from .._core.errors import UnsupportedError
 from .._core.protocols import Launch
 from .._planner.kernel import WORKSPACE_ALIGNMENT, Kernel
-from .._planner.select import Choice
+from .._planner.select import Choice, engine_of
 from .overlap import shares_memory
 from .request import Request, Translation
 
@@ -44,7 +45,7 @@ class Call:
     def __init__(self, request: Request, translation: Translation, adapter: Adapter, choice: Choice) -> None:
         device = translation.problem.device
         self.translation, self.adapter, self.choice = translation, adapter, choice
-        self.program = Program(Kernel(translation.problem, choice), adapter, translation)
+        self.program = self._load(stage_outputs=False)
         self.several = request.options.epilogue.several
         self.allocators = tuple(
             adapter.allocator(view.shape, view.dtype, device) for view in translation.results
@@ -91,8 +92,22 @@ class Call:
 
     @cached_property
     def _staged_program(self) -> Program:
-        kernel = Kernel(self.translation.problem, self.choice._replace(is_strict=False), stage_outputs=True)
-        return Program(kernel, self.adapter, self.translation)
+        return self._load(stage_outputs=True)
+
+    def _load(self, stage_outputs: bool) -> Program:
+        """A library may learn only as it loads that it cannot run a problem. Then the next engine does."""
+        choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice
+        while True:
+            kernel = Kernel(self.translation.problem, choice, stage_outputs)
+            try:
+                return Program(kernel, self.adapter, self.translation)
+            except UnsupportedError as error:
+                if kernel.selection is None or kernel.selection.algorithm.name == choice.algorithm:
+                    raise
+                failure = engine_of(kernel.selection.algorithm.name), str(error)
+                if failure[0] in dict(choice.failed):
+                    raise
+                choice = choice._replace(failed=(*choice.failed, failure))
 
     @cached_property
     def _extent_pairs(self) -> list[tuple[int, int, int, int, str]]:

@@ -17,6 +17,7 @@ class Choice(NamedTuple):
     algorithm: str | None = None
     is_strict: bool = True  # if not, the engine's best stands in where the algorithm does not apply
     is_tuned: bool = True  # whether a stored winner comes before the cost model's choice
+    failed: tuple[tuple[str, str], ...] = ()  # engines that accepted, and then could not load; and why
 
 
 class Selection(NamedTuple):
@@ -38,6 +39,9 @@ def select(problem: Problem, choice: Choice) -> Selection:
     candidates: list[Algorithm] = []
     declined = {}
     for name in [named] if named else _engines.DEVICE_KINDS:
+        if reason := dict(choice.failed).get(name):
+            declined[name] = reason
+            continue
         offer = _ask(name, problem, is_named=bool(named), is_served=bool(candidates))
         if isinstance(offer, Declined):
             declined[name] = offer.reason

@@ -100,7 +100,7 @@ def _patience(case: Case, settings: Settings) -> float:
     """The seconds after which a case is taken to hang."""
     if settings.device == "cpu":
         return 120 + case.operations / 1e8
-    return (20 + case.operations / 1e11) * max(1, (settings.rounds or 0) / 15) + 600 * settings.compiled_peer
+    return (20 + case.operations / 1e11) * max(1, (settings.rounds or 0) / 30) + 600 * settings.compiled_peer
 
 
 def _compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, progress: Progress) -> None:

@@ -114,7 +114,7 @@ def race_in_graphs(entries: list[Entry], rounds: int | None) -> list[Timed]:
 
     captured = [capture(entry) for entry in entries]
     times: list[list[float]] = [[] for _ in entries]
-    for _ in range(rounds or 15):
+    for _ in range(rounds or 31):
         for index in random.sample(range(len(entries)), len(entries)):
             graph, calls, _ = captured[index]
             times[index].append(elapsed(graph.replay) / calls)
