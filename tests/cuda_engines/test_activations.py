@@ -38,7 +38,8 @@ def test_fitted_polynomials():
     ):
         size = np.minimum(x, clamp)
         assert np.abs(size * 2 ** np.polyval(coefficients, size) + EXACT["gelu"](-x)).max() < bound
-    (erf,), (tanh,) = polynomials("erf"), polynomials("tanh")
+    (fine_erf, erf), (tanh,) = polynomials("erf"), polynomials("tanh")
+    assert np.abs(2 ** (x * np.polyval(fine_erf, x)) - erfc(x)).max() < 5e-8
     assert np.abs(2 ** (x * np.polyval(erf, x)) - erfc(x)).max() < 7e-7
     x = np.linspace(1e-3, 0.55, 999)
     assert np.abs((x + x**3 * np.polyval(tanh, x * x)) / np.tanh(x) - 1).max() < 5e-8

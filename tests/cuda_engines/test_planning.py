@@ -24,7 +24,7 @@ def best(problem):
         (product(1, 1, 10**8, "float64"), "cuda:skinny-split"),
         (product(5, 5, 5, "float32", batch=(50000,)), "cuda:tiny"),
         (product(3000, 3000, 3000, "float32"), "cublaslt:0"),
-        (product(3001, 3001, 3001, "float16", device=A100), "cublaslt:padded-0"),
+        (product(3000, 3000, 3000, "float16", device=A100), "cublaslt:0"),
         (product(3000, 3000, 3000, "int32"), "cuda:tiled-128"),
         (product(40, 40, 10**6, "int64"), "cuda:tiled-64-split"),
     ],

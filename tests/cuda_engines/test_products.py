@@ -21,6 +21,8 @@ SKINNY = [
     fused(8, 33, 528, "float16", "float8_e4m3fn"),
     fused(1, 136, 301, "bfloat16", layout="nn"),
     fused(5, 44, 301, "float32", layout="nn"),
+    fused(2, 264, 1000, "float16", layout="nn"),
+    product(3, 48, 136, "bfloat16", layout="nn", epilogue="swiglu", args=(Array((24,), "float32"),)),
     product(2, 35, 1001, "float16"),
     product(70, 4, 264, "bfloat16", layout="nn"),
     product(70, 3, 264, "bfloat16", layout="nn"),
@@ -47,6 +49,8 @@ LONG_TILED = [fused(20, 21, 700, "int32"), product(3, 3, 3, "float32", batch=(50
 LIBRARY = [
     fused(72, 136, 520, "bfloat16"),
     fused(40, 24, 4104, "float16", layout="tn"),
+    product(144, 32, 4096, "float16", whole=True),  # no split that the heuristic offers divides K
+    product(64, 32, 8 * 1031, "bfloat16", whole=True),
     fused(33, 35, 37, "float32", layout="nn"),
     fused(33, 35, 37, "float64", layout="tt", out="c"),
     fused(32, 48, 64, "float32", alpha=0.5, beta=2.0),

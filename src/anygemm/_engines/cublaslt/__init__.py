@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
 from . import costs, passes
-from .route import refusal, routes
+from .route import refusal, route_for
 from .step import CANDIDATES
 
 
@@ -13,13 +13,12 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
     """Each is a place in the list that the library's heuristic gives when the step is loaded."""
     if reason := refusal(problem):
         return Declined(reason)
-    listed = []
-    for route in routes(problem):
-        seconds = costs.seconds(problem, route)
-        for rank in range(CANDIDATES):
-            name = f"cublaslt:{'padded-' * route.is_padded}{rank}"
-            listed.append(Algorithm(name, seconds * (1 + 0.05 * rank), (route, rank)))
-    return sorted(listed, key=lambda algorithm: algorithm.seconds)
+    route = route_for(problem)
+    seconds = costs.seconds(problem, route)
+    return [
+        Algorithm(f"cublaslt:{rank}", seconds * (1 + 0.05 * rank), (route, rank))
+        for rank in range(CANDIDATES)
+    ]
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:

@@ -27,10 +27,10 @@ DATA_TYPES = {
 COMPUTE_TYPES = {dtypes.FLOAT32: 68, dtypes.FLOAT64: 70, dtypes.INT32: 72}
 COMPUTE_TF32 = 77
 EPILOGUE_BIAS = 4
-REDUCE_IN_COMPUTE_TYPE = 2
+REDUCE_NOTHING, REDUCE_IN_COMPUTE_TYPE = 0, 2
 TF32_INPUTS, GAUSSIAN_COMPLEX = 1 << 18, 1 << 32  # numerical implementation flags
 
-_ALLOCATION_FAILED, _NOT_SUPPORTED = 3, 15
+_ALLOCATION_FAILED, _INVALID_VALUE, _NOT_SUPPORTED = 3, 7, 15
 
 
 class MatmulAttribute(IntEnum):
@@ -58,6 +58,7 @@ class PreferenceAttribute(IntEnum):
 class AlgorithmAttribute(IntEnum):
     ID = 0
     SPLITS = 2
+    REDUCTION = 3
 
 
 class Candidate(ctypes.Structure):
@@ -75,6 +76,9 @@ class Candidate(ctypes.Structure):
         value, written = c_int(), c_size_t()
         call("MatmulAlgoConfigGetAttribute", byref(self), which, byref(value), c_size_t(4), byref(written))
         return value.value
+
+    def set(self, which: AlgorithmAttribute, value: int) -> None:
+        call("MatmulAlgoConfigSetAttribute", byref(self), which, byref(c_int(value)), c_size_t(4))
 
 
 class Descriptor:
@@ -124,3 +128,16 @@ def heuristic(ordinal: int, descriptors: list[Descriptor], count: int) -> list[C
         return []
     check(status, "MatmulAlgoGetHeuristic")
     return [result for result in results[: found.value] if result.status == 0]
+
+
+def needed_workspace(ordinal: int, descriptors: list[Descriptor], candidate: Candidate) -> int | None:
+    """The bytes that an altered algorithm needs for the operation and A to D, or None if it cannot run."""
+    result = Candidate()
+    with driver.loading(ordinal):
+        status = library().cublasLtMatmulAlgoCheck(
+            handle(ordinal), *descriptors, byref(candidate), byref(result)
+        )
+    if status in (_NOT_SUPPORTED, _INVALID_VALUE):
+        return None
+    check(status, "MatmulAlgoCheck")
+    return int(result.workspace_bytes)

@@ -6,9 +6,10 @@ from math import prod
 
 from ..._core.dtypes import FLOAT64, INT8
 from ..._core.problem import Problem
+from .matrices import as_stored
 from .route import Route, is_aligned, uses_tensor_cores, uses_tf32
 
-_CALL_SECONDS = 4e-6
+_CALL_SECONDS = 4.5e-6
 _PASS_SECONDS = 2e-6
 _TILE_SECONDS = 0.3e-6  # the least that a multiprocessor spends on one matrix of a batch
 _ATTAINABLE_BANDWIDTH = 0.88
@@ -57,6 +58,8 @@ def _rate(problem: Problem, route: Route) -> float:
         return rate * (1.3 if dtype is INT8 else 1.9)
     factors = (problem.product.a, problem.product.b[0])
     in_place = [view for view, reason in zip(factors, route.copies, strict=True) if not reason]
-    if not is_aligned(*in_place, *([route.fused.out] if route.fused else [])):
+    rows = [as_stored(view).shape[-1] for view in factors] + [problem.n]
+    is_whole = not any(length * dtype.size % 16 for length in rows)  # padding the pitch is not enough
+    if not (is_whole and is_aligned(*in_place, *([route.fused.out] if route.fused else []))):
         rate *= _MISALIGNED_EFFICIENCY
     return rate * (0.6 if uses_tf32(problem, dtype) else 1)

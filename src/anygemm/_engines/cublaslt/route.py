@@ -23,7 +23,6 @@ _FAST_ALIGNMENT = 16
 
 class Route(NamedTuple):
     is_transposed: bool  # the problem, so that its output is row-major
-    is_padded: bool  # factors and output that are merely misaligned are copied too
     types: tuple[DType, DType]  # of a and b, as the library gets them
     copies: tuple[str | None, str | None]  # why each is copied, if it is
     fused: Affine | None  # None: the epilogue is a pass of its own
@@ -55,13 +54,6 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
-def routes(problem: Problem) -> list[Route]:
-    direct = _route(problem, is_padded=False)
-    padded = _route(problem, is_padded=True)
-    has_use = uses_tensor_cores(problem, direct) and padded._replace(is_padded=False) != direct
-    return [direct, padded] if has_use else [direct]
-
-
 def uses_tensor_cores(problem: Problem, route: Route) -> bool:
     """Whether the product runs many times faster when it is aligned."""
     return route.types[0].size <= 2 or uses_tf32(problem, route.types[0])
@@ -75,22 +67,24 @@ def is_aligned(*views: View) -> bool:
     return all(alignment(as_stored(view)) >= _FAST_ALIGNMENT for view in views)
 
 
-def _route(problem: Problem, is_padded: bool) -> Route:
+def route_for(problem: Problem) -> Route:
     assert problem.product is not None
     out = problem.outputs[0].view
-    is_transposed = len(problem.product.b) == 1 and 0 < abs(out.strides[-2]) < abs(out.strides[-1])
+    is_column = problem.n == 1 and out.is_contiguous_along(-2)
+    is_transposed = len(problem.product.b) == 1 and (
+        is_column or 0 < abs(out.strides[-2]) < abs(out.strides[-1])
+    )
     if is_transposed:
         problem = problem.transposed()
     product = problem.product
     assert product is not None
     types = _types(problem, product)
-    is_strict = is_padded or types[0].size == 1
-    reasons = (_copy_reason("b", part.transposed(), types[1], is_strict) for part in product.b)
-    copies = _copy_reason("a", product.a, types[0], is_strict), next(filter(None, reasons), None)
+    reasons = (_copy_reason("b", part.transposed(), types[1]) for part in product.b)
+    copies = _copy_reason("a", product.a, types[0]), next(filter(None, reasons), None)
     fused = affine.match(problem)
-    if fused and not _can_store(fused, types[0], product.accumulator, is_strict):
+    if fused and not _can_store(fused, types[0], product.accumulator):
         fused = None
-    return Route(is_transposed, is_padded, types, copies, fused)
+    return Route(is_transposed, types, copies, fused)
 
 
 def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
@@ -109,7 +103,7 @@ def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
     return common, common
 
 
-def _copy_reason(name: str, view: View, dtype: DType, is_strict: bool) -> str | None:
+def _copy_reason(name: str, view: View, dtype: DType) -> str | None:
     """K is the last axis of `view`."""
     if view.dtype is not dtype:
         return f"{name} is converted from {view.dtype} to {dtype}"
@@ -117,15 +111,14 @@ def _copy_reason(name: str, view: View, dtype: DType, is_strict: bool) -> str | 
         return f"{name} has 8-bit elements, so it must be contiguous along K"
     if not is_row_major(as_stored(view)):
         return f"{name} has strides that cuBLASLt does not take"
-    if is_strict and not is_aligned(view):
+    if dtype.size == 1 and not is_aligned(view):
         return f"the rows of {name} are not aligned to {_FAST_ALIGNMENT} bytes"
     return None
 
 
-def _can_store(fused: Affine, factor: DType, accumulator: DType, is_strict: bool) -> bool:
-    if is_strict and not is_aligned(*filter(None, (fused.out, fused.c, fused.bias))):
-        return False
+def _can_store(fused: Affine, factor: DType, accumulator: DType) -> bool:
     if factor.size == 1:
         narrow = accumulator is FLOAT32 and fused.out.dtype in (FLOAT16, BFLOAT16)
-        return fused.bias is None and (narrow or fused.out.dtype is accumulator)
+        is_plain = fused.bias is None and is_aligned(fused.out, fused.c or fused.out)
+        return is_plain and (narrow or fused.out.dtype is accumulator)
     return fused.out.dtype in (factor, accumulator) and (fused.bias is None or fused.out.dtype is factor)

@@ -129,28 +129,41 @@ class MatmulStep(NamedTuple):
         return operation
 
     def _candidate(self, layouts: list[Descriptor]) -> Candidate:
+        operands = [self._operation(), *layouts]
+        # Any other reduction keeps a split sum in the output's type, or adds it in no fixed order.
+        for reduction in (bindings.REDUCE_IN_COMPUTE_TYPE, bindings.REDUCE_NOTHING):
+            descriptors = [*operands, self._preference(reduction)]
+            for count in (self.rank + 1, 2 * CANDIDATES):  # a long list takes the library longer
+                listed = bindings.heuristic(self.device.ordinal, descriptors, count)
+                sound = [candidate for candidate in listed if self._make_sound(candidate, operands)]
+                if len(sound) > self.rank:
+                    return sound[self.rank]
+            if sound:
+                return sound[-1]
+        raise UnsupportedError('cuBLASLt has no algorithm for this problem; engine="cuda" runs any')
+
+    def _preference(self, reduction: int) -> Descriptor:
         preference = Descriptor("MatmulPreference")
         preference.set(PreferenceAttribute.WORKSPACE_BYTES, c_uint64(self.workspace.stored_bytes))
-        # Otherwise a split sum may be kept in the output's type, or be added in no fixed order.
-        preference.set(PreferenceAttribute.REDUCTION_MASK, c_uint32(bindings.REDUCE_IN_COMPUTE_TYPE))
+        preference.set(PreferenceAttribute.REDUCTION_MASK, c_uint32(reduction))
         needs_ieee = self.a.dtype.real is FLOAT32 and not self.tf32
         barred = bindings.GAUSSIAN_COMPLEX | bindings.TF32_INPUTS * needs_ieee
         preference.set(PreferenceAttribute.IMPLEMENTATION_MASK, c_uint64(~barred))
         for letter, view in zip("ABCD", self._matrices(), strict=True):
             preference.set(PreferenceAttribute[f"ALIGNMENT_{letter}"], c_uint32(alignment(view)))
-        descriptors = [self._operation(), *layouts, preference]
-        for count in (self.rank + 1, 2 * CANDIDATES):  # a long list takes the library much longer
-            sound = list(filter(self._is_sound, bindings.heuristic(self.device.ordinal, descriptors, count)))
-            if len(sound) > self.rank:
-                return sound[self.rank]
-        if not sound:
-            raise UnsupportedError('cuBLASLt has no algorithm for this problem; engine="cuda" runs any')
-        return sound[-1]
+        return preference
 
-    def _is_sound(self, candidate: Candidate) -> bool:
-        splits = candidate.attribute(AlgorithmAttribute.SPLITS)
-        is_uneven = splits > 1 and self.a.shape[-1] % splits != 0
-        return not (is_uneven and candidate.attribute(AlgorithmAttribute.ID) == _FAULTY_SPLITTER)
+    def _make_sound(self, candidate: Candidate, operands: list[Descriptor]) -> bool:
+        """Lowers a faulty split count to one that divides K. Returns whether the candidate can be used."""
+        k, splits = self.a.shape[-1], candidate.attribute(AlgorithmAttribute.SPLITS)
+        if splits <= 1 or k % splits == 0 or candidate.attribute(AlgorithmAttribute.ID) != _FAULTY_SPLITTER:
+            return True
+        splits = max(count for count in range(1, splits) if k % count == 0)
+        candidate.set(AlgorithmAttribute.SPLITS, splits)
+        if splits == 1:
+            candidate.set(AlgorithmAttribute.REDUCTION, bindings.REDUCE_NOTHING)
+        needed = bindings.needed_workspace(self.device.ordinal, operands, candidate)
+        return needed is not None and needed <= self.workspace.stored_bytes
 
     def _scale(self, value: float) -> bytes:
         return np.array(value).astype(self.accumulator.numpy).tobytes()

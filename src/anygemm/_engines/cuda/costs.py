@@ -6,11 +6,11 @@ from ..._core import dtypes
 from ..._core.dtypes import DType
 from ..._core.problem import Device
 
-LAUNCH_SECONDS = 2e-6  # a kernel that loads once and stores once
+LAUNCH_SECONDS = 1.3e-6  # a kernel that loads once and stores once
 ROUND_TRIP_SECONDS = 0.7e-6  # a load from a busy memory
 RESIDENT_THREADS = 1024  # on one multiprocessor, at 64 registers each
 _CLOCK_HERTZ = 1.7e9
-_ATTAINABLE_BANDWIDTH = 0.88
+_ATTAINABLE_BANDWIDTH = 0.9
 
 
 def memory_seconds(device: Device, traffic: float) -> float:
@@ -23,5 +23,5 @@ def multiply_add_rate(device: Device, accumulator: DType) -> float:
     if accumulator.real is dtypes.FLOAT64:
         lanes = lanes // 2 if device.capability in ((8, 0), (9, 0), (10, 0)) else 2
     elif accumulator.real is not dtypes.FLOAT32:
-        lanes = 16 if accumulator.size == 8 else 64
+        lanes = 24 if accumulator.size == 8 else 64
     return _CLOCK_HERTZ * lanes / (4 if accumulator.kind == "complex" else 1)

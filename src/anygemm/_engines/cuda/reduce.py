@@ -17,7 +17,8 @@ from .sizes import WARP, aligned_width, ceil_div, divisors, integers, power_of_t
 
 THREADS = 512
 DEPTH = 4  # chunks that a thread has in flight
-NARROWEST_READ = 64  # bytes of one row that a block reads together
+_CACHE_LINE = 128
+_CACHED_BYTES = 16 << 20  # an operand this small was probably just written, and is still in L2
 _MOST_STEPS = 32  # for one thread, before a second pass pays off
 _INVARIANT_STRETCH = 1 << 16
 
@@ -104,7 +105,9 @@ def _shares(problem: Problem, teams: int, steps: int, vector: int, interleaved: 
     lanes = min(useful, power_of_two(ceil_div(resident // 2, teams)))
     if interleaved:
         chunk_bytes = vector * max(view.dtype.size for view in problem.elementwise_views)
-        lanes = min(lanes, THREADS // min(power_of_two(teams), NARROWEST_READ // chunk_bytes or 1))
+        # Memory wants a block to read whole lines of a row; L2 is better served by twice the blocks.
+        read = _CACHE_LINE if problem.traffic > _CACHED_BYTES else _CACHE_LINE // 2
+        lanes = min(lanes, THREADS // min(power_of_two(teams), read // chunk_bytes or 1))
     else:
         lanes = max(lanes, min(useful, WARP))
     if steps <= lanes * _MOST_STEPS:

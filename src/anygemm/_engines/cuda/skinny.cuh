@@ -1,9 +1,10 @@
-// A few rows of `a` by a large `b`, which is read once, in loads of WIDTH elements. A team owns COLUMNS
-// columns of every row, and its lanes share out K. Where `b` is contiguous along N (INTERLEAVED) a load spans
-// the team's columns and a step is one term; otherwise a step is WIDTH terms of each column.
+// A few rows of `a` by a large `b`, which is read once. A team owns COLUMNS columns of every row, and its
+// lanes share out K in steps of TERMS terms. Where `b` is contiguous along N (INTERLEAVED) a load takes one
+// term of all the columns; otherwise it takes all the terms of one column.
 // With SPLIT, the first batch axis tells which stretch of the steps the team covers.
 
-constexpr int TERMS = INTERLEAVED ? 1 : WIDTH, LOADS = INTERLEAVED ? 1 : COLUMNS, SUMS = ROWS * COLUMNS * PARTS;
+constexpr int WIDTH = INTERLEAVED ? COLUMNS : TERMS, LOADS = INTERLEAVED ? TERMS : COLUMNS;
+constexpr int SUMS = ROWS * COLUMNS * PARTS;
 using Weights = Pack<B, WIDTH>;
 
 struct Parameters {
@@ -64,7 +65,7 @@ struct Lane {
       UNROLL for (int t = 0; t < TERMS; ++t) {
         UNROLL for (int i = 0; i < COLUMNS * PARTS; ++i) {
           const int column = i / PARTS;
-          const Sum weight = promoted(weights[d][i % PARTS][column % LOADS], INTERLEAVED ? column : t);
+          const Sum weight = promoted(weights[d][i % PARTS][INTERLEAVED ? t : column], INTERLEAVED ? column : t);
           UNROLL for (int row = 0; row < ROWS; ++row) {
             Sum& sum = sums[row * COLUMNS * PARTS + i];
             sum = op::multiply_add(rows[row][t], weight, sum);
@@ -90,13 +91,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) skinny(const __gri
 
   Lane lane;
   lane.a = f.a.at<BATCH_RANK>(index);
-  lane.b_step = TERMS > 1 ? i64(Weights::BYTES) : f.down(f.b[0]);
+  lane.b_step = !INTERLEAVED && TERMS > 1 ? i64(Weights::BYTES) : TERMS * f.down(f.b[0]);
   UNROLL for (int i = 0; i < PARTS * LOADS; ++i) {
     const auto& part = f.b[i / LOADS];
-    const char* column = part.at<BATCH_RANK>(index) + min(index[LAST] * COLUMNS + i % LOADS, f.n - 1) * f.right(part);
-    lane.b[i / LOADS][i % LOADS] = column;
+    const i64 term = INTERLEAVED ? i % LOADS : 0;
+    const i64 column = INTERLEAVED ? index[LAST] * COLUMNS : min(index[LAST] * COLUMNS + i % LOADS, f.n - 1);
+    const char* first = part.at<BATCH_RANK>(index) + term * f.down(part) + column * f.right(part);
+    lane.b[i / LOADS][i % LOADS] = first;
     UNROLL for (int d = 0; d < PREFETCH; ++d) {
-      if (step + d * teams.lanes < end) prefetch_to_l2(column + (step + d * teams.lanes) * lane.b_step);
+      if (step + d * teams.lanes < end) prefetch_to_l2(first + (step + d * teams.lanes) * lane.b_step);
     }
   }
   wait_for_previous_kernel();

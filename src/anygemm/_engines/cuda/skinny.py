@@ -17,10 +17,10 @@ from .sizes import WARP, WIDEST_ACCESS, aligned_width, ceil_div, divisors, integ
 
 MOST_ROWS = 8
 THREADS = 256
-LOADS_IN_FLIGHT = 8  # of one thread
-PREFETCHES = 8  # loads of one thread that are requested before the previous kernel ends
+LOADS_IN_FLIGHT = 4  # of one thread
+PREFETCHES = 4  # loads of one thread that are requested before the previous kernel ends
 FEWEST_COLUMNS = 2
-NARROWEST_READ = 64  # bytes of one row of b that a block reads together
+NARROWEST_READ = 128  # bytes of one row of b that a block reads together
 OVERSUBSCRIPTION = 0.75
 _MOST_SUM_BYTES = 128  # of one thread: registers, and its share of shared memory
 _FEWEST_ROUNDS = 2  # of a stretch
@@ -32,7 +32,7 @@ class _Layout(NamedTuple):
     interleaved: bool
     rows: int
     columns: int
-    width: int
+    terms: int
     depth: int
     steps: int
     teams: int
@@ -64,25 +64,25 @@ def _layout(problem: Problem) -> _Layout:
     down, right = map(abs, b.strides[-2:])
     interleaved = 0 < right < down
     room = _MOST_SUM_BYTES // (rows * parts * product.accumulator.size)
+    a_room = gcd(2 * WIDEST_ACCESS // product.a.dtype.size, 64 // rows)
     if interleaved:
-        columns = width = gcd(problem.n, room, *(aligned_width(part, -1) for part in product.b))
-        steps, loads = product.k, parts
+        columns = gcd(problem.n, room, *(aligned_width(part, -1) for part in product.b))
+        terms = gcd(product.k, a_room, aligned_width(product.a, -1), max(LOADS_IN_FLIGHT // parts, 1))
     else:
-        a_room = 2 * WIDEST_ACCESS // product.a.dtype.size
-        width = gcd(product.k, a_room, 64 // rows, *(aligned_width(part, -2) for part in product.b))
+        terms = gcd(product.k, a_room, *(aligned_width(part, -2) for part in product.b))
         # More columns spread the cost of reading and converting `a`.
         columns = min(max((FEWEST_COLUMNS if rows == 1 else 4) // parts, 1), room, power_of_two(problem.n))
-        steps, loads = product.k // width, columns * parts
-    depth = max(LOADS_IN_FLIGHT // loads, 1)
+    steps = product.k // terms
+    depth = max(LOADS_IN_FLIGHT // (parts * (terms if interleaved else columns)), 1)
     teams = prod(problem.batch) * ceil_div(problem.n, columns)
     useful = min(power_of_two(steps // depth + 1) // 2 or 1, THREADS)
     resident = int(problem.device.multiprocessors * RESIDENT_THREADS * OVERSUBSCRIPTION)
-    lanes = min(useful, power_of_two(ceil_div(resident // rows, teams)))
+    lanes = min(useful, power_of_two(ceil_div(resident // min(rows, 2), teams)))
     if interleaved:
-        lanes = min(lanes, THREADS // min(power_of_two(teams), NARROWEST_READ // (width * b.dtype.size)))
+        lanes = min(lanes, THREADS // min(power_of_two(teams), NARROWEST_READ // (columns * b.dtype.size)))
     else:
         lanes = max(lanes, min(useful, WARP), min(power_of_two(steps), 4))
-    return _Layout(interleaved, rows, columns, width, depth, steps, teams, lanes)
+    return _Layout(interleaved, rows, columns, terms, depth, steps, teams, lanes)
 
 
 def _seconds(problem: Problem, layout: _Layout, splits: int) -> float:
@@ -91,7 +91,7 @@ def _seconds(problem: Problem, layout: _Layout, splits: int) -> float:
     steps_each = ceil_div(layout.steps, layout.lanes * splits)
     waves = ceil_div(blocks_each * THREADS, RESIDENT_THREADS)
     waiting = waves * ceil_div(steps_each, layout.depth) * ROUND_TRIP_SECONDS
-    weights = layout.columns * len(product.b) * (1 if layout.interleaved else layout.width)
+    weights = layout.columns * len(product.b) * layout.terms
     step_work = weights * (1.5 * layout.rows + 2) + 12  # conversions, loads and addresses included
     closing_work = 10 * layout.rows * layout.columns + 100
     work = blocks_each * THREADS * (steps_each * step_work + closing_work)
@@ -100,20 +100,16 @@ def _seconds(problem: Problem, layout: _Layout, splits: int) -> float:
     return LAUNCH_SECONDS + copying + max(waiting, arithmetic, memory_seconds(device, problem.traffic))
 
 
-def _terms(layout: _Layout) -> int:
-    return 1 if layout.interleaved else layout.width
-
-
 def _has_adjacent_rows(a: View, layout: _Layout) -> bool:
     """Whether a step's terms of all the rows are one aligned block."""
     size = a.dtype.size
-    block = min(layout.rows * _terms(layout) * size, WIDEST_ACCESS)
+    block = min(layout.rows * layout.terms * size, WIDEST_ACCESS)
     is_dense = a.axes[-2:] == ((layout.rows, size), (a.shape[-1], layout.rows * size))
     return is_dense and gcd(a.alignment, *a.strides[:-2]) % block == 0
 
 
 def _needs_copy(a: View, layout: _Layout) -> bool:
-    is_wide = aligned_width(a, -1) >= min(_terms(layout), WIDEST_ACCESS // a.dtype.size)
+    is_wide = aligned_width(a, -1) >= min(layout.terms, WIDEST_ACCESS // a.dtype.size)
     return not (is_wide or _has_adjacent_rows(a, layout))
 
 
@@ -135,7 +131,7 @@ def _step(
         "SPLIT": is_split,
         "ROWS": layout.rows,
         "COLUMNS": layout.columns,
-        "WIDTH": layout.width,
+        "TERMS": layout.terms,
         "DEPTH": layout.depth,
         "PREFETCH": layout.depth * PREFETCHES // LOADS_IN_FLIGHT,
         "A_ROWS_ADJACENT": _has_adjacent_rows(product.a, layout),

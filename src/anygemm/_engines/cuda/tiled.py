@@ -10,12 +10,13 @@ from ..._core.protocols import Schedule
 from ..._core.view import View
 from ..._runtime.cuda.launch import KernelStep
 from . import elementwise, factors
-from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
+from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
 from .sizes import ceil_div, divisors, integers
 
 _GRID = 16  # threads along a side of a block, and terms in a step
-_EFFICIENCY = {2: 0.22, 4: 0.42, 8: 0.55}  # of the arithmetic units, by the side of a thread's square
+_EFFICIENCY = {2: 0.28, 4: 0.53, 8: 0.62}  # of the arithmetic units, by the side of a thread's square
+_STEP_SECONDS = 0.45e-6  # the least: a step waits for its loads
 _MOST_SUM_BYTES = 256  # of one thread's registers
 _SHORTEST_STRETCH = 8  # steps
 
@@ -51,7 +52,7 @@ def _seconds(problem: Problem, side: int, splits: int) -> float:
     blocks_each = ceil_div(prod(_tiles(problem, side)) * splits, problem.device.multiprocessors)
     step_work = (_GRID * side) ** 2 * _GRID * len(product.b)
     rate = multiply_add_rate(problem.device, product.accumulator) * _EFFICIENCY[side]
-    step = max(blocks_each * step_work / rate, ROUND_TRIP_SECONDS)
+    step = max(blocks_each * step_work / rate, _STEP_SECONDS)
     steps = ceil_div(prod(_sums(problem)), splits) + 1  # the epilogue takes about as long as one
     return LAUNCH_SECONDS + max(steps * step, memory_seconds(problem.device, problem.traffic))
 

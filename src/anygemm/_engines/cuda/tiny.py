@@ -18,7 +18,7 @@ MOST_ROWS = 4
 TERMS_IN_FLIGHT = 16
 _LONGEST_K = 32
 _MOST_COLUMNS = 4
-_L1_BYTES_A_SECOND = 150e9  # delivered to the threads of one multiprocessor
+_L1_BYTES_A_SECOND = 110e9  # delivered to the threads of one multiprocessor
 _SCATTERED_LOAD_BYTES = 32  # what a load costs when neighbouring threads read different lines
 
 
@@ -43,7 +43,9 @@ def _share(problem: Problem) -> _Share:
     widest = max(view.dtype.size for view in (b, *problem.elementwise_views))
     columns = gcd(problem.n, _MOST_COLUMNS, WIDEST_ACCESS // widest)
     run = gcd(product.k, max(aligned_width(a, -1), aligned_width(b, -2)), 8)
-    rows = ceil_div(problem.m, ceil_div(problem.m, MOST_ROWS)) if problem.batch else MOST_ROWS
+    # A thread with whole rows to itself uses only part of each sector that a load of its warp fetches.
+    most = MOST_ROWS if problem.n > columns else MOST_ROWS // 2
+    rows = ceil_div(problem.m, ceil_div(problem.m, most)) if problem.batch else most
     return _Share(rows, columns, run)
 
 
