@@ -41,7 +41,8 @@ def readings(device: str, threads: int) -> Iterator[Reading]:
 
         def read(what: str, unit: str, limit: float, probe: Callable[[str], float]) -> Reading:
             try:
-                with Worker(threads, {"ANYGEMM_CACHE_DIR": folder}) as worker:
+                # NVRTC has a cache of its own, which would make an empty one of ours look fast.
+                with Worker(threads, {"ANYGEMM_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}) as worker:
                     return Reading(what, unit, limit, worker.call(probe, device, timeout=120))
             except WorkerError as error:
                 return Reading(what, unit, limit, None, str(error))
