@@ -12,9 +12,9 @@ from .._arrays import Adapter, Layout, adapter_for, to_array
 from .._core.errors import UnsupportedError
 from .._planner.select import Choice
 from .call import Call
-from .epilogue import trace_of
 from .pack import Packed
 from .request import TERMS, Operand, Options, Request, translate
+from .shortcuts import Shortcuts
 
 MAX_CALLS = 4096
 
@@ -23,7 +23,6 @@ Operands = Sequence[Any]
 _NAMES = ("a", "b", *TERMS)
 _BETA = _NAMES.index("beta")
 _NUMBER_TYPES: dict[type, type] = {float: float, int: int, bool: int, complex: complex}
-_DEFAULT_OPTIONS = Options(trace_of(None, 0), None, (), "ieee", False)
 
 _inspectors: dict[type, Callable[[Any], tuple[Hashable, int]]] = {Packed: Packed._inspect}
 
@@ -34,8 +33,7 @@ class Dispatcher:
     def __init__(self, choice: Choice, check: Callable[[Request], None] | None = None) -> None:
         self.choice = choice
         self.calls: dict[Hashable, Call] = {}
-        # For `matmul(a, b)` on NumPy arrays: by their layouts, the result's allocator and the native entry.
-        self.bare_calls: dict[Hashable, tuple[Callable[[], Any], Callable[..., object]]] = {}
+        self.shortcuts = Shortcuts()
         self._need_plain_b: set[Hashable] = set()  # calls whose engine cannot read b's panels
         self._check = check
 
@@ -112,21 +110,14 @@ class Dispatcher:
             self._need_plain_b.add(tuple(key))
             return self.run(used, out, options)
         self.calls[tuple(key)] = call
-        if out is None and options == _DEFAULT_OPTIONS and len(pointers) + len(numbers) == 2:
-            self._remember_bare_call(operands[0], operands[1], call)
+        if out is None:
+            self.shortcuts.remember(operands, options, call)
         return call.run(pointers, numbers, outs)
 
     def forget(self) -> None:
         self.calls.clear()
-        self.bare_calls.clear()
+        self.shortcuts.clear()
         self._need_plain_b.clear()
-
-    def _remember_bare_call(self, a: Any, b: Any, call: Call) -> None:
-        launches = call.program.launches
-        entry = getattr(launches[0], "on_arrays", None) if len(launches) == 1 else None
-        if entry and type(a) is type(b) is np.ndarray and not call.has_rank_zero:
-            key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype
-            self.bare_calls[key] = call.allocators[0], entry
 
     def _run_through_copies(
         self, operands: Operands, outs: Sequence[tuple[Any, Adapter] | None], options: Options

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from .._arrays import to_array
 from .._core.problem import Precision
+from .._core.trace import IDENTITY
 from .._planner.select import Choice
 from .dispatch import Dispatcher
 from .epilogue import trace_of
@@ -16,7 +17,9 @@ from .pack import Packed
 
 default_dispatcher = Dispatcher(Choice())
 _run = default_dispatcher.run
-_find_bare_call = default_dispatcher.bare_calls.get
+_find_bare_call = default_dispatcher.shortcuts.bare.get
+_find_guarded_calls = default_dispatcher.shortcuts.guarded.get
+_guarded_types = default_dispatcher.shortcuts.guarded_types
 _NONE_GIVEN = ()
 
 
@@ -53,7 +56,7 @@ def matmul(
         precision: "split" and "tf32" permit faster ways to multiply float32.
         invariant: make a row's bits independent of M, of its position and of the batch.
     """
-    # A tiny product takes a tenth of a microsecond, so the commonest call skips all that it can.
+    # This and the block before the last line are the shortcuts: inline, as a call would cost too much.
     if (
         type(a) is type(b) is ndarray
         and c is alpha is beta is bias is epilogue is out is out_dtype is None
@@ -67,9 +70,18 @@ def matmul(
         return result
     if type(args) is not tuple:
         args = checked_args(args)
-    options = (trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant)
+    recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
+    options = (recorded, out_dtype, sum_batch, precision, invariant)
     if type(sum_batch) is not tuple or type(out_dtype) is list:
         options = with_tuples(options)
+    if type(a) in _guarded_types and type(b) in _guarded_types and c is alpha is beta is out is None:
+        try:
+            attempts = _find_guarded_calls((a.shape, b.shape, bias is None, options), ())
+        except (TypeError, RuntimeError):  # an option or a tensor that the general path will refuse
+            attempts = ()
+        for attempt in attempts:
+            if (result := attempt(a, b, bias)) is not None:
+                return result
     return _run((a, b, c, alpha, beta, bias, *args), out, options)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
-from .._core.protocols import OPENMP_THREADS
+from .._core.protocols import OPENMP_THREADS, Launch
 from . import Layout
 
 RESULT_ALIGNMENT = 16
@@ -96,6 +96,37 @@ def stream_getter(device: Device) -> Callable[[], int]:
     if device.kind == "cpu":
         return lambda: OPENMP_THREADS
     return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
+
+
+def guarded_call(
+    tensors: Sequence[torch.Tensor],
+    allocate: Callable[[], torch.Tensor],
+    launch: Launch,
+    stream: Callable[[], int],
+) -> Callable[[Any, Any, Any], torch.Tensor | None] | None:
+    """A call of (a, b, bias) for aligned tensors like these, which returns None for any others.
+
+    The guards of PyTorch's compiler compare all but the address, in a sixth of the time of `inspect`.
+    """
+    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards is None or not all(address(x) and address(x) % RESULT_ALIGNMENT == 0 for x in tensors):
+        return None
+    matches = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    needs_grad = any(x.requires_grad for x in tensors)
+
+    def attempt(a: Any, b: Any, bias: Any) -> torch.Tensor | None:
+        if not (matches(a, b) if bias is None else matches(a, b, bias)) or (
+            needs_grad and _grad_is_enabled()
+        ):
+            return None
+        pointers = [address(a), address(b)] if bias is None else [address(a), address(b), address(bias)]
+        if (pointers[0] | pointers[1] | pointers[-1]) % RESULT_ALIGNMENT or 0 in pointers:
+            return None
+        pointers.append(address(result := allocate()))
+        launch(pointers, (), stream())
+        return result
+
+    return attempt
 
 
 def prepare_to_write(tensor: torch.Tensor) -> None:

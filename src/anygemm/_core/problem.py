@@ -70,6 +70,19 @@ class Product(NamedTuple):
         return len(self.b) * (2 if self.accumulator.kind == "complex" else 1)
 
 
+class Groups(NamedTuple):
+    """Makes the problem's one batch axis count groups, whose cumulative ends are read at run time.
+
+    Each end is clamped between the one before and the axis length. Over "rows", index (g, row, column) is
+    computed only where the row lies in group g; `a` and the outputs have stride 0 along g, and rows past
+    the last end are stored as zero. Over "k", matrix g sums only the terms of group g; `a` and `b` have
+    stride 0 along g. Engines see no reductions, summed axes or panels with groups, and may not unfuse.
+    """
+
+    ends: View  # (groups,), int32 or int64
+    axis: Literal["rows", "k"]
+
+
 class Output(NamedTuple):
     """Where a result goes. It is converted to the view's type as it is stored, and rounded once.
 
@@ -100,6 +113,7 @@ class Problem(NamedTuple):
     numbers: tuple[DType, ...] = ()  # float64 or int64, for each number that a launch is given
     precision: Precision = "ieee"
     invariant: bool = False
+    groups: Groups | None = None  # only engines whose module sets TAKES_GROUPS are asked
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -125,12 +125,15 @@ template <Accuracy ACCURACY> DEVICE float tanh(float x) {
   }
 }
 
-// 1 - erf(|x|) is 2 to the power of a polynomial, fitted for the least absolute error: 6e-7.
+// 1 - erf(|x|) is 2 to the power of a polynomial, fitted for the least absolute error: 2e-8 or 6e-7.
 template <Accuracy ACCURACY> DEVICE float erf(float x) {
+  const float size = fabsf(x);
   if constexpr (ACCURACY == FINE) {
-    return erff(x);
+    const float slope = polynomial(size, -4.53606772e-05f, 0.000445522193f, -0.00148948131f, -0.00077457563f,
+                                   0.0282536428f, -0.148481607f, -0.918416381f, -1.62790859f);
+    const float series = mul(x, multiply_add(mul(x, x), -0.376126389f, 1.12837917f));  // the difference cancels near 0
+    return select(size < 0.05f, series, copysignf(sub(1.0f, approximate_exp2(mul(slope, size))), x));
   } else {
-    const float size = fabsf(x);
     const float slope = polynomial(size, -0.00294410274f, 0.0295898598f, -0.148665428f, -0.918509424f,
                                    -1.62788904f);
     return copysignf(sub(1.0f, approximate_exp2(mul(slope, size))), x);

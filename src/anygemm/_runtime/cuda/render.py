@@ -59,7 +59,8 @@ def constants(values: Mapping[str, int | DType]) -> str:
 
 def output_eps(problem: Problem) -> float:
     """The finest precision that any output keeps, which is all that activations need to deliver."""
-    return min(0.0 if output.reduce else output.view.dtype.eps for output in problem.outputs)
+    # The coarsest approximations are biased enough to show in a long sum.
+    return min(min(out.view.dtype.eps, FLOAT16.eps if out.reduce else 1.0) for out in problem.outputs)
 
 
 def render(graph: Graph, leaf: Callable[[Node], str], output_eps: float) -> tuple[list[str], list[str]]:
