@@ -68,7 +68,7 @@ def with_epilogue(problem, operand, *, scale=None, op=None):
         (dense(3, "float32", 4096), {}, 2),
         (dense(3, "float64", 4096), {"op": "gelu"}, 2),
         (dense(3, "float64", 4096), {"scale": 0.0}, 2),
-        (dense(3, "float64", 4096, 4096), {"scale": float}, 8),  # in bands: the operand may be the output
+        (dense(3, "float64", 4096, 4096), {"scale": float}, 12),  # in bands: the operand may be the output
     ],
 )
 def test_cublaslt_takes_only_epilogues_that_it_gets_right(operand, keywords, steps):

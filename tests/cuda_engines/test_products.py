@@ -6,7 +6,12 @@ from conformance.harness import Call, operand_values
 from conformance.oracle import expectations
 from conformance.scenario import COLUMNS, Array, Layout, Scenario, product
 
+import anygemm
+from anygemm._core import dtypes
+from anygemm._core.graph import passthrough
 from anygemm._engines.cublaslt import unfusing
+
+from .support import run_map
 
 pytestmark = pytest.mark.gpu
 
@@ -110,3 +115,29 @@ def test_an_unfused_epilogue_in_bands(scenario, monkeypatch):
     call = Call(scenario, values, expectations(scenario, values, True), CUDA)
     assert call.plan(engine="cublaslt").explain().count("cuBLASLt product") > 2
     assert call.fault(engine="cublaslt") is None
+
+
+def test_offsets_beyond_32_bits():
+    torch = pytest.importorskip("torch")
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of GPU memory")
+    rows, columns = 66000, 65600
+    matrix = torch.zeros(rows, columns, dtype=torch.int8, device="cuda")
+    matrix[-1, -3:], matrix[-2, 5] = 7, -9
+    ones = torch.ones(rows, dtype=torch.int8, device="cuda")
+    for a, b, expected in [
+        (matrix, ones[:columns], {rows - 2: -9, rows - 1: 21}),
+        (ones, matrix, {5: -9, columns - 3: 7, columns - 2: 7, columns - 1: 7}),
+    ]:
+        for algorithm in ("cuda:skinny", "cuda:tiled-32"):
+            result = anygemm.plan(a, b, algorithm=algorithm)(a, b).tolist()
+            assert {index: value for index, value in enumerate(result) if value} == expected
+
+    bytes_graph = passthrough("operand", [dtypes.INT8])
+    turned = torch.ones(columns, rows, dtype=torch.int8, device="cuda")
+    run_map(bytes_graph, [matrix.T], [turned])
+    run_map(bytes_graph, [turned[:, 1:]], [matrix.view(columns, rows)[:, :-1]])
+    total = torch.zeros(1, dtype=torch.int32, device="cuda")
+    run_map(passthrough("operand", [dtypes.INT32]), [turned], [total], ["sum"])
+    assert total.item() == 12
+    assert matrix.view(columns, rows)[-1, -3:-1].tolist() == [0, 7]

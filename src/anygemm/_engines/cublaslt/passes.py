@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
-
 from ..._core.dtypes import UINT8, DType
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
@@ -12,9 +10,10 @@ from .route import Route, uses_tf32
 from .step import MatmulStep
 from .unfusing import Band, bands
 
-_LEAST_WORKSPACE, _MOST_WORKSPACE = 1 << 20, 16 << 20
-_TILE_ELEMENTS = 128 * 128
-_SHORTEST_STRETCH = 128  # of K, in a split sum
+# Given less than 32 MiB the heuristic ranks other kernels first, some 20 times slower, though those it
+# passes over need only a fraction of that. With a short K nothing is split, and it makes no difference.
+_SMALL_WORKSPACE, _LARGE_WORKSPACE = 1 << 20, 32 << 20
+_SHORT_K = 128
 
 
 def build(problem: Problem, route: Route, rank: int, schedule: Schedule) -> None:
@@ -25,7 +24,7 @@ def build(problem: Problem, route: Route, rank: int, schedule: Schedule) -> None
     a = _factor(product.a, route.copies[0], route.types[0], -1, schedule)
     parts = tuple(_factor(part, route.copies[1], route.types[1], -2, schedule) for part in product.b)
     problem = problem._replace(product=product._replace(a=a, b=parts))
-    workspace = schedule.scratch(UINT8, (_workspace_bytes(problem),))
+    workspace = schedule.scratch(UINT8, (_LARGE_WORKSPACE if product.k > _SHORT_K else _SMALL_WORKSPACE,))
     settings = product.accumulator, uses_tf32(problem, a.dtype), workspace, rank
     for band in [Band(a, parts, [route.fused], None)] if route.fused else bands(problem, route, schedule):
         for b, target in zip(band.b, band.targets, strict=True):
@@ -40,13 +39,3 @@ def _factor(view: View, reason: str | None, dtype: DType, k_axis: int, schedule:
     down, right = map(abs, view.strides[-2:])
     inner_axis = k_axis if dtype.size == 1 else -2 if 0 < down < right else -1
     return schedule.copy(view, reason, dtype, inner_axis)
-
-
-def _workspace_bytes(problem: Problem) -> int:
-    """Room for split sums, where there are too few tiles to fill the device."""
-    assert problem.product is not None
-    elements = prod(problem.shape)
-    wanted = 4 * problem.device.multiprocessors * _TILE_ELEMENTS // elements
-    splits = min(wanted, problem.product.k // _SHORTEST_STRETCH)
-    partials = splits * elements * problem.product.accumulator.size if splits > 1 else 0
-    return min(_LEAST_WORKSPACE + partials, _MOST_WORKSPACE)

@@ -13,7 +13,7 @@ from .affine import Affine
 from .matrices import is_row_major
 from .route import Route, is_aligned, uses_tensor_cores
 
-MOST_SUMS_BYTES = 47 << 20
+MOST_SUMS_BYTES = 31 << 20  # with the library's own workspace, within 64 MiB
 _BAND_MULTIPLES = (256, 16)  # of rows: whole tiles, or at least what the 8-bit kernels need
 _REASON = "cuBLASLt cannot apply this epilogue, or store to this output"
 

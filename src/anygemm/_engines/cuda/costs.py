@@ -7,7 +7,7 @@ from ..._core.dtypes import DType
 from ..._core.problem import Device
 
 LAUNCH_SECONDS = 1.3e-6  # a kernel that loads once and stores once
-ROUND_TRIP_SECONDS = 0.7e-6  # a load from a busy memory
+ROUND_TRIP_SECONDS = 1e-6  # a load from a busy memory
 RESIDENT_THREADS = 1024  # on one multiprocessor, at 64 registers each
 _CLOCK_HERTZ = 1.7e9
 _ATTAINABLE_BANDWIDTH = 0.9

@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) skinny(const __gri
     const i64 column = INTERLEAVED ? index[LAST] * COLUMNS : min(index[LAST] * COLUMNS + i % LOADS, f.n - 1);
     const char* first = part.at<BATCH_RANK>(index) + term * f.down(part) + column * f.right(part);
     lane.b[i / LOADS][i % LOADS] = first;
-    UNROLL for (int d = 0; d < PREFETCH; ++d) {
+    UNROLL for (int d = 0; d < DEPTH; ++d) {
       if (step + d * teams.lanes < end) prefetch_to_l2(first + (step + d * teams.lanes) * lane.b_step);
     }
   }

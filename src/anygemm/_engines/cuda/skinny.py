@@ -15,28 +15,23 @@ from .costs import LAUNCH_SECONDS, RESIDENT_THREADS, ROUND_TRIP_SECONDS, memory_
 from .factors import Offer, product_of
 from .sizes import WARP, WIDEST_ACCESS, aligned_width, ceil_div, divisors, integers, power_of_two
 
-MOST_ROWS = 8
-THREADS = 256
-LOADS_IN_FLIGHT = 4  # of one thread
-PREFETCHES = 4  # loads of one thread that are requested before the previous kernel ends
-FEWEST_COLUMNS = 2
-NARROWEST_READ = 128  # bytes of one row of b that a block reads together
-OVERSUBSCRIPTION = 0.75
+_MOST_ROWS = 8
 _MOST_SUM_BYTES = 128  # of one thread: registers, and its share of shared memory
-_FEWEST_ROUNDS = 2  # of a stretch
+_LIGHT_SUM_BYTES = 32  # a thread with no more fits in 64 registers
+_CACHE_LINE = 128
+_ROW_READS = (64, 128, 256, 512)  # bytes of one row of b that a block may read together
 
 
 class _Layout(NamedTuple):
-    """The constants of skinny.cuh, and how the work is shared out."""
+    """The constants of skinny.cuh."""
 
     interleaved: bool
     rows: int
     columns: int
     terms: int
     depth: int
-    steps: int
-    teams: int
-    lanes: int
+    threads: int
+    blocks: int  # resident on one multiprocessor
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -45,59 +40,83 @@ def offers(problem: Problem) -> list[Offer]:
         return []
     is_transposed = problem.n < problem.m and len(product.b) == 1
     wide = problem.transposed() if is_transposed else problem
-    row_bytes = len(product.b) * product.accumulator.size
-    if wide.m > min(MOST_ROWS, _MOST_SUM_BYTES // row_bytes):
+    if wide.m > min(_MOST_ROWS, _MOST_SUM_BYTES // (len(product.b) * product.accumulator.size)):
         return []
     layout = _layout(wide)
-    found = [Offer("skinny", _seconds(wide, layout, 1), partial(_step, is_transposed, layout, False))]
-    wanted = problem.device.multiprocessors * RESIDENT_THREADS // (2 * layout.teams * layout.lanes)
-    splits = min(wanted, layout.steps // (layout.lanes * layout.depth * _FEWEST_ROUNDS))
-    if splits > 1:
-        step = partial(_step, is_transposed, layout, True)
-        found.append(Offer("skinny-split", _seconds(wide, layout, splits), step, splits))
-    return found
+    resident = problem.device.multiprocessors * layout.blocks * layout.threads
+    found: dict[str, Offer] = {}
+    for lanes in _lane_counts(wide, layout):
+        filling = min(resident // (_teams(wide, layout) * lanes), product.k // (layout.terms * lanes))
+        for splits in {1, max(filling, 1)}:
+            name, seconds = "skinny-split" if splits > 1 else "skinny", _seconds(wide, layout, lanes, splits)
+            if name not in found or seconds < found[name].seconds:
+                step = partial(_step, is_transposed, layout, lanes, splits > 1)
+                found[name] = Offer(name, seconds, step, splits)
+    return list(found.values())
 
 
 def _layout(problem: Problem) -> _Layout:
     product = product_of(problem)
-    b, rows, parts = product.b[0], power_of_two(problem.m), len(product.b)
-    down, right = map(abs, b.strides[-2:])
+    rows, parts = power_of_two(problem.m), len(product.b)
+    down, right = map(abs, product.b[0].strides[-2:])
     interleaved = 0 < right < down
-    room = _MOST_SUM_BYTES // (rows * parts * product.accumulator.size)
-    a_room = gcd(2 * WIDEST_ACCESS // product.a.dtype.size, 64 // rows)
+    column_bytes = rows * parts * product.accumulator.size
+    room = _MOST_SUM_BYTES // column_bytes
     if interleaved:
         columns = gcd(problem.n, room, *(aligned_width(part, -1) for part in product.b))
-        terms = gcd(product.k, a_room, aligned_width(product.a, -1), max(LOADS_IN_FLIGHT // parts, 1))
     else:
-        terms = gcd(product.k, a_room, *(aligned_width(part, -2) for part in product.b))
         # More columns spread the cost of reading and converting `a`.
-        columns = min(max((FEWEST_COLUMNS if rows == 1 else 4) // parts, 1), room, power_of_two(problem.n))
-    steps = product.k // terms
-    depth = max(LOADS_IN_FLIGHT // (parts * (terms if interleaved else columns)), 1)
-    teams = prod(problem.batch) * ceil_div(problem.n, columns)
-    useful = min(power_of_two(steps // depth + 1) // 2 or 1, THREADS)
-    resident = int(problem.device.multiprocessors * RESIDENT_THREADS * OVERSUBSCRIPTION)
-    lanes = min(useful, power_of_two(ceil_div(resident // min(rows, 2), teams)))
+        columns = min((2 if rows == 1 else 4) // parts, room, power_of_two(problem.n))
+    # Either way, a multiprocessor has 4096 loads in flight.
+    is_light = rows == 1 and columns * column_bytes <= _LIGHT_SUM_BYTES
+    loads, resident = (4, RESIDENT_THREADS) if is_light else (8, RESIDENT_THREADS // 2)
+    terms = gcd(product.k, 2 * WIDEST_ACCESS // product.a.dtype.size, 64 // rows)
     if interleaved:
-        lanes = min(lanes, THREADS // min(power_of_two(teams), NARROWEST_READ // (columns * b.dtype.size)))
+        terms = gcd(terms, aligned_width(product.a, -1), loads // parts)
     else:
-        lanes = max(lanes, min(useful, WARP), min(power_of_two(steps), 4))
-    return _Layout(interleaved, rows, columns, terms, depth, steps, teams, lanes)
+        terms = gcd(terms, *(aligned_width(part, -2) for part in product.b))
+    if (columns if interleaved else terms) * product.b[0].dtype.size < 8:
+        loads *= 2
+    depth = max(loads // (parts * (terms if interleaved else columns)), 1)
+    threads = 512 if is_light and interleaved else 256
+    return _Layout(interleaved, rows, columns, terms, depth, threads, resident // threads)
 
 
-def _seconds(problem: Problem, layout: _Layout, splits: int) -> float:
+def _teams(problem: Problem, layout: _Layout) -> int:
+    return prod(problem.batch) * ceil_div(problem.n, layout.columns)
+
+
+def _lane_counts(problem: Problem, layout: _Layout) -> set[int]:
+    product = product_of(problem)
+    teams, steps = _teams(problem, layout), product.k // layout.terms
+    most = min(power_of_two(steps + 1) // 2, layout.threads)
+    if layout.interleaved:
+        across = (read // (layout.columns * product.b[0].dtype.size) for read in _ROW_READS)
+        return {min(max(layout.threads // min(count, power_of_two(teams)), 1), most) for count in across}
+    # Many short threads even out the last wave, but each ends by combining its sums with its team's.
+    wanted = 3 * problem.device.multiprocessors * RESIDENT_THREADS // (2 * min(layout.rows, 4))
+    return {min(max(power_of_two(ceil_div(wanted, teams)), min(most // 4, WARP), 8), most)}
+
+
+def _seconds(problem: Problem, layout: _Layout, lanes: int, splits: int) -> float:
+    """The counts of instructions are fitted to timings on an H100."""
     product, device = product_of(problem), problem.device
-    blocks_each = ceil_div(ceil_div(layout.teams * layout.lanes * splits, THREADS), device.multiprocessors)
-    steps_each = ceil_div(layout.steps, layout.lanes * splits)
-    waves = ceil_div(blocks_each * THREADS, RESIDENT_THREADS)
-    waiting = waves * ceil_div(steps_each, layout.depth) * ROUND_TRIP_SECONDS
-    weights = layout.columns * len(product.b) * layout.terms
-    step_work = weights * (1.5 * layout.rows + 2) + 12  # conversions, loads and addresses included
-    closing_work = 10 * layout.rows * layout.columns + 100
-    work = blocks_each * THREADS * (steps_each * step_work + closing_work)
+    blocks = ceil_div(_teams(problem, layout) * lanes * splits, layout.threads)
+    blocks_each = ceil_div(blocks, device.multiprocessors)
+    steps_each = ceil_div(product.k // layout.terms, lanes * splits)
+    rounds = ceil_div(blocks_each, layout.blocks) * ceil_div(steps_each, layout.depth)
+
+    columns = layout.columns * len(product.b)
+    step_work = layout.terms * (1.6 * layout.rows * columns + 1.2 * (layout.rows + columns))
+    work = blocks_each * layout.threads * (steps_each * step_work + 22 * layout.rows * columns + 100)
     arithmetic = work / multiply_add_rate(device, product.accumulator)
-    copying = LAUNCH_SECONDS * _needs_copy(product.a, layout)
-    return LAUNCH_SECONDS + copying + max(waiting, arithmetic, memory_seconds(device, problem.traffic))
+
+    row_read = layout.threads // lanes * layout.columns * product.b[0].dtype.size
+    reads_part_lines = layout.interleaved and row_read < _CACHE_LINE
+    memory = memory_seconds(device, problem.traffic) * (1.1 if reads_part_lines else 0.96)
+    overlapped: float = sum(time**3 for time in (rounds * ROUND_TRIP_SECONDS, arithmetic, memory)) ** (1 / 3)
+    # The prefetches hide part of the launch.
+    return LAUNCH_SECONDS * (0.6 + _needs_copy(product.a, layout)) + overlapped
 
 
 def _has_adjacent_rows(a: View, layout: _Layout) -> bool:
@@ -114,7 +133,7 @@ def _needs_copy(a: View, layout: _Layout) -> bool:
 
 
 def _step(
-    is_transposed: bool, layout: _Layout, is_split: bool, problem: Problem, schedule: Schedule
+    is_transposed: bool, layout: _Layout, lanes: int, is_split: bool, problem: Problem, schedule: Schedule
 ) -> KernelStep:
     if is_transposed:
         problem = problem.transposed()
@@ -125,26 +144,26 @@ def _step(
     splits = problem.shape[0] if is_split else 1
     constants = {
         **factors.constants(problem),
-        "THREADS": THREADS,
-        "BLOCKS": max(RESIDENT_THREADS // THREADS // (1 if layout.rows == 1 else 2), 1),
+        "THREADS": layout.threads,
+        "BLOCKS": layout.blocks,
         "INTERLEAVED": layout.interleaved,
         "SPLIT": is_split,
         "ROWS": layout.rows,
         "COLUMNS": layout.columns,
         "TERMS": layout.terms,
         "DEPTH": layout.depth,
-        "PREFETCH": layout.depth * PREFETCHES // LOADS_IN_FLIGHT,
         "A_ROWS_ADJACENT": _has_adjacent_rows(product.a, layout),
     }
     sizes = (*problem.batch, 1, ceil_div(problem.n, layout.columns))
-    counts = (prod(sizes), layout.steps, ceil_div(layout.steps, splits), layout.lanes.bit_length() - 1)
+    steps = product.k // layout.terms
+    counts = (prod(sizes), steps, ceil_div(steps, splits), lanes.bit_length() - 1)
     return KernelStep(
-        f"skinny product, {layout.rows}x{layout.columns} elements to a team of {layout.lanes} threads",
+        f"skinny product, {layout.rows}x{layout.columns} elements to a team of {lanes} threads",
         problem.device,
         elementwise.source(problem, ["factors.cuh", "teams.cuh", "skinny.cuh"], constants),
         "skinny",
-        grid=ceil_div(prod(sizes) * layout.lanes, THREADS),
-        block=THREADS,
+        grid=ceil_div(prod(sizes) * lanes, layout.threads),
+        block=layout.threads,
         shared_bytes=0,
         fields=[*factors.fields(problem), divisors(sizes), integers(*counts)],
     )

@@ -47,7 +47,6 @@ DEVICE void read_owned(const Sum* line, int thread, Sum (&values)[SIDE]) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) tiled(const __grid_constant__ Parameters p) {
   __shared__ alignas(16) Slab a_slab, b_slabs[PARTS];
-  let_next_kernel_start();
   const Factors& f = p.factors;
   i64 corner[RANK];
   unravel<0, RANK>(blockIdx.x, p.tiles, corner);
@@ -91,6 +90,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) tiled(const __grid_constan
     }
     __syncthreads();
   }
+
+  // Only now: blocks that start early crowd onto whichever multiprocessors have room at the time.
+  let_next_kernel_start();
 
   // The sums pass through shared memory, 16 rows at a time, so that the epilogue's code appears once.
   _Pragma("unroll 1") for (int round = 0; round < SIDE; ++round) {

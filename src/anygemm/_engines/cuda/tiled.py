@@ -16,7 +16,7 @@ from .sizes import ceil_div, divisors, integers
 
 _GRID = 16  # threads along a side of a block, and terms in a step
 _EFFICIENCY = {2: 0.28, 4: 0.53, 8: 0.62}  # of the arithmetic units, by the side of a thread's square
-_STEP_SECONDS = 0.45e-6  # the least: a step waits for its loads
+_STEP_SECONDS = 0.55e-6  # the least: a step waits for its loads
 _MOST_SUM_BYTES = 256  # of one thread's registers
 _SHORTEST_STRETCH = 8  # steps
 

@@ -9,7 +9,7 @@ from ..._core.problem import Problem
 from ..._core.protocols import Schedule
 from ..._runtime.cuda.launch import KernelStep
 from . import elementwise, factors
-from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
+from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
 from .sizes import WIDEST_ACCESS, aligned_width, ceil_div, divisors, integers
 
@@ -19,7 +19,6 @@ TERMS_IN_FLIGHT = 16
 _LONGEST_K = 32
 _MOST_COLUMNS = 4
 _L1_BYTES_A_SECOND = 110e9  # delivered to the threads of one multiprocessor
-_SCATTERED_LOAD_BYTES = 32  # what a load costs when neighbouring threads read different lines
 
 
 class _Share(NamedTuple):
@@ -58,13 +57,18 @@ def _seconds(problem: Problem) -> float:
     b = product.b[0]
     b_bytes = max(share.columns * b.dtype.size, 4)
     if not b.is_contiguous_along(-1):
-        b_bytes = share.columns * _SCATTERED_LOAD_BYTES // share.run
+        # A load costs more, the more cache lines the threads of its warp read.
+        lines = min(max(problem.n // share.columns, 4), 8)
+        b_bytes = share.columns * 8 * lines // share.run
     terms_each = prod(_sizes(problem, share)) * product.k / device.multiprocessors
     loads = terms_each * (share.rows * max(product.a.dtype.size, 4 / share.run) + b_bytes * len(product.b))
     work = terms_each * share.rows * share.columns * len(product.b)
     arithmetic = 2 * work / multiply_add_rate(device, product.accumulator)
-    return LAUNCH_SECONDS + max(
-        loads / _L1_BYTES_A_SECOND, arithmetic, memory_seconds(device, problem.traffic)
+    waiting = ROUND_TRIP_SECONDS * product.k / _LONGEST_K
+    return (
+        LAUNCH_SECONDS
+        + waiting
+        + max(loads / _L1_BYTES_A_SECOND, arithmetic, memory_seconds(device, problem.traffic))
     )
 
 
