@@ -1,0 +1,305 @@
+"""Derives the backward of an epilogue from its trace, as another epilogue.
+
+To differentiate `results = epilogue(z, *args)`, where `z` is the product with its alpha, c and bias:
+
+1. Run `without_maxima(trace)` in place of the trace, and let the framework take the maxima that it lists,
+   since only stored values can say which element won.
+2. Call `backward(...)`. If 0 is in its `reads`, keep `z`: `with_sum(trace)` returns it as a last result.
+3. Run its `trace` on `(z, *args, *cotangents)`, with each cotangent broadcast to the shape that its result
+   has before any reduction (`reduced_axes` says where to put axes back). A product over an empty K with
+   `c=z` runs it as a plain pass, and `as_epilogue` makes a trace acceptable to `matmul`.
+4. Result i is a term of the gradient of `owners[i]`: reshape it to that shape, and add the terms up.
+
+Complex cotangents are multiplied by the derivative itself, as in JAX, and not by its conjugate.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .columns import Columns
+from .trace import Epilogue, Trace, Value, record, replay, trace
+
+Shape = tuple[int, ...]
+
+_CONSTANT_OPS = ("const", "lt", "le", "eq", "not", "and", "or")
+_BOUNDED_OPS = ("sigmoid", "tanh", "erf", *_CONSTANT_OPS)
+_GAUSSIAN_VANISHES = 40.0  # exp(-x * x / 2) is 0 from here on, even in float64
+
+
+class Backward(NamedTuple):
+    trace: Trace  # returns a tuple, which is empty if every gradient is zero
+    owners: tuple[int, ...]  # for each result: 0 for z, then the arguments, then the addends
+    reads: frozenset[int]  # the inputs of `trace` whose values matter
+
+
+def backward(
+    recorded: Trace,
+    shapes: Sequence[Shape],
+    wanted: Sequence[bool],
+    given: Sequence[bool],
+    addends: Sequence[Shape] = (),
+) -> Backward:
+    """The epilogue that computes gradients, each already summed over the axes that its owner broadcasts.
+
+    Args:
+        shapes: of z and of each argument, with () for a number.
+        wanted: whether z and each argument need a gradient.
+        given: for each result, whether it has a cotangent. Only those are inputs of the backward.
+        addends: the shapes of terms of z, such as a bias, whose gradients are wanted too.
+    """
+    rank = len(shapes[0])
+    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in (*shapes, *addends)]
+    leading = tuple(tuple(i for i in range(rank - 1) if shape[i] != padded[0][i]) for shape in padded)
+    widths = tuple(shape[-1] if shape else 1 for shape in padded)
+    return _backward(recorded, rank, widths, leading, tuple(wanted), tuple(given))
+
+
+@functools.lru_cache(maxsize=1024)
+def _backward(
+    recorded: Trace,
+    rank: int,
+    widths: tuple[int, ...],
+    leading: tuple[tuple[int, ...], ...],
+    wanted: tuple[bool, ...],
+    given: tuple[bool, ...],
+) -> Backward:
+    count, owners = len(wanted), list[int]()
+    addends = range(count, len(widths))
+
+    def gradients(*inputs: Value) -> list[Value]:
+        supplied = iter(inputs[count:])
+        sweep = _Sweep(recorded, inputs[:count], widths[:count], (wanted[0] or bool(addends), *wanted[1:]))
+        terms = sweep.run([next(supplied) if present else None for present in given])
+        results = []
+        for owner in (*(i for i in range(count) if wanted[i]), *addends):
+            for width, value in terms[owner if owner < count else 0].items():
+                axes = leading[owner] + (rank - 1,) * (width != widths[owner])
+                results.append(record("sum", value, attribute=axes) if axes else value)
+                owners.append(owner)
+        return results or [inputs[0]]
+
+    derived = trace(gradients, count - 1 + sum(given))
+    derived = derived._replace(results=derived.results[: len(owners)])
+    return Backward(derived, tuple(owners), _inputs_read(derived))
+
+
+def pullback(
+    recorded: Trace, inputs: Sequence[Value], cotangent: Value | float, *, finite: bool = False
+) -> list[Value]:
+    """Inside an epilogue: the gradient of each input of an elementwise trace that has one result.
+
+    `finite` promises that no value of the trace is infinite, which saves the guards against inf * 0.
+    """
+    sweep = _Sweep(recorded, inputs, [1] * len(inputs), [True] * len(inputs), guarded=not finite)
+    return [terms[1] for terms in sweep.run([cotangent])]
+
+
+@functools.lru_cache(maxsize=1024)
+def with_sum(recorded: Trace) -> Trace:
+    """The trace, also returning the sum `z` that it was given."""
+    return Trace(recorded.instructions, (*recorded.results, 0), True)
+
+
+@functools.lru_cache(maxsize=1024)
+def without_maxima(recorded: Trace) -> tuple[Trace, dict[int, tuple[int, ...] | None]]:
+    """The trace with its `ops.max` results left unreduced, and the axes of each by its position."""
+    results, maxima = list(recorded.results), {}
+    for position, index in enumerate(recorded.results):
+        op, operands, axes = recorded.instructions[index]
+        if op == "max":
+            results[position], maxima[position] = operands[0], axes
+    return recorded._replace(results=tuple(results)), maxima
+
+
+def reduced_axes(recorded: Trace, position: int, rank: int) -> tuple[int, ...]:
+    """The axes that a result drops, in increasing order, where z has this rank."""
+    op, _, axes = recorded.instructions[recorded.results[position]]
+    if op not in ("sum", "max"):
+        return ()
+    return tuple(range(rank) if axes is None else sorted(axis % rank for axis in axes))
+
+
+def result_shapes(recorded: Trace, shapes: Sequence[Shape]) -> list[Shape]:
+    """The shape of each result before any reduction, from those of z and the arguments."""
+    widths = _columns(recorded, [shape[-1] if shape else 1 for shape in shapes]).result_widths
+    return [(*shapes[0][:-1], width) if shapes[0] or width != 1 else () for width in widths]
+
+
+@functools.lru_cache(maxsize=1024)
+def as_epilogue(recorded: Trace) -> Epilogue:
+    epilogue = Epilogue(lambda *inputs: replay(recorded, inputs))
+    epilogue.traces[sum(op == "input" for op, _, _ in recorded.instructions) - 1] = recorded
+    return epilogue
+
+
+def _columns(recorded: Trace, widths: Sequence[int]) -> Columns:
+    return Columns(recorded, ["the product", *(f"args[{i}]" for i in range(len(widths) - 1))], widths)
+
+
+def _inputs_read(recorded: Trace) -> frozenset[int]:
+    live = set(recorded.results)
+    for index in reversed(range(len(recorded.instructions))):
+        if index in live:
+            live.update(recorded.instructions[index][1])
+    return frozenset(recorded.instructions[i][2] for i in live if recorded.instructions[i][0] == "input")
+
+
+class _Cotangent(NamedTuple):
+    value: Any
+    scaled: bool = False  # by something other than a constant, so it may be a limit: 0 or infinity
+
+
+class _Sweep:
+    """One reverse pass. A value one column wide collects a cotangent for each width that it meets."""
+
+    def __init__(
+        self,
+        recorded: Trace,
+        inputs: Sequence[Value],
+        widths: Sequence[int],
+        wanted: Sequence[bool],
+        guarded: bool = True,
+    ) -> None:
+        self.recorded, self.count, self.guarded = recorded, len(inputs), guarded
+        self.columns = _columns(recorded, widths)
+        self.values: list[Value] = []
+        self.active: list[bool] = []
+        for op, operands, attribute in recorded.instructions:
+            if op == "input":
+                self.values.append(inputs[attribute])
+                self.active.append(wanted[attribute])
+            else:
+                self.values.append(record(op, *(self.values[i] for i in operands), attribute=attribute))
+                sources = operands[op == "where" :]
+                self.active.append(op not in _CONSTANT_OPS and any(self.active[i] for i in sources))
+        self.cotangents: list[dict[int, _Cotangent]] = [{} for _ in self.values]
+        self.halves: dict[tuple[int, bool], list[_Cotangent | None]] = {}
+
+    def run(self, seeds: Sequence[Value | float | None]) -> list[dict[int, Value]]:
+        """For each input, the terms of its gradient by their width."""
+        for index, width, seed in zip(self.recorded.results, self.columns.result_widths, seeds, strict=True):
+            if seed is not None:
+                self._add(index, width, _Cotangent(seed))
+        for index in reversed(range(len(self.values))):
+            self._join_halves(index)
+            op = self.recorded.instructions[index][0]
+            if index == 0 or op in ("split", "join"):
+                self._fold(index)
+            for width, cotangent in self.cotangents[index].items():
+                self._propagate(index, width, cotangent)
+        return [{width: x.value for width, x in terms.items()} for terms in self.cotangents[: self.count]]
+
+    def _add(self, index: int, width: int, term: _Cotangent) -> None:
+        if self.active[index]:
+            self.cotangents[index][width] = _sum(self.cotangents[index].get(width), term)
+
+    def _join_halves(self, index: int) -> None:
+        for interleaved in (False, True):
+            if pair := self.halves.pop((index, interleaved), None):
+                joined = record("join", *(x.value if x else 0.0 for x in pair), attribute=interleaved)
+                self._add(index, self.columns.widths[index], _Cotangent(joined, True))
+
+    def _fold(self, index: int) -> None:
+        """Sum the wider cotangents of a single column that a split or a narrow product made."""
+        own = self.columns.widths[index]
+        for width in [width for width in self.cotangents[index] if width != own]:
+            if width & (width - 1):
+                raise ValueError(f"no gradient is derived for a split whose half meets {width} columns")
+            value = self.cotangents[index].pop(width).value
+            for _ in range(width.bit_length() - 1):
+                value = record("add", *(record("split", value, attribute=(half, False)) for half in (0, 1)))
+            self._add(index, own, _Cotangent(value, True))
+
+    def _propagate(self, index: int, width: int, cotangent: _Cotangent) -> None:
+        op, operands, attribute = self.recorded.instructions[index]
+        if op == "split":
+            half, interleaved = attribute
+            pair = self.halves.setdefault((operands[0], interleaved), [None, None])
+            pair[half] = _sum(pair[half], cotangent)
+        elif op == "join":
+            for half, source in enumerate(operands):
+                value = record("split", cotangent.value, attribute=(half, attribute))
+                self._add(source, width // 2, cotangent._replace(value=value))
+        elif op != "input":
+            for source, term in self._chain_rule(index, cotangent):
+                self._add(source, width, term)
+
+    def _chain_rule(self, index: int, g: _Cotangent) -> Iterator[tuple[int, _Cotangent]]:
+        op, operands, _ = self.recorded.instructions[index]
+        first, last = operands[0], operands[-1]
+        x, y, result = self.values[first], self.values[last], self.values[index]
+        if op in ("add", "sum"):
+            yield from ((source, g) for source in operands)
+        elif op in ("sub", "neg"):
+            yield from ((source, g) for source in operands[:-1])
+            yield last, g._replace(value=record("neg", g.value))
+        elif op == "mul":
+            yield first, self._times_value(g, last)
+            yield last, self._times_value(g, first)
+        elif op == "div":
+            over_y = self._times(g, 1.0 / y, may_be_infinite=True, may_vanish=True)
+            yield first, over_y
+            yield last, self._times(over_y, -result, may_be_infinite=True)
+        elif op in ("where", "maximum", "minimum"):
+            # A tie goes to the second operand, so that relu has a slope of 0 at 0.
+            condition = x if op == "where" else x <= y if op == "maximum" else y <= x
+            chosen, other = (operands[1], last) if op == "where" else (last, first)
+            yield chosen, _Cotangent(record("where", condition, g.value, 0.0), True)
+            yield other, _Cotangent(record("where", condition, 0.0, g.value), True)
+        elif op == "max":
+            raise ValueError("ops.max is differentiated by the framework: use without_maxima")
+        else:
+            grows = op in ("exp", "log", "sqrt")
+            yield first, self._times(g, _slope(op, x, result), may_be_infinite=grows, may_vanish=True)
+
+    def _times_value(self, g: _Cotangent, index: int) -> _Cotangent:
+        op = self.recorded.instructions[index][0]
+        product = self._times(g, self.values[index], may_be_infinite=op not in _BOUNDED_OPS)
+        return product._replace(scaled=g.scaled) if op == "const" else product
+
+    def _times(
+        self, g: _Cotangent, factor: Value, may_be_infinite: bool, may_vanish: bool = False
+    ) -> _Cotangent:
+        """A zero from a closed gate or an untaken branch stays zero beside an infinity, as the limit does."""
+        product = factor if type(g.value) is float and g.value == 1.0 else record("mul", g.value, factor)
+        if self.guarded and g.scaled:
+            for zero in [g.value] * may_be_infinite + [factor] * may_vanish:
+                product = record("where", record("eq", zero, 0.0), 0.0, product)
+        return _Cotangent(product, True)
+
+
+def _sum(known: _Cotangent | None, term: _Cotangent) -> _Cotangent:
+    if known is None:
+        return term
+    return _Cotangent(record("add", known.value, term.value), known.scaled or term.scaled)
+
+
+def normal_cdf(x: Value) -> Value:
+    return record("erf", x * math.sqrt(0.5)) * 0.5 + 0.5
+
+
+def _slope(op: str, x: Value, result: Value) -> Value:
+    match op:
+        case "abs":
+            return record("where", x > 0, 1.0, record("where", x < 0, -1.0, x))
+        case "exp":
+            return result
+        case "log":
+            return 1.0 / x
+        case "sqrt":
+            return 0.5 / result
+        case "tanh":
+            return 1.0 - result * result
+        case "sigmoid":
+            return result * (1.0 - result)
+        case "erf":
+            return record("exp", -(x * x)) * (2 / math.sqrt(math.pi))
+        case "gelu":
+            near = record("minimum", record("maximum", x, -_GAUSSIAN_VANISHES), _GAUSSIAN_VANISHES)
+            density = record("exp", x * x * -0.5 - 0.5 * math.log(2 * math.pi))
+            return near * density + normal_cdf(x)
+    raise NotImplementedError(f"the operation {op} has no derivative")
