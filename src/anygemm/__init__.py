@@ -2,6 +2,7 @@
 
 from . import ops
 from ._api.epilogue import epilogue
+from ._api.grouped import grouped_matmul
 from ._api.matmul import linear, matmul
 from ._api.pack import Packed, pack
 from ._api.plan import Plan, plan
@@ -16,6 +17,7 @@ __all__ = [
     "__version__",
     "epilogue",
     "get_num_threads",
+    "grouped_matmul",
     "linear",
     "matmul",
     "ops",

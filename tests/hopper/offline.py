@@ -28,12 +28,17 @@ def problem(m, n, k, a="bfloat16", b=None, layout="nt", batch=(), epilogue=None,
         **{name: keywords[name] for name in ("c", "alpha", "beta", "bias") if name in keywords},
         **{f"args[{index}]": argument for index, argument in enumerate(args)},
     }
+    if groups := keywords.get("groups"):
+        operands["offsets"] = array((groups,), "int32")
+        if layout[0] == "n":  # as in a layer's forward product; "t" groups K, as in its weight gradient
+            operands["b"] = array((groups, k, n), b or a, layout[1] == "t")
     options = Options(
         trace_of(epilogue, len(args)),
         keywords.get("out_dtype"),
         keywords.get("sum_batch", ()),
         keywords.get("precision", "ieee"),
         keywords.get("invariant", False),
+        bool(groups),
     )
     (simple,) = simplified(translate(Request(operands, (), options, False, 16)).problem)
     return simple

@@ -32,6 +32,8 @@ HOT = {
     "int8": problem(M, N, K, "int8", "uint8", **SCALED),
     "float8": problem(M, N, K, "float8_e4m3fn", "float8_e5m2", **SCALED),
     "int8 weights": problem(16, N, K, "bfloat16", "int8"),
+    "grouped rows": problem(M, N, K, groups=16, bias=array((16, N))),
+    "grouped K": problem(M, N, K, layout="tn", groups=16, out_dtype="float32"),
     "tf32": problem(M, N, K, "float32", precision="tf32"),
     "split": problem(M, N, K, "float32", precision="split"),
 }

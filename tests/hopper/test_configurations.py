@@ -51,8 +51,8 @@ def test_every_configuration(monkeypatch, loop, name, tile):
     monkeypatch.setattr(hopper, "_varied", of_this_tile)
     monkeypatch.setattr(hopper, "_SPLITS", (3,))
     scenario = SCENARIOS[loop][name]
-    if tile.endswith("x32") and scenario.b.layout.order == "rows":
-        pytest.skip("a b that is contiguous along N needs tiles 64 wide")
+    if int(tile.rpartition("x")[2]) % 64 and scenario.b.layout.order == "rows":
+        pytest.skip("a b that is contiguous along N needs tiles a multiple of 64 wide")
     values = operand_values(scenario)
     call = Call(scenario, values, expectations(scenario, values, True), CUDA)
     algorithms = call.plan(engine="hopper").algorithms

@@ -8,7 +8,7 @@ import pytest
 from anygemm import UnsupportedError, ops
 from anygemm._core.protocols import Declined
 from anygemm._engines import hopper
-from anygemm._engines.hopper.forms import forms
+from anygemm._engines.hopper.forms import forms_of
 from anygemm._engines.hopper.steps import stream_bytes
 
 from .offline import H100, array, kernel, problem
@@ -29,7 +29,7 @@ def drawn_problems(count):
 def test_streamed_steps_are_each_dealt_out_once():
     checked = 0
     for case in drawn_problems(25):
-        for _, grid in hopper.configurations(forms(case)[0]):
+        for _, grid in hopper.configurations(forms_of(case)[0]):
             total = grid.streamed_tiles * grid.steps
             assert grid.clusters * grid.stream_share >= total
             assert (grid.tiles - grid.streamed_tiles) % grid.clusters == 0 or not total
@@ -39,7 +39,7 @@ def test_streamed_steps_are_each_dealt_out_once():
 
 def test_every_configuration_fits_the_card():
     for case in drawn_problems(25):
-        for config, grid in hopper.configurations(forms(case)[0]):
+        for config, grid in hopper.configurations(forms_of(case)[0]):
             assert grid.stages >= 2
             assert config.kernel.shared_bytes(grid.a_rows, grid.stages) <= H100.shared_bytes
             assert grid.clusters * config.cluster[0] * config.cluster[1] <= H100.multiprocessors

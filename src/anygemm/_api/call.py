@@ -133,7 +133,7 @@ class Call:
         result = translation.results[slot - first_result]
         other = translation.results[other_slot - first_result] if name == "out" else translation.inputs[name]
         if (
-            name not in ("a", "b", "out")
+            name not in ("a", "b", "offsets", "out")
             and pointers[slot] == pointers[other_slot]
             and translation.is_elementwise
         ):

@@ -167,7 +167,8 @@ def standardised(operands: Operands) -> list[Any]:
 
 def describe(operands: Operands, out: Any, options: Options) -> Request:
     described: dict[str, Operand] = {}
-    for name, operand in zip(operand_names(len(operands)), operands, strict=True):
+    names = operand_names(len(operands) - options.is_grouped) + ["offsets"] * options.is_grouped
+    for name, operand in zip(names, operands, strict=True):
         if isinstance(operand, Packed):
             described[name] = operand._layout
         elif adapter := adapter_for(operand):

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from .._core.dtypes import INT32, INT64
+from .._core.problem import Groups
 from .._core.view import View
 
 MAX_RANK = 32
@@ -58,10 +60,54 @@ class Geometry:
                 f"{name} has shape {shape}, which does not broadcast to the product's {self.shape}"
             )
 
+    def operand(self, name: str, view: View) -> View:
+        return self.as_matrices(view)
+
     def as_matrices(self, view: View) -> View:
         """An operand or output as (*batch, m, its own width)."""
         view = view.broadcast((*self.leading, view.shape[-1] if view.shape else 1))
         return view if self.has_rows else view.with_axes([*view.axes[:-1], (1, 0), view.axes[-1]])
+
+
+class RowGroups(Geometry):
+    """(M, K) by (G, K, N). The caller sees (M, N), and the problem a batch of G such matrices."""
+
+    def __init__(self, a: View, b: View) -> None:
+        super().__init__(a, b, ())
+        self.count, self.leading, self.shape = b.shape[0], self.leading[1:], self.shape[1:]
+
+    def check_broadcasts(self, name: str, shape: tuple[int, ...], whole: bool) -> None:
+        if name != "bias" or len(shape) != 2:
+            super().check_broadcasts(name, shape, whole)
+        elif shape[0] not in (1, self.count) or shape[1] not in (1, self.width):
+            raise ValueError(f"a 2-D bias has a row for each group, {(self.count, self.width)}, not {shape}")
+
+    def operand(self, name: str, view: View) -> View:
+        if name != "bias" or len(view.shape) != 2:
+            return self.as_matrices(view)
+        return view.with_axes([(self.count, view.strides[0]), (self.leading[0], 0), view.axes[1]])
+
+    def as_matrices(self, view: View) -> View:
+        view = super().as_matrices(view)
+        return view.broadcast((self.count, *view.shape))
+
+
+def grouped_geometry(a: View, b: View, ends: View) -> tuple[Geometry, Groups]:
+    if ends.dtype not in (INT32, INT64):
+        raise TypeError(f"offsets must be int32 or int64, not {ends.dtype}")
+    if len(a.shape) != 2 or len(b.shape) not in (2, 3) or len(ends.shape) != 1:
+        raise ValueError(
+            "a grouped product takes (M, K) by (G, K, N) or by (K, N), and G offsets, but "
+            f"a has shape {a.shape}, b has shape {b.shape} and offsets has shape {ends.shape}"
+        )
+    if len(b.shape) == 2:
+        Geometry(a, b, ())  # reports a mismatch in the caller's own shapes
+        return Geometry(a.broadcast((*ends.shape, *a.shape)), b, ()), Groups(ends, "k")
+    if b.shape[0] != ends.shape[0]:
+        raise ValueError(
+            f"b has shape {b.shape}, a matrix for each group, but offsets has shape {ends.shape}"
+        )
+    return RowGroups(a, b), Groups(ends, "rows")
 
 
 def _broadcast_batches(first: tuple[int, ...], second: tuple[int, ...], shapes: str) -> tuple[int, ...]:

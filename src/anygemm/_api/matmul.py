@@ -17,7 +17,7 @@ from .pack import Packed
 
 default_dispatcher = Dispatcher(Choice())
 _run = default_dispatcher.run
-_find_bare_call = default_dispatcher.shortcuts.bare.get
+_shortcuts = default_dispatcher.shortcuts
 _find_guarded_calls = default_dispatcher.shortcuts.guarded.get
 _guarded_types = default_dispatcher.shortcuts.guarded_types
 _NONE_GIVEN = ()
@@ -63,15 +63,13 @@ def matmul(
         and args is sum_batch is _NONE_GIVEN
         and precision == "ieee"
         and invariant is False
-        and (found := _find_bare_call((a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)))
+        and (result := _shortcuts.run_bare(a, b)) is not None
     ):
-        allocate, launch = found
-        launch(a, b, result := allocate())
         return result
     if type(args) is not tuple:
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
-    options = (recorded, out_dtype, sum_batch, precision, invariant)
+    options = (recorded, out_dtype, sum_batch, precision, invariant, False)
     if type(sum_batch) is not tuple or type(out_dtype) is list:
         options = with_tuples(options)
     if type(a) in _guarded_types and type(b) in _guarded_types and c is alpha is beta is out is None:

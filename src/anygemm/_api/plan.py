@@ -11,6 +11,7 @@ from .._planner.explain import explain
 from .._planner.select import Choice, engine_of
 from .dispatch import Dispatcher, Operands, describe, operand_names, standardised
 from .epilogue import trace_of
+from .grouped import checked_offsets
 from .matmul import checked_args, forget_prepared_calls, with_tuples
 from .request import Options, Request
 
@@ -23,6 +24,7 @@ NOTHING = "none"  # the engine and algorithm of a plan with an empty result
 def plan(
     a: Any,
     b: Any,
+    offsets: Any = None,
     /,
     *,
     engine: str | None = None,
@@ -44,7 +46,8 @@ def plan(
 
     `engine` keeps the plan to one engine, and `algorithm` to one entry of `Plan.algorithms`. `tune`
     races the algorithms on scratch memory, unless a winner is stored already, and stores the fastest for
-    this plan and for later calls. The other arguments are those of `matmul`.
+    this plan and for later calls. The other arguments are those of `matmul`, or with `offsets` those of
+    `grouped_matmul`.
     """
     for name, value in (("engine", engine), ("algorithm", algorithm)):
         if not isinstance(value, str | None):
@@ -54,10 +57,11 @@ def plan(
             f"tune=True chooses the algorithm, so algorithm={algorithm!r} cannot be given with it"
         )
     args = checked_args(args)
+    ends = () if offsets is None else (checked_offsets(offsets),)
     options = Options(
-        *with_tuples((trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant))
+        *with_tuples((trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant, bool(ends)))
     )
-    operands, choice = standardised((a, b, c, alpha, beta, bias, *args)), Choice(engine, algorithm)
+    operands, choice = standardised((a, b, c, alpha, beta, bias, *args, *ends)), Choice(engine, algorithm)
     made = Plan(operands, out, options, choice)
     return Plan(operands, out, options, choice) if tune and made._tune() else made
 
@@ -75,6 +79,9 @@ class Plan:
         self._adapter = call.adapter
         self._signature = _signature(request)
         self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
+        self._is_grouped = options.is_grouped
+        if options.is_grouped:
+            self._numbers.pop()
         self._result_types = tuple(view.dtype for view in call.translation.results)
         if any(request.outs):
             names = tuple(dtype.name for dtype in self._result_types)
@@ -86,6 +93,7 @@ class Plan:
         self,
         a: Any,
         b: Any,
+        offsets: Any = None,
         /,
         *,
         c: Any = None,
@@ -110,6 +118,12 @@ class Plan:
                 raise ValueError(
                     f"{operand_names(len(operands))[position]} is a planned array: pass it again"
                 )
+        if self._is_grouped != (offsets is not None):
+            raise ValueError(
+                f"the plan was made {'with' if self._is_grouped else 'without'} offsets, unlike this call"
+            )
+        if self._is_grouped:
+            operands.append(checked_offsets(offsets))
         return self._dispatcher.run(operands, out, self._options)
 
     @property

@@ -13,7 +13,7 @@ from .._core.lower import Input, Lowered, Result, lower, with_affine
 from .._core.problem import Output, Panels, Precision, Problem, Product
 from .._core.trace import Trace
 from .._core.view import View, dense_strides
-from .geometry import Geometry
+from .geometry import Geometry, grouped_geometry
 from .overlap import overlaps_itself
 
 TERMS = ("c", "alpha", "beta", "bias")
@@ -26,6 +26,7 @@ class Options(NamedTuple):
     sum_batch: tuple[Any, ...]
     precision: Precision
     invariant: bool
+    is_grouped: bool = False  # if so, the last operand is the offsets
 
 
 class Request(NamedTuple):
@@ -60,7 +61,12 @@ def translate(request: Request) -> Translation:
             raise ValueError(
                 f"{name} is on {layout.device}, but a is on {device}; nothing moves between devices"
             )
-    geometry = Geometry(views["a"], views["b"], options.sum_batch)
+    groups = None
+    if options.is_grouped:
+        operands = {name: operand for name, operand in operands.items() if name != "offsets"}
+        geometry, groups = grouped_geometry(views["a"], views["b"], views["offsets"])
+    else:
+        geometry = Geometry(views["a"], views["b"], options.sum_batch)
     typing = dtypes.product_typing(views["a"].dtype, views["b"].dtype)
 
     inputs, number_types = _inputs(operands, geometry, typing)
@@ -82,8 +88,9 @@ def translate(request: Request) -> Translation:
         )
     )
     operand_views = tuple(
-        _columns(geometry.as_matrices(views[ordered[owner].name]), span, lowered).component(component)
+        _columns(geometry.operand(name, views[name]), span, lowered).component(component)
         for owner, span, component in lowered.operands
+        for name in [ordered[owner].name]
     )
     outputs = tuple(
         Output(
@@ -101,13 +108,15 @@ def translate(request: Request) -> Translation:
     numbers = tuple(dtype.real for dtype in number_types for _ in range(dtype.size // 8))
     problem = Problem(
         device, outputs[0].view.shape, product, lowered.graph, operand_views, outputs, numbers,
-        options.precision, bool(options.invariant),
+        options.precision, bool(options.invariant), groups,
     )  # fmt: skip
     if geometry.swapped and len(parts) == 1:
         problem = problem.transposed()
     if request.beta_is_zero:
         views.pop("c", None)
     is_elementwise = all(op not in ("split", "join") for op, _, _ in whole.instructions)
+    if groups and groups.axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
+        is_elementwise = False  # its rows are groups, even if it has the result's shape
     return Translation(problem, number_types, views, results, is_elementwise)
 
 
@@ -120,6 +129,8 @@ def _check_options(request: Request) -> None:
     for name in ("a", "b"):
         if not isinstance(request.operands.get(name), Layout):
             raise ValueError(f"{name} must be an array with at least one axis, not a number or None")
+    if options.is_grouped and options.sum_batch:
+        raise ValueError("a grouped product has no batch axes for sum_batch to name")
     if "beta" in request.operands and "c" not in request.operands:
         raise ValueError("beta scales c, but there is no c")
 

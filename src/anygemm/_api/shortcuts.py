@@ -23,7 +23,9 @@ _MAX_LAYOUTS = 4  # for one pair of shapes, as they are tried in turn
 class Shortcuts:
     def __init__(self) -> None:
         # For `matmul(a, b)` on NumPy arrays: by their layouts, the result's allocator and the native entry.
-        self.bare: dict[Hashable, tuple[Callable[[], Any], Callable[..., object]]] = {}
+        self.bare: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]] = {}
+        # Returns the product if `bare` has the layouts, else None. It is native once there is an entry.
+        self.run_bare: Callable[[Any, Any], Any] = lambda a, b: None
         # By shapes and options, functions of (a, b, bias) that return None for arrays of other layouts.
         self.guarded: dict[Hashable, list[Callable[[Any, Any, Any], Any]]] = {}
         self.guarded_types: set[type] = set()
@@ -41,7 +43,10 @@ class Shortcuts:
             return
         entry = getattr(launches[0], "on_arrays", None)
         if entry and type(a) is type(b) is np.ndarray and bias is None and options == _DEFAULT_OPTIONS:
-            self.bare[a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype] = call.allocators[0], entry
+            from .._runtime import pool
+
+            self.bare[pool.layouts_key(a, b)] = call.allocators[0], entry
+            self.run_bare = pool.finder(self.bare)
         arrays = (a, b) if bias is None else (a, b, bias)
         guard = getattr(call.adapter, "guarded_call", None)
         if guard and all(adapter_for(array) is call.adapter for array in arrays):

@@ -21,12 +21,16 @@ class Case(NamedTuple):
     packed: bool = False
     invariant: bool = False
     engine: str | None = None
+    groups: int = 0  # of the M rows, each with its own `b`
+    ragged: bool = False  # whether the groups differ in size
 
     @property
     def label(self) -> str:
         words = [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
         if self.batch > 1:
             words.insert(0, f"{self.batch} of")
+        if self.groups:
+            words.append(f"in {self.groups} {'ragged' if self.ragged else 'even'} groups")
         words += [word for word in (self.fusion, self.precision) if word not in ("none", "ieee")]
         return " ".join(words)
 
@@ -36,4 +40,4 @@ class Case(NamedTuple):
 
     @property
     def input_bytes(self) -> int:
-        return self.batch * (self.m + self.n) * self.k * dtypes.BY_NAME[self.dtype].size
+        return self.batch * (self.m + max(self.groups, 1) * self.n) * self.k * dtypes.BY_NAME[self.dtype].size

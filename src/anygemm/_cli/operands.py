@@ -15,7 +15,7 @@ from .._runtime.cuda import driver
 from .case import Case
 from .fusions import FUSIONS
 
-Operands = tuple[Any, ...]  # a, b, and the fusion's extras
+Operands = tuple[Any, ...]  # a, b, and the fusion's extras or the groups' offsets
 
 
 class _Stored(NamedTuple):
@@ -32,7 +32,16 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
     for seed, stored in enumerate(_storage(case)):
         arrays = copies(stored, device, count, seed)
         columns.append([array.swapaxes(-1, -2) for array in arrays] if stored.transposed else arrays)
+    if case.groups:
+        ends = _group_ends(case)
+        columns.append([ends if device == "cpu" else gpu_torch().from_numpy(ends).to(device)] * count)
     return list(zip(*columns, strict=True))
+
+
+def _group_ends(case: Case) -> Any:
+    """Ragged groups are as a router's: some experts get several times their share, and some little."""
+    weights = np.random.default_rng(0).exponential(size=case.groups) if case.ragged else np.ones(case.groups)
+    return np.rint(np.cumsum(weights) / weights.sum() * case.m).astype(np.int32)
 
 
 def empty_operands(case: Case, device: str) -> Operands:
@@ -95,6 +104,8 @@ def _storage(case: Case) -> list[_Stored]:
         factor(case.m, case.k, case.layout[0], 1.0),
         factor(case.k, case.n, case.layout[1], weight_scale),
     )
+    if case.groups:
+        factors = factors[0], factors[1]._replace(shape=(case.groups, *factors[1].shape))
     sizes = {"m": case.m, "n": case.n, "1": 1}
     extras = (
         _Stored(tuple(sizes[axis] for axis in axes), dtypes.BY_NAME[name or case.dtype], scale)

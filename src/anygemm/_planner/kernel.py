@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 from .. import _engines
 from .._core.dtypes import DType
+from .._core.errors import UnsupportedError
 from .._core.problem import Problem
 from .._core.protocols import Launch, Step
 from .._core.view import WORKSPACE, View, dense_strides
-from . import rewrites
+from . import groups, rewrites
+from .host_groups import GroupLoop, typical_group
 from .select import Choice, Selection, engine_of, select
 from .simplify import simplified
 
@@ -34,8 +37,10 @@ class Kernel:
         copies: list[Problem] = []
         if stage_outputs and 0 not in problem.shape:
             problem, copies = rewrites.stage_outputs(self, problem)
-        for simple in simplified(problem):
-            self.selection = self._build(simple, choice if simple.product else self._helper_choice)
+        cases = [simple for case in self._cases(problem) for simple in simplified(case)]
+        chosen = [self._build(simple, choice if simple.product else self._helper_choice) for simple in cases]
+        products = [selection for selection, simple in zip(chosen, cases, strict=True) if simple.product]
+        self.selection = next(iter(products + chosen), None)
         for copy in copies:
             self.solve(copy)
 
@@ -65,7 +70,24 @@ class Kernel:
         self.unfused.append(reason)
         return rewrites.unfuse(self, problem)
 
+    def _cases(self, problem: Problem) -> list[Problem]:
+        if problem.groups is None:
+            return [problem]
+        if problem.product and problem.product.panels:
+            raise UnsupportedError("groups cannot divide packed panels")
+        if problem.reduces:
+            self.unfused.append("a grouped product reduces in a pass of its own")
+        return groups.plain_cases(self, problem)
+
     def _build(self, problem: Problem, choice: Choice) -> Selection:
+        if problem.groups and problem.device.kind == "cpu":
+            self.emit(GroupLoop(problem, partial(_loaded, choice._replace(is_strict=False))))
+            return select(simplified(typical_group(problem))[0], choice)
         selection = select(problem, choice)
         _engines.load(engine_of(selection.algorithm.name)).build(problem, selection.algorithm, self)
         return selection
+
+
+def _loaded(choice: Choice, problem: Problem) -> tuple[tuple[Launch, ...], int]:
+    kernel = Kernel(problem, choice)
+    return kernel.load(), kernel.workspace_bytes

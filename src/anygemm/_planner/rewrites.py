@@ -14,13 +14,13 @@ _CACHE_LINE = 128
 _VECTOR = 16
 
 
-def _components(view: View) -> list[View]:
+def components(view: View) -> list[View]:
     return [view.component(index) for index in range(2 if view.dtype.kind == "complex" else 1)]
 
 
 def copy_problem(device: Device, source: View, target: View) -> Problem:
     """The map that converts one view into another of the same shape."""
-    sources, targets = _components(source), _components(target)
+    sources, targets = components(source), components(target)
     working = target.dtype.real
     if source.dtype is target.dtype:
         # As bits, so that nothing is converted: a store to float8 would saturate an infinity.
@@ -32,6 +32,15 @@ def copy_problem(device: Device, source: View, target: View) -> Problem:
     if len(targets) > len(sources):
         graph = Graph((*graph.nodes, constant(0, working)), (0, 1))
     return Problem(device, source.shape, None, graph, tuple(sources), tuple(map(Output, targets)))
+
+
+def zero_fill(device: Device, view: View) -> Problem:
+    """Zero has the same bits in every type. Broadcast axes are written once."""
+    raw = _RAW[view.dtype.size]
+    target = view._replace(dtype=raw).with_axes(
+        [(size if stride else 1, stride) for size, stride in view.axes]
+    )
+    return Problem(device, target.shape, None, Graph((constant(0, raw),), (0,)), (), (Output(target),))
 
 
 def copy(schedule: Schedule, device: Device, view: View, dtype: DType, inner_axis: int) -> View:
@@ -50,13 +59,18 @@ def unfuse(schedule: Schedule, problem: Problem) -> tuple[Problem, Problem]:
     sums = tuple(
         component
         for _ in product.b
-        for component in _components(schedule.scratch(product.accumulator, problem.shape, _VECTOR))
+        for component in components(schedule.scratch(product.accumulator, problem.shape, _VECTOR))
     )
     bare = problem._replace(
         graph=passthrough("acc", [product.accumulator.real] * len(sums)),
         operands=(),
         outputs=tuple(map(Output, sums)),
     )
+    return bare, reading_sums(problem, sums)
+
+
+def reading_sums(problem: Problem, sums: tuple[View, ...]) -> Problem:
+    """The problem's epilogue as a map, which finds its accumulators in memory."""
 
     def read_back(leaf: Node) -> Node:
         if leaf.op == "acc":
@@ -64,7 +78,7 @@ def unfuse(schedule: Schedule, problem: Problem) -> tuple[Problem, Problem]:
         return leaf._replace(value=len(sums) + leaf.value) if leaf.op == "operand" else leaf
 
     graph = problem.graph.rewritten(read_back)
-    return bare, problem._replace(product=None, graph=graph, operands=sums + problem.operands)
+    return problem._replace(product=None, graph=graph, operands=sums + problem.operands)
 
 
 def stage_outputs(schedule: Schedule, problem: Problem) -> tuple[Problem, list[Problem]]:

@@ -90,7 +90,10 @@ def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[A
     if problem.invariant and problem.product and is_served:
         # Estimates depend on M, and two engines sum in different orders.
         return Declined("invariant=True keeps to the first engine that accepts")
-    offer = _engines.load(name).algorithms(problem)
+    engine = _engines.load(name)
+    if problem.groups and not getattr(engine, "TAKES_GROUPS", False):
+        return Declined("it has no grouped product")
+    offer = engine.algorithms(problem)
     return offer if isinstance(offer, Declined) else list(offer)
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._core.graph import Graph, Node, constant
-from .._core.problem import Output, Problem
+from .._core.graph import Node, constant
+from .._core.problem import Problem
 from .._core.view import View
+from .rewrites import zero_fill
 
 
 def simplified(problem: Problem) -> list[Problem]:
     """Problems with no empty size and as few axes as strides allow, which together do the same."""
+    if problem.groups:
+        return [problem]
     if 0 in problem.shape:
-        fills = (_zero_fill(problem, output) for output in problem.outputs if output.reduce)
+        fills = (zero_fill(problem.device, view) for view, reduce in problem.outputs if reduce)  # empty sums
         return [simple for fill in fills for simple in simplified(fill)]
     if problem.product and problem.product.terms == 0:
         problem = problem._replace(product=None, graph=problem.graph.rewritten(_zero_sum))
@@ -23,13 +26,6 @@ def simplified(problem: Problem) -> list[Problem]:
 
 def _zero_sum(leaf: Node) -> Node:
     return constant(0, leaf.dtype) if leaf.op == "acc" else leaf
-
-
-def _zero_fill(problem: Problem, output: Output) -> Problem:
-    """A sum over nothing is 0."""
-    view = output.view.with_axes([(size if stride else 1, stride) for size, stride in output.view.axes])
-    dtype = problem.graph.nodes[problem.graph.results[problem.outputs.index(output)]].dtype
-    return Problem(problem.device, view.shape, None, Graph((constant(0, dtype),), (0,)), (), (Output(view),))
 
 
 def _can_merge(view: View, outer: int, inner: int) -> bool:

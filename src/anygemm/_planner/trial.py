@@ -34,11 +34,18 @@ class Trial:
         self._problem, self._adapter = problem, adapter
         self.numbers = [1.0 if dtype.kind == "float" else 1 for dtype in problem.numbers]
         inputs = (problem.product.a, *problem.product.b, *problem.operands)
+        inputs += (problem.groups.ends,) if problem.groups else ()
         self._outputs = [view._replace(shape=view.stored_shape) for view, _ in problem.outputs]
         self._slots = 1 + max(view.slot for view in (*inputs, *self._outputs))
         self._origins: dict[int, int] = {}  # where in its block each slot's pointer lies
         self._host = self._blocks(inputs) | self._blocks(self._outputs)
         self._fill(inputs)
+        if problem.groups:
+            ends, length = (
+                problem.groups.ends,
+                problem.m if problem.groups.axis == "rows" else problem.product.k,
+            )
+            self._array(ends, self._host[ends.slot])[...] = np.linspace(0, length, ends.shape[0] + 1)[1:]
         for view in self._outputs:
             self._host[view.slot][:] = 0xFF  # NaN
 

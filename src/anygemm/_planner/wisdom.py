@@ -135,6 +135,8 @@ def key(problem: Problem, engine: str | None) -> str:
         f"b={product.b[0].dtype}:packed" if product.panels else f"b={layout(product.b[0])}",
         f"out={','.join(layout(output.view) for output in problem.outputs)}",
     ]
+    if problem.groups:
+        words.append(f"groups={problem.groups.axis}")
     if product.summed:
         words.append(f"summed={bucket(math.prod(product.summed))}")
     if problem.reduces or not problem.graph.is_identity:

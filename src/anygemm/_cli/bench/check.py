@@ -24,9 +24,12 @@ class Verdict(NamedTuple):
 class Reference:
     def __init__(self, case: Case, operands: Operands) -> None:
         a, b, *extras = map(_float64, operands)
-        # By Cauchy-Schwarz, these norms bound the sum of the terms' magnitudes.
-        magnitude = ((a * a).sum(-1) ** 0.5)[..., :, None] * ((b * b).sum(-2) ** 0.5)[..., None, :]
-        self._outputs = FUSIONS[case.fusion].exact(a @ b, magnitude * _sum_error(case), *extras)
+        exact, magnitude = _exact_product(a, b[0] if case.groups else b)
+        if case.groups:
+            ends = [int(end) for end in extras.pop().tolist()]
+            for begin, end, matrix in zip([0, *ends], ends, b, strict=False):
+                exact[begin:end], magnitude[begin:end] = _exact_product(a[begin:end], matrix)
+        self._outputs = FUSIONS[case.fusion].exact(exact, magnitude * _sum_error(case), *extras)
         self._activated = case.fusion not in ("none", "bias", "scaled")
 
     def judge(self, results: Any) -> Verdict:
@@ -46,6 +49,11 @@ class Reference:
             error = math.sqrt(float((difference * difference).sum()) / (float((exact * exact).sum()) or 1.0))
             errors.append(math.inf if math.isnan(error) else error)
         return Verdict("; ".join(faults) or None, max(errors))
+
+
+def _exact_product(a: Any, b: Any) -> tuple[Any, Any]:
+    # By Cauchy-Schwarz, these norms bound the sum of the terms' magnitudes.
+    return a @ b, ((a * a).sum(-1) ** 0.5)[..., :, None] * ((b * b).sum(-2) ** 0.5)[..., None, :]
 
 
 def _sum_error(case: Case) -> float:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import matmul, pack, plan
+from ... import grouped_matmul, matmul, pack, plan
 from ..case import Case
 from ..operands import Operands, call_keywords
 
@@ -28,6 +28,9 @@ class Contender(NamedTuple):
 
 def ours(case: Case, operands: Operands) -> tuple[Contender, str]:
     """Our contender, and the algorithm that it runs."""
+
+    if case.groups:
+        return Contender("anygemm", grouped_matmul), plan(*operands).algorithm
 
     def prepare(a: Any, b: Any, *extras: Any) -> Operands:
         keywords = call_keywords(case, extras)
@@ -95,6 +98,8 @@ def _torch_peers(case: Case, device: str) -> Iterator[Contender]:
         return torch._scaled_mm(a, b, rows, columns, out_dtype=torch.bfloat16, use_fast_accum=False)
 
     match case.fusion:
+        case "none" if case.groups:
+            yield Contender("torch._grouped_mm", torch._grouped_mm)
         case "none" if case.dtype == "int8":
             yield Contender("torch._int_mm", torch._int_mm)
         case "none" if case.precision == "tf32":

@@ -80,6 +80,7 @@ _GPU_BATCHED = (
     _cube(64, BF16, "nn", batch=4096),
 )
 _GPU_WIDE = (_cube(4096, F32), _cube(4096, F64), _cube(4096, F32)._replace(precision="tf32"))
+_GPU_GROUPED = tuple(Case(32 * 256, 2048, 4096, BF16, groups=32, ragged=ragged) for ragged in (False, True))
 _GPU_INVARIANT = tuple(Case(m, 4096, 4096, BF16, invariant=True) for m in (1, 64, 512, 4096))
 _GPU_CALL = (_cube(64, BF16), _cube(64, BF16)._replace(fusion="bias+gelu"))
 
@@ -106,6 +107,7 @@ GROUPS = {
         "fp8": Group(1.00, 0.97, (_cube(4096, "float8_e4m3fn")._replace(fusion="scaled"),)),
         "wide": Group(0.99, 0.97, _GPU_WIDE),
         "split": Group(2.0, 2.0, (_cube(4096, F32)._replace(precision="split"),)),
+        "grouped": Group(1.10, 1.00, _GPU_GROUPED),
         "invariant": Group(0.95, 0.85, _GPU_INVARIANT),
         "call": Group(2.0, 1.4, _GPU_CALL, host_time=True),
     },

@@ -6,6 +6,8 @@ from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
 from . import maps, products
 
+TAKES_GROUPS = True
+
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:
     if problem.product is None:

@@ -19,7 +19,9 @@ def algorithms(problem: Problem) -> list[Algorithm]:
     product = product_of(problem)
     runs = 1 if len(product.b) <= _MOST_PARTS else len(product.b)
     single = problem if runs == 1 else problem._replace(product=product._replace(b=product.b[:1]))
-    if problem.invariant:
+    if problem.groups:
+        offers = [offer for offer in tiled.offers(single) if offer.splits == 1]
+    elif problem.invariant:
         offers = tiny.offers(single) or tiled.offers(single)  # K decides, never M
     else:
         offers = tiny.offers(single) + skinny.offers(single) + tiled.offers(single)

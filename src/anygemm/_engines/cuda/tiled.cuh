@@ -10,8 +10,36 @@ struct Parameters {
   Factors factors;
   Divisor tiles[RANK];            // the batch sizes, then the tiles down and across
   Divisor sums[SUMMED_RANK + 1];  // the summed sizes, then the steps in K
-  i64 steps, steps_per_split;
+  i64 steps, steps_per_split, groups;
+  GroupEnds ends;
 };
+
+// The rows and terms that a block may touch.
+struct Bounds {
+  i64 end_row, first_term, end_term;
+  bool is_past_the_groups;
+};
+
+// Over rows, `corner` arrives counting the tiles of all groups together, and leaves as a group and a row.
+DEVICE Bounds find_group(const Parameters& p, i64* corner) {
+  const Factors& f = p.factors;
+  if constexpr (GROUPING == UNGROUPED) return {f.m, 0, f.k};
+  wait_for_previous_kernel();
+  i64 begin = 0;
+  for (i64 group = 0;; ++group) {
+    const bool is_past = group == p.groups;
+    const i64 end = is_past ? f.m : p.ends.end_of(group, begin, GROUPING == GROUPED_K ? f.k : f.m);
+    if constexpr (GROUPING == GROUPED_K) {
+      if (group == corner[0]) return {f.m, begin, end};
+    } else if (is_past || corner[ROW] < end - begin) {
+      corner[0] = group - is_past, corner[ROW] += begin;
+      return {end, 0, is_past ? 0 : f.k, is_past};
+    } else {
+      corner[ROW] -= (end - begin + TILE - 1) / TILE * TILE;
+    }
+    begin = end;
+  }
+}
 
 using Slab = Sum[STEP][TILE + 4];  // padded against bank conflicts in the transposing store
 
@@ -51,7 +79,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) tiled(const __grid_constan
   i64 corner[RANK];
   unravel<0, RANK>(blockIdx.x, p.tiles, corner);
   corner[ROW] *= TILE, corner[LAST] *= TILE;
-  const int height = min(f.m - corner[ROW], i64(TILE)), width = min(f.n - corner[LAST], i64(TILE));
+  const Bounds bounds = find_group(p, corner);
+  if (corner[ROW] >= bounds.end_row) return;
+  const int height = min(bounds.end_row - corner[ROW], i64(TILE)), width = min(f.n - corner[LAST], i64(TILE));
   const int x = threadIdx.x % GRID, y = threadIdx.x / GRID;
 
   Carrier<A, A_K_INNER> a_carrier;
@@ -60,17 +90,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) tiled(const __grid_constan
     i64 index[FACTOR_RANK];
     UNROLL for (int axis = 0; axis < BATCH_RANK; ++axis) index[axis] = corner[axis];
     unravel<0, SUMMED_RANK + 1>(step, p.sums, index + BATCH_RANK);
-    const i64 term = index[FACTOR_RANK - 2] * STEP;
+    const i64 term = bounds.first_term + index[FACTOR_RANK - 2] * STEP;
     index[FACTOR_RANK - 2] = corner[ROW], index[FACTOR_RANK - 1] = term;
-    a_carrier.fetch(f.a.at(index), f.right(f.a), f.down(f.a), f.k - term, height);
+    a_carrier.fetch(f.a.at(index), f.right(f.a), f.down(f.a), bounds.end_term - term, height);
     index[FACTOR_RANK - 2] = term, index[FACTOR_RANK - 1] = corner[LAST];
     UNROLL for (int part = 0; part < PARTS; ++part) {
-      b_carriers[part].fetch(f.b[part].at(index), f.down(f.b[part]), f.right(f.b[part]), f.k - term, width);
+      b_carriers[part].fetch(f.b[part].at(index), f.down(f.b[part]), f.right(f.b[part]), bounds.end_term - term, width);
     }
   };
 
   Sum sums[SIDE][SIDE][PARTS] = {};
-  const i64 begin = SPLIT ? corner[0] * p.steps_per_split : 0, end = min(begin + p.steps_per_split, p.steps);
+  const i64 begin = SPLIT ? corner[0] * p.steps_per_split : 0;
+  const i64 end = GROUPING == UNGROUPED ? min(begin + p.steps_per_split, p.steps)
+                                        : (bounds.end_term - bounds.first_term + STEP - 1) / STEP;
   wait_for_previous_kernel();
   fetch(begin);
   _Pragma("unroll 1") for (i64 step = begin; step < end; ++step) {
@@ -111,6 +143,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) tiled(const __grid_constan
       UNROLL for (int part = 0; part < PARTS; ++part) parts[part] = b_slabs[part][y][column];
       element.fetch(p.elementwise);
       element.evaluate(p.elementwise, [&](int) { return parts; });
+      if (bounds.is_past_the_groups) element.results = {};
       element.store(p.elementwise);
     }
     __syncwarp();

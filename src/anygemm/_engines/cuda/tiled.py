@@ -8,7 +8,9 @@ from math import prod
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
 from ..._core.view import View
+from ..._runtime.cuda import groups
 from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.nvrtc import header
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
@@ -39,6 +41,9 @@ def offers(problem: Problem) -> list[Offer]:
 
 
 def _tiles(problem: Problem, side: int) -> tuple[int, ...]:
+    if problem.groups and problem.groups.axis == "rows":
+        # Each group may add a partial tile. The rows past the last end are one group more.
+        return 1, ceil_div(problem.m, _GRID * side) + problem.shape[0], ceil_div(problem.n, _GRID * side)
     return (*problem.batch, ceil_div(problem.m, _GRID * side), ceil_div(problem.n, _GRID * side))
 
 
@@ -65,18 +70,27 @@ def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> Ke
         **factors.constants(problem),
         "SIDE": side,
         "SPLIT": is_split,
+        "GROUPING": groups.grouping(problem.groups),
         "A_K_INNER": _is_last_inner(product.a),
         "B_K_INNER": _is_last_inner(product.b[0].transposed()),
     }
     return KernelStep(
         f"product in tiles of {_GRID * side}x{_GRID * side}, without tensor cores",
         problem.device,
-        elementwise.source(problem, ["factors.cuh", "tiled.cuh"], constants),
+        elementwise.source(problem, ["factors.cuh"], constants)
+        + groups.source()
+        + header(__file__, "tiled.cuh"),
         "tiled",
         grid=prod(tiles),
         block=_GRID * _GRID,
         shared_bytes=0,
-        fields=[*factors.fields(problem), divisors(tiles), divisors(sums), integers(prod(sums), stretch)],
+        fields=[
+            *factors.fields(problem),
+            divisors(tiles),
+            divisors(sums),
+            integers(prod(sums), stretch, problem.shape[0]),
+            *groups.fields(problem.groups),
+        ],
     )
 
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
 from . import cost, steps, tma
-from .forms import Form, forms
+from .forms import Form, forms_of
 from .grid import STREAM, Config, Grid, grid_of, resident_clusters
-from .kernels import Kernel, family_of, kernels
+from .kernels import Kernel, family_of, kernels_of
+
+TAKES_GROUPS = True
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
@@ -18,7 +20,7 @@ _MAX_TILES_LISTED = 6
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
-    offered = forms(problem)
+    offered = forms_of(problem)
     if isinstance(offered, Declined):
         return offered
     rated = []
@@ -52,7 +54,7 @@ def name_of(form: Form, config: Config) -> str:
 
 def configurations(form: Form) -> Iterator[tuple[Config, Grid]]:
     problem = form.problem
-    usable = kernels(family_of(form), problem.device.shared_bytes)
+    usable = kernels_of(family_of(form), problem.device.shared_bytes)
     if problem.invariant and problem.reduces:
         # The order of a reduction follows the tile.
         usable = tuple(
@@ -66,7 +68,7 @@ def configurations(form: Form) -> Iterator[tuple[Config, Grid]]:
                 continue
             yield whole, grid
             # Every tile sums a row's terms in the same order, unless K is split.
-            if not problem.invariant:
+            if not problem.invariant and not problem.groups:
                 yield from _splits(form, whole, grid)
 
 

@@ -27,16 +27,15 @@ class Factor(NamedTuple):
 
 
 class Form(NamedTuple):
-    problem: Problem  # already transposed, if `is_transposed`
+    problem: Problem  # perhaps transposed
     product: Product
     a: Factor
     b: Factor
     loop: Loop
-    is_transposed: bool
     is_split: bool  # float32 as bfloat16 pieces
 
 
-def forms(problem: Problem) -> list[Form] | Declined:
+def forms_of(problem: Problem) -> list[Form] | Declined:
     product = problem.product
     if problem.device.capability != (9, 0):
         return Declined("it needs compute capability 9.0, as on the H100 and H200")
@@ -46,10 +45,10 @@ def forms(problem: Problem) -> list[Form] | Declined:
     if isinstance(types, Declined):
         return types
     is_split = product.a.dtype is FLOAT32 and types[0][0] is BFLOAT16
-    if (
-        len(product.summed) + is_split > 1
-        or len(problem.batch) + len(product.summed) + is_split > tma.MAX_OUTER_AXES
-    ):
+    if problem.groups and (is_split or (problem.groups.axis == "k" and types[0][1].size != 2)):
+        return Declined("it groups K only for 16-bit floats, and never with split precision")
+    summed_axes = len(product.summed) + is_split
+    if summed_axes > 1 or len(problem.batch) + summed_axes > tma.MAX_OUTER_AXES:
         return Declined("more batch or summed axes remain than a tensor map has")
     if max(*problem.shape, product.terms * (SPLIT_PRODUCTS if is_split else 1)) > tma.MAX_SIZE:
         return Declined("a size is beyond TMA's 32-bit coordinates")
@@ -60,7 +59,9 @@ def forms(problem: Problem) -> list[Form] | Declined:
     for a, b in types:
         # wgmma takes only its first operand from registers, so that is where 8-bit weights must go.
         transposes = a.size > b.size if a.size != b.size else _is_column_major(problem)
-        if transposes and len(product.b) == 1:
+        if problem.groups and a.size != b.size:
+            continue
+        if transposes and len(product.b) == 1 and not problem.groups:
             found.append(_form(problem.transposed(), b, a, True, is_split))
         elif a.size <= b.size:
             found.append(_form(problem, a, b, False, is_split))
@@ -105,7 +106,18 @@ def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: b
     factor_b = _factor(
         names[1], [part.transposed() for part in product.b], b, stored or b, any_major=b.size == 2
     )
-    return Form(problem, product, factor_a, factor_b, loop, is_transposed, is_split)
+    if problem.groups:
+        # A group starts anywhere, which TMA allows only between lines.
+        k_major = problem.groups.axis == "rows"
+        factor_a = _reoriented(names[0], factor_a, k_major)
+        factor_b = factor_b if k_major else _reoriented(names[1], factor_b, k_major)
+    return Form(problem, product, factor_a, factor_b, loop, is_split)
+
+
+def _reoriented(name: str, factor: Factor, k_major: bool) -> Factor:
+    if factor.k_major == k_major:
+        return factor
+    return Factor(factor.dtype, k_major, f"{name} is transposed, as its groups divide its contiguous axis")
 
 
 def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_major: bool) -> Factor:

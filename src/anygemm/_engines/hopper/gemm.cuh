@@ -8,17 +8,18 @@ constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;  // one of each for each cons
 #define EACH_PORT(call) epilogue.each([&](auto& port) { port.call; })
 
 DEVICE void request_operands(Epilogue& epilogue, const Context& c, Piece piece) {
-  if (LOAD_BYTES == 0 || piece.index >= PIECES || c.lane != 0) return;
+  if (LOAD_BYTES == 0 || piece.strip >= STRIPS || c.lane != 0) return;
   c.load_barrier(piece).expect(LOADED_BYTES);
   EACH_PORT(request(c, piece));
 }
 
 // Each warp stages and stores its own pieces, so that it waits for no other.
 DEVICE void finish_piece(Epilogue& epilogue, const Context& c, const Sums& sums, Piece piece) {
-  if constexpr (LOAD_BYTES > 0) c.load_barrier(piece).wait((c.pieces_done + piece.index) / 2 % 2);
+  const int column = ROLLS_STRIPS ? 0 : piece.column();
+  if constexpr (LOAD_BYTES > 0) c.load_barrier(piece).wait((c.pieces_done + piece.index()) / 2 % 2);
   UNROLL for (int i = 0; i < VALUES; i++) {
     Sum parts[PARTS];
-    UNROLL for (int part = 0; part < PARTS; part++) parts[part] = sums[piece.slab()][(part * WIDTH + piece.column()) / 2 + i];
+    UNROLL for (int part = 0; part < PARTS; part++) parts[part] = sums[piece.slab][(part * WIDTH + column) / 2 + i];
     epilogue.compute(c, piece, i, parts);
   }
   if (STORES_BY_TMA && c.lane == 0) wait_for_stores<STORE_BUFFERS - 1>();
@@ -30,18 +31,28 @@ DEVICE void finish_piece(Epilogue& epilogue, const Context& c, const Sums& sums,
     EACH_PORT(send(c, piece));
     commit_stores();
   }
-  request_operands(epilogue, c, {piece.index + 2});
+  request_operands(epilogue, c, piece.later(2));
   EACH_PORT(copy_out(c, piece));
 }
 
-DEVICE void finish_tile(Epilogue& epilogue, Context& c, const Sums& sums) {
+DEVICE void finish_tile(Epilogue& epilogue, Context& c, Sums& sums) {
   const auto sync_group = [&] { sync_threads(GROUP_BARRIER + c.warp / 4, 128); };
   if constexpr (GROUP_BYTES > 0) {
     sync_group();  // the last tile's readers are done
     EACH_PORT(publish(c));
     sync_group();
   }
-  UNROLL for (int index = 0; index < PIECES; index++) finish_piece(epilogue, c, sums, {index});
+  // Unrolled, a long epilogue would outgrow the instruction cache. Registers cannot be indexed, so a rolled
+  // loop moves the next strip's sums into the first one's place.
+  constexpr int UNROLLED = ROLLS_STRIPS ? 1 : STRIPS;
+  _Pragma("unroll UNROLLED") for (int strip = 0; strip < STRIPS; strip++) {
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      finish_piece(epilogue, c, sums, {slab, strip});
+      UNROLL for (int i = 0; ROLLS_STRIPS && i < TILE_N / 2; i++) {
+        if (i % (WIDTH / 2) + VALUES < WIDTH / 2) sums[slab][i] = sums[slab][i + VALUES];
+      }
+    }
+  }
   if constexpr (REDUCES_COLUMNS) sync_group();
   EACH_PORT(after_pieces(c));
   c.pieces_done += PIECES;
@@ -60,10 +71,11 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
     }
     c.place = work.place();
     c.place.row += row_in_tile;
-    const bool finishes = work.end_step == p.steps, has_rows = c.warp_row(0) < p.m;
+    const bool finishes = work.finishes_tile(), has_rows = c.warp_row(0) < p.m;
+    wait_for_previous_kernel();  // as late as can be, so that the arithmetic above overlaps that kernel
     Epilogue epilogue;
     EACH_PORT(before_sums(c));
-    if (finishes) request_operands(epilogue, c, {0}), request_operands(epilogue, c, {1});
+    if (finishes) request_operands(epilogue, c, {}), request_operands(epilogue, c, Piece{}.later(1));
 
     Sums sums;
     if constexpr (PING_PONG) sync_threads(TURN_BARRIER + group, 256);
@@ -81,25 +93,21 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
   if (STORES_BY_TMA && lane == 0) wait_for_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(384, BLOCKS_PER_SM) gemm(const __grid_constant__ Arguments p) {
+extern "C" __global__ void __launch_bounds__(384, 1) gemm(const __grid_constant__ Arguments p) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const bool is_clustered = gridDim.x > 1;
-  if (warp == 0) initialise_barriers(p, lane);
-  if (warp == 1 && lane < MAPS) prefetch_map(p.maps[lane]);
+  if (warp < 4 && elect_one()) set_up(p, warp);
+  __syncwarp();
   if (is_clustered) sync_cluster();
   __syncthreads();
 
   if (warp < 4) {
-    if constexpr (BLOCKS_PER_SM == 1) give_up_registers<40>();
-    if (warp == 1 && elect_one()) prefetch_first_steps(p);
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    give_up_registers<40>();
     if (warp == 0 && elect_one()) produce(p);
+    if (warp == 1 && elect_one()) prefetch_first_steps(p);
   } else {
-    if constexpr (BLOCKS_PER_SM == 1) take_registers<232>();
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    take_registers<232>();
     consume(p, warp - 4, lane);
   }
   // No block may exit while another can still signal its barriers.

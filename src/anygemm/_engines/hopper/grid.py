@@ -29,7 +29,6 @@ class Grid(NamedTuple):
     streamed_tiles: int
     stream_share: int
     a_rows: int
-    blocks_per_sm: int
     stages: int
     band: int
 
@@ -50,6 +49,11 @@ def grid_of(form: Form, config: Config) -> Grid:
     tiles_m, tiles_n = ceil_div(problem.m, tile.m * cluster_m), ceil_div(problem.n, kernel.width * cluster_n)
     tiles = tiles_m * tiles_n * prod(problem.batch)
     steps_per_term = ceil_div(product.k, kernel.tile_k)
+    # Only the device knows the groups. These are estimates, for groups that end anywhere in a tile.
+    if problem.groups and problem.groups.axis == "rows":
+        tiles = max(tiles_m + problem.shape[0] // 2, min(problem.shape[0], problem.m)) * tiles_n
+    elif problem.groups:
+        steps_per_term = steps_per_term // problem.shape[0] + 1
     steps = steps_per_term * (SPLIT_PRODUCTS if form.is_split else prod(product.summed))
 
     resident = resident_clusters(problem.device.multiprocessors, cluster_m * cluster_n)
@@ -62,10 +66,9 @@ def grid_of(form: Form, config: Config) -> Grid:
     a_rows = tile.m
     if kernel.family.a_k_major and cluster_m == 1:
         a_rows = min(tile.m, problem.m + -problem.m % (8 * cluster_n))
-    blocks_per_sm = kernel.blocks_per_sm if kernel.stages(a_rows, kernel.blocks_per_sm) >= 4 else 1
     # The tiles in flight cover a square, which shares the most of both factors.
     band = round(sqrt(resident * tile.n * cluster_n / (tile.m * cluster_m)))
     return Grid(
         *(tiles_m, tiles_n, tiles, steps_per_term, steps, clusters, streamed, share),
-        *(a_rows, blocks_per_sm, kernel.stages(a_rows, blocks_per_sm), min(band, tiles_m)),
+        *(a_rows, kernel.stages(a_rows), min(band, tiles_m)),
     )

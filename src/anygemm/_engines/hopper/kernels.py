@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..._core.dtypes import DType
+from ..._core.dtypes import BFLOAT16, DType
 from ..._core.graph import Graph
+from ..._runtime.cuda import groups
 from ..._runtime.cuda.render import output_eps
 from .forms import Form, Loop
 from .ports import Port, Staging, choose_ports, lay_out
@@ -14,7 +15,18 @@ from .ports import Port, Staging, choose_ports, lay_out
 MAX_STAGES = 16
 LINE_BYTES = 128
 _CONSUMER_WARPS = 8
-_RESERVED_BYTES = 1024  # the system's share of each block's shared memory
+_MAX_LOOP_BODY = 1500  # instructions; with the main loop, about what the instruction cache holds
+# For a bfloat16 result, and for a finer one. Other operations take one.
+_INSTRUCTIONS = {
+    "gelu": (7, 10),
+    "sigmoid": (5, 5),
+    "tanh": (2, 12),
+    "erf": (8, 16),
+    "exp": (3, 8),
+    "log": (4, 20),
+    "div": (6, 12),
+    "sqrt": (4, 10),
+}
 
 
 class Tile(NamedTuple):
@@ -49,6 +61,8 @@ TILES: dict[Loop, tuple[Tile, ...]] = {
         Tile(64, 128, 1, True),
         Tile(64, 64, 1, True),
         Tile(64, 32, 2, True),
+        Tile(64, 96, 2, True),
+        Tile(64, 112, 2, True),
     ),
     "promoted": (
         Tile(256, 128, 1, False),
@@ -75,15 +89,18 @@ class Family(NamedTuple):
     parts: int
     batch_axes: int
     has_summed_axis: bool
+    grouping: int
     graph: Graph
     ports: tuple[Port, ...]
     operands: int  # how many of the ports
     numbers: int
     output_eps: float
+    instructions: float  # roughly, for one element of the result
 
 
 def family_of(form: Form) -> Family:
     problem, product = form.problem, form.product
+    ports, eps = choose_ports(problem), output_eps(problem)
     return Family(
         a=form.a.dtype,
         b=form.b.dtype,
@@ -95,12 +112,19 @@ def family_of(form: Form) -> Family:
         parts=len(product.b),
         batch_axes=len(problem.batch),
         has_summed_axis=bool(product.summed) or form.is_split,
+        grouping=groups.grouping(problem.groups),
         graph=problem.graph,
-        ports=choose_ports(problem),
+        ports=ports,
         operands=len(problem.operands),
         numbers=len(problem.numbers),
-        output_eps=output_eps(problem),
+        output_eps=eps,
+        instructions=_instructions(problem.graph, eps) + sum(port.instructions for port in ports),
     )
+
+
+def _instructions(graph: Graph, eps: float) -> float:
+    counts = (_INSTRUCTIONS.get(node.op, (1, 1))[eps < BFLOAT16.eps] for node in graph.nodes if node.inputs)
+    return sum(counts)
 
 
 class Kernel(NamedTuple):
@@ -110,8 +134,11 @@ class Kernel(NamedTuple):
     width: int  # result columns of a tile
     staging: Staging
     store_buffers: int
-    blocks_per_sm: int  # 2 lets the next kernel in the stream move in, and prefetch, while this one runs
     shared_limit: int
+
+    @property
+    def rolls_strips(self) -> bool:
+        return self.family.instructions * self.tile.sums > _MAX_LOOP_BODY * self.family.parts
 
     @property
     def warp_bytes(self) -> int:
@@ -134,9 +161,8 @@ class Kernel(NamedTuple):
         """How far past the last stage wgmma reads when only `rows` of a's tile are loaded."""
         return max(0, (self.tile.m - rows) * LINE_BYTES - self.b_bytes)
 
-    def stages(self, rows: int, blocks_per_sm: int = 1) -> int:
-        limit = (self.shared_limit + _RESERVED_BYTES) // blocks_per_sm - _RESERVED_BYTES
-        room = limit - self.ring_offset - self.overhang(rows)
+    def stages(self, rows: int) -> int:
+        room = self.shared_limit - self.ring_offset - self.overhang(rows)
         return min(MAX_STAGES, room // (self.a_bytes(rows) + self.b_bytes))
 
     def shared_bytes(self, rows: int, stages: int) -> int:
@@ -144,7 +170,7 @@ class Kernel(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def kernels(family: Family, shared_limit: int) -> tuple[Kernel, ...]:
+def kernels_of(family: Family, shared_limit: int) -> tuple[Kernel, ...]:
     found = (_kernel(family, tile, shared_limit) for tile in TILES[family.loop])
     return tuple(kernel for kernel in found if kernel is not None)
 
@@ -154,10 +180,12 @@ def _kernel(family: Family, tile: Tile, shared_limit: int) -> Kernel | None:
     if remainder or width % (16 if family.b_k_major else LINE_BYTES // family.b.size):
         return None
     tile_k = tile.lines * LINE_BYTES // family.a.size
-    is_light = tile.sums <= (32 if family.loop == "direct" else 16)
-    kernel = Kernel(family, tile, tile_k, width, lay_out(family.ports, width), 2, 1 + is_light, shared_limit)
+    per_column = family.instructions * tile.sums / tile.n
+    piece_n = next((columns for columns in (64, 32) if columns * per_column <= _MAX_LOOP_BODY), 16)
+    staging = lay_out(family.ports, width, piece_n)
+    kernel = Kernel(family, tile, tile_k, width, staging, 2, shared_limit)
     # A second store buffer is worth less than a stage, until there are plenty of those.
     single = kernel._replace(store_buffers=1)
-    if is_light or kernel.stages(tile.m) < min(single.stages(tile.m), 5):
+    if kernel.stages(tile.m) < min(single.stages(tile.m), 5):
         kernel = single
     return kernel if kernel.stages(tile.m) >= 2 else None

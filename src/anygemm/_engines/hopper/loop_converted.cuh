@@ -19,40 +19,53 @@ template <class To, class From> DEVICE u32 widen_pair(u32 bytes) {
   }
 }
 
-// Elements k and k + 1 of a row of an 8-bit `a`.
-DEVICE u32 load_pair(const Ring& ring, u32 row, u32 k) {
+// Where in a stage this thread's first element of `a` lies. Its others follow by constants and the swizzle.
+DEVICE u32 first_element(u32 group_row) {
+  static_assert(SLABS == 1 && TILE_M == 128 && TILE_K == 128);
+  const u32 row = group_row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, k = threadIdx.x % 4 * 2;
+  return swizzled<128>(A_K_MAJOR ? row * 128 + k : k * 128 + row);
+}
+
+// Register i of a slice holds two neighbours along K, 8 rows down if i is odd, and 8 further along from i = 2.
+DEVICE u32 load_pair(u32 first, int slice, int i) {
   if constexpr (A_K_MAJOR) {
-    static_assert(TILE_K == 128);
-    return shared_at<u16>(ring.a() + row * 128 + (k ^ row % 8 * 16));
+    return shared_at<u16>((first ^ slice * 16) + i % 2 * 1024 + i / 2 * 8);
   } else {
-    const auto byte = [&](u32 line) { return shared_at<u8>(ring.a() + line * 128 + (row ^ line % 8 * 16)); };
-    return byte(k) | byte(k + 1) << 8;
+    const u32 offset = slice * 2048 + i / 2 * 1024 + i % 2 * 8;
+    return shared_at<u8>(first + offset) | shared_at<u8>((first ^ 16) + 128 + offset) << 8;
   }
 }
 
+// Half of a step is converted while the tensor cores work on the half before.
 template <class Issued> DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, int row, int lane, Issued issued) {
-  static_assert(SLABS == 1);
-  const u32 thread_row = row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, thread_k = threadIdx.x % 4 * 2;
+  constexpr int HALF = SLICES / 2;
+  const u32 first = first_element(row);
+  u32 fragments[2][HALF][4] = {};
+  Barrier previous = ring.empty();
   _Pragma("unroll 1") for (int step = 0; step < work.steps(); step++) {
     const Slices slices(ring, row);
     ring.full().wait(ring.parity);
-    u32 fragments[SLICES][4];
-    UNROLL for (int slice = 0; slice < SLICES; slice++) {
-      UNROLL for (int i = 0; i < 4; i++) {
-        const u32 pair = load_pair(ring, thread_row + i % 2 * 8, slice * 16 + i / 2 * 8 + thread_k);
-        fragments[slice][i] = widen_pair<B, A>(pair);
+    UNROLL for (int half = 0; half < 2; half++) {
+      UNROLL for (int j = 0; j < HALF; j++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+          fragments[half][j][i] = widen_pair<B, A>(load_pair(ring.a() + first, half * HALF + j, i));
+        }
       }
+      pin(fragments[half]);
+      wgmma_wait<0>();
+      if (half == 0) release(previous, lane, step > 0);
+      pin(fragments[1 - half]);  // keeps those registers from being reused while wgmma reads them
+      wgmma_fence();
+      UNROLL for (int j = 0; j < HALF; j++) {
+        wgmma(sums[0], fragments[half][j], slices.b(half * HALF + j), step > 0 || half > 0 || j > 0);
+      }
+      wgmma_commit();
     }
-    pin(fragments);
-    wgmma_fence();
-    UNROLL for (int slice = 0; slice < SLICES; slice++) {
-      wgmma(sums[0], fragments[slice], slices.b(slice), step > 0 || slice > 0);
-    }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin(sums);
-    release(ring.empty(), lane);
+    previous = ring.empty();
     ring.advance();
   }
   issued();
+  wgmma_wait<0>();
+  pin(sums), pin(fragments[1]);
+  release(previous, lane);
 }

@@ -3,12 +3,14 @@
 // A warp finishes its sums a piece at a time: 16 rows by PIECE_N columns. Value i of a thread lies in row
 // lane / 4 + (i / 2 % 2) * 8 and column (i / 4) * 8 + (lane % 4) * 2 + i % 2 of the piece.
 
-constexpr int PIECES = SLABS * (WIDTH / PIECE_N), VALUES = PIECE_N / 2;
+constexpr int STRIPS = WIDTH / PIECE_N, PIECES = SLABS * STRIPS, VALUES = PIECE_N / 2;
 
+// Pieces are taken slab by slab down each strip of columns.
 struct Piece {
-  int index;
-  DEVICE int slab() const { return index % SLABS; }
-  DEVICE int column() const { return index / SLABS * PIECE_N; }
+  int slab, strip;
+  DEVICE u32 index() const { return strip * SLABS + slab; }
+  DEVICE int column() const { return strip * PIECE_N; }
+  DEVICE Piece later(int count) const { return {(slab + count) % SLABS, strip + (slab + count) / SLABS}; }
 };
 
 // What a consumer thread knows about where it is.
@@ -22,21 +24,21 @@ struct Context {
   DEVICE int warp_row(int slab) const { return place.row + slab * 64 + warp % 4 * 16; }
   DEVICE int row_in_piece(int i) const { return lane / 4 + i / 2 % 2 * 8; }
   DEVICE int column_in_piece(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
-  DEVICE int row(Piece piece, int i) const { return warp_row(piece.slab()) + row_in_piece(i); }
+  DEVICE int row(Piece piece, int i) const { return warp_row(piece.slab) + row_in_piece(i); }
   DEVICE int column(Piece piece, int i) const { return place.column + piece.column() + column_in_piece(i); }
 
   DEVICE u32 group_memory() const { return shared_base() + GROUP_MEMORY + warp / 4 * GROUP_BYTES; }
   DEVICE u32 load_buffer(Piece piece) const {
-    return shared_base() + warp * WARP_BYTES + (pieces_done + piece.index) % 2 * LOAD_BYTES;
+    return shared_base() + warp * WARP_BYTES + (pieces_done + piece.index()) % 2 * LOAD_BYTES;
   }
   DEVICE u32 store_buffer(Piece piece) const {
-    return shared_base() + warp * WARP_BYTES + 2 * LOAD_BYTES + (pieces_done + piece.index) % STORE_BUFFERS * STORE_BYTES;
+    return shared_base() + warp * WARP_BYTES + 2 * LOAD_BYTES + (pieces_done + piece.index()) % STORE_BUFFERS * STORE_BYTES;
   }
   DEVICE Barrier load_barrier(Piece piece) const {
-    return {shared_base() + OPERAND_BARRIERS + 16 * warp + (pieces_done + piece.index) % 2 * 8};
+    return {shared_base() + OPERAND_BARRIERS + 16 * warp + (pieces_done + piece.index()) % 2 * 8};
   }
   DEVICE Coordinates corner(int memory, Piece piece) const {
-    return coordinates(p.memories[memory], place.column + piece.column(), warp_row(piece.slab()), place);
+    return coordinates(p.memories[memory], place.column + piece.column(), warp_row(piece.slab), place);
   }
 
   template <class T> DEVICE T& element(int memory, int row, int column) const {
@@ -80,7 +82,7 @@ PORT struct PerRow : Port {
       }
     }
   }
-  DEVICE T get(const Context&, Piece piece, int i) const { return values[piece.slab()][i / 2 % 2]; }
+  DEVICE T get(const Context&, Piece piece, int i) const { return values[piece.slab][i / 2 % 2]; }
 };
 
 // An operand that is the same down each column, such as a bias. It is converted once, into shared memory.
@@ -130,7 +132,7 @@ PORT struct Gather : Port {
 template <class T, class Value, int OFFSET> struct Staged : Port {
   Value values[VALUES];
 
-  DEVICE void put(const Context&, Piece, int i, Value value) { values[i] = value; }
+  DEVICE void put(const Context& c, Piece, int i, Value value) { values[i] = c.place.is_past_the_groups ? Value(0) : value; }
   DEVICE void stage(const Context& c, Piece piece) {
     const u32 buffer = c.store_buffer(piece) + OFFSET;
     if constexpr (sizeof(T) == 2) {
@@ -151,7 +153,9 @@ template <class T, class Value, int OFFSET> struct Staged : Port {
 
 PORT struct TmaStore : Staged<T, Value, OFFSET> {
   DEVICE void send(const Context& c, Piece piece) {
-    tma_store<2 + BATCH_AXES>(c.p.maps[MAP], c.corner(MEMORY, piece), c.store_buffer(piece) + OFFSET);
+    Coordinates corner = c.corner(MEMORY, piece);
+    if constexpr (GROUPING == GROUPED_ROWS) corner = clipped<16>(corner.at[0], corner.at[1], c.place.end_row);
+    tma_store<2 + BATCH_AXES>(c.p.maps[MAP], corner, c.store_buffer(piece) + OFFSET);
   }
 };
 
@@ -161,7 +165,7 @@ template <class T, class Value, int MEMORY, int OFFSET, bool ALONG_ROWS> struct 
     constexpr int LANES_ACROSS = !ALONG_ROWS ? 2 : PIECE_N < 32 ? PIECE_N : 32, LANES_DOWN = 32 / LANES_ACROSS;
     const int lane_row = ALONG_ROWS ? c.lane / LANES_ACROSS : c.lane % LANES_DOWN;
     const int lane_column = ALONG_ROWS ? c.lane % LANES_ACROSS : c.lane / LANES_DOWN;
-    const int first_row = c.warp_row(piece.slab()) + lane_row, first_column = c.place.column + piece.column() + lane_column;
+    const int first_row = c.warp_row(piece.slab) + lane_row, first_column = c.place.column + piece.column() + lane_column;
     const Memory& view = c.p.memories[MEMORY];
     char* const first = reinterpret_cast<char*>(&c.element<T>(MEMORY, first_row, first_column));
     // Reading everything first keeps each store from waiting for its own load.
@@ -174,7 +178,7 @@ template <class T, class Value, int MEMORY, int OFFSET, bool ALONG_ROWS> struct 
     }
     UNROLL for (int row = 0; row < 16; row += LANES_DOWN) {
       UNROLL for (int column = 0; column < PIECE_N; column += LANES_ACROSS) {
-        store_global_if(row < c.p.m - first_row & column < c.p.n - first_column,
+        store_global_if(row < c.place.end_row - first_row & column < c.p.n - first_column,
                         first + row * view.row_stride + column * view.column_stride,
                         staged[row / LANES_DOWN][column / LANES_ACROSS]);
       }

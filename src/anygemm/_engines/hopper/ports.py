@@ -20,6 +20,12 @@ class Port(NamedTuple):
     value: DType
 
     @property
+    def instructions(self) -> float:
+        """Roughly, for one element."""
+        costs = {"PerRow": 0, "PerColumn": 0.5, "TmaLoad": 2, "Gather": 8, "TmaStore": 0.5 * self.stored.size}
+        return costs.get(self.kind, 7 if self.is_staged else 4)
+
+    @property
     def has_map(self) -> bool:
         return self.kind in ("TmaLoad", "TmaStore")
 
@@ -85,10 +91,10 @@ def _is_reduced(view: View, axis: int) -> bool:
     return view.strides[axis] == 0 and view.shape[axis] > 1
 
 
-def lay_out(ports: tuple[Port, ...], width: int) -> Staging:
+def lay_out(ports: tuple[Port, ...], width: int, max_piece_n: int) -> Staging:
     """For tiles of `width` result columns."""
     widest = max((port.stored.size for port in ports if port.has_map or port.is_staged), default=2)
-    piece_n = min(width & -width, 128 // max(widest, 2))
+    piece_n = min(width & -width, 128 // widest, max_piece_n)
     offsets = []
     load_bytes = loaded_bytes = store_bytes = group_bytes = 0
     for port in ports:

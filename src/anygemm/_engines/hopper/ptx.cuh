@@ -56,6 +56,16 @@ template <int RANK> DEVICE void tma_load(u32 to, const TensorMap& map, Coordinat
                      ", [%7];", map, c, "r"(to), "r"(barrier.address));
 }
 
+// For data that will not be read again, and so should not push other data out of L2. An instruction of its
+// own, since any policy, even evict_normal, slows the loads that many blocks share by a third.
+template <int RANK> DEVICE void tma_load_once(u32 to, const TensorMap& map, Coordinates c, Barrier barrier) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  TENSOR_INSTRUCTION(RANK, "cp.async.bulk.tensor",
+                     ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ", ", [%7], %8;",
+                     map, c, "r"(to), "r"(barrier.address), "l"(policy));
+}
+
 template <int RANK> DEVICE void tma_multicast(u32 to, const TensorMap& map, Coordinates c, Barrier barrier, u16 blocks) {
   TENSOR_INSTRUCTION(RANK, "cp.async.bulk.tensor",
                      ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ", ", [%7], %8;",

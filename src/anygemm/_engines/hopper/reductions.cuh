@@ -25,10 +25,12 @@ template <class Reduction, class T> DEVICE T across_lanes(T value, int first_bit
 template <class Reduction, class Value, int MEMORY> struct AlongRows : Port {
   Value running[SLABS][2];
 
+  DEVICE void before_sums(const Context&) {
+    UNROLL for (int slab = 0; slab < SLABS; slab++) running[slab][0] = running[slab][1] = Reduction::template neutral<Value>();
+  }
   DEVICE void put(const Context& c, Piece piece, int i, Value value) {
-    Value& result = running[piece.slab()][i / 2 % 2];
-    value = c.column(piece, i) < c.p.n ? value : Reduction::template neutral<Value>();
-    result = piece.column() == 0 && (i == 0 || i == 2) ? value : Reduction::combine(result, value);
+    Value& result = running[piece.slab][i / 2 % 2];
+    if (c.column(piece, i) < c.p.n) result = Reduction::combine(result, value);
   }
   DEVICE void after_pieces(const Context& c) {
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
@@ -51,10 +53,10 @@ template <class Reduction, class Value, int MEMORY, int OFFSET> struct DownColum
   DEVICE void put(const Context& c, Piece piece, int i, Value value) {
     Value& result = running[i / 4 * 2 + i % 2];
     value = c.row(piece, i) < c.p.m ? value : Reduction::template neutral<Value>();
-    result = piece.slab() == 0 && i % 4 < 2 ? value : Reduction::combine(result, value);
+    result = piece.slab == 0 && i % 4 < 2 ? value : Reduction::combine(result, value);
   }
   DEVICE void copy_out(const Context& c, Piece piece) {
-    if (piece.slab() < SLABS - 1) return;
+    if (piece.slab < SLABS - 1) return;
     UNROLL for (int j = 0; j < VALUES / 2; j++) running[j] = across_lanes<Reduction>(running[j], 4, 32);
     if (c.lane < 4) {
       UNROLL for (int j = 0; j < VALUES / 2; j++) {

@@ -54,14 +54,16 @@ struct Ring {
   }
 };
 
-// Called by one whole warp, a barrier to a lane.
-DEVICE void initialise_barriers(const Arguments& p, int lane) {
-  // A stage is free once every warp that reads it has said so, in every block that it is multicast to.
-  const u32 readers = (PING_PONG ? 4 : 8) * gridDim.x;
-  if (lane < MAX_STAGES) {
-    Barrier{shared_base() + FULL_BARRIERS + 8 * lane}.initialise(1);
-    Barrier{shared_base() + EMPTY_BARRIERS + 8 * lane}.initialise(readers);
-  }
-  if (lane < 2 * CONSUMER_WARPS) Barrier{shared_base() + OPERAND_BARRIERS + 8 * lane}.initialise(1);
+template <int COUNT> DEVICE void initialise_barriers(u32 offset, u32 arrivals) {
+  UNROLL for (int i = 0; i < COUNT; i++) Barrier{shared_base() + offset + 8 * i}.initialise(arrivals);
   publish_barriers();
+}
+
+// One lane of each of four warps. A barrier to a lane would be slower: the compiler fences each in turn.
+DEVICE void set_up(const Arguments& p, int warp) {
+  // A stage is free once every warp that reads it has said so, in every block that it is multicast to.
+  if (warp == 0) initialise_barriers<MAX_STAGES>(EMPTY_BARRIERS, (PING_PONG ? 4 : 8) * gridDim.x);
+  if (warp == 1) initialise_barriers<MAX_STAGES>(FULL_BARRIERS, 1);
+  if (warp == 2 && LOAD_BYTES > 0) initialise_barriers<2 * CONSUMER_WARPS>(OPERAND_BARRIERS, 1);
+  if (warp == 3) UNROLL for (int map = 0; map < MAPS; map++) prefetch_map(p.maps[map]);
 }

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from ..._core.dtypes import FLOAT32, INT32, DType
 from ..._core.graph import Node
+from ..._runtime.cuda import groups
 from ..._runtime.cuda.nvrtc import header
 from ..._runtime.cuda.render import C_TYPES, constants, prelude, render
 from .kernels import MAX_STAGES, Family, Kernel
@@ -30,6 +31,7 @@ def source(kernel: Kernel) -> str:
     return "\n".join(
         [
             prelude(),
+            groups.source(),
             _constants(kernel),
             _wgmma(family, kernel.tile.n),
             *(header(__file__, f"{name}.cuh") for name in before),
@@ -52,11 +54,11 @@ def _constants(kernel: Kernel) -> str:
             "PARTS": family.parts,
             "BATCH_AXES": family.batch_axes,
             "HAS_SUMMED_AXIS": family.has_summed_axis,
+            "GROUPING": family.grouping,
             "TILE_M": kernel.tile.m,
             "TILE_N": kernel.tile.n,
             "TILE_K": kernel.tile_k,
             "PING_PONG": kernel.tile.ping_pong,
-            "BLOCKS_PER_SM": kernel.blocks_per_sm,
             "MAX_STAGES": MAX_STAGES,
             "MAPS": 1 + family.parts + sum(port.has_map for port in ports),
             "MEMORIES": _FACTOR_MEMORIES + len(ports),
@@ -68,6 +70,7 @@ def _constants(kernel: Kernel) -> str:
             "STORE_BUFFERS": kernel.store_buffers,
             "WARP_BYTES": kernel.warp_bytes,
             "GROUP_BYTES": staging.group_bytes,
+            "ROLLS_STRIPS": kernel.rolls_strips,
             "STORES_BY_TMA": any(port.kind == "TmaStore" for port in ports),
             "REDUCES_COLUMNS": any(port.reduces_columns for port in ports),
         }

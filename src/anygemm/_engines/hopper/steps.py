@@ -9,7 +9,8 @@ from ..._core.graph import passthrough
 from ..._core.problem import Device, Output, Problem
 from ..._core.protocols import Schedule
 from ..._core.view import View
-from ..._runtime.cuda.fields import Constant, Field, Number, Pointer
+from ..._runtime.cuda import groups
+from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
 from ..._runtime.cuda.launch import KernelStep
 from ..._runtime.cuda.nvrtc import header
 from ..._runtime.cuda.render import prelude
@@ -22,7 +23,8 @@ from .source import source
 
 _THREADS = 384
 _PIECE_ROWS = 16
-_PREFETCH_BYTES = 96 << 10  # for each block: about what memory delivers between two kernels
+_STREAMING_INTENSITY = 150  # operations a byte
+_PREFETCH_BYTES = 40 << 10  # for each block: about what memory delivers between two kernels
 _SPLIT_THREADS = 256
 
 
@@ -39,30 +41,15 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
     ]
     views = [*problem.operands, *targets]
 
-    cluster_m, cluster_n = config.cluster
-    a_lines = grid.a_rows if form.a.k_major else kernel.tile_k
-    b_lines = kernel.width if form.b.k_major else kernel.tile_k
-    fields: list[Field] = [
-        tma.tensor_map(view, LINE_BYTES // view.dtype.size, lines, rounds_to_tf32=view.dtype is FLOAT32)
-        for view, lines in [(a, a_lines // cluster_n), *((part, b_lines // cluster_m) for part in b)]
-    ]
-    for view, port in zip(views, ports, strict=True):
-        if port.has_map:
-            fields.append(tma.tensor_map(view, kernel.staging.piece_n, _PIECE_ROWS))
+    partial_bytes = stream_bytes(config, grid)
+    fields: list[Field] = [*_maps(form, config, grid, a, b, views)]
     for view in (a, b[0], *views):
         fields += [Pointer(view), Constant("q", (*view.strides[-2:], *_three(view.strides[:-2], 0)))]
     fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [Constant("q", 0)]
-    partial_bytes = stream_bytes(config, grid)
     fields.append(Pointer(schedule.scratch(UINT8, (partial_bytes,))) if partial_bytes else Constant("q", 0))
-    prefetch_steps = ceil_div(_PREFETCH_BYTES, kernel.a_bytes(grid.a_rows) + kernel.b_bytes)
-    sizes = (
-        *(problem.m, problem.n, grid.steps, grid.steps_per_term, *_three(problem.batch, 1)),
-        *(cluster_m, cluster_n, grid.tiles_m, grid.tiles_n, grid.tiles, grid.band),
-        *(grid.streamed_tiles, grid.stream_share, grid.stages, a_lines, prefetch_steps),
-    )
-    fields.append(Constant("i", sizes))
+    fields += [*groups.fields(problem.groups), _sizes(form, config, grid)]
 
-    blocks = cluster_m * cluster_n
+    blocks = prod(config.cluster)
     description = (
         f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
         f"on {grid.clusters * blocks} blocks"
@@ -92,6 +79,48 @@ def stream_bytes(config: Config, grid: Grid) -> int:
         return 0
     tile = config.kernel.tile
     return grid.clusters * prod(config.cluster) * (4 * tile.m * tile.n + 8 * LINE_BYTES)
+
+
+def _maps(
+    form: Form, config: Config, grid: Grid, a: View, b: list[View], views: list[View]
+) -> list[TensorMap]:
+    kernel, (cluster_m, cluster_n), _ = config
+    grouped_axis = form.problem.groups.axis if form.problem.groups else None
+    a_lines = grid.a_rows if form.a.k_major else kernel.tile_k
+    b_lines = kernel.width if form.b.k_major else kernel.tile_k
+    maps = []
+    for view, lines in [(a, a_lines // cluster_n), *((part, b_lines // cluster_m) for part in b)]:
+        whole = tma.tensor_map(
+            view, LINE_BYTES // view.dtype.size, lines, rounds_to_tf32=view.dtype is FLOAT32
+        )
+        maps.append(tma.clipped(whole, kernel.tile_k) if grouped_axis == "k" else whole)
+    for view, port in zip(views, kernel.family.ports, strict=True):
+        if port.has_map:
+            whole = tma.tensor_map(view, kernel.staging.piece_n, _PIECE_ROWS)
+            maps.append(
+                tma.clipped(whole, _PIECE_ROWS) if grouped_axis == "rows" and port.is_staged else whole
+            )
+    return maps
+
+
+def _sizes(form: Form, config: Config, grid: Grid) -> Constant:
+    """The integers at the end of the kernel's `Arguments`."""
+    problem, product, kernel = form.problem, form.product, config.kernel
+    traffic = problem.traffic
+    # Only a kernel that streams from memory gains by starting early; for others L2 is busy enough.
+    is_memory_bound = problem.flops < _STREAMING_INTENSITY * traffic and not problem.groups
+    prefetch_steps = ceil_div(_PREFETCH_BYTES, kernel.a_bytes(grid.a_rows) + kernel.b_bytes) * is_memory_bound
+    a_share, b_share = (
+        product.a.stored_bytes / traffic,
+        sum(part.stored_bytes for part in product.b) / traffic,
+    )
+    read_once = (problem.n <= kernel.width and a_share > 0.75, problem.m <= kernel.tile.m and b_share > 0.75)
+    sizes = (
+        *(problem.m, problem.n, product.k, grid.steps, grid.steps_per_term, *_three(problem.batch, 1)),
+        *(*config.cluster, grid.tiles_m, grid.tiles_n, grid.tiles, grid.band),
+        *(grid.streamed_tiles, grid.stream_share, grid.stages, grid.a_rows, prefetch_steps, *read_once),
+    )
+    return Constant("i", sizes)
 
 
 def _three(values: tuple[int, ...], filler: int) -> tuple[int, ...]:

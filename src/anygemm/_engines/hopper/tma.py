@@ -37,5 +37,14 @@ def tensor_map(view: View, box_width: int, box_lines: int, rounds_to_tf32: bool 
         strides=tuple(strides[axis] or _GRANULE for axis in order),
         box=(box_width, box_lines, *[1] * (len(sizes) - 2)),
         swizzle=line_bytes if line_bytes > _GRANULE else 0,
+        # Fetching ahead pays only where it cannot drag in a line that no box wants.
+        l2_promotion=256 if strides[-2] % 256 == 0 else 128,
         rounds_to_tf32=rounds_to_tf32,
     )
+
+
+def clipped(whole: TensorMap, lines: int) -> TensorMap:
+    """The map of a grouped view in the form that `clipped` of work.cuh describes. Its start is never read."""
+    stride = whole.strides[0]
+    view = whole.view._replace(offset=whole.view.offset - lines * stride)
+    return whole._replace(view=view, dims=(whole.dims[0], lines, whole.dims[1] + 1), strides=(stride, stride))

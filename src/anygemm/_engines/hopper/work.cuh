@@ -18,7 +18,8 @@ struct Arguments {
   Memory memories[MEMORIES];   // a, b, then the epilogue's
   i64 numbers[NUMBERS];
   char* partials;
-  int m, n;
+  GroupEnds ends;
+  int m, n, k;
   int steps, steps_per_term;  // of TILE_K: in all, and for one index of the summed axis
   int batch_sizes[3];
   // Work is dealt out to clusters, whose blocks take neighbouring tiles and share their loads.
@@ -27,12 +28,23 @@ struct Arguments {
   int streamed_tiles, stream_share;  // tiles whose steps are dealt out evenly, and how many each cluster gets
   int stages, a_lines;               // a short `a` leaves the rest of its tile unloaded
   int prefetch_steps;
+  int a_is_read_once, b_is_read_once;
 };
 
 struct Place {
   int row, column;
   int outer[3];
+  int end_row;
+  bool is_past_the_groups;
 };
+
+// TMA clips a box at the end of an axis, but a group can end anywhere. So a grouped view's map has an axis of
+// just LINES lines, and a second of the same stride: a box starts so far along the first that it is clipped
+// at `end`, and the second makes up the address.
+template <int LINES> DEVICE Coordinates clipped(int inner, int line, int end) {
+  const int kept = min(max(end - line, 0), LINES);
+  return {{inner, LINES - kept, line + kept}};
+}
 
 DEVICE Coordinates coordinates(const Memory& memory, int inner, int line, const Place& place) {
   Coordinates c = {{inner, line}};
@@ -50,15 +62,20 @@ struct Work {
   const u32 cluster, rank;
   u32 stream_end, next_whole;
   u32 tile, first_step, end_step;
+  // The group that `tile` lies in: its rows or terms, and its tiles.
+  int group = -1, begin = 0, end = 0;
+  u32 tiles_m, first_tile = 0, end_tile = 0;
 
   DEVICE explicit Work(const Arguments& p) : p(p), cluster(blockIdx.y), rank(blockIdx.x) {
     stream_end = min((cluster + 1) * p.stream_share, u32(p.streamed_tiles * p.steps));
     next_whole = p.streamed_tiles + cluster;
+    tiles_m = p.tiles_m;
+    if constexpr (GROUPING != UNGROUPED) wait_for_previous_kernel();
   }
 
   DEVICE bool advance() {
     const u32 stream_begin = cluster * p.stream_share;
-    if (stream_end > stream_begin) {
+    if (GROUPING == UNGROUPED && stream_end > stream_begin) {
       tile = (stream_end - 1) / p.steps;
       const u32 origin = tile * p.steps;
       first_step = max(stream_begin, origin) - origin;
@@ -68,8 +85,27 @@ struct Work {
     }
     tile = next_whole, first_step = 0, end_step = p.steps;
     next_whole += gridDim.y;
-    return tile < p.tiles;
+    return GROUPING == UNGROUPED ? tile < p.tiles : find_group();
   }
+
+  // Tiles only go up, so each thread reads each end once. Rows past the last end are one group more.
+  DEVICE bool find_group() {
+    while (tile >= end_tile) {
+      if (++group == p.batch_sizes[0] + (GROUPING == GROUPED_ROWS)) return false;
+      begin = end;
+      end = is_past_the_groups() ? p.m : p.ends.end_of(group, begin, GROUPING == GROUPED_K ? p.k : p.m);
+      if constexpr (GROUPING == GROUPED_ROWS) tiles_m = u32(end - begin + TILE_M * p.cluster_m - 1) / TILE_M >> (p.cluster_m - 1);
+      first_tile = end_tile;
+      end_tile += tiles_m * p.tiles_n;
+    }
+    // A main loop takes at least one step. That of an empty group of K loads only zeros.
+    if constexpr (GROUPING == GROUPED_K) end_step = max((end - begin + TILE_K - 1) / TILE_K, 1);
+    if (is_past_the_groups()) end_step = 1;
+    return true;
+  }
+
+  DEVICE bool is_past_the_groups() const { return GROUPING == GROUPED_ROWS && group == p.batch_sizes[0]; }
+  DEVICE bool finishes_tile() const { return GROUPING != UNGROUPED || end_step == p.steps; }
 
   DEVICE int steps() const { return end_step - first_step; }
   DEVICE u32 first_contributor() const { return tile * p.steps / p.stream_share; }
@@ -78,8 +114,12 @@ struct Work {
 
   DEVICE Place place() const {
     Place place = {};
-    u32 index = tile;
-    if constexpr (BATCH_AXES > 0) {
+    place.end_row = GROUPING == GROUPED_ROWS ? end : p.m;
+    place.is_past_the_groups = is_past_the_groups();
+    u32 index = tile - first_tile;
+    if constexpr (GROUPING != UNGROUPED) {
+      place.outer[0] = group - is_past_the_groups();
+    } else if constexpr (BATCH_AXES > 0) {
       const u32 per_matrix = p.tiles_m * p.tiles_n;
       u32 matrix = index / per_matrix;
       index -= matrix * per_matrix;
@@ -90,9 +130,10 @@ struct Work {
       place.outer[0] = matrix;
     }
     const u32 band = index / (p.band * p.tiles_n), within = index - band * p.band * p.tiles_n;
-    const u32 height = min(p.band, p.tiles_m - band * p.band), across = within / height;
+    const u32 height = min(p.band, tiles_m - band * p.band), across = within / height;
     const u32 column = band & 1 ? p.tiles_n - 1 - across : across;  // turn round at the end of each band
     place.row = ((band * p.band + within - across * height) * p.cluster_m + rank_m()) * TILE_M;
+    if constexpr (GROUPING == GROUPED_ROWS) place.row += begin;
     place.column = (column * p.cluster_n + rank_n()) * WIDTH;
     return place;
   }

@@ -1,0 +1,45 @@
+"""Products in groups, as in a mixture of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._arrays import adapter_for, to_array
+from .._core.problem import Precision
+from .epilogue import trace_of
+from .matmul import checked_args, default_dispatcher, with_tuples
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    /,
+    *,
+    c: Any = None,
+    alpha: Any = None,
+    beta: Any = None,
+    bias: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Sequence[Any] = (),
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: Precision = "ieee",
+    invariant: bool = False,
+) -> Any:
+    """`matmul` in groups whose cumulative ends, `offsets`, are read on the device with no synchronisation.
+
+    (M, K) by (G, K, N) multiplies each group of rows by its own matrix and gives (M, N). A 2-D `bias` is
+    then (G, N), and rows past the last end are stored as zero and left out of reductions.
+    (M, K) by (K, N) sums each group of K apart and gives (G, M, N).
+
+    `offsets` holds G int32 or int64. Each is clamped between the one before and the axis length.
+    """
+    args = checked_args(args)
+    options = with_tuples((trace_of(epilogue, len(args)), out_dtype, (), precision, invariant, True))
+    return default_dispatcher.run((a, b, c, alpha, beta, bias, *args, checked_offsets(offsets)), out, options)
+
+
+def checked_offsets(offsets: Any) -> Any:
+    return offsets if adapter_for(offsets) else to_array(offsets, "offsets")[0]

@@ -1,0 +1,116 @@
+"""Groups on the CPU, where the ends can be read as the call runs: each group is a product of its own."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.problem import Output, Problem
+from .._core.protocols import Launch
+from .._core.view import View
+from . import rewrites
+
+# Plans and loads a problem: its launches, and the bytes of workspace that they need.
+Loader = Callable[[Problem], tuple[Sequence[Launch], int]]
+
+_MAX_SIZES = 2048
+_ALIGNMENT = 256
+
+
+def typical_group(problem: Problem) -> Problem:
+    assert problem.groups is not None
+    return one_group(problem, max(1, _length(problem) // problem.shape[0]))
+
+
+def one_group(problem: Problem, size: int) -> Problem:
+    """The product of a group of `size` rows or terms. Each view gets a slot of its own, in `_views` order."""
+    assert problem.groups is not None and problem.product is not None
+    product = problem.product
+    views = []
+    for slot, (view, axis) in enumerate(_views(problem)):
+        view = view if axis is None else view.sliced(axis, 0, size)
+        views.append(view._replace(slot=slot, offset=0).with_axes(view.axes[1:]))
+    first_operand = 1 + len(product.b)
+    first_output = first_operand + len(problem.operands)
+    return problem._replace(
+        shape=views[-1].shape,
+        product=product._replace(a=views[0], b=tuple(views[1:first_operand])),
+        operands=tuple(views[first_operand:first_output]),
+        outputs=tuple(map(Output, views[first_output:])),
+        groups=None,
+    )
+
+
+def _length(problem: Problem) -> int:
+    assert problem.groups is not None and problem.product is not None
+    return problem.m if problem.groups.axis == "rows" else problem.product.k
+
+
+def _views(problem: Problem) -> list[tuple[View, int | None]]:
+    """Every view, with the axis along which groups divide it."""
+    assert problem.groups is not None and problem.product is not None
+    in_a, in_b, in_others = (-2, None, -2) if problem.groups.axis == "rows" else (-1, -2, None)
+    return [
+        (problem.product.a, in_a),
+        *((part, in_b) for part in problem.product.b),
+        *((view, in_others) for view in problem.elementwise_views),
+    ]
+
+
+class GroupLoop(NamedTuple):
+    problem: Problem
+    loader: Loader
+
+    @property
+    def description(self) -> str:
+        return f"one product for each of {self.problem.shape[0]} groups"
+
+    def load(self) -> Launch:
+        problem, loader = self
+        assert problem.groups is not None
+        ends_view, is_over_rows = problem.groups.ends, problem.groups.axis == "rows"
+        length, read_end = (
+            _length(problem),
+            (ctypes.c_int64 if ends_view.dtype.size == 8 else ctypes.c_int32).from_address,
+        )
+        moves = [
+            (view.slot, view.offset, view.strides[0], 0 if axis is None else view.strides[axis])
+            for view, axis in _views(problem)
+        ]
+
+        @lru_cache(maxsize=_MAX_SIZES)
+        def product_of_size(size: int) -> tuple[Sequence[Launch], int]:
+            return loader(one_group(problem, size))
+
+        @lru_cache(maxsize=_MAX_SIZES)
+        def fill_of_size(size: int) -> tuple[Sequence[Launch], int]:
+            fills = (rewrites.zero_fill(problem.device, view) for view, _ in one_group(problem, size).outputs)
+            return [launch for fill in fills for launch in loader(fill)[0]], 0
+
+        def launch(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+            # All is read, compiled and allocated before anything is written.
+            runs, begin = [], 0
+            for group in range(problem.shape[0]):
+                address = pointers[ends_view.slot] + ends_view.offset + group * ends_view.strides[0]
+                end = min(max(read_end(address).value, begin), length)
+                if end > begin or not is_over_rows:
+                    runs.append((group, begin, *product_of_size(end - begin)))
+                begin = end
+            if is_over_rows and begin < length:
+                runs.append((0, begin, *fill_of_size(length - begin)))
+            workspace = np.empty(max(size for *_, size in runs) + _ALIGNMENT, np.uint8)
+            scratch = workspace.ctypes.data + -workspace.ctypes.data % _ALIGNMENT
+            for group, begin, launches, _ in runs:
+                moved = [
+                    pointers[slot] + offset + group * across + begin * along
+                    for slot, offset, across, along in moves
+                ]
+                for step in launches:
+                    step([*moved, scratch], numbers, stream)
+
+        loader(typical_group(problem))  # so that planning compiles
+        return launch
