@@ -13,10 +13,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .._core.protocols import OPENMP_THREADS, OWN_THREADS
-from . import llvm, pool_code, threads
+from . import entry_code, llvm, pool_code, threads
+from .ir import Module
 from .pool_code import Pool
 
-_METH_O, _METH_FASTCALL = 0x8, 0x80
 _RELEASE_GIL_SECONDS = 10e-6  # below this, taking the GIL back from another thread would cost far more
 _SECONDS_PER_THREAD = 10e-6  # the least work that pays for one more thread
 _POLL_SECONDS = 0.05
@@ -55,8 +55,8 @@ class NativeLaunch:
             OWN_THREADS
         )  # now, so that whatever must be compiled is, before any step runs
         self._alone = first if self._useful_threads == 1 else None
-        if not number_codes and self._slots == tuple(range(min(len(slots), pool_code.MAX_ARRAYS))):
-            # Takes one NumPy array for each slot, and trusts the caller that they are arrays.
+        if not number_codes and self._slots == tuple(range(entry_code.ARRAYS)):
+            # Takes the NumPy arrays a, b and out, and trusts the caller that they are.
             self.on_arrays = self._alone.on_arrays if self._alone else self._on_arrays
 
     def __call__(self, pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
@@ -64,8 +64,8 @@ class NativeLaunch:
         frame = self._pack(*addresses, *numbers) if self._has_numbers else self._pack(*addresses)
         (self._alone or self._entries_for(stream)).on_frame(frame)
 
-    def _on_arrays(self, *arrays: Any) -> None:
-        self._entries_for(OWN_THREADS).on_arrays(*arrays)
+    def _on_arrays(self, a: Any, b: Any, out: Any) -> None:
+        self._entries_for(OWN_THREADS).on_arrays(a, b, out)
 
     def _entries_for(self, stream: int) -> _Entries:
         count = min(threads.get_num_threads(), self._useful_threads)
@@ -83,10 +83,10 @@ class NativeLaunch:
         poll_every = max(1, int(work.tasks * _POLL_SECONDS / self._seconds)) if polls else 0
         words = (  # in the order of pool_code.Job
             *(self._kernel, work.tasks, min(count, work.tasks), work.workspace_bytes, releases_gil),
-            *(poll_every, parallel, runtime.pool, len(self._slots), *work.parameters),
+            *(poll_every, parallel, runtime.pool, *work.parameters),
         )
         job = struct.pack(f"{len(words)}q", *words)
-        return _Entries(*(_new_function(definition, job, None) for definition in runtime.definitions))
+        return _Entries(runtime.bind("launch_frame", job), runtime.bind("launch_arrays", job))
 
 
 class _Entries(NamedTuple):
@@ -96,7 +96,24 @@ class _Entries(NamedTuple):
 
 class _Runtime(NamedTuple):
     pool: int
-    definitions: tuple[int, ...]  # a PyMethodDef for each of _Entries
+    definitions: dict[str, int]  # the address of each entry's PyMethodDef
+
+    def bind(self, entry: str, bound: object) -> Callable[..., Any]:
+        function: Callable[..., Any] = _new_function(self.definitions[entry], bound, None)
+        return function
+
+
+def layouts_key(a: Any, b: Any) -> bytes:
+    """Stands for the types, shapes and strides of two NumPy arrays."""
+    return bytes(_runtime().bind("layouts", None)(a, b))
+
+
+def finder(table: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]]) -> Callable[[Any, Any], Any]:
+    """A native function that multiplies two NumPy arrays, or returns None if `table` lacks their key.
+
+    By `layouts_key`, the table holds the allocator of the result and a launch's `on_arrays`.
+    """
+    return _runtime().bind("find", table)
 
 
 _libc = ctypes.CDLL(None)
@@ -122,20 +139,21 @@ def _permanent(content: bytes) -> int:
 def _runtime() -> _Runtime:
     """Threads that race to call this first may each make a pool, which is harmless: a job names its own."""
     triple = llvm.host_triple()
-    imports = {name: _address(ctypes.pythonapi, name) for name in pool_code.PYTHON_IMPORTS}
+    python_names = (*pool_code.PYTHON_IMPORTS, *entry_code.PYTHON_IMPORTS)
+    imports = {name: _address(ctypes.pythonapi, name) for name in python_names}
     imports |= {name: _address(_libc, name) for name in pool_code.C_IMPORTS}
-    entries = llvm.load(
-        f"pool {object.__basicsize__} {bytes.__basicsize__}",
-        lambda: pool_code.write(triple, time.CLOCK_MONOTONIC),
-        llvm.Machine(triple, far=True),
-        pool_code.ENTRIES,
-        imports,
-    )
-    name = _permanent(b"anygemm_launch\0")
-    definitions = tuple(
-        _permanent(struct.pack("PPiP", name, entry, flags, 0))
-        for entry, flags in zip(entries, (_METH_O, _METH_FASTCALL), strict=True)
-    )
+
+    def write() -> Module:
+        module = Module()
+        entry_code.write(module, pool_code.write(module, triple, time.CLOCK_MONOTONIC))
+        return module
+
+    key = f"pool {object.__basicsize__} {bytes.__basicsize__}"
+    addresses = llvm.load(key, write, llvm.Machine(triple, far=True), list(entry_code.ENTRIES), imports)
+    definitions = {
+        name: _permanent(struct.pack("PPiP", _permanent(name.encode() + b"\0"), address, flags, 0))
+        for (name, flags), address in zip(entry_code.ENTRIES.items(), addresses, strict=True)
+    }
     pool = _permanent(bytes(Pool.SIZE + 64)) + 63 & -64
     if _libc.pthread_key_create(ctypes.c_void_p(pool + Pool.WORKSPACE_KEY), _libc.free):
         raise MemoryError("no thread-local key is left for the workspace")

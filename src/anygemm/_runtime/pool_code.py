@@ -1,4 +1,4 @@
-"""The native side of a CPU launch, as IR: the entry points that Python calls, and the thread pool.
+"""The native side of a CPU launch, as IR: the thread pool, and each thread's workspace.
 
 A kernel is `void kernel(parameters, frame, workspace, task)`. The frame holds one call's pointers and
 numbers. Threads claim task numbers from a shared counter, so the caller never waits for an idle worker.
@@ -10,10 +10,12 @@ from enum import IntEnum
 
 from .ir import I32, I64, POINTER, VOID, Function, Module, Value, Variable
 
-ENTRIES = ("launch_frame", "launch_arrays")
 PYTHON_IMPORTS = (
-    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong"),
-    *("PyErr_NoMemory", "PyErr_CheckSignals", "PyErr_BadArgument"),
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyBool_FromLong",
+    "PyErr_NoMemory",
+    "PyErr_CheckSignals",
 )
 C_IMPORTS = (
     *("posix_memalign", "free", "madvise", "sched_yield", "clock_gettime", "fegetenv", "fesetenv"),
@@ -21,8 +23,9 @@ C_IMPORTS = (
     *("pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_signal", "pthread_cond_broadcast"),
 )
 
-MAX_ARRAYS = 16
-_SPIN_NANOSECONDS = 100_000  # long enough to bridge the Python between two calls
+# A worker spins for long enough to bridge the Python between two calls, and for longer while the others
+# are finishing a run: waking it costs the caller a system call, and takes tens of microseconds.
+_SPIN_NANOSECONDS, _SPIN_IN_RUN_NANOSECONDS = 100_000, 2_000_000
 _HUGE_PAGE = 2 << 20
 _SEATS, _ONE_ACTIVE = 0xFFFF, 0x10000
 
@@ -38,8 +41,7 @@ class Job(IntEnum):
     POLL_EVERY = 40  # the caller looks for signals after this many of its tasks; 0 for never
     OPENMP_PARALLEL = 48  # GOMP_parallel, to borrow its team instead of the pool; else null
     POOL = 56
-    ARRAYS = 64
-    PARAMETERS = 72
+    PARAMETERS = 64
 
 
 class Pool(IntEnum):
@@ -70,20 +72,19 @@ class _Run(IntEnum):
     SIZE = 320
 
 
-def write(triple: str, monotonic_clock: int) -> Module:
-    return _Writer(triple, monotonic_clock).module
+def write(module: Module, triple: str, monotonic_clock: int) -> Function:
+    """Add the pool to `module`, and return `launch(job, frame)`."""
+    return _Writer(module, triple, monotonic_clock).launch
 
 
 class _Writer:
-    def __init__(self, triple: str, monotonic_clock: int) -> None:
-        self.module, self.triple, self.monotonic_clock = Module(), triple, monotonic_clock
+    def __init__(self, module: Module, triple: str, monotonic_clock: int) -> None:
+        self.module, self.triple, self.monotonic_clock = module, triple, monotonic_clock
         self.workspace = self._workspace()
         self.lead, self.help = self._lead(), self._help()
         self.worker, self.team_member = self._worker(), self._team_member()
         self.share = self._share()
         self.launch = self._launch()
-        self._launch_frame()
-        self._launch_arrays()
 
     def _workspace(self) -> Function:
         """This thread's scratch block, grown to the job's size; null if memory ran out."""
@@ -175,7 +176,7 @@ class _Writer:
         f = self.module.function("worker", POINTER, result=POINTER)
         (pool,) = f.arguments
         state = pool + Pool.STATE
-        idle_since = Variable(self._now(f))
+        idle_since, worked_at = Variable(self._now(f)), Variable(f.index(0))
         with f.loop():
             seen = state.atomic_load()
             for has_seat in f.either((seen & _SEATS).differs(0)):
@@ -183,10 +184,16 @@ class _Writer:
                     with f.when(state.exchange_if(seen, seen - 1 + _ONE_ACTIVE)):
                         f.call(self.help, VOID, (pool + Pool.RUN).load(POINTER))
                         state.atomic("add", -_ONE_ACTIVE)
-                        idle_since.value = self._now(f)
+                        idle_since.value = worked_at.value = self._now(f)
                 else:
                     self._pause(f)
-                    with f.when(self._now(f) - idle_since.value > _SPIN_NANOSECONDS):
+                    now = self._now(f)
+                    in_run = (pool + Pool.OWNED).atomic_load().differs(0)
+                    with f.when(in_run & (now - worked_at.value < _SPIN_IN_RUN_NANOSECONDS)):
+                        with f.when(now - worked_at.value > _SPIN_NANOSECONDS):
+                            f.call("sched_yield", I32)  # another thread of the run may need this core
+                        idle_since.value = now
+                    with f.when(now - idle_since.value > _SPIN_NANOSECONDS):
                         self._sleep(f, pool)
                         idle_since.value = self._now(f)
         return f
@@ -283,24 +290,6 @@ class _Writer:
         f.return_(f.call("PyBool_FromLong", POINTER, 1))
         return f
 
-    def _launch_frame(self) -> None:
-        """A METH_O function bound to a job: it takes the frame. Both are bytes objects."""
-        f = self.module.function("launch_frame", POINTER, POINTER, result=POINTER, exported=True)
-        job, frame = (argument + _BYTES_CONTENT for argument in f.arguments)
-        f.return_(f.call(self.launch, POINTER, job, frame))
-
-    def _launch_arrays(self) -> None:
-        """A METH_FASTCALL function bound to a job: it takes NumPy arrays, whose addresses are the frame."""
-        f = self.module.function("launch_arrays", POINTER, POINTER, I64, result=POINTER, exported=True)
-        job, arrays, count = f.arguments[0] + _BYTES_CONTENT, *f.arguments[1:]
-        with f.when(count.differs((job + Job.ARRAYS).load(I64))):
-            f.call("PyErr_BadArgument", I32)
-            f.return_(0)
-        frame = f.stack(8 * MAX_ARRAYS)
-        for offset in f.range(0, 8 * count, 8):
-            (frame + offset).store(((arrays + offset).load(POINTER) + _ARRAY_DATA).load(POINTER))
-        f.return_(f.call(self.launch, POINTER, job, frame))
-
     def _now(self, f: Function) -> Value:
         time = f.stack(16)
         f.call("clock_gettime", I32, f.constant(I32, self.monotonic_clock), time)
@@ -312,8 +301,3 @@ class _Writer:
                 f.call("llvm.x86.sse2.pause")
             elif self.triple.startswith(("aarch64", "arm64")):
                 f.call("llvm.aarch64.hint", VOID, f.constant(I32, 1))  # yield
-
-
-# What the C macros PyBytes_AS_STRING and PyArray_DATA compile to. The second is part of NumPy's ABI.
-_BYTES_CONTENT = bytes.__basicsize__ - 1
-_ARRAY_DATA = object.__basicsize__

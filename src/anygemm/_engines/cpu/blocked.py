@@ -13,13 +13,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..._runtime.ir import POINTER, U8, VOID, Function, Module, Value
-from . import amx, epilogue, grid, instructions, kernel, microkernel, packing
+from ..._runtime.ir import BOOL, POINTER, U8, VOID, Function, Module, Value, Variable
+from . import amx, epilogue, grid, instructions, kernel, lookahead, microkernel, packing
 from .blocked_spec import Layout, Sizes, Tile
 from .grid import Block
 from .isa import Isa
 from .kernel import unravel
+from .microkernel import Variant
+from .runs import Access
 from .terms import Terms, TermsSpec
+from .units import AMX_WORDS
+
+_PREFETCH_STRIPS = 16  # the next block of b is fetched during the last so many strips
+_LONG_RUN_BYTES = 4096  # along rows of `a` as long as this, the hardware prefetches better
 
 
 class BlockedSpec(NamedTuple):
@@ -39,12 +45,37 @@ class _Pass(NamedTuple):
 
     a: Value  # at the block's first row
     b: Value  # at the block's first column, or packed
-    b_k_stride: Value
-    b_column_stride: Value
     ks: Value
     sums: Value
+    corrections: Value
+    pace: Value  # of the cursor over the next block of b
     is_first: Value
-    is_last: Value
+    is_last: Value  # of its part of b
+    is_last_part: Value
+
+
+class _Strip(NamedTuple):
+    """Up to MR rows of a block, in one pass."""
+
+    row: Value
+    rows: Value
+    a: Value  # packed or in place
+    a_stride: Value
+    next_a: Value
+    sums_offset: Value
+    out: Value
+    direct: Value  # how many of its columns go straight to `out`
+
+
+class _Span(NamedTuple):
+    """Columns of a block that one call of a micro-kernel covers."""
+
+    column: Value
+    columns: Value
+    b: Value
+    b_tile_stride: Value
+    vectors: int  # in a tile
+    masked: bool
 
 
 class _Nest:
@@ -54,8 +85,8 @@ class _Nest:
         f, layout = self.f, self.layout
         self.pack_a = packing.packer_of_a(self.module, layout)
         self.pack_b = packing.packer_of_b(self.module, layout) if layout.feed == "packed" else None
-        self.microkernels: dict[tuple[Tile, bool], Function] = {}
-        self.null = f.constant(POINTER, 0)
+        self.microkernels: dict[Variant, Function] = {}
+        self.null, self.cursor = f.constant(POINTER, 0), lookahead.allocate(f)
 
         blocks = grid.blocks(f, self.parameters, task)
         self.sizes = Sizes(*self.parameters.words(len(Sizes._fields)))
@@ -64,9 +95,11 @@ class _Nest:
         if self.unit.name == "amx":
             instructions.configure_tiles(f)
         for block in blocks:
-            out = self.out.at(*unravel(block.item, self.terms.batch), block.row, block.column)
-            for this_pass in self.passes(block):
-                self.strips(block, this_pass, out)
+            for this in self.passes(block):
+                for strip in self.strips(block, this):
+                    self.multiply_strip(block, this, strip)
+                    with f.when(this.is_last & this.is_last_part & (strip.direct < block.columns)):
+                        self.finish_strip(block, strip)
         if self.unit.name == "amx":
             instructions.release_tiles(f)
 
@@ -74,134 +107,163 @@ class _Nest:
         f, sizes, terms = self.f, self.sizes, self.terms
         for term in terms.loop(block):
             for k in f.range(0, sizes.k, sizes.kc):
-                ks = (sizes.k - k).at_most(sizes.kc)
-                b, k_stride, column_stride = (
-                    term.b + k * terms.b_k_stride,
-                    terms.b_k_stride,
-                    terms.b_column_stride,
-                )
+                ks, b = (sizes.k - k).at_most(sizes.kc), term.b + k * terms.b_k_stride
+                ends_k = (k + ks).equals(sizes.k)
+                next_b = ends_k.where(term.b + sizes.next_b, b + ks * terms.b_k_stride)
+                pace = self.look_ahead(block, next_b, ks)
                 if self.pack_b:
-                    source = b, column_stride, k_stride, block.columns, ks
+                    source = b, terms.b_column_stride, terms.b_k_stride, block.columns, ks
                     f.call(self.pack_b, VOID, *source, self.workspace, sizes.b_tile_stride)
                     b = self.workspace
-                sums = self.workspace + sizes.sums_offset + term.part * sizes.sums_part_stride
-                ends = term.is_first & k.equals(0), term.is_last & (k + ks).equals(sizes.k)
-                yield _Pass(term.a + k * terms.a_k_stride, b, k_stride, column_stride, ks, sums, *ends)
+                yield _Pass(
+                    a=term.a + k * terms.a_k_stride,
+                    b=b,
+                    ks=ks,
+                    sums=self.workspace + sizes.sums_offset + term.part * sizes.sums_part_stride,
+                    corrections=self.corrections(block, b, ks) if self.unit.flips else self.null,
+                    pace=(ends_k & sizes.next_b.equals(0)).where(0, pace),
+                    is_first=term.is_first & k.equals(0),
+                    is_last=term.is_last & ends_k,
+                    is_last_part=term.part.equals(terms.spec.parts - 1),
+                )
 
-    def strips(self, block: Block, this: _Pass, out: Value) -> None:
+    def strips(self, block: Block, this: _Pass) -> Iterator[_Strip]:
         f, sizes, mr = self.f, self.sizes, self.layout.tile.rows
         row_stride, packed = self.terms.a_row_stride, self.workspace + sizes.a_offset
-        corrections = self.corrections(block, this) if self.unit.flips else self.null
-        packs = sizes.a_rows > 0
-        # A last tile that ends inside a vector cannot be stored directly.
-        is_direct = this.is_last & sizes.stores_directly.differs(0)
-        direct_columns = block.columns - (block.columns % self.unit.width).differs(0).where(
-            block.columns % self.layout.nr, 0
-        )
-        direct_columns = is_direct.where(direct_columns, 0)
-
-        group_rows = packs.where(sizes.a_rows, block.rows)
-        for group in f.range(0, block.rows, group_rows):
-            end = (group + group_rows).at_most(block.rows)
-            with f.when(packs):
-                source = this.a + group * row_stride, row_stride, self.terms.a_k_stride, end - group, this.ks
+        out = self.out.at(*unravel(block.item, self.terms.batch), block.row, block.column)
+        # Tiles that end inside a vector cannot be stored directly.
+        ragged = (block.columns % self.unit.width).differs(0).where(block.columns % self.layout.nr, 0)
+        direct = (this.is_last & sizes.stores_directly.differs(0)).where(block.columns - ragged, 0)
+        packed_row = Variable(sizes.a_rows)
+        for row in f.range(0, block.rows, mr):
+            a, rest = this.a + row * row_stride, block.rows - row
+            # AMX reads and writes whole tiles, so a partial one goes through workspace.
+            is_partial = (rest.at_most(mr) % (AMX_WORDS if self.unit.name == "amx" else 1)).differs(0)
+            packs = sizes.packs_a.differs(0) | is_partial
+            with f.when(packs & packed_row.value.equals(sizes.a_rows)):
+                source = a, row_stride, self.terms.a_k_stride, rest.at_most(sizes.a_rows), this.ks
                 f.call(self.pack_a, VOID, *source, packed, sizes.a_stride)
-            a, a_stride = packs.where(packed, this.a), packs.where(sizes.a_stride, row_stride)
-            for row in f.range(group, end, mr):
-                rows, sums = (end - row).at_most(mr), this.sums + row * sizes.keeps_sums * sizes.sums_stride
-                strip, following = a + (row - group) * a_stride, this.a + (row + mr) * row_stride
-                for column, at_edge in self.tiles(block.columns):
-                    offset, direct = column * self.unit.accumulator.size, column < direct_columns
-                    ahead = (column // self.layout.nr * microkernel.rows_ahead(self.layout)).at_most(
-                        mr - microkernel.rows_ahead(self.layout)
-                    )
-                    arguments = microkernel.Arguments(
-                        a=strip,
-                        b=self.b_at(this, column),
-                        target=direct.where(out + row * self.out.strides[-2], sums) + offset,
-                        earlier=this.is_first.where(self.null, sums + offset),
-                        corrections=corrections + offset if self.unit.flips else self.null,
-                        ahead=following + ahead * row_stride if self.layout.a.order == "k" else strip,
-                        ahead_stride=row_stride,
-                        a_stride=a_stride,
-                        b_k_stride=this.b_k_stride,
-                        b_column_stride=this.b_column_stride,
-                        target_stride=direct.where(self.out.strides[-2], sizes.sums_stride),
-                        earlier_stride=sizes.sums_stride,
-                        ks=self.padded(this.ks),
-                        rows=rows,
-                        columns=block.columns - column,
-                    )
-                    self.multiply(arguments, at_edge)
-                with f.when(this.is_last & self.terms.is_last_part & (direct_columns < block.columns)):
-                    rest = Block(
-                        block.item,
-                        block.row + row,
-                        block.column + direct_columns,
-                        rows,
-                        block.columns - direct_columns,
-                    )
-                    first = (
-                        self.workspace
-                        + sizes.sums_offset
-                        + (
-                            row * sizes.keeps_sums * sizes.sums_stride
-                            + direct_columns * self.unit.accumulator.size
-                        )
-                    )
-                    epilogue.call(self.parameters, rest, first, sizes.sums_stride, sizes.sums_part_stride)
+                packed_row.value = f.index(0)
+            lookahead.set_pace(self.cursor, (rest <= _PREFETCH_STRIPS * mr).where(this.pace, 0))
+            yield _Strip(
+                row=row,
+                rows=rest.at_most(mr),
+                a=packs.where(packed + packed_row.value * sizes.a_stride, a),
+                a_stride=packs.where(sizes.a_stride, row_stride),
+                next_a=a + row_stride * mr,
+                sums_offset=row * sizes.keeps_sums * sizes.sums_stride,
+                out=out + row * self.out.strides[-2],
+                direct=is_partial.where(0, direct),
+            )
+            packed_row.value += packs.where(mr, 0)
 
-    def corrections(self, block: Block, this: _Pass) -> Value:
+    def multiply_strip(self, block: Block, this: _Pass, strip: _Strip) -> None:
+        layout, sizes, (out_stride, out_step) = self.layout, self.sizes, self.out.strides[-2:]
+        is_short = this.ks * layout.a.dtype.size < _LONG_RUN_BYTES
+        next_stride = is_short.where(self.terms.a_row_stride, 0) if layout.a.order == "k" else self.f.index(0)
+        sum_size, has_rows = self.unit.accumulator.size, (out_step > 0) & (out_step <= 16)
+        for span in self.spans(this.b, block.columns, strip.direct > 0):
+            sums = this.sums + strip.sums_offset + span.column * sum_size
+            out, goes_out = strip.out + span.column * out_step, span.column < strip.direct
+            written = this.is_last.where(has_rows.where(out, self.null), this.is_first.where(sums, self.null))
+            arguments = microkernel.Arguments(
+                a=strip.a,
+                b=span.b,
+                target=goes_out.where(out, sums),
+                earlier=this.is_first.where(self.null, sums),
+                corrections=this.corrections + span.column * sum_size if self.unit.flips else self.null,
+                b_cursor=self.cursor,
+                next_a=next_stride.equals(0).where(strip.a, strip.next_a),
+                written=written,
+                next_a_stride=next_stride,
+                written_stride=this.is_last.where(out_stride, sizes.sums_stride),
+                written_step=this.is_last.where(out_step, sum_size),
+                a_stride=strip.a_stride,
+                b_k_stride=self.terms.b_k_stride,
+                b_column_stride=self.terms.b_column_stride,
+                b_tile_stride=span.b_tile_stride,
+                target_stride=goes_out.where(out_stride, sizes.sums_stride),
+                earlier_stride=sizes.sums_stride,
+                ks=self.padded(this.ks),
+                rows=strip.rows,
+                columns=span.columns,
+            )
+            self.multiply(span, arguments)
+
+    def finish_strip(self, block: Block, strip: _Strip) -> None:
+        sizes, row, column = self.sizes, block.row + strip.row, block.column + strip.direct
+        sums = (
+            self.workspace + sizes.sums_offset + strip.sums_offset + strip.direct * self.unit.accumulator.size
+        )
+        rest = Block(block.item, row, column, strip.rows, block.columns - strip.direct)
+        epilogue.call(self.parameters, rest, sums, sizes.sums_stride, sizes.sums_part_stride)
+
+    def look_ahead(self, block: Block, b: Value, ks: Value) -> Value:
+        """Aim the cursor at a block like this one at `b`, and return the pace that will cover it."""
+        layout, terms, size = self.layout, self.terms, self.layout.b.dtype.size
+        if layout.b.order in ("k", "panels"):
+            lines = self.unit.width if layout.b.order == "panels" else 1
+            runs, run_bytes = block.columns // lines, ks * (lines * size)
+            stride = terms.b_column_stride * lines
+        else:
+            runs, run_bytes, stride = ks, block.columns * size, terms.b_k_stride
+        run_bytes += lookahead.LINE // 2  # a run may start anywhere in a line
+        lookahead.aim(self.cursor, b, run_bytes, stride)
+        strips = ((block.rows + (layout.tile.rows - 1)) // layout.tile.rows).at_most(_PREFETCH_STRIPS)
+        prefetches = strips * (block.columns // layout.nr) * (ks // layout.k_turn) * layout.b_prefetches
+        return (runs * run_bytes + prefetches) // (prefetches + 1)
+
+    def corrections(self, block: Block, b: Value, ks: Value) -> Value:
         """Flipping the top bit of a byte adds 0x80 to it, so multiply b by a row of 0x80, to subtract."""
         f, sizes = self.f, self.sizes
         row, corrections = self.workspace + sizes.a_offset, self.workspace + sizes.corrections_offset
-        for k in f.range(0, this.ks, self.unit.vector_bytes):
+        for k in f.range(0, ks, self.unit.vector_bytes):
             (row + k).store(f.constant(U8[self.unit.vector_bytes], 0x80))
-        zero, null = f.index(0), self.null
-        for column, at_edge in self.tiles(block.columns):
-            pointers = (
-                row,
-                self.b_at(this, column),
-                corrections + column * self.unit.accumulator.size,
-                null,
-                null,
-                row,
+        for span in self.spans(b, block.columns, f.constant(BOOL, 0)):
+            target = corrections + span.column * self.unit.accumulator.size
+            blank = microkernel.Arguments(*(f.constant(type, 0) for type in microkernel.PARAMETERS))
+            arguments = blank._replace(
+                a=row,
+                b=span.b,
+                target=target,
+                b_cursor=self.cursor,
+                next_a=row,
+                b_k_stride=self.terms.b_k_stride,
+                b_column_stride=self.terms.b_column_stride,
+                b_tile_stride=span.b_tile_stride,
+                ks=self.padded(ks),
+                rows=f.index(1),
+                columns=span.columns,
             )
-            strides = zero, zero, this.b_k_stride, this.b_column_stride, zero, zero
-            counts = self.padded(this.ks), f.index(1), block.columns - column
-            self.multiply(microkernel.Arguments(*pointers, *strides, *counts), at_edge)
+            self.multiply(span, arguments)
         return corrections
 
-    def tiles(self, columns: Value) -> Iterator[tuple[Value, bool]]:
-        """A loop over the tiles of a strip, and whether each is at the edge."""
-        layout = self.layout
-        # Packed b and panels are padded to whole vectors.
-        reach = columns if layout.feed == "rows" else columns + (self.unit.width - 1)
-        whole = reach - reach % layout.nr
-        for column in self.f.range(0, whole, layout.nr):
-            yield column, False
-        if layout.tile.vectors > 1 or layout.feed == "rows":
-            for column in self.f.range(whole, columns, layout.edge_vectors * self.unit.width):
-                yield column, True
-
-    def b_at(self, this: _Pass, column: Value) -> Value:
-        if self.layout.feed != "packed":
-            return this.b + column * this.b_column_stride
-        nr = self.layout.nr
-        return this.b + column // nr * self.sizes.b_tile_stride + column % nr * self.unit.word_bytes
+    def spans(self, b: Value, columns: Value, is_direct: Value) -> Iterator[_Span]:
+        """The whole tiles of a strip, if it has any, and then the rest."""
+        layout, unit, column_stride = self.layout, self.unit, self.terms.b_column_stride
+        # Packed b, panels and the sums are padded to whole vectors; rows of b and the output are not.
+        reach = columns if layout.feed == "rows" else is_direct.where(columns, columns + (unit.width - 1))
+        whole, edge_columns = reach - reach % layout.nr, layout.edge_vectors * unit.width
+        tile_stride, edge_stride = column_stride * layout.nr, column_stride * edge_columns
+        if layout.feed == "packed":
+            tile_stride, edge_stride = self.sizes.b_tile_stride, self.f.index(edge_columns * unit.word_bytes)
+        with self.f.when(whole > 0):
+            yield _Span(self.f.index(0), whole, b, tile_stride, layout.tile.vectors, masked=False)
+        masked = layout.feed == "rows" and Access(layout.b.dtype, "contiguous").is_maskable(layout.isa)
+        with self.f.when(whole < columns):
+            edge = b + whole // layout.nr * tile_stride
+            yield _Span(whole, columns - whole, edge, edge_stride, layout.edge_vectors, masked)
 
     def padded(self, ks: Value) -> Value:
         return ks + (self.layout.k_step - 1) & -self.layout.k_step
 
-    def multiply(self, arguments: microkernel.Arguments, at_edge: bool) -> None:
+    def multiply(self, span: _Span, arguments: microkernel.Arguments) -> None:
         """Call the lowest micro-kernel that covers the rows."""
-        layout, write = self.layout, amx.write if self.unit.name == "amx" else microkernel.write
-        chosen = None
-        for height in layout.heights:
-            key = Tile(height, layout.edge_vectors if at_edge else layout.tile.vectors), at_edge
-            if key not in self.microkernels:
-                self.microkernels[key] = write(self.module, layout, *key)
-            entry = self.f.address_of(self.microkernels[key])
-            chosen = entry if chosen is None else (arguments.rows <= height).where(entry, chosen)
-        assert chosen is not None
+        write = amx.write if self.unit.name == "amx" else microkernel.write
+        chosen = self.null
+        for height in self.layout.heights:
+            variant = Variant(Tile(height, span.vectors), span.masked)
+            if variant not in self.microkernels:
+                self.microkernels[variant] = write(self.module, self.layout, variant)
+            chosen = (arguments.rows <= height).where(self.f.address_of(self.microkernels[variant]), chosen)
         self.f.call(chosen, VOID, *arguments)

@@ -50,6 +50,7 @@ class Layout(NamedTuple):
     feed: Feed
     tile: Tile
     edge_vectors: int = 1  # the width of the tiles that cover the last columns
+    streams: bool = False  # whether there are so few rows that fetching b takes much of the time
 
     @property
     def nr(self) -> int:
@@ -68,6 +69,22 @@ class Layout(NamedTuple):
         """The micro-kernel takes K in multiples of this."""
         return max(self.unit.k_multiple, self.b.depth)
 
+    @property
+    def k_turn(self) -> int:
+        """How much of K one turn of the unrolled innermost loop takes."""
+        return max(self.k_step, 4 * self.unit.depth)
+
+    @property
+    def b_prefetches(self) -> int:
+        """In each turn, for the next block of b: enough for half of what a turn reads."""
+        lines = self.k_turn * self.nr * self.b.dtype.size // 64
+        return max(1, lines // 2) if self.streams else 0
+
+    @property
+    def a_prefetches(self) -> int:
+        """How many rows of a's next strip one call of the micro-kernel prefetches."""
+        return 4 if self.unit.name == "amx" else int(self.feed != "rows")
+
 
 class Sizes(NamedTuple, Generic[T]):
     """Offsets and strides count bytes. Offsets are into the workspace, which starts with packed b."""
@@ -75,7 +92,9 @@ class Sizes(NamedTuple, Generic[T]):
     k: T
     kc: T
     b_tile_stride: T  # from one NR columns of packed b to the next
-    a_rows: T  # how many rows of a are packed at a time; 0 to read them in place
+    next_b: T  # from a block's corner of b to that of the block that its thread takes next; 0 if unknown
+    packs_a: T
+    a_rows: T  # how many rows of a are packed at a time
     a_offset: T
     a_stride: T
     sums_offset: T

@@ -104,6 +104,14 @@ def restore(stored: Value, source: DType, wanted: DType, isa: Isa) -> Value:
     return value
 
 
+def conversion_cycles(source: DType, wanted: DType) -> float:
+    """Roughly, for `restore` to give one vector."""
+    if source is wanted:
+        return 0.0
+    widening = {FLOAT8_E4M3: 2.5, FLOAT8_E5M2: 0.8}.get(source, 0.5)
+    return 2 * widening + 2.0 if wanted is BFLOAT16 else widening
+
+
 def _decode_half(half: Value, isa: Isa) -> Value:
     if isa.converts_half:
         return half.view(F16).to(F32)

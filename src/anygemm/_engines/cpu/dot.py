@@ -6,27 +6,48 @@ Each sum is a dot product, vectorised along K, so b streams through once and not
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
+from ..._core.dtypes import DType
 from ..._core.problem import Problem
-from ..._runtime.ir import I64, POINTER, VOID, Function, Module, Value, Variable
+from ..._runtime.ir import BOOL, I64, POINTER, VOID, Module, Value, Variable
 from ..._runtime.pool import Work
 from . import epilogue, grid, kernel, terms, units
-from .convert import restore
+from .convert import conversion_cycles, restore
 from .epilogue import EpilogueSpec
-from .isa import Isa
+from .isa import Isa, l2_bytes
 from .kernel import Frame, KernelStep, ceil_div
+from .lookahead import LINE
+from .microkernel import accumulate
 from .runs import Access
-from .shuffles import deinterleave, fold
+from .shuffles import fold, interleave
 from .terms import Terms, TermsSpec
 from .units import Unit
 
-_HEIGHTS = (4, 2, 1)
 _MAX_ROWS = 32
 _MAX_COLUMNS = 240
-_SUMS_STRIDE = 8 * (_MAX_COLUMNS + 8)
-_PREFETCH_BYTES = 512
+_SUMS_STRIDE = 16 * (_MAX_COLUMNS + 4)
+_PART_STRIDE = _MAX_ROWS * _SUMS_STRIDE
+_PREFETCH_BYTES = 256
+_L3_BYTES_PER_CYCLE = 10.0
+
+
+class _Arguments(NamedTuple):
+    """Of a tile. Rows and columns past the real ones repeat the last, and their sums land in padding."""
+
+    a: Value
+    b: Value
+    sums: Value
+    a_row_stride: Value
+    a_k_stride: Value
+    b_column_stride: Value
+    b_k_stride: Value
+    rows: Value
+    columns: Value
+    k: Value
+    is_first: Value  # if not, add to the sums
 
 
 class DotSpec(NamedTuple):
@@ -35,109 +56,105 @@ class DotSpec(NamedTuple):
     a: Access
     b: Access
     terms: TermsSpec
+    columns: int  # of a tile
+    heights: tuple[int, ...]  # of the tiles, from the highest down
 
     @property
-    def columns(self) -> int:
-        """Of a tile."""
-        return 4 if self.isa.registers > 16 else 3 - self.unit.temporaries
+    def run(self) -> int:
+        """The elements in a vector."""
+        return self.unit.width * self.unit.depth
 
     def write(self) -> Module:
         module = Module()
-        tiles = {height: self._tile(module, height) for height in _HEIGHTS}
+        tiles = {height: _Tile(module, self, height).f for height in self.heights}
         f, parameters, workspace, task = kernel.begin(module)
         blocks = grid.blocks(f, parameters, task)
         (k,) = parameters.words(1)
-        factors, part_stride = Terms(parameters, self.terms), f.index(_MAX_ROWS * _SUMS_STRIDE)
+        factors, highest = Terms(parameters, self.terms), self.heights[0]
         strides = factors.a_row_stride, factors.a_k_stride, factors.b_column_stride, factors.b_k_stride
         for block in blocks:
             for term in factors.loop(block):
                 for column in f.range(0, block.columns, self.columns):
-                    for row in f.range(0, block.rows, _HEIGHTS[0]):
-                        tile, rows = f.address_of(tiles[_HEIGHTS[0]]), block.rows - row
-                        for height in _HEIGHTS[1:]:
+                    b = term.b + column * factors.b_column_stride
+                    sums = workspace + term.part * _PART_STRIDE + column * self.unit.accumulator.size
+                    for row in f.range(0, block.rows, highest):
+                        tile, rows = f.address_of(tiles[highest]), block.rows - row
+                        for height in self.heights[1:]:
                             tile = (rows <= height).where(f.address_of(tiles[height]), tile)
-                        a, b = term.a + row * factors.a_row_stride, term.b + column * factors.b_column_stride
-                        sums = (
-                            workspace
-                            + term.part * part_stride
-                            + row * _SUMS_STRIDE
-                            + column * self.unit.accumulator.size
-                        )
-                        f.call(
-                            tile,
-                            VOID,
-                            a,
-                            b,
-                            sums,
-                            *strides,
-                            rows,
-                            block.columns - column,
-                            k,
-                            term.is_first.to(I64),
-                        )
-            epilogue.call(parameters, block, workspace, _SUMS_STRIDE, part_stride)
+                        pointers = term.a + row * factors.a_row_stride, b, sums + row * _SUMS_STRIDE
+                        sizes = rows, block.columns - column, k
+                        f.call(tile, VOID, *_Arguments(*pointers, *strides, *sizes, term.is_first))
+            epilogue.call(parameters, block, workspace, _SUMS_STRIDE, f.index(_PART_STRIDE))
         return module
 
-    def _tile(self, module: Module, height: int) -> Function:
-        """Rows and columns past the real ones repeat the last, and their sums land in padding."""
-        f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 8)
-        a, b, target, row_stride, a_k_stride, column_stride, b_k_stride, rows, columns, ks, is_first = (
-            f.arguments
-        )
-        unit, isa, run = self.unit, self.isa, self.unit.width * self.unit.depth
-        a_rows = [a + (rows - 1).at_most(row) * row_stride for row in range(height)]
-        b_columns = [b + (columns - 1).at_most(column) * column_stride for column in range(self.columns)]
-        a_step, b_step = self.a.step(a_k_stride), self.b.step(b_k_stride)
-        # A single row has too few sums to hide the latency of one, so it alternates between two sets.
-        sets = 2 if height == 1 else 1
-        sums = [[[Variable(*unit.zero(f)) for _ in b_columns] for _ in a_rows] for _ in range(sets)]
 
-        def multiply(k: Value, cells: Sequence[Sequence[Variable]], count: Value | None = None) -> None:
-            stored = [self.b.load(isa, column + k * b_step, b_step, run, count) for column in b_columns]
-            vectors = [restore(vector, self.b.dtype, unit.b, isa) for vector in stored]
-            for row, row_cells in zip(a_rows, cells, strict=True):
-                left = restore(
-                    self.a.load(isa, row + k * a_step, a_step, run, count), self.a.dtype, unit.a, isa
-                )
-                for cell, right in zip(row_cells, vectors, strict=True):
-                    cell.value = unit.step(cell.value, left, right)
+class _Tile:
+    """Its sums are indexed by set, row, component (real and imaginary, or just the one) and column."""
 
-        runs = max(sets, min(4, 64 // (run * self.b.dtype.size)))  # about a cache line of b
-        whole = ks - ks % (runs * run)
-        for k in f.range(0, whole, runs * run):
-            if self.b.spacing == "contiguous":
-                # Near the end of these columns, go on to the start of the next ones.
-                ahead = k * b_step + _PREFETCH_BYTES
-                ahead = (ahead < ks * b_step).where(ahead, ahead - ks * b_step + column_stride * self.columns)
-                for column in b_columns:
-                    for line in range(0, runs * run * self.b.dtype.size, 64):
-                        (column + ahead + line).prefetch()
-            for index in range(runs):
-                multiply(k + index * run, sums[index % sets])
-        for k in f.range(whole, ks, run):
-            multiply(k, sums[0], ks - k)
-
-        for row in range(height):
-            vectors = [cell.value for cell in sums[0][row]]
-            for other in sums[1:]:
-                vectors = [
-                    unit.combine(vector, cell.value) for vector, cell in zip(vectors, other[row], strict=True)
-                ]
-            totals, address = self._totals(vectors), target + row * _SUMS_STRIDE
-            address.store(is_first.differs(0).where(totals, unit.combine(totals, address.load(totals.type))))
-        return f
-
-    def _totals(self, vectors: Sequence[Value]) -> Value:
-        """A lane for the sum of each vector's lanes."""
-        count, combine = len(vectors), self.unit.combine
-        first, second, third, fourth = (fold(vector, combine, 4) for vector in (*vectors, *vectors)[:4])
-        lanes = range(2 * first.lanes)
-        halves = [
-            combine(*deinterleave(pair))
-            for pair in (first.shuffle(lanes, second), third.shuffle(lanes, fourth))
+    def __init__(self, module: Module, spec: DotSpec, height: int) -> None:
+        self.f = f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 7, BOOL)
+        self.spec, self.given = spec, _Arguments(*f.arguments)
+        given, unit = self.given, spec.unit
+        self.a = [given.a + (given.rows - 1).at_most(row) * given.a_row_stride for row in range(height)]
+        self.b = [
+            given.b + (given.columns - 1).at_most(j) * given.b_column_stride for j in range(spec.columns)
         ]
-        joined = halves[0].shuffle(lanes, halves[1])
-        return (combine(*deinterleave(joined)) if joined.lanes > 4 else joined).shuffle(range(count))
+        self.a_step, self.b_step = spec.a.step(given.a_k_stride), spec.b.step(given.b_k_stride)
+
+        # Too few sums would wait on their own latency, so they alternate between sets.
+        count = 2 if height * unit.states == 1 else 1
+        sets = [
+            [[[Variable(zero) for _ in self.b] for zero in unit.zero(f)] for _ in self.a]
+            for _ in range(count)
+        ]
+        runs = max(count, min(4, LINE // (spec.run * spec.b.dtype.size)))  # about a cache line of b
+        whole = given.k - given.k % (runs * spec.run)
+        for k in f.range(0, whole, runs * spec.run):
+            if spec.b.spacing == "contiguous":
+                self.prefetch(k, runs * spec.run)
+            for index in range(runs):
+                self.multiply(sets[index % count], k + index * spec.run)
+        for k in f.range(whole, given.k, spec.run):
+            self.multiply(sets[0], k, given.k - k)
+
+        for row, row_sets in enumerate(zip(*sets, strict=True)):
+            totals = interleave([self.totals(component) for component in zip(*row_sets, strict=True)])
+            address = given.sums + row * _SUMS_STRIDE
+            address.store(given.is_first.where(totals, unit.combine(totals, address.load(totals.type))))
+
+    def prefetch(self, k: Value, elements: int) -> None:
+        """Near the end of these columns, go on to the start of the next ones."""
+        size = self.spec.b.dtype.size
+        ahead, length = k * size + _PREFETCH_BYTES, self.given.k * size
+        ahead = (ahead < length).where(ahead, ahead - length + self.given.b_column_stride * len(self.b))
+        for column in self.b:
+            for line in range(0, elements * size, LINE):
+                (column + ahead + line).prefetch()
+
+    def multiply(self, sums: list[list[list[Variable]]], k: Value, count: Value | None = None) -> None:
+        isa, unit = self.spec.isa, self.spec.unit
+
+        def load(access: Access, line: Value, step: Value | int, wanted: DType) -> Value:
+            return restore(
+                access.load(isa, line + k * step, step, self.spec.run, count), access.dtype, wanted, isa
+            )
+
+        b = [load(self.spec.b, column, self.b_step, unit.b) for column in self.b]
+        for row, components in zip(self.a, sums, strict=True):
+            a = load(self.spec.a, row, self.a_step, unit.a)
+            factors = [a]
+            if unit.accumulator.kind == "complex":  # (re, -im) gives the real part, and (im, re) the other
+                signs = self.f.vector(a.type.scalar, [1, -1] * unit.width)
+                factors = [a * signs, a.shuffle(lane ^ 1 for lane in range(a.lanes))]
+            for factor, cells in zip(factors, components, strict=True):
+                accumulate(isa, unit, cells, factor, b)
+
+    def totals(self, sets: Sequence[Sequence[Variable]]) -> Value:
+        """A lane for each column, which sums the lanes of its vectors."""
+        combine = self.spec.unit.combine
+        vectors = [reduce(combine, (cell.value for cell in cells)) for cells in zip(*sets, strict=True)]
+        quartet = [fold(vector, combine, 4) for vector in (vectors * 4)[:4]]
+        return fold(interleave(quartet), combine, 4).shuffle(range(len(self.b)))
 
 
 class Dot(NamedTuple):
@@ -155,12 +172,11 @@ class Dot(NamedTuple):
         problem = kernel.batched(problem.transposed() if self.transposed else problem)
         spec, frame, product = _spec(self.isa, self.unit, problem), Frame(problem), problem.product
         assert product
-        workspace_bytes = len(product.b) * _MAX_ROWS * _SUMS_STRIDE + epilogue.SUMS_PADDING
+        workspace_bytes = len(product.b) * _PART_STRIDE + epilogue.SUMS_PADDING
 
         def divide(threads: int) -> Work:
-            cut = grid.divide(
-                problem.shape, threads, (_MAX_ROWS, _MAX_COLUMNS), (_HEIGHTS[0], spec.columns), self.costs
-            )
+            limits, multiples = (_MAX_ROWS, _MAX_COLUMNS), (spec.heights[0], spec.columns)
+            cut = grid.divide(problem.shape, threads, limits, multiples, self.costs)
             words = [*cut.words, product.k, *terms.words(problem, frame)]
             return Work(cut.tasks, [*words, *epilogue.call_words(self.isa, problem, frame)], workspace_bytes)
 
@@ -170,40 +186,50 @@ class Dot(NamedTuple):
 def _spec(isa: Isa, unit: Unit, problem: Problem) -> DotSpec:
     assert problem.product
     a, b = Access.of(problem.product.a, -1), Access.of(problem.product.b[0], -2)
-    return DotSpec(isa, unit, a, b, TermsSpec.of(problem))
+    # Each column is a stream from memory: four are best, where the registers allow.
+    is_low = isa.registers <= 16 and problem.m * unit.states <= 2
+    columns = 1 if problem.n == 1 else 4 if isa.registers > 16 or is_low else 3 - unit.temporaries
+    heights = tuple(height // unit.states for height in (4, 2, 1)[is_low:] if height >= unit.states)
+    return DotSpec(isa, unit, a, b, TermsSpec.of(problem), columns, heights)
 
 
 def candidates(isa: Isa, problem: Problem) -> Iterator[Dot]:
-    product = problem.product
-    assert product
     # The order of its sums is not the blocked kernel's, which a larger M would run.
-    if problem.invariant or product.panels or product.accumulator.kind == "complex":
+    assert problem.product
+    if problem.invariant or problem.product.panels or min(problem.m, problem.n) > _MAX_ROWS:
         return
-    transposed = problem.n < problem.m and len(product.b) == 1
+    transposed = problem.n < problem.m and len(problem.product.b) == 1
     oriented = problem.transposed() if transposed else problem
-    assert oriented.product
-    a, b = oriented.product.a, oriented.product.b[0]
-    if min(problem.m, problem.n) > _MAX_ROWS or not (b.is_contiguous_along(-2) or oriented.n <= 4):
-        return
-    usable = units.available(isa, a.dtype, b.dtype, product.accumulator)
-    unit = next(unit for unit in usable if unit.name != "amx" and unit.states == 1 and not unit.flips)
-    spec, run = _spec(isa, unit, oriented), unit.width * unit.depth
-    products = prod(product.summed) * len(product.b)
+    product = oriented.product
+    assert product
+    if product.b[0].is_contiguous_along(-2) or oriented.n <= 4:
+        available = units.available(isa, product.a.dtype, product.b[0].dtype, product.accumulator)
+        usable = [unit for unit in available if unit.name not in ("amx", "halves") and not unit.flips]
+        costs = {unit: _costs(_spec(isa, unit, oriented), oriented) for unit in usable}
+        unit = min(usable, key=lambda unit: costs[unit].element)
+        yield Dot(
+            isa, unit, transposed, costs[unit], prod(problem.batch) * costs[unit].of(oriented.m, oriented.n)
+        )
 
-    def loading(access: Access, converts: bool) -> float:
-        return run if access.spacing == "strided" else 0.6 + 0.5 * converts
 
-    rows = oriented.m + (oriented.m % 4 == 3)
-    loads = rows * loading(spec.a, a.dtype is not unit.a) + ceil_div(rows, 4) * spec.columns * loading(
-        spec.b, b.dtype is not unit.b
+def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
+    product, unit = problem.product, spec.unit
+    assert product
+
+    def loading(access: Access, wanted: DType) -> float:
+        return spec.run if access.spacing == "strided" else 0.6 + conversion_cycles(access.dtype, wanted)
+
+    rows, products = problem.m + (problem.m % 4 == 3), prod(product.summed) * len(product.b)
+    loads = rows * loading(spec.a, unit.a) + ceil_div(rows, spec.heights[0]) * spec.columns * loading(
+        spec.b, unit.b
     )
-    step = 1.15 * rows * spec.columns * unit.cycles + 0.3 * loads
-    tail = (30 * (rows + spec.columns) if not spec.b.is_maskable(isa) else 0) * bool(product.k % run)
-    tile = ceil_div(product.k, run) * max(step, loads) + 10 * rows + 30 + tail
-    element = products * tile * ceil_div(oriented.n, spec.columns) / (oriented.m * oriented.n)
-    column = 0.5 * products * product.k * b.dtype.size / kernel.MEMORY_BYTES_PER_CYCLE
-    costs = grid.Costs(
-        element + EpilogueSpec.of(isa, oriented).cycles,
-        column=column * (0.15 if b.stored_bytes < 1 << 18 else 1),
-    )
-    yield Dot(isa, unit, transposed, costs, prod(problem.batch) * costs.of(oriented.m, oriented.n))
+    step = max(loads, 1.15 * rows * spec.columns * unit.cycles + 0.3 * loads)
+    if problem.m * product.k * spec.a.dtype.size > l2_bytes() // 2:  # each tile reads `a` from farther away
+        step = max(step, rows * spec.run * spec.a.dtype.size / _L3_BYTES_PER_CYCLE)
+    is_staged = product.k % spec.run != 0 and not spec.b.is_maskable(spec.isa)
+    tile = ceil_div(product.k, spec.run) * step + 10 * rows + 30 + 30 * (rows + spec.columns) * is_staged
+    element = products * tile * ceil_div(problem.n, spec.columns) / (problem.m * problem.n)
+    memory = products * product.k * spec.b.dtype.size / kernel.MEMORY_BYTES_PER_CYCLE
+    is_cached = product.b[0].stored_bytes <= l2_bytes() // 2
+    element += EpilogueSpec.of(spec.isa, problem).cycles
+    return grid.Costs(element, column=memory / 2 * (0.15 if is_cached else 1.0))

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._runtime.ir import I32, I64, Type, Value
+from ..._runtime.ir import F32, I32, I64, Type, Value
 
 
 class _Precision(NamedTuple):
@@ -39,6 +39,18 @@ _PRECISIONS = {
         0.010513818957972081, -0.026091043395197477, 0.005479788215093801, 0.012175418915372003,
     )),
 }
+
+# Minimax fits for float32 GELU: log2 Φ(-x) up to the limit, weighted by its effect on the result (4e-8 at
+# worst), and 2ˣ from -½ to ½ (9e-8 of the result).
+_TAIL_LIMIT = 6.0
+_LOG2_TAIL = (
+    -1.0, -1.151108851375602, -0.4591672042622705, -0.05264340839170857, 0.007301606685495468,
+    -0.00033385872708072833, -0.00010029377209933021, 2.0681519289939e-05, -1.2438044912910229e-06,
+)
+_EXP2 = (
+    1.0, 0.6931469775691271, 0.24022242024260412, 0.05550733752799464, 0.009671516667576308,
+    0.001326473873248104,
+)
 # fmt: on
 
 
@@ -85,10 +97,19 @@ def erf(x: Value) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    limit = _PRECISIONS[x.type.bits].erfc_limit * math.sqrt(2)
+    """max(x, 0) - |x|·Φ(-|x|), where Φ is the normal distribution."""
+    limit = _TAIL_LIMIT if x.type.bits == 32 else _PRECISIONS[64].erfc_limit * math.sqrt(2)
     magnitude = abs(x).at_most(limit)
-    tail = _erfc(magnitude, math.sqrt(0.5), 0.5)
-    return (abs(x) > limit).where(x.like(0.0), -magnitude).times_plus(tail, x.at_least(0.0))
+    tail = _quick_tail(magnitude) if x.type.bits == 32 else _erfc(magnitude, math.sqrt(0.5), 0.5)
+    return (abs(x) < limit).where(-magnitude, 0.0).times_plus(tail, x.at_least(0.0))
+
+
+def _quick_tail(x: Value) -> Value:
+    """Φ(-x) in float32, with no division."""
+    exponent = _polynomial(x, _LOG2_TAIL)
+    shifted = exponent + 1.5 * 2.0**23
+    fraction = _polynomial(exponent - (shifted - 1.5 * 2.0**23), _EXP2)
+    return (fraction.view(I32) + (shifted.view(I32) << 23)).view(F32)
 
 
 def _erfc(x: Value, inner: float, outer: float) -> Value:

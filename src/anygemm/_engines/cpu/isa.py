@@ -25,6 +25,13 @@ class Isa(NamedTuple):
         return self.name
 
     @property
+    def register_class(self) -> str:
+        """What inline assembly calls a vector register."""
+        if self.architecture == "x86_64":
+            return "v" if self.registers > 16 else "x"
+        return "w" if self.architecture == "aarch64" else ""
+
+    @property
     def machine(self) -> llvm.Machine:
         triple = llvm.host_triple()
         if self.architecture not in ("", _architecture()):

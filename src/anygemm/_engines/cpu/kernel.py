@@ -6,7 +6,7 @@ places of pointers in the frame are its parameters: int64 words, read in the ord
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -50,7 +50,7 @@ class Frame:
         self.number_codes = "".join("d" if dtype.kind == "float" else "q" for dtype in problem.numbers)
         self.numbers_offset = 8 * len(self.slots)
 
-    def words(self, views: Iterable[View]) -> list[int]:
+    def words(self, views: Sequence[View]) -> list[int]:
         """The parameters that `Parameters.view` reads."""
         return [
             word for view in views for word in (8 * self.slots.index(view.slot), view.offset, *view.strides)

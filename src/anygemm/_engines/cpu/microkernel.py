@@ -1,18 +1,19 @@
-"""The innermost loop: one tile of sums, in vector registers, over one block of K."""
+"""The two innermost loops: along a strip, and for each of its tiles of sums, in registers, along K."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..._runtime.ir import I64, POINTER, Function, Module, Value, Variable
 from .blocked_spec import Layout, Tile
 from .convert import restore
+from .isa import Isa
+from .lookahead import LINE, Walk
 from .packing import read_panel
 from .runs import Access
 from .shuffles import interleave
-
-_LINE = 64
+from .units import Unit
 
 
 class Arguments(NamedTuple):
@@ -23,115 +24,171 @@ class Arguments(NamedTuple):
     target: Value
     earlier: Value  # the sums of the blocks of K before this one, or null
     corrections: Value  # for a unit that flips `a`: the product of b and a row of the flipped bit; or null
-    ahead: Value  # some rows of a's next strip, to prefetch
-    ahead_stride: Value
+    b_cursor: Value  # see `lookahead`
+    next_a: Value  # the next strip, to prefetch
+    written: Value  # what these sums will be stored to, now or by the epilogue, to prefetch; or null
+    next_a_stride: Value
+    written_stride: Value
+    written_step: Value  # from one column to the next
     a_stride: Value
     b_k_stride: Value
     b_column_stride: Value
+    b_tile_stride: Value
     target_stride: Value
     earlier_stride: Value
     ks: Value
-    rows: Value  # the real ones; the tile's others repeat the last
+    rows: Value  # the real ones; a tile's others repeat the last
     columns: Value
 
 
-def rows_ahead(layout: Layout) -> int:
-    """How many rows of a's next strip one call prefetches."""
-    return 4 if layout.unit.name == "amx" else 1
+PARAMETERS = (POINTER,) * 8 + (I64,) * 12
 
 
-def begin(module: Module, tile: Tile, at_edge: bool) -> tuple[Function, Arguments]:
-    f = module.function(f"{'edge' if at_edge else 'tile'}_{tile}", *[POINTER] * 6, *[I64] * 9)
-    return f, Arguments(*f.arguments)
+class Variant(NamedTuple):
+    tile: Tile
+    masked: bool  # whether the last vector of b may reach past the columns
 
 
-def write(module: Module, layout: Layout, tile: Tile, at_edge: bool) -> Function:
-    f, given = begin(module, tile, at_edge)
-    unit, k_step = layout.unit, layout.k_step
-    certain = max((height for height in layout.heights if height < tile.rows), default=0) + 1
-    offsets = [f.index(row) if row < certain else (given.rows - 1).at_most(row) for row in range(tile.rows)]
-    a_rows = [given.a + offset * given.a_stride for offset in offsets]
-    sums = [[[Variable(zero) for zero in unit.zero(f)] for _ in range(tile.vectors)] for _ in a_rows]
+class Strip:
+    """A micro-kernel being written: what is the same whichever registers hold the sums."""
 
-    def multiply(k: Value) -> None:
-        b = _read_b(layout, given, tile.vectors, k, at_edge)
-        for word in range(k_step // unit.depth):
-            cells = [(row, state) for row in range(tile.rows) for state in range(unit.states)]
-            for row, state in cells:
-                a = unit.broadcast(a_rows[row] + k * unit.a.size + word * unit.word_bytes, state)
-                for vector in range(tile.vectors):
-                    cell = sums[row][vector][state]
-                    cell.value = unit.step(cell.value, a, b[vector][word], state)
+    def __init__(self, module: Module, layout: Layout, variant: Variant) -> None:
+        name = f"tile_{variant.tile}{'_masked' * variant.masked}"
+        self.f = module.function(name, *PARAMETERS)
+        self.layout, self.tile, self.given = layout, variant.tile, Arguments(*self.f.arguments)
+        self._walk, self._next_row = Walk(self.given.b_cursor), Variable(self.f.index(0))
 
-    if layout.feed == "packed":
-        for offset in offsets:
-            for start in range(0, tile.vectors * unit.vector_bytes, _LINE):
-                (given.target + offset * given.target_stride + start).prefetch()
+    def tiles(self) -> Iterator[tuple[Value, Value]]:
+        """A loop that gives each tile's first column and its b."""
+        layout, b = self.layout, Variable(self.given.b)
+        for column in self.f.range(0, self.given.columns, self.tile.vectors * layout.unit.width):
+            yield column, b.value
+            b.value += self.given.b_tile_stride
+            last = layout.tile.rows - layout.a_prefetches
+            self._next_row.value = (self._next_row.value + layout.a_prefetches).at_most(last)
+        self._walk.save()
 
-    # Only the tile that does most of the work is worth the time that compiling it unrolled takes.
-    is_main = tile == layout.tile and not at_edge
-    unrolled = max(k_step, unit.depth * (4 if is_main else 1))
-    whole = given.ks - given.ks % unrolled
-    for k in f.range(0, whole, unrolled):
-        for row in range(rows_ahead(layout)):
-            (given.ahead + given.ahead_stride * row + k * layout.a.dtype.size).prefetch(2)
-        for step in range(0, unrolled, k_step):
-            multiply(k + step)
-    if unrolled > k_step:
-        for k in f.range(whole, given.ks, k_step):
-            multiply(k)
+    def prefetch(self, k: Value) -> None:
+        """One turn's share of what later calls will read."""
+        given = self.given
+        self._walk.turn(self.layout.b_prefetches)
+        for row in range(self.layout.a_prefetches):
+            line = given.next_a + (self._next_row.value + row) * given.next_a_stride
+            (line + k * self.layout.a.dtype.size).prefetch(2)
 
-    totals = [[Variable(unit.total([cell.value for cell in states])) for states in row] for row in sums]
 
-    def vectors_at(address: Value) -> list[Value]:
-        return [address + vector * unit.vector_bytes for vector in range(tile.vectors)]
+def accumulate(
+    isa: Isa, unit: Unit, sums: Sequence[Variable], a: Value, b: Sequence[Value], state: int = 0
+) -> None:
+    """One row's step. Left alone, LLVM would start many rows' loads first, and run out of registers."""
+    stepped = [unit.step(total.value, a, vector, state) for total, vector in zip(sums, b, strict=True)]
+    for total, value in zip(sums, a.function.pin(stepped, isa.register_class), strict=True):
+        total.value = value
 
-    with f.when(given.earlier.differs(0)):
-        for offset, row_totals in zip(offsets, totals, strict=True):
-            addresses = vectors_at(given.earlier + offset * given.earlier_stride)
-            for total, address in zip(row_totals, addresses, strict=True):
+
+def write(module: Module, layout: Layout, variant: Variant) -> Function:
+    return _VectorStrip(module, layout, variant).f
+
+
+class _VectorStrip(Strip):
+    def __init__(self, module: Module, layout: Layout, variant: Variant) -> None:
+        super().__init__(module, layout, variant)
+        f, given, unit, tile = self.f, self.given, layout.unit, self.tile
+        certain = max((height for height in layout.heights if height < tile.rows), default=0) + 1
+        self.rows = [
+            f.index(row) if row < certain else (given.rows - 1).at_most(row) for row in range(tile.rows)
+        ]
+        self.masked = variant.masked
+        # Only the tiles that do most of the work are worth the time that compiling them unrolled takes.
+        is_common = tile == layout.tile or layout.streams or layout.tile.rows <= 2
+        unrolls = is_common and tile.vectors == layout.tile.vectors and not self.masked
+        whole = given.ks - given.ks % layout.k_turn if unrolls else f.index(0)
+
+        for column, b in self.tiles():
+            sums = [
+                [[Variable(zero) for zero in unit.zero(f)] for _ in range(tile.vectors)] for _ in self.rows
+            ]
+            self.prefetch_sums(column)
+            if unrolls:
+                for k in f.range(0, whole, layout.k_turn):
+                    self.prefetch(k)
+                    for step in range(0, layout.k_turn, layout.k_step):
+                        self.multiply(sums, self.read_b(b, k + step, column), k + step)
+            for k in f.range(whole, given.ks, layout.k_step):
+                self.multiply(sums, self.read_b(b, k, column), k)
+            self.store(
+                [[Variable(unit.total([x.value for x in states])) for states in row] for row in sums], column
+            )
+
+    def prefetch_sums(self, column: Value) -> None:
+        given, unit = self.given, self.layout.unit
+        if self.layout.feed != "rows":  # its blocks of K are too short for the sums to have left the cache
+            with self.f.when(given.earlier.differs(0)):
+                for addresses in self.addresses(given.earlier, given.earlier_stride, column):
+                    for address in addresses[:: LINE // unit.vector_bytes]:
+                        address.prefetch()
+        with self.f.when(given.written.differs(0)):
+            for row in self.rows:
+                for start in range(0, self.tile.vectors * unit.width, LINE // unit.accumulator.size):
+                    (
+                        given.written + row * given.written_stride + (column + start) * given.written_step
+                    ).prefetch()
+
+    def multiply(self, sums: list[list[list[Variable]]], b: Sequence[Sequence[Value]], k: Value) -> None:
+        unit = self.layout.unit
+        for word, vectors in enumerate(zip(*b, strict=True)):
+            for row, row_sums in zip(self.rows, sums, strict=True):
+                address = self.given.a + row * self.given.a_stride + k * unit.a.size + word * unit.word_bytes
+                for state in range(unit.states):
+                    cells = [states[state] for states in row_sums]
+                    accumulate(self.layout.isa, unit, cells, unit.broadcast(address, state), vectors, state)
+
+    def read_b(self, b: Value, k: Value, column: Value) -> Sequence[Sequence[Value]]:
+        """For each vector of columns, its words in one step of K."""
+        layout, given, unit, source = self.layout, self.given, self.layout.unit, self.layout.b
+        starts = range(0, self.tile.vectors * unit.width, unit.width)
+        if layout.feed == "packed":
+            k_stride = layout.nr * unit.b.size
+            words = [b + (k + step) * k_stride for step in range(0, layout.k_step, unit.depth)]
+            return [
+                [(word + start * unit.word_bytes).load(unit.b_type) for word in words] for start in starts
+            ]
+        if layout.feed == "panels":
+            first = b + k * (unit.width * source.dtype.size)
+            return [read_panel(layout, first + given.b_column_stride * start) for start in starts]
+
+        access, result = Access(source.dtype, "contiguous"), []
+        for start in starts:
+            count = given.columns - column - start if self.masked and start == starts[-1] else None
+            rows = [
+                b + (k + depth) * given.b_k_stride + start * source.dtype.size for depth in range(unit.depth)
+            ]
+            runs = [access.load(layout.isa, row, source.dtype.size, unit.width, count) for row in rows]
+            result.append([interleave([restore(run, source.dtype, unit.b, layout.isa) for run in runs])])
+        return result
+
+    def store(self, totals: list[list[Variable]], column: Value) -> None:
+        given, unit = self.given, self.layout.unit
+
+        def paired(first: Value, stride: Value | int) -> Iterator[tuple[Variable, Value]]:
+            for row_totals, addresses in zip(totals, self.addresses(first, stride, column), strict=True):
+                yield from zip(row_totals, addresses, strict=True)
+
+        with self.f.when(given.earlier.differs(0)):
+            for total, address in paired(given.earlier, given.earlier_stride):
                 total.value = unit.combine(total.value, address.load(unit.sums_type))
-    if unit.flips:
-        with f.when(given.corrections.differs(0)):
-            for row_totals in totals:
-                for total, address in zip(row_totals, vectors_at(given.corrections), strict=True):
+        if unit.flips:
+            with self.f.when(given.corrections.differs(0)):
+                for total, address in paired(given.corrections, 0):
                     total.value -= address.load(unit.sums_type)
-    # A row that repeats another stores the same values to the same place.
-    for offset, row_totals in zip(offsets, totals, strict=True):
-        for total, address in zip(
-            row_totals, vectors_at(given.target + offset * given.target_stride), strict=True
-        ):
+        # A row that repeats another stores the same values to the same place.
+        for total, address in paired(given.target, given.target_stride):
             address.store(total.value)
-    return f
 
-
-def _read_b(
-    layout: Layout, given: Arguments, vectors: int, k: Value, at_edge: bool
-) -> Sequence[Sequence[Value]]:
-    """For each vector of columns, its words in one step of K."""
-    unit, source = layout.unit, layout.b
-    if layout.feed == "packed":
-        first, vector_type = given.b + k * (layout.nr * unit.b.size), unit.b_type
-        words = range(0, layout.k_step * layout.nr * unit.b.size, layout.nr * unit.word_bytes)
+    def addresses(self, first: Value, stride: Value | int, column: Value) -> list[list[Value]]:
+        """Of each vector of a tile of sums."""
+        unit = self.layout.unit
+        starts = [first + column * unit.accumulator.size + row * stride for row in self.rows]
         return [
-            [(first + word + vector * unit.vector_bytes).load(vector_type) for word in words]
-            for vector in range(vectors)
+            [start + vector * unit.vector_bytes for vector in range(self.tile.vectors)] for start in starts
         ]
-    if layout.feed == "panels":
-        first = given.b + k * (unit.width * source.dtype.size)
-        return [
-            read_panel(layout, first + given.b_column_stride * (vector * unit.width))
-            for vector in range(vectors)
-        ]
-
-    access = Access(source.dtype, "contiguous")
-    rows = [given.b + (k + depth) * given.b_k_stride for depth in range(unit.depth)]
-    result = []
-    for column in range(0, vectors * unit.width, unit.width):
-        is_ragged = at_edge and access.is_maskable(layout.isa)
-        count = given.columns - column if is_ragged and column + unit.width == vectors * unit.width else None
-        runs = [
-            access.load(layout.isa, row + column * source.dtype.size, 0, unit.width, count) for row in rows
-        ]
-        result.append([interleave([restore(run, source.dtype, unit.b, layout.isa) for run in runs])])
-    return result

@@ -9,19 +9,28 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from ..._runtime.ir import I64, POINTER, Function, Module, Type, Value
+from ..._core.dtypes import FLOAT32
+from ..._runtime.ir import F32, I32, I64, POINTER, Function, Module, Type, Value
 from .blocked_spec import Layout, Source
 from .convert import restore, storage
 from .runs import Access
 from .shuffles import interleave, transpose
 
-_ROWS_AT_ONCE = 4  # of row-major b: several streams keep more cache misses in flight
+# Row-major operands are read from several rows in turn, which keeps more cache misses in flight.
+_ROWS_AT_ONCE = 4  # of b
+_BYTES_AT_ONCE = 256  # of each row of a
 
 
 def read_panel(layout: Layout, address: Value) -> list[Value]:
     """The unit's vectors of b in one word of a panel, whose depth is a multiple of the unit's."""
     unit, source = layout.unit, layout.b
     stored = address.load(storage(source.dtype, unit.width * source.depth))
+    if source.depth > 1 and source.dtype.kind == "int" and unit.b is FLOAT32:
+        # Two shifts of a widened word are far cheaper than parting its bytes first.
+        signed = stored.type.kind
+        widened = stored.view(Type(signed, 8 * source.depth)).to(Type(signed, 32))
+        widened = widened.function.pin([widened], layout.isa.register_class)[0]  # or LLVM narrows the shifts
+        return [(widened << 24 - 8 * piece >> 24).view(I32).to(F32) for piece in range(source.depth)]
     pieces = [stored]
     if source.depth > unit.depth:
         bits = 8 * source.dtype.size * unit.depth
@@ -89,8 +98,16 @@ class _PackA(_Packer):
                     for ahead in range(self.square, 2 * self.square):
                         self.at(line, k + ahead).prefetch()
                     self.put(line, k, transpose(words))
+        done_ks = f.index(0)
+        if self.source.order == "k":
+            run = max(self.square, _BYTES_AT_ONCE // max(self.source.dtype.size, unit.a.size))
+            done_ks = self.ks - self.ks % run
+            for k in f.range(0, done_ks, run):
+                for line in f.range(self.lines):
+                    for start in range(0, run, self.square):
+                        self.put(line, k + start, [self.along_k(line, k + start)])
         for line in f.range(self.lines):
-            for k in f.range((line < done_lines).where(whole_ks, 0), whole_ks, self.square):
+            for k in f.range((line < done_lines).where(whole_ks, done_ks), whole_ks, self.square):
                 self.put(line, k, [self.along_k(line, k)])
             for k in f.range(whole_ks, self.padded_ks, self.square):
                 self.put(line, k, [self.along_k(line, k, self.ks - k)])
@@ -119,24 +136,23 @@ class _PackB(_Packer):
         if self.source.order == "k":
             for line in f.range(0, whole_lines, unit.width):
                 for k in f.range(0, whole_ks, ks_at_once):
-                    for ahead in range(unit.width, 2 * unit.width):
-                        self.at(line + ahead, k).prefetch(2)
-                    self.put(
-                        line, k, transpose([self.along_k(line + index, k) for index in range(unit.width)])
-                    )
+                    self.prefetch(self.at(line + unit.width, k), self.line_stride, unit.width)
+                    lines = [self.along_k(line + index, k) for index in range(unit.width)]
+                    self.put(line, k, transpose(lines))
         else:
             for k in f.range(0, whole_ks, ks_at_once):
                 for line in f.range(0, whole_lines, unit.width):
-                    for ahead in range(2 * ks_at_once, 3 * ks_at_once):
-                        self.at(line, k + ahead).prefetch(2)
-                    self.put(
-                        line,
-                        k,
-                        [self.across_lines(line, k + step) for step in range(0, ks_at_once, unit.depth)],
-                    )
+                    self.prefetch(self.at(line, k + 2 * ks_at_once), self.k_stride, ks_at_once)
+                    words = [self.across_lines(line, k + step) for step in range(0, ks_at_once, unit.depth)]
+                    self.put(line, k, words)
         for line in f.range(0, self.lines, unit.width):
             for k in f.range((line < whole_lines).where(whole_ks, 0), self.padded_ks, unit.depth):
                 self.put(line, k, [self.across_lines(line, k, at_edge=True)])
+
+    def prefetch(self, first: Value, stride: Value, count: int) -> None:
+        if not self.layout.streams:  # then the micro-kernel has fetched the block already
+            for index in range(count):
+                (first + stride * index).prefetch(2)
 
     def from_panels(self) -> None:
         for line in self.f.range(0, self.lines, self.unit.width):

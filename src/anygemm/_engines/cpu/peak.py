@@ -12,6 +12,7 @@ from ..._runtime.ir import I64, POINTER, Module, Variable
 from . import instructions, isa, kernel, units
 from .convert import storage
 from .isa import Isa
+from .microkernel import accumulate
 from .units import AMX_WORDS, Unit
 
 _CHAINS = 12  # independent sums, enough to cover the latency of any unit
@@ -37,13 +38,10 @@ class _PeakSpec(NamedTuple):
         cells = [memory + 64 * chain for chain in range(_CHAINS)]
         sums = [Variable(cell.load(unit.sums_type)) for cell in cells]
         for _ in f.range(repeats):
-            # Loading again, after a barrier, stops the compiler from hoisting or sharing the products.
-            f.compiler_barrier()
             b = [cell.load(unit.b_type) for cell in cells[:2]]
             for row in range(_CHAINS // 2):
                 a = cells[2 + row].load(storage(unit.a, unit.width * unit.depth))
-                for column, total in enumerate(sums[2 * row : 2 * row + 2]):
-                    total.value = unit.step(total.value, a, b[column], row % unit.states)
+                accumulate(self.isa, unit, sums[2 * row : 2 * row + 2], a, b, row % unit.states)
         for cell, total in zip(cells, sums, strict=True):
             cell.store(total.value)
         return module

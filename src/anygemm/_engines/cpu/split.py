@@ -25,6 +25,8 @@ def piece_length(problem: Problem) -> int:
     assert product
     if problem.invariant or product.panels or product.accumulator.kind == "bool" or elements > _MAX_ELEMENTS:
         return 0
+    if prod(problem.batch) >= _MAX_PIECES // 4:
+        return 0
     length = round_up(max(_MIN_PIECE, _MIN_MULTIPLIES // elements, product.k // _MAX_PIECES), 256)
     return length if product.k >= max(4 * length, 32 * max(problem.m, problem.n)) else 0
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
+from math import lcm, prod
 from typing import NamedTuple
 
 from ..._core.problem import Problem, Product
 from ..._core.view import View
-from ..._runtime.ir import BOOL, Value
+from ..._runtime.ir import Value
 from .grid import Block
 from .kernel import Frame, Parameters, round_up, unravel
 
@@ -36,17 +36,17 @@ def words(problem: Problem, frame: Frame) -> list[int]:
     """The parameters that `Terms` reads."""
     product = problem.product
     assert product
-    parts = [_in_panels(product)] if product.panels else product.b
-    return [prod(product.summed), *problem.batch, *product.summed, *frame.words([product.a, *parts])]
+    return [prod(product.summed), *problem.batch, *product.summed, *frame.words([product.a, *parts(product)])]
 
 
-def _in_panels(product: Product) -> View:
-    """Strides that are right for the first column of a panel and the first element of a word."""
-    (b,), panels = product.b, product.panels
-    assert panels
-    padded_k = round_up(round_up(product.k, panels.k_multiple), panels.depth)
-    strides = (0,) * (len(b.shape) - 2) + (panels.width * b.dtype.size, padded_k * b.dtype.size)
-    return b._replace(strides=strides)
+def parts(product: Product) -> tuple[View, ...]:
+    """For panels, with strides that hold at the first column of a panel and the first element of a word."""
+    b, panels = product.b[0], product.panels
+    if not panels:
+        return product.b
+    k = round_up(product.k, lcm(panels.k_multiple, panels.depth))
+    strides = (0,) * (len(b.shape) - 2) + (panels.width * b.dtype.size, k * b.dtype.size)
+    return (b._replace(strides=strides),)
 
 
 class Terms:
@@ -61,19 +61,17 @@ class Terms:
         )
         self.a_row_stride, self.a_k_stride = self.a.strides[-2:]
         self.b_k_stride, self.b_column_stride = self.parts[0].strides[-2:]
-        self.is_last_part = self.f.constant(BOOL, 1)
 
     def loop(self, block: Block) -> Iterator[Term]:
         f, item = self.f, unravel(block.item, self.batch)
         for part in self._range(self.spec.parts > 1, f.index(self.spec.parts)):
-            self.is_last_part = part.equals(self.spec.parts - 1)
             b = self.parts[0]
-            for index, other in enumerate(self.parts[1:], 1):
-                b = b._replace(first=part.equals(index).where(other.first, b.first))
+            for number, other in enumerate(self.parts[1:], 1):
+                b = b._replace(first=part.equals(number).where(other.first, b.first))
             count = self.count if self.summed else f.index(1)
             for position in self._range(bool(self.summed), count):
-                index_ = [*item, *unravel(position, self.summed)]
-                corners = self.a.at(*index_, block.row), b.at(*index_) + block.column * self.b_column_stride
+                index = [*item, *unravel(position, self.summed)]
+                corners = self.a.at(*index, block.row), b.at(*index) + block.column * self.b_column_stride
                 yield Term(*corners, part, position.equals(0), position.equals(count - 1))
 
     def _range(self, repeats: bool, count: Value) -> Iterator[Value]:

@@ -15,11 +15,13 @@ from .convert import restore, storage
 from .epilogue import Epilogue, EpilogueSpec
 from .isa import Isa
 from .kernel import Frame, KernelStep, ceil_div, unravel
+from .lookahead import LINE
 from .runs import Access
 from .terms import Terms, TermsSpec
 from .units import Unit
 
 _MAX_SIZE = 16
+_PREFETCH_BYTES = 2048  # a batch is usually dense, and the hardware's prefetch stops at each page
 
 
 class TinySpec(NamedTuple):
@@ -48,6 +50,8 @@ class TinySpec(NamedTuple):
                 self.b.load(isa, term.b + factors.b_k_stride * k, b_step, self.n) for k in range(self.k)
             ]
             b = [restore(row, self.b.dtype, unit.b, isa) for row in stored]
+            for line in range(0, self.n * self.k * self.b.dtype.size, LINE):
+                (term.b + _PREFETCH_BYTES + line).prefetch()
             corners = [view.at(*unravel(block.item, code.batch), block.row) for view in code.views]
             for row in f.range(block.rows):
                 states, a_row = unit.zero(f), term.a + row * factors.a_row_stride
@@ -58,6 +62,8 @@ class TinySpec(NamedTuple):
                     for state, sums in enumerate(states):
                         states[state] = unit.step(sums, a.shuffle([state] * sums.lanes), b[k])
                 addresses = code.moved_down(corners, row)
+                for address in (a_row, addresses[-1]):
+                    (address + _PREFETCH_BYTES).prefetch()
                 code.store(addresses, code.evaluate(addresses, [unit.total(states)], self.n))
         return module
 

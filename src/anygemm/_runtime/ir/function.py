@@ -78,8 +78,11 @@ class Function:
         self._allocations.append(f"{name} = alloca [{size} x i8], align 64")
         return Value(self, POINTER, name)
 
-    def address_of(self, function: Function) -> Value:
-        return Value(self, POINTER, f"@{function.name}")
+    def address_of(self, symbol: Function | str) -> Value:
+        """Of a function of this module, or of a variable outside it."""
+        if isinstance(symbol, str):
+            self.module.declarations[symbol] = f"@{symbol} = external global i8"
+        return Value(self, POINTER, f"@{symbol if isinstance(symbol, str) else symbol.name}")
 
     def call(self, callee: Function | Value | str, result: Type = VOID, *arguments: Value | int) -> Value:
         """Call a function of this module, a pointer, or an intrinsic or outside symbol. Numbers are int64."""
@@ -92,9 +95,26 @@ class Function:
             name = callee.name if isinstance(callee, Value) else f"@{callee.name}"
         return self.emit(result, f"call {result} {name}({', '.join(map(str, values))})")
 
-    def compiler_barrier(self) -> None:
-        """The compiler must assume that any memory changed here. It costs nothing at run time."""
-        self.emit(VOID, 'call void asm sideeffect "", "~{memory}"()')
+    def pin(self, values: Sequence[Value], register_class: str) -> list[Value]:
+        """The same values, computed by here and in registers, before any later load. It emits no instruction.
+
+        `register_class` is a constraint of inline assembly, such as "x". With none, nothing is pinned.
+        """
+        if not register_class:
+            return list(values)
+        types = ", ".join(str(value.type) for value in values)
+        constraints = ",".join(
+            [*[f"={register_class}"] * len(values), *map(str, range(len(values))), "~{memory}"]
+        )
+        result = types if len(values) == 1 else f"{{{types}}}"
+        call = f'call {result} asm sideeffect "", "{constraints}"({", ".join(map(str, values))})'
+        pinned = self.emit(values[0].type, call)
+        if len(values) == 1:
+            return [pinned]
+        fields = enumerate(values)
+        return [
+            self.emit(value.type, f"extractvalue {result} {pinned.name}, {index}") for index, value in fields
+        ]
 
     def return_(self, value: Operand | None = None) -> None:
         if value is None:

@@ -1,0 +1,94 @@
+"""Runs the kernels of an x86 level that the host lacks, with its special instructions written in plain IR.
+
+Vectors of any width compile for any processor, so everything else is the code that the real level runs.
+"""
+
+from anygemm._engines.cpu import instructions, isa
+from anygemm._runtime.ir import F32, I8, I16, I32, U8, U16, U32
+
+TILE_BYTES = 1024
+
+
+def emulated(monkeypatch, row):
+    """A row like `row` that the host can run, on one thread."""
+    for function in (multiply_pairs, dot_mixed_bytes, dot_bfloat16, *TILE_FUNCTIONS):
+        monkeypatch.setattr(instructions, function.__name__, function)
+    host = isa.runnable()[0]
+    return row._replace(
+        name=f"emulated-{row.name}",
+        architecture="",  # any: its vectors are not the host's registers
+        features=host.features,
+        converts_half=host.converts_half,
+    )
+
+
+def _pieces(vector, element):
+    """The elements of each 32-bit word, widened."""
+    words = vector.view(I32 if element.kind == "int" else U32)
+    return [(words << shift >> 32 - element.bits).view(I32) for shift in range(0, 32, element.bits)]
+
+
+def _dot(sums, a, b, a_type, b_type):
+    return sum((x * y for x, y in zip(_pieces(a, a_type), _pieces(b, b_type), strict=True)), sums)
+
+
+def multiply_pairs(a, b):
+    return _dot(0, a, b, I16, I16)
+
+
+def dot_mixed_bytes(sums, unsigned, signed):
+    return _dot(sums, unsigned, signed, U8, I8)
+
+
+def dot_bfloat16(sums, a, b):
+    for x, y in zip(_pieces(a, U16), _pieces(b, U16), strict=True):
+        sums += (x << 16).view(F32) * (y << 16).view(F32)
+    return sums
+
+
+def _tile(f, tile):
+    """No tile outlives the function that fills it."""
+    if not hasattr(f, "tiles"):
+        f.tiles = f.stack(8 * TILE_BYTES)
+    return f.tiles + tile * TILE_BYTES
+
+
+def _copy_rows(f, source, source_stride, target, target_stride):
+    for row in f.range(16):
+        (target + row * target_stride).store((source + row * source_stride).load(U32[16]))
+
+
+def configure_tiles(f):
+    pass
+
+
+def release_tiles(f):
+    pass
+
+
+def zero_tile(f, tile):
+    _tile(f, tile).store(f.constant(U32[256], 0))
+
+
+def load_tile(f, tile, address, stride, streaming=False):
+    _copy_rows(f, address, stride, _tile(f, tile), 64)
+
+
+def store_tile(f, tile, address, stride):
+    _copy_rows(f, _tile(f, tile), 64, address, stride)
+
+
+def multiply_tiles(f, instruction, sums, a, b):
+    for row in f.range(0, TILE_BYTES, 64):
+        for word in f.range(16):
+            cell = _tile(f, sums) + row
+            left = (_tile(f, a) + row + word * 4).load(U32).spread(16)
+            right = (_tile(f, b) + word * 64).load(U32[16])
+            if instruction == "tdpbf16ps":
+                cell.store(dot_bfloat16(cell.load(F32[16]), left, right))
+            else:
+                types = [I8 if letter == "s" else U8 for letter in instruction[4:6]]
+                cell.store(_dot(cell.load(I32[16]), left, right, *types))
+
+
+TILE_FUNCTIONS = (configure_tiles, release_tiles, zero_tile, load_tile, store_tile, multiply_tiles)

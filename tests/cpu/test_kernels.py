@@ -1,0 +1,89 @@
+"""Each kind of kernel on the host, with operands that end at an unreadable page."""
+
+import numpy as np
+import pytest
+
+import anygemm
+from anygemm import ops
+from anygemm._engines.cpu import kernel
+
+from .support import check_product, draw, every_algorithm, exact_product, guarded, numpy_type
+
+
+@pytest.mark.parametrize("orders", ["CCC", "CFC", "CPC"])
+def test_every_remainder_of_a_tile(orders):
+    for m in range(1, 14):
+        for n, k in ((17 + 4 * m, 17 + m), (128 + m, 64)):
+            check_product((m, n, k), "float32", "float32", orders)
+
+
+@pytest.mark.parametrize(
+    ("shape", "a_type", "b_type", "orders"),
+    [
+        ((40, 50, 60), "float16", "float32", "SSS"),
+        ((40, 50, 60), "float32", "complex128", "FSF"),
+        ((40, 150, 70), "bool", "bool", "CFC"),
+        ((40, 50, 61), "bool", "int8", "FCC"),
+        ((40, 50, 60), "int16", "uint8", "CCC"),
+        ((40, 50, 61), "float8_e5m2", "float8_e4m3fn", "CPC"),
+        ((2, 1000, 300), "bfloat16", "bfloat16", "CCC"),
+        ((1000, 1, 300), "float64", "float64", "CCC"),
+        ((1000, 1, 300), "float64", "float64", "FCC"),
+        ((1, 1, 1001), "int64", "int64", "SSC"),
+        ((3, 5, 100_003), "float32", "float32", "CFC"),
+        ((3, 77, 301), "complex128", "complex64", "CFC"),
+        ((7, 77, 301), "float16", "uint8", "CPC"),
+        ((2, 2, 150_000), "complex64", "complex64", "CCC"),
+        ((500, 3, 3, 3), "float32", "float32", "CCC"),
+        ((50, 2, 5, 7), "complex64", "float16", "FFS"),
+        ((2300, 600, 700), "float32", "float32", "CCC"),
+    ],
+)
+def test_types_and_shapes(shape, a_type, b_type, orders):
+    check_product(shape, a_type, b_type, orders)
+
+
+@pytest.mark.parametrize("m", [2, 70])
+def test_two_parts_summed_over_a_batch_axis(m):
+    a, b = draw((3, 2, m, 530), "float32"), draw((3, 2, 90, 530), "float32").mT
+    gate, up = np.split(exact_product(a, b).sum(0), 2, axis=-1)
+    keywords = {"sum_batch": 0, "epilogue": lambda z: 2 * ops.split(z)[0] - ops.split(z)[1]}
+    for name, result in every_algorithm(guarded(a), guarded(b, "F"), **keywords):
+        np.testing.assert_array_equal(result, 2 * gate - up, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "k"), [("float32", 200, 1500), ("bfloat16", 40, 90), ("float32", 9, 12)]
+)
+def test_an_invariant_row_has_the_same_bits_in_every_algorithm(dtype, n, k):
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape).astype(numpy_type(dtype)) for shape in ((150, k), (k, n)))
+    rows = {
+        result[-1].tobytes()
+        for m in (1, 7, 150)
+        for weights in (b, np.asfortranarray(b), anygemm.pack(b))
+        for _, result in every_algorithm(a[-m:], weights, invariant=True, out_dtype="float32")
+    }
+    assert len(rows) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex128", "int8"])
+@pytest.mark.parametrize(
+    "shape", [(10**6, 10**6, 10**6), (1, 10**6, 10**6), (10**7, 3, 10**5), (10**6, 10**6, 3)]
+)
+def test_workspace_is_bounded(monkeypatch, shape, dtype):
+    m, n, k = shape
+    works = []
+    monkeypatch.setattr(kernel, "address", lambda spec: 0)
+    monkeypatch.setattr(kernel.KernelStep, "load", lambda step: works.extend(map(step.divide, (1, 16))))
+    a, b = (np.broadcast_to(np.zeros((), numpy_type(dtype)), sizes) for sizes in ((m, k), (k, n)))
+    assert anygemm.plan(a, b).workspace_bytes == 0
+    assert 0 < max(work.workspace_bytes for work in works) <= 8 << 20
+
+
+def test_a_warm_bare_call_skips_the_dispatcher(monkeypatch):
+    a, b = draw((4, 5), "float32"), draw((5, 6), "float32")
+    anygemm.matmul(a, b)
+    assert anygemm.matmul(a, b, out_dtype="float64").dtype == "float64"
+    monkeypatch.setattr("anygemm._api.matmul._run", None)
+    np.testing.assert_array_equal(anygemm.matmul(2 * a, b), exact_product(2 * a, b))
