@@ -1,10 +1,12 @@
 """Every tile, cluster and split of K, not only those that the cost model would offer, on an H100."""
 
+import math
+
 import pytest
 from conformance.backends import CUDA
-from conformance.harness import Call, operand_values
+from conformance.harness import Call, check, operand_values
 from conformance.oracle import expectations
-from conformance.scenario import Array, Layout, product
+from conformance.scenario import Array, Layout, Scenario, product
 
 from anygemm._engines import hopper
 from anygemm._engines.hopper.kernels import TILES
@@ -21,6 +23,7 @@ SCENARIOS = {
         "tn batched": product(304, N, 200, "float16", layout="tn", batch=(3,), whole=True),
         "short": product(13, 1001, K, BF16, whole=True, bias=Array((1001,), BF16)),
         "many waves": product(2100, 2304, 192, BF16, whole=True, c=Array((2100, 2304), BF16), out="c"),
+        "narrow": product(1001, 21, K, BF16, whole=True, out_dtype="float32"),
         "int8": product(M, N, K, "int8", "uint8"),
         "reduced": product(M, N, K, BF16, epilogue="relu backward", args=(Array((M, N), BF16),)),
     },
@@ -49,6 +52,7 @@ def test_every_configuration(monkeypatch, loop, name, tile):
         return [entry for entry in rated if entry[1].loop == loop and str(entry[2].kernel.tile) == tile]
 
     monkeypatch.setattr(hopper, "_varied", of_this_tile)
+    monkeypatch.setattr(hopper, "_HOPELESS", math.inf)
     monkeypatch.setattr(hopper, "_SPLITS", (3,))
     scenario = SCENARIOS[loop][name]
     if int(tile.rpartition("x")[2]) % 64 and scenario.b.layout.order == "rows":
@@ -59,3 +63,8 @@ def test_every_configuration(monkeypatch, loop, name, tile):
     assert any("cluster" in algorithm for algorithm in algorithms)
     faults = {algorithm: call.fault(algorithm=algorithm) for algorithm in algorithms}
     assert not {algorithm: fault for algorithm, fault in faults.items() if fault}
+
+
+def test_more_batch_axes_than_a_tensor_map_has():
+    a, b = Array((2, 1, 3, 1, 2, 40, 64), BF16), Array((1, 2, 1, 2, 1, 64, 72), BF16)
+    check(Scenario(a, b, whole=True), CUDA, most=1)

@@ -18,6 +18,11 @@ def best(case):
     return hopper.algorithms(case)[0].config[1]
 
 
+def every_configuration(case):
+    form = forms_of(case)[0]
+    return [entry for kernel in hopper.usable_kernels(form) for entry in hopper.configurations(form, kernel)]
+
+
 def drawn_problems(count):
     generator = random.Random(0)
     for _ in range(count):
@@ -29,7 +34,7 @@ def drawn_problems(count):
 def test_streamed_steps_are_each_dealt_out_once():
     checked = 0
     for case in drawn_problems(25):
-        for _, grid in hopper.configurations(forms_of(case)[0]):
+        for _, grid in every_configuration(case):
             total = grid.streamed_tiles * grid.steps
             assert grid.clusters * grid.stream_share >= total
             assert (grid.tiles - grid.streamed_tiles) % grid.clusters == 0 or not total
@@ -39,9 +44,10 @@ def test_streamed_steps_are_each_dealt_out_once():
 
 def test_every_configuration_fits_the_card():
     for case in drawn_problems(25):
-        for config, grid in hopper.configurations(forms_of(case)[0]):
+        for config, grid in every_configuration(case):
             assert grid.stages >= 2
-            assert config.kernel.shared_bytes(grid.a_rows, grid.stages) <= H100.shared_bytes
+            ring = grid.stages * (config.kernel.a_bytes(grid.a_rows) + config.kernel.b_bytes)
+            assert ring <= config.kernel.warp_memory < H100.shared_bytes
             assert grid.clusters * config.cluster[0] * config.cluster[1] <= H100.multiprocessors
             assert stream_bytes(config, grid) <= 32 << 20
 

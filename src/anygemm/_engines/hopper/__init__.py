@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import inf
 
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
-from . import cost, steps, tma
+from . import batch_loop, cost, steps, tma
 from .forms import Form, forms_of
 from .grid import STREAM, Config, Grid, grid_of, resident_clusters
 from .kernels import Kernel, family_of, kernels_of
@@ -14,20 +15,24 @@ from .kernels import Kernel, family_of, kernels_of
 TAKES_GROUPS = True
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
-_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
+_SPLITS = (2, 3, 4, 6, 8, 12, 24)
 _MIN_SHARE = 2  # steps
 _MAX_TILES_LISTED = 6
+_HOPELESS = 1.1  # times the best estimate so far
+
+Rated = tuple[float, Form, Config]
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
+    if (axis := batch_loop.spare_axis(problem)) is not None:
+        each = algorithms(batch_loop.at(problem, axis, 0))
+        if isinstance(each, Declined):
+            return each
+        return [Algorithm(name, seconds * problem.shape[axis]) for name, seconds, _ in each]
     offered = forms_of(problem)
     if isinstance(offered, Declined):
         return offered
-    rated = []
-    for form in offered:
-        preparation = cost.preparation_seconds(form)
-        for config, grid in configurations(form):
-            rated.append((preparation + cost.kernel_seconds(form, config, grid), form, config))
+    rated = [entry for form in offered for entry in _rated(form)]
     if not rated:
         return Declined("no tile has room for this epilogue's operands and outputs")
     rated.sort(key=lambda entry: entry[0])
@@ -37,8 +42,16 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
-    form, config = algorithm.config
-    steps.emit(form, config, schedule)
+    axis = batch_loop.spare_axis(problem)
+    if axis is None:
+        form, config = algorithm.config
+        steps.emit(form, config, schedule)
+        return
+    for index in range(problem.shape[axis]):
+        part = batch_loop.at(problem, axis, index)
+        offered = algorithms(part)  # its alignment may differ from the first one's
+        assert not isinstance(offered, Declined)
+        build(part, next((entry for entry in offered if entry.name == algorithm.name), offered[0]), schedule)
 
 
 def name_of(form: Form, config: Config) -> str:
@@ -52,24 +65,36 @@ def name_of(form: Form, config: Config) -> str:
     return ",".join(fields)
 
 
-def configurations(form: Form) -> Iterator[tuple[Config, Grid]]:
+def _rated(form: Form) -> Iterator[Rated]:
+    preparation, estimator, best = cost.preparation_seconds(form), cost.Estimator(form), inf
+    for kernel in sorted(usable_kernels(form), key=estimator.least_seconds):
+        if estimator.least_seconds(kernel) > _HOPELESS * best:
+            break
+        for config, grid in configurations(form, kernel):
+            seconds = estimator.seconds(config, grid)
+            best = min(best, seconds)
+            yield preparation + seconds, form, config
+
+
+def usable_kernels(form: Form) -> Sequence[Kernel]:
+    usable = kernels_of(family_of(form), form.problem.device.shared_bytes)
+    if form.problem.invariant and form.problem.reduces:
+        # The order of a reduction follows the tile, so there must be just one.
+        return sorted(usable, key=lambda kernel: abs(kernel.tile.n - 128) + abs(kernel.tile.m - 128))[:1]
+    return usable
+
+
+def configurations(form: Form, kernel: Kernel) -> Iterator[tuple[Config, Grid]]:
     problem = form.problem
-    usable = kernels_of(family_of(form), problem.device.shared_bytes)
-    if problem.invariant and problem.reduces:
-        # The order of a reduction follows the tile.
-        usable = tuple(
-            sorted(usable, key=lambda kernel: abs(kernel.tile.n - 128) + abs(kernel.tile.m - 128))[:1]
-        )
-    for kernel in usable:
-        for cluster in _clusters(problem, kernel):
-            whole = Config(kernel, cluster, 1)
-            grid = grid_of(form, whole)
-            if grid.tiles > tma.MAX_SIZE:
-                continue
-            yield whole, grid
-            # Every tile sums a row's terms in the same order, unless K is split.
-            if not problem.invariant and not problem.groups:
-                yield from _splits(form, whole, grid)
+    for cluster in _clusters(problem, kernel):
+        whole = Config(kernel, cluster, 1)
+        grid = grid_of(form, whole)
+        if grid.tiles > tma.MAX_SIZE:
+            continue
+        yield whole, grid
+        # Every tile sums a row's terms in the same order, unless K is split.
+        if not problem.invariant and not problem.groups:
+            yield from _splits(form, whole, grid)
 
 
 def _clusters(problem: Problem, kernel: Kernel) -> list[tuple[int, int]]:
@@ -92,7 +117,7 @@ def _splits(form: Form, whole: Config, grid: Grid) -> Iterator[tuple[Config, Gri
             yield config, shared
 
 
-def _varied(rated: list[tuple[float, Form, Config]]) -> list[tuple[float, Form, Config]]:
+def _varied(rated: list[Rated]) -> list[Rated]:
     """A list short enough to race: the best use of the best tiles, and of each other feature."""
     chosen, tiles, features = [], set[object](), set[object]()
     for entry in rated:

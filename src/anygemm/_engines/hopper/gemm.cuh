@@ -80,7 +80,8 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
     Sums sums;
     if constexpr (PING_PONG) sync_threads(TURN_BARRIER + group, 256);
     else __syncwarp();  // lets the compiler keep the loop's state in uniform registers
-    multiply(sums, ring, work, row_in_tile, lane, [&] {
+    const Origin origin = {u32(row_in_tile + min(c.place.a_shift, TILE_M - 8)), u32(min(c.place.b_shift, WIDTH - 8))};
+    multiply(sums, ring, work, origin, lane, [&] {
       if constexpr (PING_PONG) signal_threads(TURN_BARRIER + 1 - group, 256);
     });
     if (!finishes) {

@@ -29,6 +29,7 @@ class Grid(NamedTuple):
     streamed_tiles: int
     stream_share: int
     a_rows: int
+    b_columns: int
     stages: int
     band: int
 
@@ -66,9 +67,12 @@ def grid_of(form: Form, config: Config) -> Grid:
     a_rows = tile.m
     if kernel.family.a_k_major and cluster_m == 1:
         a_rows = min(tile.m, problem.m + -problem.m % (8 * cluster_n))
+    b_columns = kernel.width
+    if kernel.family.b_k_major and cluster_n == 1:
+        b_columns = min(kernel.width, problem.n + -problem.n % (8 * cluster_m))
     # The tiles in flight cover a square, which shares the most of both factors.
     band = round(sqrt(resident * tile.n * cluster_n / (tile.m * cluster_m)))
     return Grid(
         *(tiles_m, tiles_n, tiles, steps_per_term, steps, clusters, streamed, share),
-        *(a_rows, kernel.stages(a_rows), min(band, tiles_m)),
+        *(a_rows, b_columns, kernel.stages(a_rows), min(band, tiles_m)),
     )

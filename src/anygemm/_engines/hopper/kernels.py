@@ -57,7 +57,6 @@ TILES: dict[Loop, tuple[Tile, ...]] = {
         Tile(128, 64, 1, False),
         Tile(128, 192, 1, True),
         Tile(128, 128, 1, True),
-        Tile(64, 256, 1, True),
         Tile(64, 128, 1, True),
         Tile(64, 64, 1, True),
         Tile(64, 32, 2, True),
@@ -141,14 +140,20 @@ class Kernel(NamedTuple):
         return self.family.instructions * self.tile.sums > _MAX_LOOP_BODY * self.family.parts
 
     @property
+    def is_short_of_registers(self) -> bool:
+        """Of a consumer thread's 232, the largest sums leave room for only the lightest epilogues."""
+        return self.tile.sums >= 192 and self.family.instructions > 9 * self.family.parts
+
+    @property
     def warp_bytes(self) -> int:
         return 2 * self.staging.load_bytes + self.store_buffers * self.staging.store_bytes
 
     @property
-    def ring_offset(self) -> int:
+    def warp_memory(self) -> int:
+        """Where the epilogue's shared memory starts. It ends at the limit."""
         barriers = 16 * (MAX_STAGES + _CONSUMER_WARPS)
         used = _CONSUMER_WARPS * self.warp_bytes + 2 * self.staging.group_bytes + barriers
-        return used + -used % 1024
+        return (self.shared_limit - used) // 1024 * 1024
 
     def a_bytes(self, rows: int) -> int:
         return rows * self.tile_k * self.family.a.size
@@ -157,16 +162,12 @@ class Kernel(NamedTuple):
     def b_bytes(self) -> int:
         return self.tile.n * self.tile_k * self.family.b.size
 
-    def overhang(self, rows: int) -> int:
-        """How far past the last stage wgmma reads when only `rows` of a's tile are loaded."""
-        return max(0, (self.tile.m - rows) * LINE_BYTES - self.b_bytes)
-
     def stages(self, rows: int) -> int:
-        room = self.shared_limit - self.ring_offset - self.overhang(rows)
+        """How many fit, if `rows` of a's tile are loaded."""
+        # wgmma may read this far past the last stage: see ring.cuh.
+        overhang = max(self.width * LINE_BYTES, (2 * self.tile.m - rows) * LINE_BYTES - self.b_bytes)
+        room = min(self.warp_memory, self.shared_limit - overhang)
         return min(MAX_STAGES, room // (self.a_bytes(rows) + self.b_bytes))
-
-    def shared_bytes(self, rows: int, stages: int) -> int:
-        return self.ring_offset + stages * (self.a_bytes(rows) + self.b_bytes) + self.overhang(rows)
 
 
 @lru_cache(maxsize=512)

@@ -37,13 +37,13 @@ DEVICE u32 load_pair(u32 first, int slice, int i) {
 }
 
 // Half of a step is converted while the tensor cores work on the half before.
-template <class Issued> DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, int row, int lane, Issued issued) {
+template <class Issued> DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {
   constexpr int HALF = SLICES / 2;
-  const u32 first = first_element(row);
+  const u32 first = first_element(origin.row);
   u32 fragments[2][HALF][4] = {};
   Barrier previous = ring.empty();
   _Pragma("unroll 1") for (int step = 0; step < work.steps(); step++) {
-    const Slices slices(ring, row);
+    const Slices slices(ring, origin);
     ring.full().wait(ring.parity);
     UNROLL for (int half = 0; half < 2; half++) {
       UNROLL for (int j = 0; j < HALF; j++) {

@@ -29,10 +29,10 @@ struct Context {
 
   DEVICE u32 group_memory() const { return shared_base() + GROUP_MEMORY + warp / 4 * GROUP_BYTES; }
   DEVICE u32 load_buffer(Piece piece) const {
-    return shared_base() + warp * WARP_BYTES + (pieces_done + piece.index()) % 2 * LOAD_BYTES;
+    return shared_base() + WARP_MEMORY + warp * WARP_BYTES + (pieces_done + piece.index()) % 2 * LOAD_BYTES;
   }
   DEVICE u32 store_buffer(Piece piece) const {
-    return shared_base() + warp * WARP_BYTES + 2 * LOAD_BYTES + (pieces_done + piece.index()) % STORE_BUFFERS * STORE_BYTES;
+    return shared_base() + WARP_MEMORY + warp * WARP_BYTES + 2 * LOAD_BYTES + (pieces_done + piece.index()) % STORE_BUFFERS * STORE_BYTES;
   }
   DEVICE Barrier load_barrier(Piece piece) const {
     return {shared_base() + OPERAND_BARRIERS + 16 * warp + (pieces_done + piece.index()) % 2 * 8};
@@ -154,8 +154,8 @@ template <class T, class Value, int OFFSET> struct Staged : Port {
 PORT struct TmaStore : Staged<T, Value, OFFSET> {
   DEVICE void send(const Context& c, Piece piece) {
     Coordinates corner = c.corner(MEMORY, piece);
-    if constexpr (GROUPING == GROUPED_ROWS) corner = clipped<16>(corner.at[0], corner.at[1], c.place.end_row);
-    tma_store<2 + BATCH_AXES>(c.p.maps[MAP], corner, c.store_buffer(piece) + OFFSET);
+    if constexpr (GROUPING == GROUPED_ROWS) corner = clipped(corner.at[0], corner.at[1], c.place.end_row);
+    tma_store<GROUPING == GROUPED_ROWS ? CLIPPED_RANK : 2 + BATCH_AXES>(c.p.maps[MAP], corner, c.store_buffer(piece) + OFFSET);
   }
 };
 

@@ -1,13 +1,14 @@
 // Shared memory, and the ring of stages that TMA fills and wgmma drains.
 //
-// In order: each warp's staging buffers, each warpgroup's vectors, the barriers, and the ring.
+// In order: the ring, each warp's staging buffers, each warpgroup's vectors, and the barriers. The ring comes
+// first, as wgmma reads past the end of a tile that was loaded short or shifted. What it finds there only
+// reaches rows and columns that are never stored.
 
 constexpr int CONSUMER_WARPS = 8;
-constexpr u32 GROUP_MEMORY = CONSUMER_WARPS * WARP_BYTES;
+constexpr u32 GROUP_MEMORY = WARP_MEMORY + CONSUMER_WARPS * WARP_BYTES;
 constexpr u32 FULL_BARRIERS = GROUP_MEMORY + 2 * GROUP_BYTES;
 constexpr u32 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES;
 constexpr u32 OPERAND_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES;  // two for each consumer warp
-constexpr u32 RING = (OPERAND_BARRIERS + 16 * CONSUMER_WARPS + 1023) / 1024 * 1024;
 
 DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) char shared[];
@@ -34,10 +35,10 @@ struct Ring {
   const u32 stages, a_box_bytes;
   u32 stage = 0, parity = 0;
 
-  DEVICE explicit Ring(const Arguments& p) : stages(p.stages), a_box_bytes((A_K_MAJOR ? p.a_lines : TILE_K) * 128) {}
+  DEVICE explicit Ring(const Arguments& p) : stages(p.stages), a_box_bytes((A_K_MAJOR ? p.a_rows : TILE_K) * 128) {}
 
   DEVICE u32 stage_bytes() const { return FactorA::BOXES * a_box_bytes + FactorB::BOXES * B_BOX_BYTES; }
-  DEVICE u32 a() const { return shared_base() + RING + stage * stage_bytes(); }
+  DEVICE u32 a() const { return shared_base() + stage * stage_bytes(); }
   DEVICE Barrier full() const { return {shared_base() + FULL_BARRIERS + 8 * stage}; }
   DEVICE Barrier empty() const { return {shared_base() + EMPTY_BARRIERS + 8 * stage}; }
 

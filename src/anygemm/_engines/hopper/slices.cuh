@@ -6,16 +6,18 @@ constexpr int SLICES = TILE_K * sizeof(B) / 32;  // of K, one wgmma each
 // Tells the producers of every block in the cluster that this warp has read a stage.
 DEVICE void release(Barrier empty, int lane, bool condition = true) { empty.arrive_in_block(lane, condition & lane < gridDim.x); }
 
+// Where a warpgroup's rows of a, and the columns of b, start in a stage.
+struct Origin { u32 row, column; };
+
 // The descriptors of one stage.
 struct Slices {
   u32 first_of_a, first_of_b, a_box;  // in units of 16 bytes
 
-  // `row` is the warpgroup's first, in the tile.
-  DEVICE Slices(const Ring& ring, int row) : a_box(ring.a_box_bytes / 16) {
+  DEVICE Slices(const Ring& ring, Origin origin) : a_box(ring.a_box_bytes / 16) {
     constexpr u32 WITHIN_BLOCK = 0x3ffff;  // in a cluster, an address also carries the block's rank
     const u32 stage = (ring.a() & WITHIN_BLOCK) / 16;
-    first_of_a = stage + FactorA::offset(row, 0, a_box) + (1 << 16);
-    first_of_b = stage + FactorA::BOXES * a_box + ((B_K_MAJOR ? 1 : B_BOX_BYTES / 16) << 16);
+    first_of_a = stage + FactorA::offset(origin.row, 0, a_box) + (1 << 16);
+    first_of_b = stage + FactorA::BOXES * a_box + origin.column * 8 + ((B_K_MAJOR ? 1 : B_BOX_BYTES / 16) << 16);
   }
   DEVICE u64 a(int slab, int slice) const { return matrix_descriptor(first_of_a + FactorA::offset(64 * slab, slice, a_box)); }
   DEVICE u64 b(int slice) const { return matrix_descriptor(first_of_b + FactorB::offset(0, slice, B_BOX_BYTES / 16)); }

@@ -68,6 +68,7 @@ def _constants(kernel: Kernel) -> str:
             "LOADED_BYTES": staging.loaded_bytes,
             "STORE_BYTES": staging.store_bytes,
             "STORE_BUFFERS": kernel.store_buffers,
+            "WARP_MEMORY": kernel.warp_memory,
             "WARP_BYTES": kernel.warp_bytes,
             "GROUP_BYTES": staging.group_bytes,
             "ROLLS_STRIPS": kernel.rolls_strips,

@@ -54,7 +54,6 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
         f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
         f"on {grid.clusters * blocks} blocks"
     )
-    shared = kernel.shared_bytes(grid.a_rows, grid.stages)
     schedule.emit(
         KernelStep(
             description,
@@ -63,7 +62,7 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
             "gemm",
             (blocks, grid.clusters),
             _THREADS,
-            shared,
+            kernel.shared_limit,
             fields,
             blocks,
         )
@@ -87,19 +86,17 @@ def _maps(
     kernel, (cluster_m, cluster_n), _ = config
     grouped_axis = form.problem.groups.axis if form.problem.groups else None
     a_lines = grid.a_rows if form.a.k_major else kernel.tile_k
-    b_lines = kernel.width if form.b.k_major else kernel.tile_k
+    b_lines = grid.b_columns if form.b.k_major else kernel.tile_k
     maps = []
     for view, lines in [(a, a_lines // cluster_n), *((part, b_lines // cluster_m) for part in b)]:
         whole = tma.tensor_map(
             view, LINE_BYTES // view.dtype.size, lines, rounds_to_tf32=view.dtype is FLOAT32
         )
-        maps.append(tma.clipped(whole, kernel.tile_k) if grouped_axis == "k" else whole)
+        maps.append(tma.clipped(whole) if grouped_axis == "k" else whole)
     for view, port in zip(views, kernel.family.ports, strict=True):
         if port.has_map:
             whole = tma.tensor_map(view, kernel.staging.piece_n, _PIECE_ROWS)
-            maps.append(
-                tma.clipped(whole, _PIECE_ROWS) if grouped_axis == "rows" and port.is_staged else whole
-            )
+            maps.append(tma.clipped(whole) if grouped_axis == "rows" and port.is_staged else whole)
     return maps
 
 
@@ -118,7 +115,8 @@ def _sizes(form: Form, config: Config, grid: Grid) -> Constant:
     sizes = (
         *(problem.m, problem.n, product.k, grid.steps, grid.steps_per_term, *_three(problem.batch, 1)),
         *(*config.cluster, grid.tiles_m, grid.tiles_n, grid.tiles, grid.band),
-        *(grid.streamed_tiles, grid.stream_share, grid.stages, grid.a_rows, prefetch_steps, *read_once),
+        *(grid.streamed_tiles, grid.stream_share, grid.stages, grid.a_rows, grid.b_columns),
+        *(prefetch_steps, *read_once),
     )
     return Constant("i", sizes)
 

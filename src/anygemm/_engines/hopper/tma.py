@@ -9,6 +9,8 @@ MAX_OUTER_AXES = 3  # a map has up to five axes
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and tiles overhang
 _GRANULE = 16
 _MAX_STRIDE = 2**40
+_CLIPPED_LINES = 2**30
+_WRAPPING_STRIDE = 2**35  # times that many lines, a multiple of 2^64
 
 
 def can_address(view: View) -> bool:
@@ -43,8 +45,11 @@ def tensor_map(view: View, box_width: int, box_lines: int, rounds_to_tf32: bool 
     )
 
 
-def clipped(whole: TensorMap, lines: int) -> TensorMap:
-    """The map of a grouped view in the form that `clipped` of work.cuh describes. Its start is never read."""
+def clipped(whole: TensorMap) -> TensorMap:
+    """The map of a grouped view, in the form that `clipped` of work.cuh describes."""
     stride = whole.strides[0]
-    view = whole.view._replace(offset=whole.view.offset - lines * stride)
-    return whole._replace(view=view, dims=(whole.dims[0], lines, whole.dims[1] + 1), strides=(stride, stride))
+    return whole._replace(
+        dims=(whole.dims[0], _CLIPPED_LINES, whole.dims[1] + 1, _CLIPPED_LINES + 1),
+        strides=(stride, stride, -stride % _WRAPPING_STRIDE),
+        box=(*whole.box, 1),
+    )

@@ -26,7 +26,7 @@ struct Arguments {
   int cluster_m, cluster_n, tiles_m, tiles_n, tiles;
   int band;                         // rows of tiles walked together, so that concurrent tiles share L2
   int streamed_tiles, stream_share;  // tiles whose steps are dealt out evenly, and how many each cluster gets
-  int stages, a_lines;               // a short `a` leaves the rest of its tile unloaded
+  int stages, a_rows, b_columns;     // a small K-major factor leaves the rest of its tile unloaded
   int prefetch_steps;
   int a_is_read_once, b_is_read_once;
 };
@@ -36,14 +36,21 @@ struct Place {
   int outer[3];
   int end_row;
   bool is_past_the_groups;
+  // TMA fills a line that is out of bounds four times as slowly as it loads one. So a K-major tile that
+  // overhangs is loaded from this many lines earlier, and wgmma starts as far into it.
+  int a_shift, b_shift;
 };
 
-// TMA clips a box at the end of an axis, but a group can end anywhere. So a grouped view's map has an axis of
-// just LINES lines, and a second of the same stride: a box starts so far along the first that it is clipped
-// at `end`, and the second makes up the address.
-template <int LINES> DEVICE Coordinates clipped(int inner, int line, int end) {
-  const int kept = min(max(end - line, 0), LINES);
-  return {{inner, LINES - kept, line + kept}};
+DEVICE int shift_back(int origin, int loaded, int size) { return min(max(origin + loaded - size, 0), origin) & ~7; }
+
+// TMA clips a box at the end of an axis, but a group can end anywhere. So a grouped view's map has 2^30 lines,
+// and a box starts so near their end that it is clipped at the group's. A second axis of the same stride adds
+// the true line, and a third takes the 2^30 lines off again, by wrapping round the 64-bit address.
+constexpr int CLIPPED_RANK = 4;
+DEVICE Coordinates clipped(int inner, int line, int end) {
+  constexpr int LINES = 1 << 30;
+  const int kept = min(max(end - line, 0), 256);
+  return {{inner, LINES - kept, line + kept, LINES}};
 }
 
 DEVICE Coordinates coordinates(const Memory& memory, int inner, int line, const Place& place) {
@@ -135,6 +142,8 @@ struct Work {
     place.row = ((band * p.band + within - across * height) * p.cluster_m + rank_m()) * TILE_M;
     if constexpr (GROUPING == GROUPED_ROWS) place.row += begin;
     place.column = (column * p.cluster_n + rank_n()) * WIDTH;
+    if constexpr (A_K_MAJOR) place.a_shift = shift_back(place.row, p.a_rows, p.m);
+    if constexpr (B_K_MAJOR) place.b_shift = shift_back(place.column, p.b_columns, p.n);
     return place;
   }
 };

@@ -1,0 +1,28 @@
+"""A launch for each index of a batch axis, where there are more of those than a tensor map has."""
+
+from __future__ import annotations
+
+from ..._core.problem import Problem
+from ..._core.view import View
+from . import tma
+
+
+def spare_axis(problem: Problem) -> int | None:
+    """The shortest batch axis that no output reduces, if one has to go."""
+    summed_axes = len(problem.product.summed) if problem.product else 0
+    if len(problem.batch) + max(summed_axes, problem.precision == "split") <= tma.MAX_OUTER_AXES:
+        return None
+    kept = [
+        axis for axis in range(len(problem.batch)) if all(view.strides[axis] for view, _ in problem.outputs)
+    ]
+    return min(kept, key=problem.shape.__getitem__, default=None)
+
+
+def at(problem: Problem, axis: int, index: int) -> Problem:
+    def without_axis(view: View) -> View:
+        return view.sliced(axis, index, 1).with_axes(view.axes[:axis] + view.axes[axis + 1 :])
+
+    product = problem.product
+    assert product is not None
+    product = product._replace(a=without_axis(product.a), b=tuple(map(without_axis, product.b)))
+    return problem.with_views(without_axis)._replace(product=product)
