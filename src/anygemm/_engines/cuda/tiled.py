@@ -58,7 +58,7 @@ def _seconds(problem: Problem, side: int, splits: int) -> float:
     step_work = (_GRID * side) ** 2 * _GRID * len(product.b)
     rate = multiply_add_rate(problem.device, product.accumulator) * _EFFICIENCY[side]
     step = max(blocks_each * step_work / rate, _STEP_SECONDS)
-    steps = ceil_div(prod(_sums(problem)), splits) + 1  # the epilogue takes about as long as one
+    steps = ceil_div(prod(_sums(problem)), splits) + side - 1  # the epilogue's rounds
     return LAUNCH_SECONDS + max(steps * step, memory_seconds(problem.device, problem.traffic))
 
 
