@@ -12,7 +12,6 @@ from .units import AMX_WORDS
 
 _FIRST_A, _FIRST_B = 4, 6  # the tile registers after the sums'
 _ROW_BYTES = 64
-_WRITTEN_ROWS_PER_TURN = 4
 
 
 def write(module: Module, layout: Layout, variant: Variant) -> Function:
@@ -48,17 +47,7 @@ def write(module: Module, layout: Layout, variant: Variant) -> Function:
                 tiles = 2 * down + across, _FIRST_A + down, _FIRST_B + across
                 instructions.multiply_tiles(f, unit.amx_instruction, *tiles)
             strip.prefetch(k)
-            _prefetch_written(strip, column, k // unit.k_multiple)
         for down, across in cells:
             target = corner(given.target, given.target_stride, column, down, across)
             instructions.store_tile(f, 2 * down + across, target, given.target_stride)
     return f
-
-
-def _prefetch_written(strip: Strip, column: Value, turn: Value) -> None:
-    given, rows = strip.given, _WRITTEN_ROWS_PER_TURN
-    with strip.f.when(given.written.differs(0) & (turn * rows < given.rows)):
-        for row in range(rows):
-            first = given.written + (turn * rows + row) * given.written_stride
-            for across in range(strip.tile.vectors):
-                (first + (column + across * AMX_WORDS) * given.written_step).prefetch(2)

@@ -13,6 +13,7 @@ from .blocked_spec import Feed, Layout, Source, Tile
 from .blocking import FEW, Blocking, step_cycles
 from .isa import Isa, l2_bytes
 from .kernel import Frame, KernelStep, ceil_div, round_up
+from .lookahead import LINE
 from .runs import Access
 from .terms import TermsSpec
 from .units import Unit
@@ -113,7 +114,24 @@ def _layouts(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterat
             and not _is_small(product)
             and (problem.m > tile.rows or feed == "packed")
         )
-        yield Layout(isa, unit, a, b, feed, tile, edge_vectors, streams)
+        yield _with_prefetches(
+            Layout(isa, unit, a, b, feed, tile, edge_vectors, streams), problem, transposed
+        )
+
+
+def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layout:
+    """Each costs an issue slot in the innermost loop, so there are only as many as pay."""
+    assert problem.product
+    if layout.unit.name == "amx":
+        rows = 4
+    elif problem.batch and _is_small(problem.product) and not transposed:
+        # The next matrix is fetched during this one's few tiles.
+        rows = min(4, ceil_div(layout.tile.rows, ceil_div(problem.n, layout.nr)))
+        return layout._replace(b_prefetches=layout.isa.vector_bytes // 32, a_prefetches=rows)
+    else:
+        rows = int(layout.feed != "rows")
+    lines_read = layout.k_turn * layout.nr * layout.b.dtype.size // LINE
+    return layout._replace(b_prefetches=max(1, lines_read // 2) * layout.streams, a_prefetches=rows)
 
 
 def _is_small(product: Product) -> bool:

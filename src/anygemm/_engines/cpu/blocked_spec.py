@@ -51,6 +51,8 @@ class Layout(NamedTuple):
     tile: Tile
     edge_vectors: int = 1  # the width of the tiles that cover the last columns
     streams: bool = False  # whether there are so few rows that fetching b takes much of the time
+    b_prefetches: int = 0  # of the next block of b, in each turn of the innermost loop
+    a_prefetches: int = 0  # rows of a's next strip, for each tile
 
     @property
     def nr(self) -> int:
@@ -73,17 +75,6 @@ class Layout(NamedTuple):
     def k_turn(self) -> int:
         """How much of K one turn of the unrolled innermost loop takes."""
         return max(self.k_step, 4 * self.unit.depth)
-
-    @property
-    def b_prefetches(self) -> int:
-        """In each turn, for the next block of b: enough for half of what a turn reads."""
-        lines = self.k_turn * self.nr * self.b.dtype.size // 64
-        return max(1, lines // 2) if self.streams else 0
-
-    @property
-    def a_prefetches(self) -> int:
-        """How many rows of a's next strip one call of the micro-kernel prefetches."""
-        return 4 if self.unit.name == "amx" else int(self.feed != "rows")
 
 
 class Sizes(NamedTuple, Generic[T]):

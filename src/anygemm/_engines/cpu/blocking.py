@@ -62,6 +62,8 @@ class Blocking:
         nc = l2_bytes() // (4 if layout.streams else 2) // (self.kc * self.unit.b.size)
         if layout.feed == "rows":
             nc = l2_bytes() // 4 // (min(m, FEW) * sum_bytes)
+        elif layout.feed == "panels" and m <= layout.tile.rows:
+            nc = l2_bytes() // 8 // (layout.tile.rows * sum_bytes)  # b is read once: only the sums need room
         elif layout.feed == "panels" and m <= FEW and not self.packs_a:
             nc = layout.nr
         nc = max(min(nc, _MAX_NC), layout.nr)
@@ -119,6 +121,8 @@ class Blocking:
     def cycles(self) -> float:
         (*batch, m, n), costs = self.problem.shape, self.costs
         down, across = ceil_div(m, self.limits[0]), ceil_div(n, self.limits[1])
+        if m <= FEW and not self.packs_a:
+            across = 1  # a few rows stay in some cache from one block to the next
         return prod(batch) * (costs.element * m * n + costs.row * m * across + costs.column * n * down + 200)
 
     @property
@@ -144,7 +148,7 @@ class Blocking:
         conversions = conversion_cycles(layout.b.dtype, unit.b) + 0.5 * (layout.b.depth > unit.depth)
         conversions *= layout.feed != "packed"
         if layout.feed == "rows":  # unaligned loads, and for a deep unit the interleaving of rows
-            conversions += unit.depth - 0.4
+            conversions += unit.depth - 0.8
         whole, rest = divmod(round_up(self.problem.n, unit.width), layout.nr)
         edges = ceil_div(rest, layout.edge_vectors * unit.width)
         counts = (whole, layout.tile.vectors), (edges, layout.edge_vectors)
@@ -158,7 +162,7 @@ class Blocking:
         if not packs:
             return memory / 2
         gathered = 1.0 if source.order == "strided" else transposes * (lines % self.unit.width) / lines
-        vector = (3.0 if transposes else 1.0) + conversion_cycles(source.dtype, self.unit.b)
+        vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, self.unit.b)
         return memory + 2.0 * gathered * elements + vector * words / self.unit.width
 
 
