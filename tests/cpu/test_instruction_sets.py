@@ -40,7 +40,7 @@ NEW_IN_ROW = {
     "amx": BYTES + BFLOAT16,
     "avx512-bf16": BFLOAT16[1:],
     "avx512-vnni": BYTES[:2],
-    "avx512": FLOATS[:2] + BYTES[1:2],
+    "avx512": [*FLOATS[:2], BYTES[1], (FEW_ROWS, "bool", "bool", "CPC")],
     "avx2-vnni": BYTES[2:],
     "avx2": FLOATS + BYTES + BFLOAT16 + WIDE,
     "sse2": FLOATS[1:3] + BYTES[1:2],

@@ -1,11 +1,13 @@
 """Each kind of kernel on the host, with operands that end at an unreadable page."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import anygemm
 from anygemm import ops
-from anygemm._engines.cpu import kernel
+from anygemm._engines.cpu import isa, kernel
 
 from .support import check_product, draw, every_algorithm, exact_product, guarded, numpy_type
 
@@ -87,3 +89,27 @@ def test_a_warm_bare_call_skips_the_dispatcher(monkeypatch):
     assert anygemm.matmul(a, b, out_dtype="float64").dtype == "float64"
     monkeypatch.setattr("anygemm._api.matmul._run", None)
     np.testing.assert_array_equal(anygemm.matmul(2 * a, b), exact_product(2 * a, b))
+
+
+def test_bare_calls_tell_layouts_apart_and_keep_no_references():
+    a, b = draw((6, 6), "int32") % 9, draw((6, 6), "int32", 1) % 9
+    for _ in range(2):
+        for left in (a, a.T, a[::-1], a[:5], a[None], a.astype("float32"), a.astype(">i4"), a.view("uint32")):
+            references = sys.getrefcount(left)
+            result = anygemm.matmul(left, b)
+            np.testing.assert_array_equal(result, left @ b, strict=True)
+            alone = np.empty(1)
+            assert (sys.getrefcount(left), sys.getrefcount(result)) == (references, sys.getrefcount(alone))
+
+
+@pytest.mark.parametrize("row", [row for row in isa.TABLE if row.units], ids=repr)
+def test_few_kernels_serve_every_m(monkeypatch, row):
+    specs = set()
+    monkeypatch.setattr(isa, "host", lambda: row)
+    monkeypatch.setattr(kernel, "address", lambda spec: specs.add(spec) or 0)
+    for dtype, n, k in (("float32", 3072, 768), ("int8", 200, 4096), ("bfloat16", 8, 20_000)):
+        a, weight, bias = (np.empty(shape, numpy_type(dtype)) for shape in ((4096, k), (n, k), n))
+        specs.clear()
+        for m in (*range(1, 67), 100, 1000, 4096):
+            anygemm.plan(a[:m], weight.T, bias=bias)
+        assert 0 < len(specs) <= 11  # the pool is the twelfth

@@ -1,6 +1,8 @@
 """The thread count, and the pool under fork, signals, many callers, exit and a lack of memory."""
 
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -67,6 +69,22 @@ def test_every_thread_gets_an_even_share(shape, count):
     cut = grid.divide(shape, count, (2048, 256), (6, 16), grid.Costs(element=64, row=100, column=400))
     busiest = -(-cut.tasks // count) * cut.items * min(cut.rows, shape[1]) * min(cut.columns, shape[2])
     assert busiest <= 1.35 * np.prod(shape) / count
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the constant is x86's")
+def test_workers_round_as_the_caller_does(threads):
+    a = np.random.default_rng(0).standard_normal((700, 700), "f")
+    threads(4)
+    nearest, upward = anygemm.matmul(a, a), []
+    ctypes.CDLL(None).fesetround(0x800)
+    try:
+        for count in (1, 4):
+            threads(count)
+            upward.append(anygemm.matmul(a, a))
+    finally:
+        ctypes.CDLL(None).fesetround(0)
+    assert not np.array_equal(upward[0], nearest)
+    np.testing.assert_array_equal(*upward)
 
 
 def test_many_callers_at_once(threads):

@@ -104,7 +104,7 @@ class Unit(NamedTuple):
 @cache
 def available(isa: Isa, a: DType, b: DType, accumulator: DType) -> tuple[Unit, ...]:
     """The units that can multiply these types exactly, best first. The plain one is always last."""
-    width = isa.vector_bytes // accumulator.size
+    width = min(isa.vector_bytes // accumulator.size, 32)  # transposing 64 by 64 takes too long to compile
     of_bytes = accumulator is INT32 and a.size == b.size == 1
     of_bfloat16 = accumulator is FLOAT32 and all(map(_fits_bfloat16, (a, b)))
     a_byte, b_byte = (INT8 if dtype.signed else UINT8 for dtype in (a, b))
