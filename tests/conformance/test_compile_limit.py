@@ -51,6 +51,7 @@ def h100_kernel(a, b, bias, epilogue):
     [
         ("bfloat16", 4096, 4096, False),
         ("bfloat16", 3072, 768, True),
+        ("float16", 1001, 1001, True),
         ("float16", 50257, 768, False),
         ("float32", 768, 768, True),
     ],

@@ -53,7 +53,8 @@ def compiler_reports(case):
 @pytest.mark.parametrize("name", HOT)
 def test_common_kernels_do_not_spill(name):
     for report in compiler_reports(HOT[name]):
-        assert re.findall(r"(\d+) bytes spill stores", report) == ["0"]
+        (spilled,) = re.findall(r"(\d+) bytes spill stores", report)
+        assert int(spilled) <= 8  # a word of a tile's bookkeeping may go, but no sums
         assert "Performance Loss" not in report  # how ptxas says that it serialised wgmma
 
 

@@ -53,6 +53,7 @@ def test_every_configuration(monkeypatch, loop, name, tile):
 
     monkeypatch.setattr(hopper, "_varied", of_this_tile)
     monkeypatch.setattr(hopper, "_HOPELESS", math.inf)
+    monkeypatch.setattr(hopper, "_MAX_KERNELS", math.inf)
     monkeypatch.setattr(hopper, "_SPLITS", (3,))
     scenario = SCENARIOS[loop][name]
     if int(tile.rpartition("x")[2]) % 64 and scenario.b.layout.order == "rows":

@@ -18,6 +18,7 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 _SPLITS = (2, 3, 4, 6, 8, 12, 24)
 _MIN_SHARE = 2  # steps
 _MAX_TILES_LISTED = 6
+_MAX_KERNELS = 6
 _HOPELESS = 1.1  # times the best estimate so far
 
 Rated = tuple[float, Form, Config]
@@ -81,7 +82,21 @@ def usable_kernels(form: Form) -> Sequence[Kernel]:
     if form.problem.invariant and form.problem.reduces:
         # The order of a reduction follows the tile, so there must be just one.
         return sorted(usable, key=lambda kernel: abs(kernel.tile.n - 128) + abs(kernel.tile.m - 128))[:1]
-    return usable
+    return _menu(form, usable) if form.loop == "direct" and len(usable) > _MAX_KERNELS else usable
+
+
+def _menu(form: Form, kernels: Sequence[Kernel]) -> list[Kernel]:
+    """A few kernels, chosen without a look at M, so that all values of M together compile little."""
+    problem = form.problem
+    # The deep tiles are for a few rows, where one wave of them should cover N with the most blocks.
+    deep = sorted((kernel for kernel in kernels if kernel.tile.lines > 1), key=lambda kernel: kernel.width)
+    covering = [kernel for kernel in deep if kernel.width * problem.device.multiprocessors >= problem.n]
+    # The widest ping-pong tile beats its cooperative twin, if the epilogue leaves it enough registers.
+    widest = [kernel for kernel in kernels if kernel.tile.n == 192 and not kernel.is_short_of_registers]
+    menu = [kernel for kernel in kernels if kernel.tile.lines == 1 and kernel.tile.n != 192] + widest[-1:]
+    if form.a.copy_reason or form.b.copy_reason:  # the copies are kernels too
+        return [kernel for kernel in menu if kernel.tile[:2] != (128, 64)]
+    return menu + (covering or deep[-1:])[:1]
 
 
 def configurations(form: Form, kernel: Kernel) -> Iterator[tuple[Config, Grid]]:
@@ -98,6 +113,8 @@ def configurations(form: Form, kernel: Kernel) -> Iterator[tuple[Config, Grid]]:
 
 
 def _clusters(problem: Problem, kernel: Kernel) -> list[tuple[int, int]]:
+    if problem.groups and problem.groups.axis == "rows":
+        return [(1, 1)]  # most groups are a few tiles high, and would leave half of a cluster idle
     return [
         (along_m, along_n)
         for along_m, along_n in _CLUSTERS

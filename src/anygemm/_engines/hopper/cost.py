@@ -28,7 +28,7 @@ class Load(NamedTuple):
     is_promoted: float
     is_converted: float
     is_ping_pong: float
-    cluster_blocks: float
+    is_clustered: float
     busy_share: float  # of the multiprocessors
     # One block's work
     steps: float
@@ -50,58 +50,56 @@ class Load(NamedTuple):
 class Rates(NamedTuple):
     """Times are in microseconds."""
 
-    cycle: float = 0.000536
-    throttling: float = 0.0674  # with every multiprocessor busy, the card slows its clock
-    promotion: float = 0.172
-    lone_promotion: float = 0.067
-    conversion: float = 0.21
-    byte_in: float = 1.55e-06  # into one multiprocessor
-    byte_from_l2: float = 3.47e-08
-    straddling: float = 2.64
-    straddling_in: float = 0.171
-    latency: float = 0.0893  # of a load, which the stages share
-    filled_byte: float = 5e-6
-    cluster_step: float = 0.000363
-    step_overlap: float = 1.31  # the order of the norm that stands for "the slowest of these"
-    epilogue: float = 0.41
-    result: float = 0.00124
-    instruction: float = 0.00114
-    lone_instruction: float = 0.00161  # in ping-pong, with no second warp to hide latencies
-    stored_byte: float = 4.02e-07
-    crowded_store: float = 0.757  # when all multiprocessors store at once
-    spilling: float = 0.101
-    epilogue_overlap: float = 20.4
-    hand_over: float = 1.1
-    contributor: float = 0.028
-    partial_byte: float = 1.36e-05
-    reading: float = 1.04
-    writing: float = 1.15
-    staggered_reading: float = 0.233
-    memory_overlap: float = 3.08
-    launch: float = 0.905
-    cluster_launch: float = 0.0869
-    cluster_drag: float = 0.00462  # blocks that share loads also share their stalls
-    first_stage_byte: float = 2.7e-05
-    straddling_read: float = 0.031
+    cycle: float = 0.000306
+    throttling: float = 0.0319  # with every multiprocessor busy, the card slows its clock
+    promotion: float = 0.419
+    lone_promotion: float = 0.14
+    conversion: float = 0.118
+    byte_in: float = 4.87e-06  # into one multiprocessor
+    byte_from_l2: float = 2.14e-08
+    straddling: float = 5.26
+    straddling_in: float = 0.0538
+    latency: float = 0.0883  # of a load, which the stages share
+    filled_byte: float = 7.89e-06
+    step_overlap: float = 1.72  # the order of the norm that stands for "the slowest of these"
+    epilogue: float = 0.22
+    result: float = 0.000983
+    instruction: float = 0.00124
+    lone_instruction: float = 0.00138  # in ping-pong, with no second warp to hide latencies
+    stored_byte: float = 3.14e-07
+    crowded_store: float = 33.9  # when all multiprocessors store at once
+    spilling: float = 0.732
+    epilogue_overlap: float = 3.44
+    hand_over: float = 1.3
+    contributor: float = 0.0147
+    partial_byte: float = 1.62e-05
+    reading: float = 1.05
+    writing: float = 1.13
+    staggered_reading: float = 0.218
+    memory_overlap: float = 2.53
+    launch: float = 1.38
+    cluster_drag: float = 0.201
+    long_run: float = 148.0
+    first_stage_byte: float = 8.38e-06
+    straddling_read: float = 0.0639
 
 
 RATES = Rates()
 # How much longer than the tensor cores need a tile takes, mostly for re-reading shared memory.
 TILE_SLOWDOWNS: dict[tuple[int, int, bool], float] = {
-    (64, 32, True): 2.78,
-    (64, 64, True): 1.87,
-    (64, 96, True): 1.31,
-    (64, 112, True): 1.27,
-    (64, 128, True): 1.2,
-    (64, 256, True): 1.09,
-    (128, 16, False): 2.32,
-    (128, 64, False): 1.31,
-    (128, 128, False): 1.0,
-    (128, 128, True): 0.97,
-    (128, 192, False): 0.97,
-    (128, 192, True): 0.95,
-    (128, 256, False): 0.98,
-    (256, 128, False): 0.92,
+    (64, 32, True): 4.42,
+    (64, 64, True): 2.96,
+    (64, 96, True): 1.97,
+    (64, 112, True): 2.07,
+    (64, 128, True): 2.07,
+    (128, 16, False): 6.28,
+    (128, 64, False): 2.37,
+    (128, 128, False): 1.79,
+    (128, 128, True): 1.65,
+    (128, 192, False): 1.79,
+    (128, 192, True): 1.65,
+    (128, 256, False): 1.74,
+    (256, 128, False): 1.67,
 }
 
 
@@ -159,7 +157,7 @@ class Estimator:
             is_promoted=family.loop == "promoted",
             is_converted=family.loop == "converted",
             is_ping_pong=tile.ping_pong,
-            cluster_blocks=cluster_m * cluster_n,
+            is_clustered=cluster_m * cluster_n > 1,
             busy_share=blocks / problem.device.multiprocessors,
             steps=grid.steps,
             k_overhang=-self.form.product.k % kernel.tile_k / kernel.tile_k,
@@ -195,14 +193,14 @@ def _slowest(order: float, *times: float) -> float:
 
 def microseconds(x: Load, rates: Rates) -> float:
     """Plain arithmetic, so that the fit can run it on arrays."""
-    slowdown = x.tile_slowdown + rates.throttling * x.busy_share
+    slowdown = x.tile_slowdown + x.busy_share * rates.throttling
     slowdown += x.is_promoted * (rates.promotion + rates.lone_promotion * x.is_ping_pong)
     step = _slowest(
         rates.step_overlap,
         rates.cycle * x.math_cycles * slowdown + rates.conversion * x.is_converted,
         rates.byte_in * x.stage_bytes * (1 + rates.straddling_in * x.straddling),
         rates.byte_from_l2 * x.fetched_bytes * (1 + rates.straddling * x.straddling),
-        rates.latency / x.stages + rates.cluster_step * (x.cluster_blocks - 1),
+        rates.latency / x.stages,
     )
     instruction = rates.lone_instruction * x.is_ping_pong + rates.instruction * (1 - x.is_ping_pong)
     epilogue = rates.epilogue + x.results * (rates.result + instruction * x.instructions)
@@ -224,6 +222,13 @@ def microseconds(x: Load, rates: Rates) -> float:
         + rates.staggered_reading * x.staggered_reading
     )
     main = _slowest(rates.memory_overlap, x.whole_tiles * tile + streamed + ends, memory)
-    is_clustered = x.cluster_blocks > 1
-    start = rates.launch + rates.cluster_launch * is_clustered + rates.first_stage_byte * x.stage_bytes
-    return start + main * (1 + rates.cluster_drag * is_clustered) + is_streamed * adding_up
+    start = rates.launch + rates.first_stage_byte * x.stage_bytes
+    # Blocks that share loads also share their stalls. Over a long run, the power that they save repays it.
+    drag = (
+        rates.cluster_drag
+        * x.is_clustered
+        * (1 - x.straddling)
+        * main**0.5
+        / (1 + (main / rates.long_run) ** 2)
+    )
+    return start + main + drag + is_streamed * adding_up

@@ -71,6 +71,10 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
     }
     c.place = work.place();
     c.place.row += row_in_tile;
+    if (!PING_PONG && c.place.row >= c.place.end_row) {
+      stand_by(ring, work, lane);
+      continue;
+    }
     const bool finishes = work.finishes_tile(), has_rows = c.warp_row(0) < p.m;
     wait_for_previous_kernel();  // as late as can be, so that the arithmetic above overlaps that kernel
     Epilogue epilogue;

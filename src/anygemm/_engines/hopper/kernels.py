@@ -142,7 +142,8 @@ class Kernel(NamedTuple):
     @property
     def is_short_of_registers(self) -> bool:
         """Of a consumer thread's 232, the largest sums leave room for only the lightest epilogues."""
-        return self.tile.sums >= 192 and self.family.instructions > 9 * self.family.parts
+        is_light = self.family.instructions <= 10 * self.family.parts and not self.staging.load_bytes
+        return self.tile.sums >= 192 and not is_light
 
     @property
     def warp_bytes(self) -> int:

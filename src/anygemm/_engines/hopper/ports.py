@@ -23,7 +23,7 @@ class Port(NamedTuple):
     def instructions(self) -> float:
         """Roughly, for one element."""
         costs = {"PerRow": 0, "PerColumn": 0.5, "TmaLoad": 2, "Gather": 8, "TmaStore": 0.5 * self.stored.size}
-        return costs.get(self.kind, 7 if self.is_staged else 4)
+        return costs.get(self.kind, 11 if self.is_staged else 4)
 
     @property
     def has_map(self) -> bool:

@@ -6,6 +6,14 @@ constexpr int SLICES = TILE_K * sizeof(B) / 32;  // of K, one wgmma each
 // Tells the producers of every block in the cluster that this warp has read a stage.
 DEVICE void release(Barrier empty, int lane, bool condition = true) { empty.arrive_in_block(lane, condition & lane < gridDim.x); }
 
+// For a warpgroup whose half of the tile lies past the last row: it leaves the tensor cores to the other.
+DEVICE void stand_by(Ring& ring, const Work& work, int lane) {
+  _Pragma("unroll 1") for (int step = 0; step < work.steps(); step++, ring.advance()) {
+    ring.full().wait(ring.parity);
+    release(ring.empty(), lane);
+  }
+}
+
 // Where a warpgroup's rows of a, and the columns of b, start in a stage.
 struct Origin { u32 row, column; };
 
