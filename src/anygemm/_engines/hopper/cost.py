@@ -231,4 +231,5 @@ def microseconds(x: Load, rates: Rates) -> float:
         * main**0.5
         / (1 + (main / rates.long_run) ** 2)
     )
-    return start + main + drag + is_streamed * adding_up
+    total: float = start + main + drag + is_streamed * adding_up
+    return total
