@@ -32,5 +32,5 @@ def test_a_parameter_is_not_detached_once_gradients_are_back_on(device):
     a, weight = torch.ones(8, 8, device=device), torch.nn.Parameter(torch.ones(8, 8, device=device))
     with torch.no_grad():
         matmul(a, weight), matmul(a, weight)
-    with pytest.raises(TypeError, match="gradients"):
-        matmul(a, weight)
+    matmul(a, weight).sum().backward()
+    assert torch.equal(weight.grad, torch.full_like(a, 8))

@@ -99,6 +99,18 @@ def pullback(
 
 
 @functools.lru_cache(maxsize=1024)
+def values_needed(recorded: Trace) -> frozenset[int]:
+    """The inputs that a backward may read, known before the shapes are: all, unless the trace is linear."""
+    instructions = recorded.instructions
+    is_linear = all(
+        op in ("input", "const", "add", "sub", "neg", "sum", "split", "join")
+        or (op == "mul" and any(instructions[index][0] == "const" for index in operands))
+        for op, operands, _ in instructions
+    )
+    return frozenset(() if is_linear else (index for op, _, index in instructions if op == "input"))
+
+
+@functools.lru_cache(maxsize=1024)
 def with_sum(recorded: Trace) -> Trace:
     """The trace, also returning the sum `z` that it was given."""
     return Trace(recorded.instructions, (*recorded.results, 0), True)

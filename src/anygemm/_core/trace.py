@@ -83,7 +83,7 @@ class Value:
                 "** in an epilogue needs a finite constant exponent; write ops.exp(y * ops.log(x))"
             )
         if exponent < 0:
-            return 1.0 / self**-exponent
+            return 1.0 / self ** float(-exponent)  # as floats, since an integer power would wrap
         whole, fraction = divmod(exponent, 1)
         base = self * 1.0 if isinstance(exponent, float) else self
         factors = []
@@ -98,6 +98,9 @@ class Value:
             one = type(exponent)(1)
             return record("where", self == self, one, one)
         return functools.reduce(Value.__mul__, factors)
+
+    def __rpow__(self, base: Any) -> NoReturn:
+        raise TypeError("** in an epilogue needs a constant exponent; write ops.exp(y * math.log(base))")
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -138,7 +141,7 @@ def _constant(tape: Tape, number: Any) -> int:
     for kind in (float, bool, int, complex):
         if isinstance(number, kind):
             # As text, since 0.0 == -0.0, 1 == 1.0 and NaN != NaN.
-            tape.append(("const", (), (kind, kind.__repr__(number))))
+            tape.append(("const", (), (kind, repr(_running.settle(kind(number))))))
             return len(tape) - 1
     if isinstance(number, Reduced):
         raise TypeError("ops.sum and ops.max can only be returned from an epilogue, not computed with")
@@ -155,8 +158,9 @@ def constant_value(attribute: tuple[type, str]) -> Any:
     return text == "True" if kind is bool else kind(text)
 
 
-def trace(function: Callable[..., Any], arguments: int) -> Trace:
-    """Call `function` on the product and `arguments` further values."""
+def trace(function: Callable[..., Any], arguments: int, settle: Callable[[Any], Any] = lambda x: x) -> Trace:
+    """Call `function` on the product and `arguments` further values. Its constants pass through `settle`."""
+    _running.settle = settle
     tape: Tape = [("input", (), index) for index in range(1 + arguments)]
     outer, _running.tape = getattr(_running, "tape", None), tape
     try:

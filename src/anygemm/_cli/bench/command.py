@@ -16,7 +16,7 @@ from ..._core.errors import UnsupportedError
 from ..._runtime.cuda import driver
 from .. import shapes, terminal
 from ..case import DEFAULT_DTYPES, Case
-from . import measure, startup
+from . import measure, models, startup
 from .groups import GROUPS, SHAPE_FILE_TARGETS, Group
 from .measure import Outcome, Settings
 from .report import Report
@@ -29,7 +29,7 @@ def run(options: Namespace) -> int:
     if not options.device and "cuda" in devices and not importlib.util.find_spec("torch"):
         output.print("The GPU is left out: its arrays and peers come from PyTorch (pip install torch).")
         devices.remove("cuda")
-    known = {"all", "startup", *(name for device in devices for name in GROUPS[device])}
+    known = {"all", "models", "startup", *(name for device in devices for name in GROUPS[device])}
     if unknown := [name for name in options.group if name not in known]:
         where = " or ".join(devices)
         raise ValueError(
@@ -46,8 +46,8 @@ def run(options: Namespace) -> int:
         progress = stack.enter_context(terminal.progress_bar(output))
         for device, groups in chosen.items():
             settings = Settings(device, options.threads, options.rounds, options.compile)
-            if groups or "startup" in options.group:
-                _run_device(settings, groups, "startup" in options.group, report, progress)
+            if groups or {"models", "startup"} & set(options.group):
+                _run_device(settings, groups, options.group, report, progress)
     return 1 if report.failures else 0
 
 
@@ -66,7 +66,7 @@ def _chosen_groups(options: Namespace, device: str) -> dict[str, Group]:
 
 
 def _run_device(
-    settings: Settings, groups: dict[str, Group], with_startup: bool, report: Report, progress: Progress
+    settings: Settings, groups: dict[str, Group], asked: list[str], report: Report, progress: Progress
 ) -> None:
     cases = [case for group in groups.values() for case in group.cases]
     with Worker(settings.threads) as worker:
@@ -90,10 +90,24 @@ def _run_device(
                 progress.advance(task)
             report.finish_group(name)
         progress.remove_task(task)
-    if with_startup:
+        if "models" in asked:
+            _run_models(settings, worker, report)
+    if "startup" in asked:
         report.start_readings()
         for reading in startup.readings(settings.device, settings.threads):
             report.add_reading(reading)
+
+
+def _run_models(settings: Settings, worker: Worker, report: Report) -> None:
+    report.start_models()
+    for name, model in models.MODELS[settings.device].items():
+        if package := models.missing_package(model):
+            report.skip_model(model, package)
+            continue
+        try:
+            report.add_model(name, model, worker.call(models.measure, name, settings, timeout=900))
+        except WorkerError as error:
+            report.fail_model(model, str(error))
 
 
 def _patience(case: Case, settings: Settings) -> float:

@@ -11,6 +11,7 @@ from rich.console import Console
 from ... import __version__
 from ..case import Case
 from ..terminal import duration, significant
+from . import models
 from .groups import Group
 from .measure import Outcome, Settings
 from .startup import Reading
@@ -66,6 +67,31 @@ class Report:
         figures = f"mean {mean:.3f} (target {target:.2f}), lowest {lowest:.3f} (floor {floor:.2f})"
         verdict = f"{failed} FAILED" if failed else "met" if met else "missed"
         self._output.print(f"{name}: {figures}: {verdict}", style="green" if met else "yellow")
+
+    def start_models(self) -> None:
+        self.record["devices"][self._device]["models"] = []
+        self._output.print("\nmodels", style="bold")
+
+    def add_model(self, name: str, model: models.Model, result: models.Result) -> None:
+        if not result.relative_error <= model.tolerance:
+            self.fail_model(model, f"it differs from the unchanged model by {result.relative_error:.2g}")
+            return
+        entry = self.record["devices"][self._device]
+        target = models.target(name, self._device)
+        met = result.ratio >= target
+        entry["models"].append({"label": model.label, **result._asdict(), "target": target, "met": met})
+        times = ", ".join(f"{peer} {duration(seconds)}" for peer, seconds in result.peer_seconds.items())
+        verdict = f"ratio {result.ratio:.2f} (target {target:.2f}): {'met' if met else 'missed'}"
+        line = f"{model.label}: anygemm {duration(result.seconds)}, {times}; {verdict}"
+        self._output.print(line, style="green" if met else "yellow")
+
+    def fail_model(self, model: models.Model, fault: str) -> None:
+        self.failures += 1
+        self.record["devices"][self._device]["models"].append({"label": model.label, "fault": fault})
+        self._output.print(f"{model.label}: FAILED: {fault}", style="bold red")
+
+    def skip_model(self, model: models.Model, package: str) -> None:
+        self._output.print(f"{model.label}: skipped (pip install {package})", style="dim")
 
     def start_readings(self) -> None:
         self._output.print("\nstartup", style="bold")

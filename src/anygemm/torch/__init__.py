@@ -1,0 +1,7 @@
+"""PyTorch modules that run on anygemm, and one line to put them into a model."""
+
+from ._accelerate import accelerate
+from ._linear import Linear
+from ._report import report
+
+__all__ = ["Linear", "accelerate", "report"]

@@ -1,0 +1,228 @@
+"""The gradients of a call. They are calls themselves, so they can be differentiated again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .._api.epilogue import epilogue
+from .._api.grouped import grouped_matmul
+from .._api.matmul import matmul
+from .._api.pack import Packed
+from .._api.request import Options
+from .._core import grad
+from .._core.trace import IDENTITY, Trace
+from . import _shapes
+from ._op import compute
+from ._shapes import Shape
+
+A, B, C, ALPHA, BETA, BIAS, ARGS = range(7)  # positions among the operands
+
+
+@epilogue
+def _inner_product(z: Any, other: Any) -> Any:
+    return ops.sum(z * other)
+
+
+class Product(torch.autograd.Function):  # type: ignore[misc]
+    """Returns the results, and then the sum `z` if the backward of the epilogue reads it."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, *operands: Any) -> tuple[Tensor, ...]:
+        recorded, out_dtype = options.epilogue, options.out_dtype
+        reads = frozenset() if recorded is IDENTITY else grad.values_needed(recorded)
+        if 0 in reads and 0 not in recorded.results and isinstance(out_dtype, tuple) <= recorded.several:
+            named = out_dtype if recorded.several and out_dtype else (out_dtype,) * len(recorded.results)
+            # Someone who asks for other types than the default may need more of z than 16 bits.
+            wide = (
+                torch.float32 if any(named) and _is_narrow(operands[A]) and _is_narrow(operands[B]) else None
+            )
+            running = options._replace(epilogue=grad.with_sum(recorded), out_dtype=(*named, wide))
+        else:
+            running = options
+        results = compute(operands, None, running)
+        results = results if running.epilogue.several else (results,)
+
+        needs = ctx.needs_input_grad[1:]
+        is_read = [needs[B] or needs[ALPHA], needs[A] or needs[ALPHA], needs[BETA], True, True, False]
+        is_read += [position + 1 in reads for position in range(len(_shapes.arguments(operands, options)))]
+        is_read += [True] * options.is_grouped
+        tensors = [
+            x if read and isinstance(x, Tensor) else None for x, read in zip(operands, is_read, strict=True)
+        ]
+        z = results[running.epilogue.results.index(0)] if 0 in reads else None
+        ctx.save_for_backward(z, *tensors)
+        ctx.forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in operands]
+        ctx.options = running
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = [x for x in cotangents if x is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        z, *saved = ctx.saved_tensors
+        operands = [
+            _restored(form, given[0]) if tensor is None else tensor
+            for tensor, form in zip(saved, ctx.forms, strict=True)
+        ]
+        with torch._C._DisableAutocast():
+            return None, *_Backward(operands, ctx.options, ctx.needs_input_grad[1:]).run(z, cotangents)
+
+
+def _is_narrow(factor: Any) -> bool:
+    return any(name in str(factor.dtype) for name in ("float16", "float8"))
+
+
+def _restored(form: Any, like: Tensor) -> Any:
+    """An operand that was not saved: a number, a packed matrix, or a stand-in whose values are not read."""
+    return like.new_empty((), dtype=form[1]).expand(form[0]) if isinstance(form, tuple) else form
+
+
+def _conjugate(x: Any) -> Any:
+    return x.conj() if isinstance(x, Tensor) else x.conjugate() if isinstance(x, complex) else x
+
+
+class _Backward:
+    def __init__(self, operands: list[Any], options: Options, needs: Sequence[bool]) -> None:
+        if isinstance(packed := operands[B], Packed):
+            words = torch.from_numpy(packed._elements().copy().view("u1"))
+            operands[B] = words.view(getattr(torch, packed.dtype)).to(operands[A].device)
+        self.operands, self.options, self.needs = operands, options, needs
+        self.a, self.b = operands[:2]
+        self.offsets = operands[-1] if options.is_grouped else None
+        self.groups_rows = options.is_grouped and self.b.ndim == 3
+        self.shape = _shapes.sum_shape(operands, options)
+        self.gradients: list[Tensor | None] = [None] * len(operands)
+
+    def run(self, z: Tensor | None, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        operands, needs, gradients = self.operands, self.needs, self.gradients
+        bias_by_group = needs[BIAS] and self.groups_rows and operands[BIAS].ndim == 2
+        addends = [C] * (needs[C] or needs[BETA]) + [BIAS] * (needs[BIAS] and not bias_by_group)
+        needs_dz = needs[A] or needs[B] or needs[ALPHA] or bias_by_group
+        dz = self._through_epilogue(z, cotangents, needs_dz, addends)
+        if (dc := gradients[C]) is not None and operands[BETA] is not None:
+            if needs[BETA]:
+                gradients[BETA] = (dc * operands[C].conj()).sum()
+            gradients[C] = dc * _conjugate(operands[BETA])
+        if dz is not None:
+            gradients[:2] = self._of_grouped_factors(dz) if self.options.is_grouped else self._of_factors(dz)
+            if needs[ALPHA]:
+                summed = {} if self.options.is_grouped else {"sum_batch": self.options.sum_batch}
+                total = self._product(self.a, self.b, epilogue=_inner_product, args=(dz.conj(),), **summed)
+                gradients[ALPHA] = total.conj()
+            if bias_by_group:
+                sums = self._product(dz.new_ones(1, dz.shape[0]), dz)[:, 0]
+                gradients[BIAS] = sums.sum_to_size(operands[BIAS].shape)
+        return [
+            None if gradient is None or not need else gradient if operand.is_complex() else gradient.real
+            for gradient, operand, need in zip(gradients, operands, needs, strict=True)
+        ]
+
+    def _through_epilogue(
+        self, z: Tensor | None, cotangents: Sequence[Tensor | None], needs_dz: bool, addends: list[int]
+    ) -> Tensor | None:
+        """Fills in the gradients of the arguments and the addends, and returns that of z."""
+        recorded, args = self.options.epilogue, _shapes.arguments(self.operands, self.options)
+        if recorded == IDENTITY and cotangents[0] is not None and not (self.groups_rows and addends):
+            for position in addends:
+                self.gradients[position] = cotangents[0].sum_to_size(self.operands[position].shape)
+            return cotangents[0] if needs_dz else None
+        positions = [A, *range(ARGS, ARGS + len(args)), *addends]  # of each owner; A stands for z
+        shapes = [self.shape, *(_shapes.shape_of(self.operands[position]) for position in positions[1:])]
+        stand_ins, count = _shapes.width_stand_ins(recorded, shapes), 1 + len(args)
+        wanted = [needs_dz, *(self.needs[position] for position in positions[1:count])]
+        given = [x is not None for x in cotangents]
+        derived = grad.backward(recorded, stand_ins[:count], wanted, given, stand_ins[count:])
+        if not derived.owners:
+            return None
+        seeds = _broadcast_cotangents(recorded, shapes[:count], cotangents)
+        working = self._working_type(seeds)
+        types = [self.operands[positions[owner]].dtype if owner else working for owner in derived.owners]
+        types = [working if working.is_complex or not x.is_floating_point else x for x in types]
+        rows, columns = (*self.shape[:-1], 0), (0, *self.shape[-1:])
+        if self.groups_rows:
+            columns = (len(self.b), *columns)
+        # A product over an empty K is zero, which leaves a pass over c.
+        empty = seeds[0].new_empty(rows, dtype=working), seeds[0].new_empty(columns, dtype=working)
+        keywords: dict[str, Any] = {
+            "c": z,
+            "epilogue": grad.as_epilogue(derived.trace),
+            "args": (*args, *seeds),
+        }
+        multiply = self._product if self.groups_rows else matmul
+        totals: dict[int, Tensor] = {}
+        for owner, term in zip(derived.owners, multiply(*empty, out_dtype=types, **keywords), strict=True):
+            term = term.reshape(shapes[owner]).conj()
+            totals[owner] = totals[owner] + term if owner in totals else term
+        for owner, total in totals.items():
+            if owner:
+                self.gradients[positions[owner]] = total
+        return totals.get(0)
+
+    def _working_type(self, seeds: Sequence[Tensor]) -> torch.dtype:
+        """The type of z's gradient: that of the factors, so that their products run at full speed."""
+        wide = [x.dtype for x in (self.a, self.b) if x.element_size() > 1]
+        wide = [x for x in wide if x.is_floating_point or x.is_complex]
+        if not wide:
+            return torch.float64 if any(x.dtype is torch.float64 for x in seeds) else torch.float32
+        return torch.promote_types(wide[0], wide[-1])
+
+    def _product(self, a: Tensor, b: Tensor, **keywords: Any) -> Any:
+        keywords.update(precision=self.options.precision, invariant=self.options.invariant)
+        return (
+            matmul(a, b, **keywords)
+            if self.offsets is None
+            else grouped_matmul(a, b, self.offsets, **keywords)
+        )
+
+    def _gradient(self, like: Tensor, left: Tensor, right: Tensor, **keywords: Any) -> Tensor:
+        dtype = None if left.is_complex() or right.is_complex() else like.dtype
+        return self._product(left, right, alpha=_conjugate(self.operands[ALPHA]), out_dtype=dtype, **keywords)
+
+    def _of_factors(self, dz: Tensor) -> list[Tensor | None]:
+        a, b = self.a[None] if self.a.ndim == 1 else self.a, self.b[:, None] if self.b.ndim == 1 else self.b
+        batch = _shapes.batch_shape(tuple(a.shape), tuple(b.shape))
+        summed = [axis % len(batch) for axis in self.options.sum_batch]
+        matrix = (a.shape[-2], b.shape[-1])
+        dz = dz.reshape(*(1 if axis in summed else size for axis, size in enumerate(batch)), *matrix)
+        dz = dz.expand(*batch, *matrix)
+
+        def gradient(factor: Tensor, left: Tensor, right: Tensor) -> Tensor:
+            own = (1,) * (len(batch) + 2 - factor.ndim) + tuple(factor.shape[:-2])
+            axes = tuple(axis for axis, size in enumerate(batch) if own[axis] != size)
+            if (
+                factor.stride(-2) == 1 != factor.stride(-1)
+            ):  # as for weight.T: autograd would copy the other order
+                return self._gradient(factor, right.mT, left.mT, sum_batch=axes).mT
+            return self._gradient(factor, left, right, sum_batch=axes)
+
+        return [
+            gradient(a, dz, b.mH).reshape(self.a.shape) if self.needs[A] else None,
+            gradient(b, a.mH, dz).reshape(self.b.shape) if self.needs[B] else None,
+        ]
+
+    def _of_grouped_factors(self, dz: Tensor) -> list[Tensor | None]:
+        """Groups of rows and groups of K are each other's gradients."""
+        a, b = self.a, self.b
+        da = None
+        if self.needs[A]:
+            da = self._gradient(a, dz, b.mH) if self.groups_rows else self._gradient(a, b.conj(), dz.mT).T
+        return [da, self._gradient(b, a.mH, dz) if self.needs[B] else None]
+
+
+def _broadcast_cotangents(
+    recorded: Trace, shapes: Sequence[Shape], cotangents: Sequence[Tensor | None]
+) -> list[Tensor]:
+    seeds = []
+    for position, shape in enumerate(_shapes.unreduced_shapes(recorded, shapes)):
+        if (seed := cotangents[position]) is not None:
+            for axis in grad.reduced_axes(recorded, position, len(shape)):
+                seed = seed.unsqueeze(axis)
+            seeds.append(seed.conj().expand(shape))
+    return seeds

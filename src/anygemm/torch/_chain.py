@@ -1,0 +1,134 @@
+"""Linear layers that feed one another, as one node of autograd's graph.
+
+Going back, a layer's activation and bias gradients are the epilogue of the next layer's product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._api.matmul import matmul
+from ._handoff import autocast
+from ._stages import Stage, times_slopes
+
+_ROW_ALIGNMENT = 16  # in bytes; a GPU's tensor cores read other rows only through a copy
+
+
+class Link(NamedTuple):
+    """A layer's form. Its tensors are passed beside it: weight, bias, and the stage's other tensor."""
+
+    stage: Stage
+    is_transposed: bool  # whether the weight is (N, K), as in nn.Linear
+
+
+def run_chain(x: Tensor, links: Sequence[Link], tensors: list[Any], invariant: bool) -> Tensor:
+    """For plain real tensors, of one type unless autocast is on. Only the last link may be linear."""
+    if torch._C._is_any_autocast_enabled():
+        x, *tensors[::3] = autocast([x, *tensors[::3]], x.device.type)
+        with torch._C._DisableAutocast():
+            return run_chain(x, links, tensors, invariant)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
+        return _Chain.apply(links, invariant, x, *tensors)
+    return _layer_by_layer(x, links, tensors, invariant)
+
+
+def _layer_by_layer(x: Tensor, links: Sequence[Link], tensors: Sequence[Any], invariant: bool) -> Tensor:
+    for index, link in enumerate(links):
+        x = _layer(x, link, link.stage.inference, tensors[3 * index : 3 * index + 3], invariant)
+    return x
+
+
+def _layer(x: Tensor, link: Link, epilogue: Any, tensors: Sequence[Any], invariant: bool) -> Any:
+    weight, bias, other = tensors
+    b, args = weight.t() if link.is_transposed else weight, () if other is None else (other,)
+    return matmul(x, b, bias=bias, epilogue=epilogue, args=args, invariant=invariant)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
+
+
+def _aligned(dz: Tensor) -> Tensor:
+    """One padded copy for both products, where each would make its own."""
+    rows, width = dz.shape
+    if not dz.is_cuda or width * dz.element_size() % _ROW_ALIGNMENT == 0 or min(rows, width) < 256:
+        return dz
+    padded = dz.new_empty(rows, width + -width % 64)[:, :width]
+    return matmul(dz[:, :0], dz[:0], c=dz, out=padded)
+
+
+class _Chain(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, links: Sequence[Link], invariant: bool, x: Tensor, *tensors: Any) -> Tensor:
+        saved = []
+        for index, link in enumerate(links):
+            weight, bias, other = own = tensors[3 * index : 3 * index + 3]
+            results = _layer(x, link, link.stage.training, own, invariant)
+            if link.stage.is_linear:
+                saved += [x, weight, None, None, None, None]
+                x = results
+            else:
+                saved += [x, weight, bias, other, results[1], None if other is None else results[2]]
+                x = results[0]
+        ctx.save_for_backward(*saved)
+        ctx.links, ctx.invariant = links, invariant
+        ctx.bias_types = [None if bias is None else bias.dtype for bias in tensors[1::3]]
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        with torch._C._DisableAutocast():
+            return None, None, *(_recomputed if torch.is_grad_enabled() else _fused)(ctx, dy)
+
+
+def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+    saved, (needs_x, *needs), invariant = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.invariant
+    gradients: list[Tensor | None] = [None] * len(needs)
+    leading = dy.shape[:-1]
+    slope, other_slope = saved[-2:]
+    if needs[-1]:
+        gradients[-1] = dy if other_slope is None else dy * other_slope
+    dz = _rows(dy if slope is None else dy * slope)
+    if needs[-2]:
+        gradients[-2] = dz.sum(0, dtype=ctx.bias_types[-1])
+    for index in reversed(range(len(ctx.links))):
+        at, is_transposed = 3 * index, ctx.links[index].is_transposed
+        x, weight = _rows(saved[2 * at]), saved[2 * at + 1]
+        goes_on = needs_x or any(needs[:at])
+        if needs[at]:
+            dz = _aligned(dz) if goes_on else dz
+            gradients[at] = matmul(dz.t(), x) if is_transposed else matmul(x.t(), dz)
+        if not goes_on:
+            return [None, *gradients]
+        b = weight if is_transposed else weight.t()
+        if index == 0:
+            break
+        slopes = tuple(map(_rows, saved[2 * at - 2 : 2 * at - 1 + needs[at - 1]]))
+        types = (None,) * len(slopes) + (ctx.bias_types[index - 1],) * needs[at - 2]
+        epilogue = times_slopes(needs[at - 2])
+        dz, *rest = matmul(dz, b, epilogue=epilogue, args=slopes, out_dtype=types, invariant=invariant)
+        if needs[at - 1]:
+            gradients[at - 1] = rest[0].view(*leading, dz.shape[1])
+        if needs[at - 2]:
+            gradients[at - 2] = rest[-1]
+    return [matmul(dz, b, invariant=invariant).view(*leading, b.shape[1]), *gradients]
+
+
+def _recomputed(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+    """For second derivatives, which the stored slopes do not have."""
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+    inputs = [saved[0], *(x for at in range(0, len(saved), 6) for x in saved[at + 1 : at + 4])]
+    if ctx.links[-1].stage.is_linear:  # its addends were not kept, as only their shapes matter
+        shapes = dy.shape[-1:], dy.shape
+        inputs[-2:] = [dy.new_zeros(shape, requires_grad=True) for shape in shapes]
+        inputs[-1] = None if ctx.links[-1].stage.inference is None else inputs[-1]
+    # Views keep apart the gradients of a tensor that is passed twice, or that another input came from.
+    inputs = [None if x is None else x.view_as(x) for x in inputs]
+    y = _layer_by_layer(inputs[0], ctx.links, inputs[1:], ctx.invariant)
+    wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=True))
+    return [next(found) if need else None for need in needs]

@@ -1,0 +1,53 @@
+"""What `torch.compile` sees of a call: one operator, which expands into opaque products and gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from .._api.matmul import checked_args, default_dispatcher, with_tuples
+from .._api.pack import Packed
+from .._core.trace import IDENTITY, trace
+from . import _handoff, _op
+
+
+def _expanded(tensors: list[torch.Tensor], numbers: list[Any], text: str) -> list[torch.Tensor]:
+    operands, options = _op.unflattened(tensors, numbers, text)
+    results = _handoff.run(default_dispatcher, operands, None, options)
+    return list(results) if options.epilogue.several else [results]
+
+
+_op.library.define("matmul" + _op.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+_op.library.impl("matmul", _expanded, "CompositeImplicitAutograd")
+_described = torch.compiler.assume_constant_result(_op.described)
+_run_outside_the_graph = torch.compiler.disable(default_dispatcher.run)
+
+
+def _settled(number: Any) -> Any:
+    """The compiler makes a symbol of a number that has changed, but an epilogue needs its value."""
+    return number if isinstance(number, complex) else guard_scalar(number)
+
+
+def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: Any, options: Any) -> Any:
+    """The compiler follows the epilogue's tracing too, so it guards the numbers that are captured."""
+    args = checked_args(args)
+    if function is None and args:
+        raise ValueError("args are passed to the epilogue, but there is no epilogue")
+    recorded = IDENTITY if function is None else trace(function, len(args), settle=_settled)
+    operands = [*operands, *args] if offsets is None else [*operands, *args, offsets]
+    options = with_tuples((recorded, *options, offsets is not None))
+    if isinstance(operands[1], Packed) or not isinstance(operands[0], torch.Tensor):
+        return _run_outside_the_graph(operands, out, options)
+    outs = out if isinstance(out, tuple | list) else (out,)
+    if out is not None and options[1] is None:
+        types = tuple(None if x is None else x.dtype for x in outs)
+        options = (recorded, types if recorded.several else types[0], *options[2:])
+    tensors, numbers, roles = _op.separated(operands)
+    text = _described(roles, (recorded.instructions, recorded.results, recorded.several), *options[1:])
+    results = torch.ops.anygemm.matmul(tensors, numbers, text)
+    if out is not None and any(x.requires_grad for x in results):
+        raise TypeError("out cannot be given where gradients are needed; use the result, or no_grad()")
+    return _op.with_out(results, out, recorded.several)

@@ -1,0 +1,97 @@
+"""Takes over the calls on tensors that mean more than their memory: to autograd, autocast or a subclass."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._api.dispatch import operand_names
+from .._api.matmul import default_dispatcher
+from .._api.pack import Packed
+from .._api.request import Options
+from .._arrays import to_array
+from .._arrays import torch as adapter
+from .._core import dtypes, grad
+from ._autograd import Product
+from ._op import compute
+from ._shapes import result_types
+
+
+def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[Any, ...]) -> Any:
+    options = Options(*raw_options)
+    outs = out if isinstance(out, tuple | list) else (out,)
+    tensors = [x for x in (*operands, *outs) if isinstance(x, torch.Tensor)]
+    if any(map(adapter.has_tangent, tensors)):
+        raise TypeError("anygemm differentiates in reverse mode only, and a tensor has a forward tangent")
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if dispatcher is not default_dispatcher:  # a plan, whose types are fixed
+        if needs_gradient or any(map(adapter.is_abstract, tensors)):
+            raise TypeError("a plan takes only plain tensors that need no gradients; use matmul")
+        with torch._C._DisableAutocast():
+            return dispatcher.run(operands, out, options)
+    operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
+    with torch._C._DisableAutocast():
+        if any(map(is_distributed, tensors)):
+            from ._sharding import run_sharded
+
+            return run_sharded(operands, out, options)
+        if not needs_gradient:
+            return compute(operands, out, options)
+        if out is not None:
+            raise TypeError("out cannot be given where gradients are needed; use the result, or no_grad()")
+        operands = [
+            _as_tensor(x, name) for x, name in zip(operands, operand_names(len(operands)), strict=True)
+        ]
+        if grad.without_maxima(options.epilogue)[1]:
+            return _with_maxima(operands, options)
+        results = Product.apply(options, *operands)
+        return results[: len(options.epilogue.results)] if options.epilogue.several else results[0]
+
+
+def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
+    """The factors in autocast's type, if it is on. Other operands are read in the accumulator's anyway."""
+    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+        return list(factors)
+    dtype, eligible = torch.get_autocast_dtype(device_type), (torch.float32, torch.float16, torch.bfloat16)
+    return [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in eligible else x for x in factors]
+
+
+def is_distributed(operand: Any) -> bool:
+    return isinstance(operand, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _as_tensor(operand: Any, name: str) -> Any:
+    """Autograd saves only tensors, so another framework's array becomes one."""
+    if operand is None or isinstance(operand, torch.Tensor | Packed | Number | torch.SymInt | torch.SymFloat):
+        return operand
+    array = operand.item() if isinstance(operand, np.generic) else operand
+    if isinstance(array, np.ndarray | list | tuple):
+        array = np.array(to_array(array, name)[0], order="C")
+        dtype = getattr(torch, dtypes.parse(array.dtype, name).name)
+        return torch.from_numpy(array.view(f"i{array.itemsize}") if array.itemsize < 4 else array).view(dtype)
+    return torch.from_dlpack(array) if hasattr(array, "__dlpack__") else array
+
+
+def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
+    """Stores what `ops.max` reduces, as a recomputed value need not equal the maximum to the last bit."""
+    recorded, types = options.epilogue, result_types(operands, options)
+    unreduced, maxima = grad.without_maxima(recorded)
+    stored = [
+        torch.promote_types(dtype, torch.float32) if position in maxima and dtype.is_floating_point else dtype
+        for position, dtype in enumerate(types)
+    ]
+    running = options._replace(epilogue=unreduced._replace(several=True), out_dtype=tuple(stored))
+    results = list(Product.apply(running, *operands)[: len(types)])
+    for position in maxima:
+        values = results[position]
+        if options.is_grouped and operands[1].ndim == 3:  # rows past the last end do not count
+            is_unused = (torch.arange(len(values), device=values.device)[:, None] >= operands[-1]).all(1)
+            values = values.masked_fill(is_unused[:, None], -torch.inf)
+        axes = grad.reduced_axes(recorded, position, values.ndim)
+        results[position] = (values.amax(axes) if axes else values).to(types[position])
+    return tuple(results) if recorded.several else results[0]

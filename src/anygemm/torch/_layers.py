@@ -1,0 +1,76 @@
+"""Recognises linear layers by what their forward does."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ._recording import Node, Recording, Unrecordable, read_tensor
+
+_WIDTH = object()  # stands for a layer's own output width
+
+
+class _Transposed(nn.Module):  # type: ignore[misc]
+    def forward(self, x: Any) -> Any:
+        return functional.linear(x, self.weight, self.bias)
+
+
+class _Flattening(nn.Module):  # type: ignore[misc]
+    def forward(self, x: Any) -> Any:
+        shape = x.size()[:-1] + (self.width,)  # noqa: RUF005
+        return torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight).view(shape)
+
+
+def is_transposed(module: nn.Module) -> bool | None:
+    """True for a linear layer whose weight is (N, K), False for one with (K, N), and None for any other."""
+    if getattr(type(module).forward, "is_linear", False) or type(module).forward is nn.Linear.forward:
+        return True
+    weight = module._parameters.get("weight")
+    if weight is None or weight.ndim != 2 or "bias" not in module._parameters or module._modules:
+        return None
+    form = _form(module)
+    templates = _templates(module.bias is not None)
+    return next((transposed for transposed, known in templates if form and form == known), None)
+
+
+@functools.cache
+def _templates(has_bias: bool) -> list[tuple[bool, Any]]:
+    found = []
+    for transposed, module in ((True, _Transposed()), (False, _Flattening())):
+        module.width, module.weight = 2, nn.Parameter(torch.zeros(2, 2))
+        module.register_parameter("bias", nn.Parameter(torch.zeros(2)) if has_bias else None)
+        found.append((transposed, _form(module)))
+    return found
+
+
+def _form(module: nn.Module) -> Any:
+    """The forward as one expression, if that accounts for all that it does."""
+    recording = Recording(lambda _: False)
+    try:
+        inputs, result = recording.record(module, "forward")
+    except (Unrecordable, AttributeError):
+        return None
+    seen = set()
+
+    def spelled(value: Any) -> Any:
+        if isinstance(value, Node):
+            seen.add(id(value))
+            args = value.args[1:] if value.target is read_tensor else value.args
+            return (
+                value.target,
+                [spelled(x) for x in args],
+                {k: spelled(x) for k, x in value.keywords.items()},
+            )
+        if type(value) is tuple and len(value) == 1 and type(value[0]) is int:
+            return _WIDTH if value[0] == module.weight.shape[1] else value
+        return [spelled(x) for x in value] if isinstance(value, tuple | list) else value
+
+    form = spelled(result)
+    # A forward that reads any other setting, such as `training`, may be a linear layer only for now.
+    settings = [x for mapping, _, x in recording.guards.values() if mapping is vars(module)]
+    is_fixed = all(type(x) not in (bool, float, str, type(None)) for x in settings)
+    return form if len(inputs) == 1 and is_fixed and all(id(x) in seen for x in recording.nodes) else None

@@ -1,0 +1,96 @@
+"""The linear layer, and the choice of how layers run for the tensors at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from .._api.matmul import matmul
+from .._core.trace import IDENTITY
+from ._chain import Link, run_chain
+from ._int8 import run_quantised
+from ._stages import stage
+
+SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+_AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+FLOAT_TYPES = (*_AUTOCAST_TYPES, torch.float64)
+_BARE_LINKS = {transposed: Link(stage(IDENTITY), transposed) for transposed in (False, True)}
+
+
+class Settings(NamedTuple):
+    weights: str | None = None
+    invariant: bool = False
+
+
+class Linear(nn.Linear):  # type: ignore[misc]
+    """A drop-in for `torch.nn.Linear` whose products, forward and backward, run on anygemm."""
+
+    _anygemm_settings = Settings()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (result := run_layer(self, input, True)) is not None:
+            return result
+        return functional.linear(input, self.weight, self.bias)
+
+    forward.is_linear = True  # type: ignore[attr-defined]
+
+
+def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
+    """None where the layer must be left to PyTorch."""
+    weights, invariant = getattr(module, SETTINGS)
+    if torch.compiler.is_dynamo_compiling() and weights is None:
+        weight = module.weight
+        if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.dtype not in FLOAT_TYPES:
+            return None
+        return matmul(x, weight.t() if is_transposed else weight, bias=module.bias, invariant=invariant)
+    return (
+        run_layers(x, [(module, _BARE_LINKS[is_transposed], None)]) if computing_type(x, [module]) else None
+    )
+
+
+def computing_type(x: Any, modules: Sequence[nn.Module]) -> torch.dtype | None:
+    """The type of the layers' results; None for tensors, or a mode of PyTorch, that we cannot serve."""
+    if type(x) not in PLAIN_TYPES or not (x.is_cpu or x.is_cuda) or x.is_nested or x.is_sparse or not x.ndim:
+        return None
+    if (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    ):
+        return None
+    dtype, allowed = x.dtype, (x.dtype,)
+    if (
+        dtype in _AUTOCAST_TYPES
+        and torch._C._is_any_autocast_enabled()
+        and torch.is_autocast_enabled(x.device.type)
+    ):
+        dtype, allowed = torch.get_autocast_dtype(x.device.type), _AUTOCAST_TYPES
+    for module in modules:
+        weight, bias = module.weight, module.bias
+        if (
+            type(weight) not in PLAIN_TYPES
+            or weight.dtype not in allowed
+            or weight.layout is not torch.strided
+        ):
+            return None
+        if bias is not None and (type(bias) not in PLAIN_TYPES or bias.dtype not in allowed):
+            return None
+    return dtype if dtype in FLOAT_TYPES else None
+
+
+def run_layers(x: Tensor, layers: Sequence[tuple[nn.Module, Link, Tensor | None]]) -> Tensor:
+    """For layers that have a `computing_type`, each with the other tensor of its stage."""
+    settings = [getattr(module, SETTINGS) for module, _, _ in layers]
+    if any(x.weights for x in settings):
+        for layer, own in zip(layers, settings, strict=True):
+            x = run_quantised(x, *layer, own.invariant) if own.weights else run_layers(x, [layer])
+        return x
+    tensors = [tensor for module, _, other in layers for tensor in (module.weight, module.bias, other)]
+    return run_chain(x, [link for _, link, _ in layers], tensors, any(x.invariant for x in settings))

@@ -1,0 +1,91 @@
+"""The product as one opaque PyTorch operator, for tensors with no memory to read. Others bypass it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._api.matmul import default_dispatcher
+from .._api.request import Options
+from .._arrays import torch as adapter
+from .._core import dtypes
+from .._core.trace import Trace
+from ._shapes import empty_results
+
+_NUMBER_KINDS = {kind.__name__: kind for kind in (float, bool, int, complex)}
+
+
+def compute(operands: Sequence[Any], out: Any, options: Options) -> Any:
+    """Run a call that needs no gradient, with autocast off."""
+    if not any(isinstance(x, torch.Tensor) and adapter.is_abstract(x) for x in operands):
+        return default_dispatcher.run(operands, out, options)
+    tensors, numbers, roles = separated(operands)
+    results = torch.ops.anygemm.product(tensors, numbers, described(roles, *options))
+    return with_out(results, out, options.epilogue.several)
+
+
+def with_out(results: Sequence[torch.Tensor], out: Any, several: bool) -> Any:
+    outs = [None] * len(results) if out is None else out if several else [out]
+    stored = []
+    for given, result in zip(outs, results, strict=True):
+        if given is not None and given.shape != result.shape:
+            raise ValueError(f"out has shape {tuple(given.shape)}, but the result has {tuple(result.shape)}")
+        stored.append(result if given is None else given.copy_(result))
+    return tuple(stored) if several else stored[0]
+
+
+def separated(operands: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], str]:
+    """The tensors, the numbers, and a letter for each operand that says which it is."""
+    roles = ["-" if x is None else "t" if isinstance(x, torch.Tensor) else "n" for x in operands]
+    tensors = [x for x, role in zip(operands, roles, strict=True) if role == "t"]
+    return tensors, [x for x, role in zip(operands, roles, strict=True) if role == "n"], "".join(roles)
+
+
+def described(roles: str, recorded: tuple[Any, ...], out_dtype: Any, *rest: Any) -> str:
+    """All of a call but its tensors and numbers, as text, which survives the export of a graph."""
+    instructions, results, several = recorded
+    spelled = tuple(
+        (op, inputs, (attribute[0].__name__, attribute[1]) if op == "const" else attribute)
+        for op, inputs, attribute in instructions
+    )
+    return repr((roles, spelled, results, several, _names(out_dtype), *rest))
+
+
+def unflattened(tensors: Sequence[torch.Tensor], numbers: Sequence[Any], text: str) -> tuple[Any, Options]:
+    roles, options = _parse(text)
+    sources = {"t": iter(tensors), "n": iter(numbers), "-": iter([None] * len(roles))}
+    return [next(sources[role]) for role in roles], options
+
+
+def _names(dtype: Any) -> Any:
+    if isinstance(dtype, tuple):
+        return tuple(map(_names, dtype))
+    return None if dtype is None else dtypes.parse(dtype, "out_dtype").name
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str) -> tuple[str, Options]:
+    roles, spelled, results, several, *rest = ast.literal_eval(text)
+    instructions = tuple(
+        (op, inputs, (_NUMBER_KINDS[attribute[0]], attribute[1]) if op == "const" else attribute)
+        for op, inputs, attribute in spelled
+    )
+    return roles, Options(Trace(instructions, results, several), *rest)
+
+
+def _product(tensors: list[torch.Tensor], numbers: list[Any], text: str) -> list[torch.Tensor]:
+    operands, options = unflattened(tensors, numbers, text)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        results = default_dispatcher.run(operands, None, options)
+    return list(results) if options.epilogue.several else [results]
+
+
+SCHEMA = "(Tensor[] tensors, Scalar[] numbers, str call) -> Tensor[]"
+library = torch.library.Library("anygemm", "DEF")
+library.define("product" + SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+library.impl("product", _product, "CompositeExplicitAutograd")
+torch.library.register_fake("anygemm::product", lambda *flat: empty_results(*unflattened(*flat)), lib=library)

@@ -1,0 +1,278 @@
+"""Records a method of a module as a list of calls, with the facts under which that list is the method.
+
+The method runs on stand-ins for its module, its arguments and its globals, and with no builtins. So it
+can do nothing but call PyTorch, and can branch only on values that become guards. Any other method fails.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import math
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+_NAMESPACES = (torch, nn, functional)
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
+_STATE_CHANGES = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "PUSH_EXC_INFO"}
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+ABSENT = object()
+
+
+class Unrecordable(Exception):
+    """Its message says what the method does that cannot be recorded."""
+
+
+class Node:
+    """The result of `target(*args, **keywords)`; an argument of the method has no target."""
+
+    __slots__ = ("args", "keywords", "recording", "target")
+
+    def __init__(
+        self, recording: Recording, target: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        for name, value in zip(self.__slots__, (args, keywords, recording, target), strict=True):
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name in ("shape", "dtype", "device", "T"):
+            return self.recording.add(getattr, self, name)
+        if not callable(getattr(torch.Tensor, name, None)):
+            raise Unrecordable(f"it reads a tensor's {name}")
+        return lambda *args, **keywords: self.recording.add(call_method, self, name, *args, **keywords)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Unrecordable("it branches on, compares, unpacks or changes the result of a call")
+
+    __bool__ = __iter__ = __eq__ = __ne__ = __setattr__ = _refuse
+    __hash__ = object.__hash__
+
+
+def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
+    return getattr(value, name)(*args, **keywords)
+
+
+def _add_operator(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
+    def method(self: Node, *others: Any) -> Node:
+        return self.recording.add(function, *((*others, self) if swapped else (self, *others)))
+
+    setattr(Node, f"__{name}__", method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
+    _add_operator(_name, getattr(operator, _name))
+    _add_operator(f"i{_name}", getattr(operator, f"i{_name}"))
+    _add_operator(f"r{_name}", getattr(operator, _name), swapped=True)
+for _name in ("neg", "getitem"):
+    _add_operator(_name, getattr(operator, _name))
+
+
+class Recording:
+    """`is_layer` names the modules that stay one call, whatever they do inside."""
+
+    def __init__(self, is_layer: Callable[[nn.Module], bool], assume_eval: bool = False) -> None:
+        self.is_layer, self.assume_eval = is_layer, assume_eval
+        self.nodes: list[Node] = []
+        self.guards: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}  # mapping[key] is value
+        self.sizes: dict[int, tuple[Any, int]] = {}  # len(container) == size
+        self.classes: dict[int, tuple[Any, type]] = {}
+
+    def add(self, target: Any, /, *args: Any, **keywords: Any) -> Node:
+        self.nodes.append(Node(self, target, _checked(args), {k: _checked(v) for k, v in keywords.items()}))
+        return self.nodes[-1]
+
+    def record(self, module: nn.Module, name: str) -> tuple[list[Node], Any]:
+        """The method's required arguments, taken to be tensors, and what it returns."""
+        function = getattr(type(module), name)
+        count = function.__code__.co_argcount - 1 - len(function.__defaults__ or ())
+        inputs = [Node(self, None, (), {}) for _ in range(count)]
+        try:
+            return inputs, _checked(self._sandboxed(function)(_Module(self, module), *inputs))
+        except Unrecordable:
+            raise
+        except NameError as error:
+            raise Unrecordable(f"it uses {error.name}") from None
+        except Exception as error:
+            raise Unrecordable(f"it does more than call PyTorch ({type(error).__name__})") from None
+
+    def read(self, mapping: Any, key: str) -> Any:
+        value = mapping.get(key, ABSENT)
+        self.guards[id(mapping), key] = mapping, key, value
+        return value
+
+    def is_bare(self, module: nn.Module) -> bool:
+        """Whether calling the module is calling its class's forward, and nothing else."""
+        self.classes[id(module)] = module, type(module)
+        own = vars(module)
+        self.sizes.update({id(own[name]): (own[name], len(own[name])) for name in HOOKS})
+        forward = self.read(own, "forward")
+        return (
+            not any(own[name] for name in HOOKS)
+            and type(module).__call__ is nn.Module.__call__
+            and self.read(own, "_compiled_call_impl") in (ABSENT, None)
+            and (forward is ABSENT or getattr(forward, "stands_for", None) == (module, "forward"))
+        )
+
+    def call(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if self.is_bare(module):
+            if self.is_layer(module) and len(args) == 1 and not keywords and isinstance(args[0], Node):
+                return self.add(apply_layer, Held(module), args[0])
+            start = len(self.nodes)
+            if not module._parameters and not module._buffers:
+                try:
+                    return self._sandboxed(type(module).forward)(_Module(self, module), *args, **keywords)
+                except Exception:  # it is then left to run as it is
+                    del self.nodes[start:]
+        return self.add(module, *args, **keywords)
+
+    def stand_in(self, value: Any, name: str) -> Any:
+        if _is_constant(value) or value is math:
+            return value
+        if isinstance(value, nn.Module):
+            return _Module(self, value)
+        if any(value is namespace for namespace in _NAMESPACES):
+            return _Namespace(self, value)
+        function = getattr(value, "func", value)  # of a functools.partial
+        if any(getattr(space, getattr(function, "__name__", ""), None) is function for space in _NAMESPACES):
+            bound, preset = getattr(value, "args", ()), getattr(value, "keywords", {})
+            if inspect.isroutine(function):
+                return lambda *args, **keywords: self._apply(function, (*bound, *args), preset | keywords)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+            return types.MethodType(self._sandboxed(value.__func__), _Module(self, value.__self__))
+        raise Unrecordable(f"it uses {name}")
+
+    def _apply(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if function is functional.dropout:
+            bound = inspect.signature(function).bind(*args, **keywords)
+            bound.apply_defaults()
+            x, p, training, _ = bound.arguments.values()
+            if training is False or (isinstance(p, int | float) and p == 0):
+                return x
+        return self.add(function, *args, **keywords)
+
+    def _sandboxed(self, function: Any) -> Any:
+        if not isinstance(function, types.FunctionType) or function.__closure__:
+            raise Unrecordable("it is wrapped by a decorator, or calls super()")
+        instructions = list(dis.get_instructions(function))
+        if any(x.opname in _STATE_CHANGES for x in instructions):
+            raise Unrecordable("it imports, assigns a global, or has a try or with block")
+        names = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"} & function.__globals__.keys()
+        scope = {name: self.stand_in(self.read(function.__globals__, name), name) for name in names}
+        if not _is_constant((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())):
+            raise Unrecordable("it has a default argument that is not a constant")
+        copy = types.FunctionType(
+            function.__code__, scope | {"__builtins__": {}}, None, function.__defaults__
+        )
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy
+
+
+class Held:
+    """A module as an argument of a recorded call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+
+def apply_layer(held: Held, x: Any) -> Any:
+    return held.module.forward(x)
+
+
+def read_tensor(held: Held, name: str) -> Any:
+    return getattr(held.module, name)
+
+
+class _Namespace:
+    def __init__(self, recording: Recording, namespace: types.ModuleType) -> None:
+        self._parts = recording, namespace
+
+    def __getattr__(self, name: str) -> Any:
+        recording, namespace = self._parts
+        return recording.stand_in(getattr(namespace, name), f"{namespace.__name__}.{name}")
+
+
+class _Module:
+    def __init__(self, recording: Recording, module: nn.Module) -> None:
+        object.__setattr__(self, "parts", (recording, module))
+
+    def __getattribute__(self, name: str) -> Any:
+        recording, module = object.__getattribute__(self, "parts")
+        if name == "__class__":
+            return _Module
+        recording.classes[id(module)] = module, type(module)
+        value = recording.read(vars(module), name)
+        if name == "training" and recording.assume_eval:
+            return False
+        if value is ABSENT or getattr(value, "stands_for", None) == (module, name):
+            if name in module._modules:
+                value = recording.read(module._modules, name)
+            elif isinstance(value := inspect.getattr_static(type(module), name, ABSENT), types.FunctionType):
+                value = types.MethodType(value, module)
+            elif value is not ABSENT:
+                raise Unrecordable(f"it uses the class's attribute {name}")
+            for tensors in (module._parameters, module._buffers):
+                if name in tensors:
+                    value = recording.read(tensors, name)
+        if isinstance(value, torch.Tensor):
+            return recording.add(read_tensor, Held(module), name)
+        return recording.stand_in(value, f"self.{name}")
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Unrecordable("it changes, compares or tests a module")
+
+    __setattr__ = __delattr__ = __bool__ = __eq__ = _refuse
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        recording, module = object.__getattribute__(self, "parts")
+        return recording.call(module, args, keywords)
+
+    def __iter__(self) -> Iterator[Any]:
+        recording, module = object.__getattribute__(self, "parts")
+        if type(module).__iter__ not in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
+            raise Unrecordable(f"it loops over a {type(module).__name__}")
+        children = recording.read(vars(module), "_modules")
+        recording.sizes[id(children)] = children, len(children)
+        return iter([recording.stand_in(recording.read(children, name), name) for name in children])
+
+    def __getitem__(self, index: int) -> Any:
+        return list(iter(self))[operator.index(index)]
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, _CONSTANTS)
+
+
+def _checked(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_checked, value))
+    if isinstance(value, slice) and _is_constant((value.start, value.stop, value.step)):
+        return value
+    if isinstance(value, Node | Held) or _is_constant(value) or value is ...:
+        return value
+    raise Unrecordable(f"it passes on or returns a {type(value).__name__.lstrip('_').lower()}")
+
+
+def substituted(value: Any, replace: Callable[[Node], Any]) -> Any:
+    if type(value) is Node:
+        return replace(value)
+    if type(value) in (tuple, list):
+        return type(value)([substituted(item, replace) for item in value])
+    return value
+
+
+def nodes_in(*values: Any) -> list[Node]:
+    found: list[Node] = []
+    substituted(values, found.append)
+    return found
+
+
+def operands_of(node: Node) -> list[Node]:
+    return nodes_in(*node.args, *node.keywords.values())

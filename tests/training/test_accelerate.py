@@ -1,0 +1,243 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from anygemm.torch import Linear, accelerate, report
+
+from .support import DEVICES, assert_close, randn, with_gradients
+
+WIDTH = 16
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.gate, self.down = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.drop, self.scale, self.calls = nn.Dropout(0.5), 2.0, 0
+
+
+class Gated(Block):
+    def forward(self, x):
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Scaled(Block):
+    def forward(self, x):
+        y = self.down(self.drop(torch.relu(self.up(x)) ** 2)) * self.scale
+        y += x
+        return y
+
+
+class ReturnsHidden(Block):
+    def forward(self, x):
+        z = self.up(x)
+        hidden = F.gelu(z)
+        return self.down(hidden), hidden, z
+
+
+class OverwritesItsInput(Block):
+    def forward(self, x):
+        x = x * 1
+        z = self.up(x * 1) + x
+        y = self.gate(z)
+        x.mul_(2)
+        return self.down(torch.tanh(y) + x)
+
+
+class Broadcasts(Block):
+    def forward(self, x):
+        return self.down(F.gelu(self.up(x[:1])) * x) + x[:, :1]
+
+
+class BranchesOnValues(Block):
+    def forward(self, x):
+        z = self.up(x)
+        return F.relu(z) if z.sum() > 0 else torch.tanh(z)
+
+
+class Counts(Block):
+    def forward(self, x):
+        self.calls += 1
+        return F.relu(self.up(x)) * self.calls
+
+
+class NotQuiteLinear(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight * 2, self.bias)
+
+
+def sequential(*activations):
+    layers = [module for f in activations for module in (nn.Linear(WIDTH, WIDTH), f)]
+    return nn.Sequential(*layers, nn.Linear(WIDTH, WIDTH, bias=False))
+
+
+MODELS = {
+    "deep": lambda: sequential(nn.GELU(), nn.ReLU(inplace=True), nn.GELU("tanh"))[:-1],
+    "unknown activation": lambda: sequential(nn.Softplus()),
+    "not linear": lambda: nn.Sequential(NotQuiteLinear(WIDTH, WIDTH), nn.ReLU()),
+    **{kind.__name__: kind for kind in Block.__subclasses__()},
+}
+
+
+def pair(build, **options):
+    model = build().double()
+    return accelerate(copy.deepcopy(model), **options), model
+
+
+def outputs(model, x):
+    torch.manual_seed(4)
+    return with_gradients(model(x), [x, *(p for p in model.parameters() if p.requires_grad)])
+
+
+def assert_same(ours, model):
+    x = randn(2, 5, WIDTH)
+    assert_close(outputs(ours, x), outputs(model, x))
+
+
+def products(model):
+    """The number of autograd nodes of ours that a call makes: one for each chain."""
+    found, pending = set(), [model(randn(2, WIDTH)).grad_fn]
+    while pending:
+        node = pending.pop()
+        found.add(node)
+        pending += [source for source, _ in node.next_functions if source]
+    return sum("Chain" in node.name() for node in found)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_is_unchanged_in_training_and_in_evaluation(name):
+    ours, model = pair(MODELS[name])
+    for is_training in (True, False, True):
+        assert_same(ours.train(is_training), model.train(is_training))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["deep", "Gated"])
+def test_autocast(name, device):
+    ours, model = pair(MODELS[name] if name == "Gated" else lambda: sequential(nn.GELU(), nn.GELU("tanh")))
+    x = randn(4, 64, WIDTH, dtype=torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        y = ours.to(device, torch.float32)(x.to(device))
+        assert y.dtype == copy.deepcopy(model).to(device, torch.float32)(x.to(device)).dtype
+    expected = with_gradients(model(x.double()), [x, *model.parameters()])
+    assert_close(with_gradients(y, [x, *ours.parameters()]), expected, 4e-2)
+
+
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.GELU("tanh"), nn.SiLU()], ids=repr)
+def test_stored_slopes_reach_their_limits(activation):
+    model = accelerate(nn.Sequential(nn.Linear(1, 5), activation))
+    model[0].weight.data.zero_()
+    model[0].bias.data = torch.tensor([-math.inf, -1e4, 1e4, math.inf, math.nan])
+    (y := model(torch.ones(1, 1))).backward(torch.ones(1, 5))
+    expected = torch.tensor([[0, 0, 1e4, math.inf, math.nan], [0, 0, 1, 1, math.nan]])
+    torch.testing.assert_close(torch.stack([y[0], model[0].bias.grad]), expected, equal_nan=True)
+
+
+def test_second_derivatives():
+    assert torch.autograd.gradgradcheck(pair(Gated)[0], [randn(2, WIDTH)], fast_mode=True)
+
+
+def test_frozen_layers():
+    for frozen in ("gate.weight", "gate.bias", "down.weight", "down.bias"):
+        ours, model = pair(Gated)
+        for one in (ours, model):
+            one.get_parameter(frozen).requires_grad_(False)
+        assert_same(ours, model)
+
+
+def test_later_changes_to_the_model_are_followed():
+    ours, model = pair(lambda: Scaled().eval())
+    assert products(ours) == 1
+    changes = [
+        lambda m: setattr(m, "scale", 3.0),
+        lambda m: m.up.weight.data.mul_(2),
+        lambda m: setattr(m, "drop", nn.Tanh()),
+        lambda m: m.up.register_forward_hook(lambda module, args, y: y + 1),
+        lambda m: m.down.register_forward_pre_hook(lambda module, args: args[0] - 1),
+        lambda m: setattr(m.drop, "forward", torch.sin),
+    ]
+    for change in changes:
+        change(ours), change(model)
+        assert_same(ours, model)
+    assert products(ours) == 2
+    assert "up: its hooks must see its result" in report(ours)
+
+
+def test_global_hooks_see_every_module():
+    ours, seen = pair(Gated)[0], []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        ours(randn(2, WIDTH))
+    assert seen == [ours.gate, ours.up, ours.down, ours]
+
+
+def test_parameters_are_kept_and_copies_are_independent():
+    model = Gated().double()
+    model.down.weight = model.up.weight
+    before, plain = dict(model.named_parameters()), copy.deepcopy(model)
+    assert accelerate(accelerate(model)) is model and isinstance(model.up, Linear)
+    assert all(before.pop(name) is p for name, p in model.named_parameters()) and not before
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    model.up.weight.data.zero_()
+    for one in copies:
+        assert products(one) == 2
+        assert_same(one, plain)
+
+
+def test_functorch_transforms_get_pytorchs_own_layers():
+    ours, model = pair(Gated)
+    x = randn(3, WIDTH)
+    assert_close(*(torch.func.vmap(torch.func.jacrev(one))(x) for one in (ours, model)))
+
+
+def test_the_report_gives_reasons():
+    names = ["Gated", "Scaled", "BranchesOnValues", "unknown activation", "not linear"]
+    text = report(accelerate(nn.ModuleDict({name: MODELS[name]() for name in names})))
+    assert "Gated: gate + bias + silu + mul -> down + bias + residual" in text
+    assert "BranchesOnValues.forward is left as it is, since it" in text
+    assert "unknown activation.0: its result goes to softplus" in text
+    assert "not linear.0: its forward is not that of a plain linear layer" in text
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_invariant_rows_have_the_same_bits_alone(device):
+    model = nn.Sequential(nn.Linear(512, 256), nn.GELU()).to(device, torch.bfloat16)
+    x = torch.randn(70, 512).to(device, torch.bfloat16)
+    with torch.no_grad():
+        assert torch.equal(accelerate(model, invariant=True)(x)[3:4], model(x[3:4]))
+
+
+@pytest.mark.parametrize(
+    ("device", "memory"),
+    [("cpu", "own"), ("cpu", "numpy"), pytest.param("cuda", "own", marks=pytest.mark.gpu)],
+)
+def test_int8_is_close_and_never_stale(device, memory):
+    model = Gated().to(device)
+    ours, x = accelerate(copy.deepcopy(model), weights="int8"), torch.randn(3, 8, WIDTH, device=device)
+    x[0, 0] = 0
+    alias = ours.down.weight.detach().numpy() if memory == "numpy" else None
+    changes = [
+        lambda m: None,
+        lambda m: m.down.weight.mul_(-2),
+        lambda m: m.down.weight.data.neg_() if alias is None or m is model else alias.__imul__(-1),
+        lambda m: setattr(m.down.weight, "data", m.down.weight.flip(0)),
+        lambda m: m.load_state_dict({name: -value for name, value in m.state_dict().items()}),
+    ]
+    with torch.no_grad():
+        for change in changes:
+            change(ours), change(model)
+            assert_close(ours(x), model(x), 1e-2)
+            assert not torch.equal(ours(x), model(x))
+    with pytest.raises(RuntimeError, match="inference"):
+        ours(x).sum().backward()
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="int4"):
+        accelerate(nn.Linear(2, 2), weights="int4")
+    with pytest.raises(TypeError, match="model"):
+        accelerate(len)

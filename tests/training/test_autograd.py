@@ -1,0 +1,204 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from anygemm import grouped_matmul, linear, matmul, ops, pack, plan
+
+from .support import DEVICES, assert_close, check_against, randn, with_gradients
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((5,), (5,)), ((5,), (2, 5, 3)), ((2, 4, 5), (5,)), ((2, 1, 4, 5), (3, 5, 6)), ((0, 5), (5, 3))],
+)
+def test_every_rank_and_broadcast(a, b):
+    check_against(
+        lambda a, b: matmul(a, b, epilogue=ops.tanh), lambda a, b: (a @ b).tanh(), randn(*a), randn(*b)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_every_term_passes_gradcheck_twice(dtype):
+    def call(a, b, c, alpha, beta, bias):
+        return matmul(a, b.mT, c=c, alpha=alpha, beta=beta, bias=bias, sum_batch=0, epilogue=lambda z: z * z)
+
+    inputs = [randn(*shape, dtype=dtype) for shape in ((2, 3, 2), (1, 4, 2), (3, 1), (), (), (4,))]
+    assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
+    assert dtype.is_complex or torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+
+
+def gated(z, scale, rows):
+    gate, up = ops.split(z * rows)
+    return ops.silu(gate) * up * scale + rows, ops.sum(z, axis=-2)
+
+
+def gated_reference(z, scale, rows):
+    gate, up = (z * rows).chunk(2, -1)
+    return F.silu(gate) * up * scale + rows, z.sum(-2)
+
+
+def rotated(z, scale, rows):
+    even, odd = ops.split(z, interleaved=True)
+    return ops.join(odd * scale, rows, interleaved=True), ops.max(abs(even), axis=-1)
+
+
+def rotated_reference(z, scale, rows):
+    odd = z[..., 1::2] * scale
+    return torch.stack([odd, rows.expand_as(odd)], -1).flatten(-2), z[..., ::2].abs().amax(-1)
+
+
+def assorted(z, _, rows):
+    y = ops.log(ops.sqrt(z**2 + 1)) / (2 + ops.erf(rows)) - ops.exp(-ops.clip(z, -1, rows))
+    return ops.sum(ops.where(z > rows, y, ops.leaky_relu(z, rows)))
+
+
+def assorted_reference(z, _, rows):
+    y = (z**2 + 1).sqrt().log() / (2 + rows.erf()) - (-torch.minimum(z.clamp(min=-1), rows)).exp()
+    return torch.where(z > rows, y, torch.where(z > 0, z, z * rows)).sum()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [(gated, gated_reference), (rotated, rotated_reference), (assorted, assorted_reference)],
+)
+def test_splits_joins_reductions_and_broadcast_arguments(function, reference, device):
+    shapes = (2, 5, 7), (7, 6), (3,), (5, 1)
+    check_against(
+        lambda a, b, *args: matmul(a, b, epilogue=function, args=args),
+        lambda a, b, *args: reference(a @ b, *args),
+        *(randn(*shape, dtype=torch.float32, device=device) for shape in shapes),
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "at_minus_infinity", "at_infinity"),
+    [("gelu", 0, 1), ("gelu_tanh", 0, 1), ("silu", 0, 1), ("elu", 0, 1), ("tanh", 0, 0), ("sigmoid", 0, 0)],
+)
+def test_slopes_reach_their_limits(name, at_minus_infinity, at_infinity, device):
+    far = [100, 1e4, 1e30, math.inf]
+    z = torch.tensor([[*(-x for x in far), *far, -10.5, 10.5, 2.7, math.nan]], device=device).requires_grad_()
+    matmul(z.new_zeros(1, 1), z.new_zeros(1, 12), c=z, epilogue=getattr(ops, name)).backward(
+        z.new_ones(1, 12)
+    )
+    near = z.detach()[0, 8:-1].double().cpu().requires_grad_()
+    (F.gelu(near, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(near)).sum().backward()
+    expected = torch.cat(
+        [torch.tensor([at_minus_infinity] * 4 + [at_infinity] * 4), near.grad, torch.tensor([math.nan])]
+    )
+    torch.testing.assert_close(z.grad[0].double().cpu(), expected, rtol=0, atol=2e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_autocast_applies_to_warm_calls_and_to_gradients(device):
+    x, weight, bias = (
+        randn(*shape, dtype=torch.float32, device=device) for shape in ((32, 64), (48, 64), (48,))
+    )
+
+    def call(x, weight, bias):
+        with torch.autocast(device, torch.bfloat16):
+            return linear(x, weight, bias, epilogue=ops.gelu)
+
+    with torch.no_grad():
+        for _ in range(2):
+            assert linear(x, weight, bias, epilogue=ops.gelu).dtype == torch.float32
+            assert call(x, weight, bias).dtype == torch.bfloat16
+    check_against(call, lambda *inputs: F.gelu(F.linear(*inputs)), x, weight, bias, tolerance=4e-2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    a, b = randn(4, 5), randn(5, 3)
+    checkpoint(lambda a, b: matmul(a, b, epilogue=ops.tanh), a, b, use_reentrant=reentrant).sum().backward()
+    assert_close((a.grad, b.grad), torch.autograd.grad((a @ b).tanh().sum(), (a, b)))
+
+
+def test_packed_and_numpy_operands_beside_a_tensor_that_needs_gradients():
+    a, b, bias = randn(4, 5), np.random.default_rng(0).normal(size=(5, 3)), [1.0, 2.0, 3.0]
+    for factor in (b, pack(b)):
+        check_against(
+            lambda a, factor=factor: matmul(a, factor, bias=bias, epilogue=ops.tanh),
+            lambda a: (a @ torch.tensor(b) + torch.tensor(bias)).tanh(),
+            a,
+        )
+
+
+def test_the_scales_of_an_integer_product():
+    a, b = torch.randint(-9, 9, (4, 8), dtype=torch.int8), torch.randint(-9, 9, (8, 3), dtype=torch.int8)
+    check_against(
+        lambda scale: matmul(a, b, epilogue=lambda z, s: z * s, args=(scale,)),
+        lambda scale: a.double() @ b.double() * scale,
+        randn(3, dtype=torch.float32),
+    )
+
+
+def test_nothing_detaches_silently():
+    a, b = randn(4, 4), torch.eye(4, dtype=torch.float64)
+    with pytest.raises(TypeError, match="out cannot"):
+        matmul(a, b, out=torch.empty_like(b))
+    with pytest.raises(TypeError, match="plan"):
+        plan(b, b)(a, b)
+    matmul(b, b), matmul(b, b)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="reverse mode"):
+        matmul(torch.autograd.forward_ad.make_dual(b.clone(), b), b)
+
+
+def test_a_factor_that_changes_before_the_backward_pass_is_an_error():
+    a, b = randn(4, 4), torch.eye(4, dtype=torch.float64)
+    y = matmul(a, b)
+    b += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
+ENDS = [3, 3, 20, 37]  # an empty group, and three rows past the last end
+SPANS = list(zip([0, *ENDS], ENDS, strict=False))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_groups_of_rows(device):
+    offsets, dtype = torch.tensor(ENDS, device=device), torch.bfloat16 if device == "cuda" else torch.float64
+
+    def ours(a, b, bias, rows):
+        return grouped_matmul(
+            a,
+            b,
+            offsets,
+            bias=bias,
+            epilogue=lambda z, r: (ops.tanh(z) * r, ops.sum(z, axis=0)),
+            args=(rows,),
+        )
+
+    def reference(a, b, bias, rows):
+        z = torch.cat([a[low:high] @ b[g] + bias[g] for g, (low, high) in enumerate(SPANS)])
+        return F.pad(z.tanh() * rows[: len(z)], (0, 0, 0, 3)), z.sum(0)
+
+    shapes = (40, 16), (4, 16, 24), (4, 24), (40, 1)
+    check_against(
+        ours,
+        reference,
+        *(randn(*x, dtype=dtype, device=device) for x in shapes),
+        tolerance=4e-2 if device == "cuda" else None,
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_groups_of_k(device):
+    offsets, dtype = torch.tensor(ENDS, device=device), torch.bfloat16 if device == "cuda" else torch.float64
+    check_against(
+        lambda a, b, bias: grouped_matmul(a, b, offsets, bias=bias, alpha=0.5),
+        lambda a, b, bias: torch.stack([a[:, low:high] @ b[low:high] for low, high in SPANS]) * 0.5 + bias,
+        *(randn(*shape, dtype=dtype, device=device) for shape in ((16, 40), (40, 24), (24,))),
+    )
+
+
+def test_a_maximum_leaves_out_the_rows_of_no_group():
+    a, b = -randn(40, 3).abs(), randn(4, 3, 2).abs()
+    ours = grouped_matmul(a, b, torch.tensor(ENDS), epilogue=lambda z: ops.max(z, axis=0))
+    known = torch.cat([a[low:high] @ b[g] for g, (low, high) in enumerate(SPANS)]).amax(0)
+    assert_close(with_gradients(ours, (a, b)), with_gradients(known, (a, b)))

@@ -1,0 +1,64 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from anygemm import grouped_matmul, linear, matmul, ops
+from anygemm._api.epilogue import trace_of
+from anygemm.torch import accelerate
+
+from .support import DEVICES, assert_close, randn, with_gradients
+from .test_autograd import gated, gated_reference
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_graph_for_any_rows_and_a_new_one_for_a_new_captured_number(device):
+    def ours(x, w, scale, rows):
+        y = linear(x, w, alpha=0.5, epilogue=lambda z: ops.tanh(z) * factor)
+        return matmul(y, w, epilogue=gated, args=(scale, rows))
+
+    def reference(x, w, scale, rows):
+        return gated_reference(((x @ w.T) * 0.5).tanh() * factor @ w, scale, rows)
+
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    for m, factor in ((5, 2.0), (7, 3.0)):  # noqa: B007
+        inputs = [randn(*shape, device=device) for shape in ((m, 6), (4, 6), (3,), (m, 1))]
+        assert_close(with_gradients(compiled(*inputs), inputs), with_gradients(reference(*inputs), inputs))
+
+
+def test_a_grouped_product_compiles():
+    def call(a, b):
+        return grouped_matmul(a, b, offsets, epilogue=ops.tanh)
+
+    offsets, inputs = torch.tensor([2, 5]), [randn(6, 3), randn(2, 3, 4)]
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    assert_close(with_gradients(compiled(*inputs), inputs), with_gradients(call(*inputs), inputs))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_accelerated_model_compiles_under_autocast(device):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).to(device)
+    ours, x = accelerate(copy.deepcopy(model)), randn(8, 16, dtype=torch.float32, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        y = torch.compile(ours, fullgraph=True, backend="aot_eager")(x)
+    assert y.dtype == torch.bfloat16
+    expected = with_gradients(model.double()(x.double()), [x, *model.parameters()])
+    assert_close(with_gradients(y, [x, *ours.parameters()]), expected, 4e-2)
+
+
+def test_the_operators_pass_opcheck():
+    from anygemm.torch import _compiling, _op  # noqa: F401
+
+    tensors = [randn(*shape) for shape in ((5, 4), (4, 6), (6,), (3,), (5, 1))]
+    text = _op.described("tt-n-ttt", trace_of(gated, 2), None, (), "ieee", False, False)
+    torch.library.opcheck(torch.ops.anygemm.matmul.default, (tensors, [0.5], text))
+    torch.library.opcheck(torch.ops.anygemm.product.default, ([x.detach() for x in tensors], [0.5], text))
+
+
+def test_meta_tensors_give_shapes_and_types():
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((2, 5, 4), (4, 6)))
+    y, total = matmul(a, b, epilogue=gated, args=(2.0, 1.0))
+    assert (y.shape, y.dtype, total.shape, total.dtype) == ((2, 5, 3), torch.bfloat16, (2, 6), torch.float32)

@@ -1,0 +1,46 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from .support import DEVICES, assert_close, randn, with_gradients
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+
+def test_the_numpy_network_learns():
+    assert run("numpy_mlp")["accuracy"] > 0.98
+
+
+def test_the_pretrained_model_keeps_its_embeddings():
+    pytest.importorskip("transformers")
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
+    except errors.LocalEntryNotFoundError:
+        pytest.skip("the model hub cannot be reached")
+    cosines = run("sentence_embeddings")["cosines"]
+    assert cosines[None] > 0.99999 > cosines["int8"] > 0.99
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_mixture_of_experts_learns_and_equals_a_dense_one(device):
+    example = run("mixture_of_experts")
+    assert example["loss"] < 0.02
+    layer = example["MixtureOfExperts"](32, 64, experts=8).to(device)
+    x = randn(19, 32, dtype=torch.float32, device=device)
+    ours = with_gradients(layer(x), [x, *layer.parameters()])
+
+    layer, x = layer.double(), x.double()
+    shares, experts = layer.router(x).softmax(-1).topk(2)
+    gate, up = (x @ layer.up).chunk(2, -1)
+    every = (F.silu(gate) * up @ layer.down).transpose(0, 1)
+    dense = (every[torch.arange(19)[:, None], experts] * shares[..., None]).sum(1)
+    assert_close(ours, with_gradients(dense, [x, *layer.parameters()]))

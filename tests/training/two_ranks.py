@@ -1,0 +1,83 @@
+"""What each of two gloo ranks runs: python -m training.two_ranks RANK STORE_FILE"""
+
+import copy
+import itertools
+import sys
+
+import torch
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.nn import functional as F
+
+from anygemm import matmul, ops
+from anygemm.torch import accelerate
+
+from .support import as_tuple, assert_close, randn, with_gradients
+
+
+def swiglu(z):
+    gate, up = ops.split(z)
+    return ops.silu(gate) * up, ops.sum(z, axis=-2)
+
+
+EPILOGUES = {ops.tanh: torch.tanh, swiglu: lambda z: (F.silu(z[..., :3]) * z[..., 3:], z.sum(-2))}
+# The placements of a and b, and that of an elementwise result.
+SHARDINGS = [
+    (Shard(0), Replicate(), Shard(0)),
+    (Shard(1), Replicate(), Shard(1)),
+    (Replicate(), Shard(1), Shard(2)),
+    (Shard(2), Shard(0), Replicate()),
+    (Shard(1), Shard(1), Shard(1)),
+]
+
+
+def check_sharded_products(mesh):
+    inputs = [randn(2, 5, 7), randn(7, 6), randn(6)]  # 5 and 7 leave the shards uneven
+    for (*placements, expected), (function, reference) in itertools.product(SHARDINGS, EPILOGUES.items()):
+        pairs = zip(inputs, [*placements, Replicate()], strict=True)
+        a, b, bias = (distribute_tensor(x.detach(), mesh, [at]).requires_grad_() for x, at in pairs)
+        results = as_tuple(matmul(a, b, bias=bias, alpha=0.5, epilogue=function))
+        assert function is swiglu or results[0].placements == (expected,)
+        assert Partial() not in [y.placements[0] for y in results]
+        found = with_gradients([y.full_tensor() for y in results], [a, b, bias])
+        found[-3:] = [gradient.full_tensor() for gradient in found[-3:]]
+        assert_close(found, with_gradients(reference(inputs[0] @ inputs[1] * 0.5 + inputs[2]), inputs))
+
+
+def check_data_parallel(mesh, rank):
+    def block():
+        return nn.Sequential(nn.Linear(6, 10), nn.GELU(), nn.Linear(10, 6))
+
+    def sharded(model):
+        for part in (model[0], model[1][0], model):  # a block, a layer inside a fused block, and the rest
+            fully_shard(part, mesh=mesh)
+        return model
+
+    def train(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+
+    model, x = nn.Sequential(block(), block(), block()).double(), randn(2, 4, 6).detach()
+    expected = train(copy.deepcopy(model), x)
+    for wrap in (
+        lambda m: nn.parallel.DistributedDataParallel(accelerate(m)),
+        lambda m: sharded(accelerate(m)),
+        lambda m: accelerate(sharded(m)),
+    ):
+        assert_close(train(wrap(copy.deepcopy(model)), x[rank]), expected)
+
+
+if __name__ == "__main__":
+    own_rank = int(sys.argv[1])
+    distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=own_rank, world_size=2)
+    torch.manual_seed(0)
+    both = init_device_mesh("cpu", (2,))
+    check_sharded_products(both)
+    check_data_parallel(both, own_rank)
+    distributed.barrier()
+    distributed.destroy_process_group()
