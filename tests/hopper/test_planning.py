@@ -7,9 +7,11 @@ import pytest
 
 from anygemm import UnsupportedError, ops
 from anygemm._core.protocols import Declined
+from anygemm._core.view import View
 from anygemm._engines import hopper
 from anygemm._engines.hopper.forms import forms_of
 from anygemm._engines.hopper.steps import stream_bytes
+from anygemm._planner.rewrites import copy_problem
 
 from .offline import H100, array, kernel, problem
 
@@ -97,3 +99,18 @@ def test_it_declines_with_a_reason():
     ampere = problem(64, 64, 64)._replace(device=H100._replace(capability=(8, 0)))
     assert isinstance(hopper.algorithms(ampere), Declined)
     assert kernel(ampere, engine=None).steps
+
+
+def test_a_copy_with_many_batch_axes_goes_to_another_engine():
+    case = problem(64, 64, 64)
+    source = View(0, case.product.a.dtype, (2,) * 6, tuple(2 * 3**axis for axis in range(6)))
+    target = source._replace(slot=1, strides=source.strides[::-1])
+    assert kernel(copy_problem(H100, source, target), engine=None).selection.algorithm.name.startswith("cuda")
+
+
+def test_an_invariant_reduction_has_one_tile_for_every_m():
+    def row_sums(z):
+        return ops.sum(z, axis=-1)
+
+    cases = [problem(m, 4096, 4096, b="int8", epilogue=row_sums, invariant=True) for m in (2, 64, 8192)]
+    assert len({best(case).kernel.tile for case in cases}) == 1

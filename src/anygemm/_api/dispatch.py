@@ -102,6 +102,7 @@ class Dispatcher:
             return self.run(plain, out, options)
         outs = () if out is None else _adapted_outs(out, options.epilogue.several)
         if not all(entry[1].is_plain(entry[0]) for entry in outs if entry):
+            translate(describe(operands, out, options))  # a copy would hide that `out` overlaps itself
             return self._run_through_copies(operands, outs, options)
         call, used = self.prepare(operands, out, options)
         if len(self.calls) + len(self._need_plain_b) >= MAX_CALLS:

@@ -101,6 +101,9 @@ def translate(request: Request) -> Translation:
         )
         for owner, span, component in lowered.outputs
     )
+    if groups:
+        over_rows = (0 in lowered.results[window.owner].axes for window in lowered.outputs)
+        groups = groups._replace(reduced_over_rows=tuple(over_rows) if groups.axis == "rows" else ())
     parts = tuple(_columns(geometry.b, span, lowered) for span in lowered.parts)
     product = (
         Product(geometry.a, parts, typing.accumulator, geometry.summed, request.panels) if parts else None
@@ -146,6 +149,11 @@ def _inputs(
     operands: dict[str, Operand], geometry: Geometry, typing: Typing
 ) -> tuple[dict[str, Input], tuple[DType, ...]]:
     inputs, number_types = {}, list[DType]()
+    # An integer may meet an array of indices, which a float could not tell apart.
+    has_integers = any(
+        name.startswith("args") and isinstance(operand, Layout) and operand.dtype.kind == "int"
+        for name, operand in operands.items()
+    )
     for name, operand in list(operands.items())[2:]:
         if isinstance(operand, Layout):
             if name in ("alpha", "beta") and operand.shape:
@@ -154,7 +162,8 @@ def _inputs(
             inputs[name] = Input(name, operand.dtype, operand.shape[-1] if operand.shape else 1)
         else:
             # Beside float sums 2 and 2.0 are one number, and so share a kernel.
-            is_integer = operand is int and typing.accumulator.kind in ("bool", "int")
+            is_exact = typing.accumulator.kind in ("bool", "int") or (has_integers and name not in TERMS)
+            is_integer = operand is int and is_exact
             dtype = (
                 dtypes.COMPLEX128 if operand is complex else dtypes.INT64 if is_integer else dtypes.FLOAT64
             )
@@ -164,12 +173,12 @@ def _inputs(
 
 
 def _without_c(terms: list[str], inputs: dict[str, Input], typing: Typing) -> list[str]:
-    """With a beta of 0, c is not read, but a float there still makes an integer result float."""
+    """With a beta of 0, c is not read, but its kind and beta's still widen a bool or integer result."""
     kept = [name for name in terms if name not in ("beta", "c")]
-    floats = [name for name in ("beta", "c") if inputs[name].dtype.kind == "float"]
-    if floats and typing.accumulator.kind in ("bool", "int"):
-        inputs["float"] = inputs[floats[0]]
-        kept.append("float")
+    kind = "float" if "float" in (inputs["beta"].dtype.kind, inputs["c"].dtype.kind) else "int"
+    if typing.accumulator.kind in ("bool", "int") and typing.accumulator.kind != kind:
+        inputs[kind] = inputs["beta"]
+        kept.append(kind)
     return kept
 
 

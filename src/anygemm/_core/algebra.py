@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
 from . import graph
@@ -10,6 +11,7 @@ from .graph import GraphBuilder, Node
 
 _KIND_ORDER = ("bool", "int", "float")
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}  # as in NumPy
+_ORDERINGS = (*graph.COMPARISONS, "maximum", "minimum")
 
 
 class Real(NamedTuple):
@@ -82,8 +84,28 @@ class Algebra:
         no_integer_array = all(x.kind == "bool" or x.constant is not None for x in values)
         if op in graph.FLOAT_ONLY or (kind == "int" and self.sums_floats and no_integer_array):
             kind = "float"
+        if kind == "int" and op in _ORDERINGS and (known := self._beyond_range(op, *values)):
+            return known
         position = self.builder.apply(op, *condition, *(self.node(x, kind) for x in values))
         return Real("bool" if op in graph.COMPARISONS else kind, position)
+
+    def promoted(self, x: Scalar, like: Scalar) -> Scalar:
+        """`x` as the kind of number that `like` is, which is no narrower."""
+        if isinstance(like, Complex):
+            return x if isinstance(x, Complex) else Complex(Real("float", self.node(x, "float")), ZERO)
+        assert isinstance(x, Real)
+        return x if x.kind == like.kind and x.constant is None else Real(like.kind, self.node(x, like.kind))
+
+    def _beyond_range(self, op: str, x: Real, y: Real) -> Real | None:
+        """The outcome of ordering against a constant that the integer type would wrap, if there is one."""
+        low, high = self.types["int"].limits
+        first, second = (low if value.constant is None else value.constant for value in (x, y))
+        if low <= first <= high and low <= second <= high:
+            return None
+        if op in graph.COMPARISONS:
+            return Real("bool", constant=getattr(operator, op)(first, second))
+        chosen = x if (first > second) == (op == "maximum") else y
+        return Real("int", self.node(chosen, "int"))
 
     def _complex(self, op: str, *operands: Scalar) -> Scalar:
         real = self.real

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
-from .columns import Columns, Place, Span
+from .columns import BROADCAST, Columns, Place, Span
 from .dtypes import BOOL, DType, Typing
 from .graph import Graph, Node
 from .problem import Reduction
@@ -63,6 +63,8 @@ def with_affine(epilogue: Trace, terms: tuple[str, ...], arguments: int) -> Trac
             z = z + given["bias"]
         if "float" in given:  # stands for a term that is skipped, but whose type counts
             z = z * 1.0
+        if "int" in given:
+            z = z * 1
         return replay(epilogue, [z, *inputs[len(terms) :]])
 
     return trace(whole, len(terms) + arguments)
@@ -86,6 +88,7 @@ def lower(
         for index, spans in zip(recorded.results, pieces, strict=True)
     ]
     evaluator = _Evaluator(columns, typing, inputs)
+    evaluator.joins = _Evaluator(columns, typing, inputs).sample_joins()
     for place in columns.needed([place for group in places for place in group]):
         evaluator.evaluate(place)
 
@@ -95,6 +98,8 @@ def lower(
         reduce: Reduction | None = "sum" if op == "sum" else "max" if op == "max" else None
         axes = _reduced_axes(op, attribute, rank) if reduce else frozenset()
         values, spans = [evaluator.values[place] for place in places[position]], pieces[position]
+        if reduce and rank == 0 and columns.result_widths[position] > 1:
+            raise ValueError(f"ops.{op} cannot reduce a join of scalars: give a or b a second axis")
         if reduce:
             values = [_reducible(algebra, reduce, value) for value in values]
         if rank - 1 in axes:
@@ -122,20 +127,43 @@ class _Evaluator:
         self.values: dict[Place, Scalar] = {}
         self.parts: list[Span] = []
         self.operands: list[Window] = []
+        self.joins: dict[int, Scalar] = {}  # for each join, a value of the kind that its two sides share
 
     def evaluate(self, place: Place) -> None:
-        op, _, attribute = self.columns.trace.instructions[place[0]]
         sources = [self.values[source] for source in self.columns.sources(*place)]
+        self.values[place] = self._value(place, sources)
+
+    def sample_joins(self) -> dict[int, Scalar]:
+        """A piece sees one side of a join, but its type depends on both. This uses up the evaluator."""
+        instructions = self.columns.trace.instructions
+        needed = set[int]()
+        for index, (op, inputs, _) in reversed(list(enumerate(instructions))):
+            if op == "join" or index in needed:
+                needed.update((index, *inputs))
+        samples: dict[int, Scalar] = {}
+        for index in sorted(needed):
+            op, inputs, _ = instructions[index]
+            sources = [samples[source] for source in inputs]
+            if op == "join":
+                samples[index] = self.joins[index] = self.algebra.apply("where", literal(True), *sources)
+            else:
+                samples[index] = self._value((index, BROADCAST), sources)
+        return self.joins
+
+    def _value(self, place: Place, sources: Sequence[Scalar]) -> Scalar:
+        op, _, attribute = self.columns.trace.instructions[place[0]]
         if op == "input":
             value = self._input(attribute - 1, place[1]) if attribute else self._product(place[1])
         elif op == "const":
             value = literal(constant_value(attribute))
             self._check_complex(isinstance(value, Complex), "a constant of the epilogue")
-        elif op in ("split", "join", "sum", "max"):
+        elif op == "join":
+            value = self.algebra.promoted(sources[0], self.joins[place[0]])
+        elif op in ("split", "sum", "max"):
             (value,) = sources
         else:
             value = self.algebra.apply(op, *sources)
-        self.values[place] = value
+        return value
 
     def _product(self, span: Span) -> Scalar:
         part = _position(self.parts, span)

@@ -46,7 +46,7 @@ class Panels(NamedTuple):
 class Product(NamedTuple):
     """`a @ part`, summed over the `summed` axes too, for each part of `b`.
 
-    There are several parts where the epilogue splits the product; they are column views of one matrix.
+    There are several parts where the epilogue splits the product; engines get them with equal strides.
     Part i is accumulator i of the graph, or for a complex product accumulators 2i (real) and 2i + 1.
     """
 
@@ -81,6 +81,7 @@ class Groups(NamedTuple):
 
     ends: View  # (groups,), int32 or int64
     axis: Literal["rows", "k"]
+    reduced_over_rows: tuple[bool, ...] = ()  # for each output, as strides cannot say where M is 1
 
 
 class Output(NamedTuple):

@@ -19,11 +19,11 @@ def plain_cases(schedule: Schedule, problem: Problem) -> list[Problem]:
     has_terms = product is not None and product.terms > 0
     if 0 in problem.shape[-2:] or not (is_over_rows or (has_terms and problem.shape[0])):
         return [problem._replace(groups=None)]
-    if problem.shape[0] == 0:  # every row is past the last end
-        return [rewrites.zero_fill(problem.device, _one_matrix(view)) for view, _ in problem.outputs]
     if problem.reduces:
         stored, reduction = _reduced_apart(schedule, problem)
         return [*plain_cases(schedule, stored), reduction]
+    if problem.shape[0] == 0:  # every row is past the last end
+        return [rewrites.zero_fill(problem.device, _one_matrix(view)) for view, _ in problem.outputs]
     if product is None or not has_terms:
         return _with_zero_product(schedule, problem)
     if len(product.b) > _MOST_PARTS:
@@ -57,14 +57,14 @@ def _reduced_apart(schedule: Schedule, problem: Problem) -> tuple[Problem, Probl
     needs_mask = is_over_rows and any(reduce == "max" for _, reduce in problem.outputs)
     mask = _scratch(schedule, problem, BOOL) if needs_mask else None
     is_in_a_group = read(mask) if mask else None
-    for output, result in zip(problem.outputs, graph.results, strict=True):
+    for index, (output, result) in enumerate(zip(problem.outputs, graph.results, strict=True)):
         if not output.reduce:
             outputs.append(output)
             continue
         dtype = graph.nodes[result].dtype
         outputs.append(Output(_scratch(schedule, problem, dtype)))
         value = read(outputs[-1].view)
-        if is_in_a_group is not None and output.reduce == "max" and output.view.strides[-2] == 0:
+        if is_in_a_group is not None and output.reduce == "max" and problem.groups.reduced_over_rows[index]:
             lowest = builder.add(constant(-float("inf") if dtype.kind == "float" else dtype.limits[0], dtype))
             value = builder.apply("where", is_in_a_group, value, lowest)
         reductions.append(output)

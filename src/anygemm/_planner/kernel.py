@@ -70,7 +70,17 @@ class Kernel:
         self.unfused.append(reason)
         return rewrites.unfuse(self, problem)
 
+    def _with_like_parts(self, problem: Problem) -> Problem:
+        """Engines read every part of b as they do the first, but an epilogue may cut it in two ways."""
+        product = problem.product
+        if product is None or 0 in product.a.shape or len({part.strides for part in product.b}) == 1:
+            return problem
+        reason = "a part of b is gathered, as the epilogue takes its columns at different spacings"
+        parts = tuple(self.copy(part, reason, inner_axis=-2) for part in product.b)
+        return problem._replace(product=product._replace(b=parts))
+
     def _cases(self, problem: Problem) -> list[Problem]:
+        problem = self._with_like_parts(problem)
         if problem.groups is None:
             return [problem]
         if problem.product and problem.product.panels:

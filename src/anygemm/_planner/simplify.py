@@ -57,8 +57,9 @@ def _merge_summed_axis(problem: Problem) -> Problem | None:
         return None
     first = len(problem.batch)
     summed = range(first, first + len(product.summed))
+    into_k = [] if product.panels else [(-1, -2)]  # panels have no stride that could repeat them along K
     for outer in reversed(summed):
-        for in_a, in_b in [(-1, -2), *((axis, axis) for axis in summed if axis != outer)]:
+        for in_a, in_b in [*into_k, *((axis, axis) for axis in summed if axis != outer)]:
             if _can_merge(product.a, outer, in_a) and _all_merge(product.b, outer, in_b):
                 a, b = (
                     _merged(product.a, outer, in_a),

@@ -9,7 +9,9 @@ from . import tma
 
 def spare_axis(problem: Problem) -> int | None:
     """The shortest batch axis that no output reduces, if one has to go."""
-    summed_axes = len(problem.product.summed) if problem.product else 0
+    if problem.product is None:
+        return None
+    summed_axes = len(problem.product.summed)
     if len(problem.batch) + max(summed_axes, problem.precision == "split") <= tma.MAX_OUTER_AXES:
         return None
     kept = [

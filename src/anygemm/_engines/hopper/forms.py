@@ -55,6 +55,9 @@ def forms_of(problem: Problem) -> list[Form] | Declined:
     if len(product.b) > MAX_PARTS:
         return Declined(f"the epilogue splits the product into more than {MAX_PARTS} parts")
 
+    if problem.invariant and problem.reduces:
+        # The order of a reduction follows the form, which must then not depend on M.
+        return [_form(problem, *types[0], False, is_split)]
     found = []
     for a, b in types:
         # wgmma takes only its first operand from registers, so that is where 8-bit weights must go.

@@ -1,0 +1,109 @@
+"""Rare meetings of types, splits and layouts, each against the value that NumPy or Python gives."""
+
+import numpy as np
+import pytest
+
+import anygemm
+from anygemm import ops
+
+from .backends import every_device
+from .harness import every_algorithm
+from .test_shapes import main_dtype, whole_numbers
+
+ONES = np.ones((2, 2), np.float32)
+LARGE = np.full((1, 64), 127, np.int8)
+LARGE_SUM = 64 * 127 * 127
+
+
+def by_reference(a, b, args=(), **keywords):
+    return anygemm.plan(a, b, engine="reference", args=args, **keywords)(a, b, args=args)
+
+
+def test_a_summed_batch_against_a_packed_row():
+    a, b = whole_numbers(5, 2, 1), whole_numbers(1, 3, seed=1)
+    np.testing.assert_array_equal(anygemm.matmul(a, anygemm.pack(b), sum_batch=0), (a @ b).sum(0))
+
+
+@every_device
+@pytest.mark.parametrize("rows", [1, 70])
+def test_halves_meet_alternating_columns(backend, rows):
+    a, b = whole_numbers(rows, 16), whole_numbers(16, 48, seed=1)
+    arrays = [backend.array(x, main_dtype(backend)) for x in (a, b)]
+    z = a @ b
+
+    def difference(z):
+        return ops.split(z)[1] - ops.split(z, interleaved=True)[0]
+
+    for plan in every_algorithm(*arrays, epilogue=difference, out_dtype="float32", most=4):
+        result = backend.to_numpy(plan(*arrays))
+        np.testing.assert_array_equal(result, z[:, 24:] - z[:, ::2], plan.algorithm)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: z**-2,
+        lambda z: z < 2**32,
+        lambda z: z >= -(2**31) - 1,
+        lambda z: z == LARGE_SUM + 2**32,
+    ],
+)
+def test_integer_sums_meet_constants_as_in_python(function):
+    result = by_reference(LARGE, LARGE.T, epilogue=function).item()
+    assert result == pytest.approx(function(LARGE_SUM), rel=1e-6, abs=0)
+
+
+def test_limits_beyond_an_integer_type_clip_nothing():
+    assert by_reference(LARGE, LARGE.T, epilogue=lambda z: ops.clip(z, -(2**40), 2**32 - 1)) == LARGE_SUM
+    unsigned = np.ones((1, 1), np.uint32)
+    assert by_reference(unsigned, unsigned, epilogue=lambda z: ops.maximum(-1, z)) == 1
+
+
+def test_an_integer_number_meets_an_array_of_indices_exactly():
+    labels = np.array([2**24, 2**24 + 1])
+    result = by_reference(ONES, ONES, (labels, 2**24), epilogue=lambda z, x, k: ops.where(x == k, 0, z))
+    assert result.tolist() == [[0, 2], [0, 2]]
+
+
+def test_both_sides_of_a_join_take_the_wider_kind():
+    def squared(z):
+        joined = ops.join(z, z * 1.0)
+        return joined * joined
+
+    def doubled(z):
+        joined = ops.join(z > 0, z)
+        return joined + joined
+
+    np.testing.assert_allclose(by_reference(LARGE, LARGE.T, epilogue=squared), LARGE_SUM**2, rtol=1e-6)
+    assert by_reference(ONES, ONES, epilogue=doubled).tolist() == [[2, 2, 4, 4]] * 2
+
+
+def test_a_reduction_of_joined_scalars_is_refused():
+    with pytest.raises(ValueError, match="join of scalars"):
+        anygemm.matmul(ONES[0], ONES[0], epilogue=lambda z: ops.sum(ops.join(z, z)))
+
+
+def test_a_traced_exponent_names_the_way_round():
+    with pytest.raises(TypeError, match=r"ops\.exp"):
+        anygemm.matmul(ONES, ONES, epilogue=lambda z: 2**z)
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+def test_the_value_of_beta_does_not_decide_the_type(beta):
+    flag, c = np.ones((1, 1), bool), np.full((1, 1), 5, np.int32)
+    result = anygemm.plan(flag, flag, c=c, beta=beta, engine="reference")(flag, flag, c=c)
+    assert (result.dtype, result.item()) == (np.int32, 1 + 5 * beta)
+
+
+def test_a_byte_swapped_out_may_not_overlap_itself():
+    out = np.lib.stride_tricks.as_strided(np.zeros(2, np.dtype("f4").newbyteorder()), (2, 2), (0, 4))
+    with pytest.raises(ValueError, match="overlaps itself"):
+        anygemm.matmul(ONES, ONES, out=out)
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(1, 1), (2, 1), (1, 0), (2, 0)])
+def test_maxima_when_every_row_is_past_the_groups(rows, groups):
+    arrays = ONES[:rows], np.ones((groups, 2, 2), np.float32), np.zeros(groups, np.int32)
+    plan = anygemm.plan(*arrays, engine="reference", epilogue=lambda z: (ops.max(z, -1), ops.max(z, -2)))
+    of_rows, of_columns = plan(*arrays)
+    assert (of_rows.tolist(), of_columns.tolist()) == ([0] * rows, [-np.inf] * 2)
