@@ -4,6 +4,7 @@ import shutil
 import tempfile
 
 import pytest
+from conformance import variants
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -12,11 +13,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    variants.add_options(parser)
+
+
+def pytest_collection_modifyitems(config, items):
+    variants.substitute_arrays(config, items)
+
+
 def pytest_configure(config):
+    variants.configure(config)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
     # Workers inherit the variable, and so share one cache.
     if not os.environ.get("ANYGEMM_CACHE_DIR"):
         folder = os.environ["ANYGEMM_CACHE_DIR"] = tempfile.mkdtemp(prefix="anygemm-tests-")
         config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["ANYGEMM_CACHE_DIR"], "triton"))
     # The workers already fill the cores, and the oracle's BLAS threads would spin on them.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -16,6 +16,8 @@ LAYERS = [
     "_arrays",
     "_planner",
     "_api",
+    "_jax",
+    "torch",
     "__init__",
     "_cli",
     "__main__",
@@ -47,7 +49,9 @@ def internal_imports():
 
 def test_imports_point_down():
     assert {path.stem for path in PACKAGE.iterdir()} - {"py", "__pycache__"} == set(LAYERS)
-    assert [(module, target) for module, target in internal_imports() if layer(target) > layer(module)] == []
+    upward = [(module, target) for module, target in internal_imports() if layer(target) > layer(module)]
+    # The one hand-off that cannot go by name, since torch.compile has to follow it.
+    assert upward == [(("anygemm", "_api", "matmul"), ("anygemm", "torch", "_compiling"))]
 
 
 def test_engines_do_not_import_one_another():
@@ -61,7 +65,7 @@ def test_engines_do_not_import_one_another():
 
 def test_only_adapters_and_the_command_line_import_a_framework():
     importers = {module[1] for module, target in imports() if target[0] in FRAMEWORKS}
-    assert importers == {"_arrays", "_cli"}
+    assert importers == {"_arrays", "_jax", "torch", "_cli"}
 
 
 def test_the_core_depends_on_numpy_alone():

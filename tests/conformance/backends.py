@@ -17,6 +17,8 @@ class Placed:
 
     def __init__(self, backend, values, layout=ROWS, filler=POISON):
         self.backend, self.shape, self.dtype = backend, values.shape, values.dtype
+        if not backend.holds(self.dtype):
+            pytest.skip(f"{backend.name} has no {self.dtype}")
         self.strides = layout.strides(self.shape)
         if not backend.has_negative_strides:
             self.strides = tuple(map(abs, self.strides))
@@ -59,6 +61,7 @@ def _aligned_copy(block):
 class Backend:
     has_negative_strides = False
     is_gpu = False
+    takes_out = True
 
     def __init__(self, name):
         self.name = name
@@ -69,6 +72,9 @@ class Backend:
     def array(self, values, dtype=None, layout=ROWS):
         values = np.asarray(values)
         return Placed(self, values.astype(numpy_dtype(dtype)) if dtype else values, layout).array
+
+    def holds(self, dtype):
+        return True
 
     def wait(self):
         """Return once the work is done."""

@@ -4,6 +4,7 @@ import functools
 import zlib
 
 import numpy as np
+import pytest
 
 import anygemm
 
@@ -13,6 +14,8 @@ from .oracle import expectations
 from .scenario import Array, Layout, kind_of, random_values
 
 CALL_KEYWORDS = ("c", "alpha", "beta", "bias", "args", "out")
+
+only_the_best = False  # see variants.py
 
 
 def operand_values(scenario):
@@ -40,6 +43,9 @@ class Call:
 
     def __init__(self, scenario, values, expected, backend, with_out=True):
         self.backend, self.expected, self.inputs, self.outputs = backend, expected, [], []
+        with_out = with_out and backend.takes_out
+        if not all(backend.holds(output.dtype) for output in expected):
+            pytest.skip(f"{backend.name} lacks the type of a result")
         self.a = self._place(scenario.a, values["a"])
         self.b = self._place(scenario.b, values["b"])
         if scenario.packed:
@@ -128,6 +134,8 @@ def _traced(name):
 
 def _sample(algorithms, on_gpu, most):
     """All of them, or on a GPU the best `most` of the first engine, and the best of each other."""
+    if only_the_best:
+        return algorithms[:1]
     if most is None or not on_gpu:
         return algorithms
     engines = [name.partition(":")[0] for name in algorithms]

@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from .backends import CUDA
 from .epilogues import EPILOGUES
 from .formulas import product_types
 from .harness import check
@@ -165,7 +166,7 @@ def explore(recipe, backend, examples, shard=(0, 1)):
     shapes, failures = set(), []
 
     # Hypothesis follows an example with many near copies, and only new shapes are worth their time.
-    @seed(zlib.crc32(repr((recipe, backend)).encode()))
+    @seed(zlib.crc32(repr((recipe, CUDA if backend.is_gpu else backend)).encode()))
     @settings(max_examples=3 * examples, phases=phases, report_multiple_bugs=False)
     @given(scenarios(recipe))
     def run(scenario):

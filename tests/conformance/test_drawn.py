@@ -121,8 +121,9 @@ def label(value):
 
 
 @pytest.mark.parametrize(("recipe", "examples"), CPU_RECIPES, ids=label)
-def test_numpy_arrays(recipe, examples):
-    explore(recipe, NUMPY, examples)
+@pytest.mark.parametrize("backend", [NUMPY], ids=repr)
+def test_numpy_arrays(recipe, examples, backend):
+    explore(recipe, backend, examples)
 
 
 @pytest.mark.parametrize("recipe", TENSOR_RECIPES, ids=label)
@@ -136,5 +137,6 @@ def test_cpu_tensors(recipe):
     [(recipe, examples, index, tests) for recipe, examples, tests in GPU_RECIPES for index in range(tests)],
     ids=label,
 )
-def test_gpu_tensors(recipe, examples, index, tests):
-    explore(recipe, CUDA, examples, shard=(index, tests))
+@pytest.mark.parametrize("backend", [CUDA], ids=repr)
+def test_gpu_tensors(recipe, examples, index, tests, backend):
+    explore(recipe, backend, examples, shard=(index, tests))

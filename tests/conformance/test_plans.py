@@ -125,7 +125,8 @@ def test_a_plan_describes_itself(backend):
 def test_a_packed_matrix_is_a_snapshot_that_pickles(backend, dtype):
     a, b = backend.array(A, dtype), backend.array(B, dtype)
     packed = anygemm.pack(b)
-    b[...] = 0
+    if backend.takes_out:
+        anygemm.matmul(backend.array(B[:, :1] * 0, dtype), backend.array(B[:1], dtype), out=b)
     for matrix in (packed, pickle.loads(pickle.dumps(packed))):
         np.testing.assert_array_equal(backend.to_numpy(anygemm.matmul(a, matrix)).astype(np.float32), A @ B)
 

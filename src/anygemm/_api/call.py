@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from .._arrays import Adapter
+from .._arrays import Adapter, adapter_for
 from .._core import dtypes
-from .._core.errors import UnsupportedError
+from .._core.problem import Device
 from .._core.protocols import Launch
-from .._planner.kernel import WORKSPACE_ALIGNMENT, Kernel
-from .._planner.select import Choice, engine_of
+from .._planner.kernel import WORKSPACE_ALIGNMENT, Kernel, loaded_kernel
+from .._planner.select import Choice
 from .overlap import shares_memory
 from .request import Request, Translation
+from .streams import in_order_with
 
 
 def _wrapped_int64(number: int) -> int:
@@ -30,25 +31,35 @@ _NUMBER_CONVERTERS: dict[dtypes.DType, tuple[Callable[[Any], Any], ...]] = {
 class Program:
     """A kernel, loaded, with the allocator of its workspace."""
 
-    def __init__(self, kernel: Kernel, adapter: Adapter, translation: Translation) -> None:
-        self.kernel = kernel
-        self.launches: tuple[Launch, ...] = kernel.load()
+    def __init__(
+        self, kernel: Kernel, launches: tuple[Launch, ...], adapter: Adapter, device: Device
+    ) -> None:
+        self.kernel, self.launches = kernel, launches
         self.allocate_workspace: Callable[[], Any] | None = None
         if kernel.workspace_bytes:
             shape = (kernel.workspace_bytes + WORKSPACE_ALIGNMENT,)
-            self.allocate_workspace = adapter.allocator(shape, dtypes.UINT8, translation.problem.device)
+            self.allocate_workspace = adapter.allocator(shape, dtypes.UINT8, device)
 
 
 class Call:
     """Holds no arrays, and nothing in it changes when it runs, so threads share it."""
 
-    def __init__(self, request: Request, translation: Translation, adapter: Adapter, choice: Choice) -> None:
-        device = translation.problem.device
+    def __init__(
+        self, request: Request, translation: Translation, arrays: Sequence[Any], choice: Choice
+    ) -> None:
+        """`arrays` has the operands, `a` first, and then each `out`."""
+        device, adapter = translation.problem.device, adapter_for(arrays[0])
+        assert adapter is not None
         self.translation, self.adapter, self.choice = translation, adapter, choice
+        self._guests = {guest for array in arrays if (guest := adapter_for(array))} - {adapter}
         self.program = self._load(stage_outputs=False)
         self.several = request.options.epilogue.several
-        self.allocators = tuple(
-            adapter.allocator(view.shape, view.dtype, device) for view in translation.results
+        like_a = getattr(adapter, "result_allocator", None)
+        self.allocators: tuple[Callable[[], Any], ...] = tuple(
+            like_a(arrays[0], view.shape, view.dtype)
+            if like_a
+            else adapter.allocator(view.shape, view.dtype, device)
+            for view in translation.results
         )
         self.has_rank_zero = any(not view.shape for view in translation.results)
         self.address, self.current_stream = adapter.address, adapter.stream_getter(device)
@@ -95,19 +106,12 @@ class Call:
         return self._load(stage_outputs=True)
 
     def _load(self, stage_outputs: bool) -> Program:
-        """A library may learn only as it loads that it cannot run a problem. Then the next engine does."""
         choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice
-        while True:
-            kernel = Kernel(self.translation.problem, choice, stage_outputs)
-            try:
-                return Program(kernel, self.adapter, self.translation)
-            except UnsupportedError as error:
-                if kernel.selection is None or kernel.selection.algorithm.name == choice.algorithm:
-                    raise
-                failure = engine_of(kernel.selection.algorithm.name), str(error)
-                if failure[0] in dict(choice.failed):
-                    raise
-                choice = choice._replace(failed=(*choice.failed, failure))
+        device = self.translation.problem.device
+        kernel, launches = loaded_kernel(self.translation.problem, choice, stage_outputs)
+        if self._guests and device.kind != "cpu":
+            launches = in_order_with(self._guests, device, launches)
+        return Program(kernel, launches, self.adapter, device)
 
     @cached_property
     def _extent_pairs(self) -> list[tuple[int, int, int, int, str]]:

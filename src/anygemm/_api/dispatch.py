@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Adapter, Layout, adapter_for, to_array
+from .._arrays import KINDS, Adapter, Layout, adapter_for, to_array
 from .._core.errors import UnsupportedError
 from .._planner.select import Choice
 from .call import Call
@@ -35,7 +35,7 @@ class Dispatcher:
         self.calls: dict[Hashable, Call] = {}
         self.shortcuts = Shortcuts()
         self._need_plain_b: set[Hashable] = set()  # calls whose engine cannot read b's panels
-        self._check = check
+        self.check = check
 
     def run(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
         """`options` has the fields of Options. This is the warm path: it builds nothing but the key."""
@@ -52,7 +52,7 @@ class Dispatcher:
                 key.append((kind, operand == 0) if len(key) == _BETA + 1 else kind)
                 numbers.append(operand)
             else:
-                return self.run(standardised(operands), out, options)
+                return self._run_unfamiliar(operands, out, options)
         outs: Sequence[tuple[Any, Adapter] | None] = ()
         if out is not None:
             outs = _adapted_outs(out, options[0].several)
@@ -65,20 +65,25 @@ class Dispatcher:
             return self._run_cold(key, operands, out, Options(*options), pointers, numbers)
         return call.run(pointers, numbers, outs)
 
+    def _run_unfamiliar(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
+        """Some operand is of a type that is new, or that cannot be read as it is."""
+        if owner := _claimant(operands):
+            return owner.take_over(self, operands, out, options)
+        return self.run(standardised(operands), out, options)
+
     def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
         """Plan and compile for standardised operands. Returns the operands that the call is for."""
         request = describe(operands, out, options)
-        if self._check:
-            self._check(request)
+        if self.check:
+            self.check(request)
         translation = translate(request)
-        adapter = adapter_for(operands[0])
-        assert adapter is not None
+        arrays = [*operands, *(out if isinstance(out, tuple | list) else [out])]
         if request.panels is None:
-            return Call(request, translation, adapter, self.choice), operands
+            return Call(request, translation, arrays, self.choice), operands
         product = translation.problem.product
         if product and len(product.b) == 1 and translation.problem.n == operands[1].shape[1]:
             with contextlib.suppress(UnsupportedError):
-                return Call(request, translation, adapter, self.choice), operands
+                return Call(request, translation, arrays, self.choice), operands
         return self.prepare(_with_plain_b(operands), out, options)
 
     def _run_cold(
@@ -90,11 +95,9 @@ class Dispatcher:
         pointers: list[int],
         numbers: list[Any],
     ) -> Any:
-        for name, option in zip(options._fields, options, strict=True):
-            try:
-                hash(option)
-            except TypeError:
-                raise TypeError(f"{name} cannot be {option!r}") from None
+        check_hashable(options)
+        if owner := _claimant(operands):
+            return owner.take_over(self, operands, out, options)
         if tuple(key) in self._need_plain_b:
             return self.run(_with_plain_b(operands), out, options)
         plain = standardised(operands)
@@ -137,6 +140,23 @@ class Dispatcher:
         return tuple(results) if several else results[0]
 
 
+def check_hashable(options: Options) -> None:
+    for name, option in zip(options._fields, options, strict=True):
+        try:
+            hash(option)
+        except TypeError:
+            raise TypeError(f"{name} cannot be {option!r}") from None
+
+
+def _claimant(operands: Operands) -> Any:
+    """The adapter whose framework must see the call, to differentiate or trace it, if there is one."""
+    for position, operand in enumerate(operands):
+        adapter: Any = adapter_for(operand)
+        if hasattr(adapter, "claims") and adapter.claims(operand, is_first=position == 0):
+            return adapter
+    return None
+
+
 def _with_plain_b(operands: Operands) -> Operands:
     return [operands[0], operands[1]._plain, *operands[2:]]
 
@@ -146,24 +166,25 @@ def operand_names(count: int) -> list[str]:
 
 
 def standardised(operands: Operands) -> list[Any]:
-    """Each operand as None, a Python number, a Packed, or an array whose memory holds its values."""
-    result = []
-    for name, operand in zip(operand_names(len(operands)), operands, strict=True):
-        if isinstance(operand, np.generic):
-            operand = operand.item()
-        if operand is None and name not in TERMS:
-            raise TypeError(f"{name} is None")
-        if isinstance(operand, Packed):
-            if name != "b":
-                raise TypeError(f"{name} is a packed matrix, which only b can be")
-        elif isinstance(operand, int | float | complex):
-            if type(operand) not in _NUMBER_TYPES:  # a subclass, such as an enum
-                operand = next(kind(operand) for kind in _NUMBER_TYPES if isinstance(operand, kind))
-        elif operand is not None:
-            operand, adapter = to_array(operand, name)
-            _inspectors[type(operand)] = adapter.inspect
-        result.append(operand)
-    return result
+    return list(map(standard, operands, operand_names(len(operands))))
+
+
+def standard(operand: Any, name: str) -> Any:
+    """None, a Python number, a Packed, or an array whose memory holds its values."""
+    if isinstance(operand, np.generic):
+        operand = operand.item()
+    if operand is None and name not in TERMS:
+        raise TypeError(f"{name} is None")
+    if isinstance(operand, Packed):
+        if name != "b":
+            raise TypeError(f"{name} is a packed matrix, which only b can be")
+    elif isinstance(operand, int | float | complex):
+        if type(operand) not in _NUMBER_TYPES:  # a subclass, such as an enum
+            operand = next(kind(operand) for kind in _NUMBER_TYPES if isinstance(operand, kind))
+    elif operand is not None:
+        operand, adapter = to_array(operand, name)
+        _inspectors[type(operand)] = adapter.inspect
+    return operand
 
 
 def describe(operands: Operands, out: Any, options: Options) -> Request:
@@ -199,6 +220,6 @@ def _adapted_outs(out: Any, several: bool) -> list[tuple[Any, Adapter] | None]:
     for array in out if several else (out,):
         adapter = adapter_for(array)
         if adapter is None and array is not None:
-            raise TypeError(f"out must be a NumPy array or a PyTorch tensor, not a {type(array).__name__}")
+            raise TypeError(f"out must be {KINDS}, not a {type(array).__name__}")
         adapted.append((array, adapter) if adapter else None)
     return adapted

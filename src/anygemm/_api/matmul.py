@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy import ndarray
 
-from .._arrays import to_array
+from .._arrays import transposed
 from .._core.problem import Precision
 from .._core.trace import IDENTITY
 from .._planner.select import Choice
@@ -20,6 +21,7 @@ _run = default_dispatcher.run
 _shortcuts = default_dispatcher.shortcuts
 _find_guarded_calls = default_dispatcher.shortcuts.guarded.get
 _guarded_types = default_dispatcher.shortcuts.guarded_types
+_find_module = sys.modules.get
 _NONE_GIVEN = ()
 
 
@@ -66,6 +68,9 @@ def matmul(
         and (result := _shortcuts.run_bare(a, b)) is not None
     ):
         return result
+    if (torch := _find_module("torch")) and torch.compiler.is_dynamo_compiling():
+        keywords = (out_dtype, sum_batch, precision, invariant)
+        return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, keywords)
     if type(args) is not tuple:
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
@@ -85,13 +90,19 @@ def matmul(
 
 def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
     """Compute `matmul(x, weight.T, bias=bias, **keywords)` for an (N, K) weight, or for `pack(weight.T)`."""
-    if type(weight) is not Packed:
-        if getattr(weight, "ndim", None) != 2:
-            weight, _ = to_array(weight, "weight")
-            if weight.ndim != 2:
-                raise ValueError(f"weight must be an (N, K) matrix, but has shape {tuple(weight.shape)}")
+    is_compiling = (torch := _find_module("torch")) and torch.compiler.is_dynamo_compiling()
+    if (is_compiling or type(weight) in _guarded_types) and getattr(weight, "ndim", None) == 2:
         weight = weight.T
+    elif type(weight) is not Packed:
+        weight = transposed(weight, "weight")
     return matmul(x, weight, bias=bias, **keywords)
+
+
+def while_compiling(*call: Any) -> Any:
+    """Hands over a call that `torch.compile` is reading, which follows only a plain import."""
+    from ..torch import _compiling
+
+    return _compiling.run(*call)
 
 
 def forget_prepared_calls() -> None:

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _engines
-from .._arrays import Layout, adapter_for, to_array
+from .._arrays import Adapter, Layout, adapter_for, to_array
 from .._core import dtypes
 from .._core.problem import CPU, Device, Panels
 from .._core.view import dense_strides
+from .._runtime import gpus
 
 FORMAT_VERSION = 1
 _LINE = 128  # panels and GPU rows start on a cache line
@@ -33,14 +34,20 @@ def pack(b: Any) -> Packed:
     layout = adapter.layout(array, "b")
     if len(layout.shape) != 2:
         raise ValueError(f"pack takes one (K, N) matrix, but b has shape {layout.shape}")
-    return Packed(_elements(adapter.to_bytes(array), layout.dtype, layout.shape), layout.dtype, layout.device)
+    elements = _elements(adapter.to_bytes(array), layout.dtype, layout.shape)
+    return Packed(elements, layout.dtype, layout.device, lender=adapter)
 
 
 class Packed:
     """What `pack` returns. `shape` is (K, N), and `dtype` the name of the element type."""
 
     def __init__(
-        self, elements: NDArray[Any], dtype: dtypes.DType, device: Device, in_panels: bool = True
+        self,
+        elements: NDArray[Any],
+        dtype: dtypes.DType,
+        device: Device,
+        in_panels: bool = True,
+        lender: Adapter | None = None,
     ) -> None:
         k, n = elements.shape
         self._panels: Panels | None = None
@@ -49,7 +56,7 @@ class Packed:
         # Without panels, each column is a padded row: the layout that every tensor core reads.
         self._geometry = self._panels or Panels(1, 1, _LINE // dtype.size)
         arranged = _arranged(elements, self._geometry)
-        self._memory, self._address = _upload(arranged, device)
+        self._memory, self._address = _upload(arranged, device, lender)
         strides = dense_strides((n, k), dtype.size, _LINE)[::-1]
         self._layout = Layout(dtype, (k, n), strides, _LINE, device)
         self._key = (self._layout, self._panels)
@@ -73,14 +80,18 @@ class Packed:
         """A second copy, for the calls that cannot read panels."""
         return Packed(self._elements(), self._layout.dtype, self._layout.device, in_panels=False)
 
-    def _elements(self) -> NDArray[Any]:
+    def _blocks(self) -> NDArray[Any]:
+        """The memory's content, on the host, with the four axes of `Panels`."""
         adapter = adapter_for(self._memory)
         assert adapter is not None
-        (k, n), (width, depth, _) = self.shape, self._geometry
+        width, depth, _ = self._geometry
         padded_k, padded_n = _padded(self.shape, self._geometry)
         blocks = (padded_n // width, padded_k // depth, width, depth)
-        arranged = _elements(adapter.to_bytes(self._memory), self._layout.dtype, blocks)
-        return arranged.transpose(1, 3, 0, 2).reshape(padded_k, padded_n)[:k, :n]
+        return _elements(adapter.to_bytes(self._memory), self._layout.dtype, blocks)
+
+    def _elements(self) -> NDArray[Any]:
+        k, n = self.shape
+        return self._blocks().transpose(1, 3, 0, 2).reshape(_padded(self.shape, self._geometry))[:k, :n]
 
     def __getstate__(self) -> dict[str, Any]:
         """The logical matrix, row-major, so that nothing in it depends on this processor."""
@@ -127,7 +138,7 @@ def _arranged(elements: NDArray[Any], panels: Panels) -> NDArray[Any]:
     return np.ascontiguousarray(blocks.transpose(2, 0, 3, 1))
 
 
-def _upload(arranged: NDArray[Any], device: Device) -> tuple[Any, int]:
+def _upload(arranged: NDArray[Any], device: Device, lender: Any) -> tuple[Any, int]:
     """The bytes on the device, starting on a cache line, and their address."""
     content = arranged.reshape(-1).view(np.uint8)
     if device == CPU:
@@ -135,20 +146,20 @@ def _upload(arranged: NDArray[Any], device: Device) -> tuple[Any, int]:
         memory = spare[-spare.ctypes.data % _LINE :][: content.size]
         memory[:] = content
         return memory, memory.ctypes.data
-    from .._arrays import torch as adapter
+    if lender is None:  # a pickle names no framework, so the memory comes from the driver
+        from .._arrays import dlpack as lender
 
-    tensor = adapter.from_host(content, device)
-    return tensor, adapter.address(tensor)
+    block = lender.from_host(content, device)
+    return block, lender.address(block)
 
 
 def _find_device(name: str) -> Device:
     if name == "cpu":
         return CPU
-    from .._runtime.cuda import driver
-
-    ordinal, count = int(name.partition(":")[2]), driver.device_count()
-    if ordinal < count:
-        return driver.device(ordinal)
-    device = driver.device(0) if count else CPU
+    kind, _, ordinal = name.partition(":")
+    present = [gpus.runtime(each) for each in ("cuda", "hip") if gpus.runtime(each).device_count()]
+    if int(ordinal) < gpus.runtime(kind).device_count():
+        return gpus.runtime(kind).device(int(ordinal))
+    device = present[0].device(0) if present else CPU
     warnings.warn(f"this matrix was packed on {name}, which is not here; it is now on {device}", stacklevel=3)
     return device

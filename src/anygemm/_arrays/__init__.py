@@ -12,6 +12,8 @@ import numpy as np
 from .._core.dtypes import DType
 from .._core.problem import Device
 
+VECTOR_ALIGNMENT = 16  # the most that a GPU kernel asks of an address
+
 
 class Layout(NamedTuple):
     dtype: DType
@@ -21,8 +23,26 @@ class Layout(NamedTuple):
     device: Device
 
 
+def gpu_layout(
+    name: str, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], address: int, device: Device
+) -> Layout:
+    """For frameworks that count in bytes, and so can describe memory that a GPU cannot load."""
+    used = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+    if 0 not in shape and any(offset % dtype.size for offset in (address, *used)):
+        raise ValueError(
+            f"{name} is not aligned to its {dtype} elements, as a GPU needs: "
+            f"its address is {address:#x} and its strides in bytes {strides}"
+        )
+    alignment = address | VECTOR_ALIGNMENT
+    return Layout(dtype, shape, strides, alignment & -alignment, device)
+
+
 class Adapter(Protocol):
-    """A module with these functions. `inspect`, `address` and what the others return run on every call."""
+    """A module with these functions. `inspect`, `address` and what the others return run on every call.
+
+    Where an array must be exported before it can be read, the module has `opened` too, whose result
+    stands in for it.
+    """
 
     RESULT_ALIGNMENT: int
 
@@ -57,28 +77,51 @@ class Adapter(Protocol):
         """A result of rank 0 as its framework would return it."""
 
 
-_ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor"}
+KINDS = "an array of NumPy, PyTorch, CuPy, JAX or another DLPack producer"
+
+_ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
 _known: dict[type, Adapter] = {}
 
 
 def adapter_for(array: Any) -> Adapter | None:
     kind = type(array)
-    if kind not in _known:
-        for package, class_name in _ARRAY_CLASSES.items():
-            if issubclass(kind, getattr(sys.modules.get(package), class_name, ())):
-                module = import_module(f"{__name__}.{package}")
-                module.check_class(kind)
-                _known[kind] = cast(Adapter, module)
+    if kind not in _known and (name := _adapter_name(array)):
+        module = import_module(f"{__name__}.{name}")
+        module.check_class(kind)
+        _known[kind] = cast(Adapter, module)
     return _known.get(kind)
+
+
+def _adapter_name(array: Any) -> str | None:
+    for package, class_name in _ARRAY_CLASSES.items():
+        if isinstance(array, getattr(sys.modules.get(package), class_name, ())):
+            return package
+    package, _, module = type(array).__module__.rpartition(".")
+    if package == __name__:  # an adapter's own stand-in
+        return module
+    if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        return "jax"
+    return "dlpack" if hasattr(type(array), "__dlpack__") and hasattr(array, "__dlpack_device__") else None
 
 
 def to_array(operand: Any, name: str) -> tuple[Any, Adapter]:
     """An array whose memory holds its values, and its adapter. As in NumPy, lists are taken."""
-    if isinstance(operand, list | tuple):
-        operand = np.asarray(operand)
     adapter = adapter_for(operand)
+    if adapter is None and isinstance(operand, list | tuple):
+        return to_array(np.asarray(operand), name)
     if adapter is None:
-        raise TypeError(
-            f"{name} must be a NumPy array, a PyTorch tensor or a list, not a {type(operand).__name__}"
-        )
+        raise TypeError(f"{name} must be {KINDS}, or a list, not a {type(operand).__name__}")
+    if opened := getattr(adapter, "opened", None):
+        operand = opened(operand, name)
+        adapter = cast(Adapter, adapter_for(operand))
     return operand if adapter.is_plain(operand) else adapter.plain(operand), adapter
+
+
+def transposed(matrix: Any, name: str) -> Any:
+    """A view of a matrix's transpose, even where its framework has none."""
+    if getattr(matrix, "ndim", None) != 2:
+        matrix, _ = to_array(matrix, name)
+        if len(matrix.shape) != 2:
+            raise ValueError(f"{name} must be an (N, K) matrix, but has shape {tuple(matrix.shape)}")
+    own = getattr(adapter_for(matrix) or to_array(matrix, name), "transposed", None)
+    return own(matrix, name) if own else matrix.T

@@ -1,29 +1,50 @@
-"""PyTorch tensors, on the CPU and on NVIDIA GPUs."""
+"""PyTorch tensors, on the CPU and on NVIDIA and AMD GPUs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch.autograd import forward_ad
 
 from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
 from .._core.protocols import OPENMP_THREADS, Launch
+from .._runtime import gpus
 from . import Layout
 
 RESULT_ALIGNMENT = 16
 
 address = torch.Tensor.data_ptr
 _grad_is_enabled = torch.is_grad_enabled
+_autocast_is_on = torch._C._is_any_autocast_enabled
 
 
 def check_class(kind: type[torch.Tensor]) -> None:
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"a {kind.__name__} has no memory of its own to read; pass a plain tensor")
+    """Subclasses with no memory of their own are claimed, or refused by `layout`."""
+
+
+def is_abstract(tensor: torch.Tensor) -> bool:
+    """Whether only PyTorch's dispatcher can compute with it: a fake, meta or distributed tensor, say."""
+    return bool(tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def claims(tensor: torch.Tensor, is_first: bool) -> bool:
+    needs_gradient = tensor.requires_grad and _grad_is_enabled()
+    return bool(needs_gradient or _autocast_is_on() or is_abstract(tensor) or has_tangent(tensor))
+
+
+def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
+    return import_module("anygemm.torch._handoff").run(dispatcher, operands, out, options)
 
 
 def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
@@ -38,7 +59,10 @@ def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
         tensor.device,
         pointer % RESULT_ALIGNMENT if pointer else None,
         tensor.is_neg() or tensor.is_conj(),
-        tensor.requires_grad and _grad_is_enabled(),
+        # No call is kept under a key in which this is true, so `claims` sees every such call.
+        (tensor.requires_grad and _grad_is_enabled())
+        or _autocast_is_on()
+        or (forward_ad._current_level >= 0 and has_tangent(tensor)),
     )
     return key, pointer
 
@@ -51,12 +75,18 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_conj().resolve_neg()
 
 
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
 def detached(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
 def layout(tensor: torch.Tensor, name: str) -> Layout:
     device = _device(tensor.device, name)
+    if is_abstract(tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, with no memory to read; pass a plain tensor")
     key, pointer = inspect(tensor)
     if key is None or tensor.is_nested or (pointer == 0 and tensor.numel()):
         raise TypeError(
@@ -64,8 +94,8 @@ def layout(tensor: torch.Tensor, name: str) -> Layout:
         )
     if tensor.requires_grad and _grad_is_enabled():
         raise TypeError(
-            f"{name} requires gradients, which anygemm does not compute: "
-            "call it under torch.no_grad(), or pass a detached tensor"
+            f"{name} requires gradients, which neither a plan nor `out` can have: "
+            "use the result of matmul, or torch.no_grad(), or a detached tensor"
         )
     dtype = dtypes.parse(tensor.dtype, name)
     strides = tuple(stride * dtype.size for stride in tensor.stride())
@@ -76,19 +106,24 @@ def layout(tensor: torch.Tensor, name: str) -> Layout:
 def _device(device: torch.device, name: str) -> Device:
     if device.type == "cpu":
         return CPU
-    if device.type != "cuda" or torch.version.hip:
-        raise UnsupportedError(f"{name} is on the device {device}; anygemm drives CPUs and NVIDIA GPUs")
-    from .._runtime.cuda import driver
+    if device.type != "cuda":
+        raise UnsupportedError(
+            f"{name} is on the device {device}; anygemm drives CPUs, and NVIDIA and AMD GPUs"
+        )
+    return gpus.runtime("hip" if torch.version.hip else "cuda").device(device.index)
 
-    return driver.device(device.index)
+
+def _torch_device(device: Device) -> torch.device:
+    return torch.device("cpu") if device == CPU else torch.device("cuda", device.ordinal)  # on ROCm too
 
 
 def allocator(shape: tuple[int, ...], dtype: dtypes.DType, device: Device) -> Callable[[], torch.Tensor]:
     torch_dtype = getattr(torch, dtype.name)
     # The allocator of PyTorch's own compiled code is quicker, but knows only the current device.
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}", None)
-    if direct is None or (device.kind == "cuda" and torch.cuda.device_count() > 1):
-        return partial(torch.empty, shape, dtype=torch_dtype, device=torch.device(str(device)))
+    place = _torch_device(device)
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}", None)
+    if direct is None or (place.type == "cuda" and torch.cuda.device_count() > 1):
+        return partial(torch.empty, shape, dtype=torch_dtype, device=place)
     return partial(direct, shape, torch.empty(shape, device="meta").stride(), torch_dtype)
 
 
@@ -122,6 +157,8 @@ def guarded_call(
         pointers = [address(a), address(b)] if bias is None else [address(a), address(b), address(bias)]
         if (pointers[0] | pointers[1] | pointers[-1]) % RESULT_ALIGNMENT or 0 in pointers:
             return None
+        if forward_ad._current_level >= 0:  # the guards do not see tangents
+            return None
         pointers.append(address(result := allocate()))
         launch(pointers, (), stream())
         return result
@@ -141,7 +178,7 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 
 
 def from_host(array: NDArray[Any], device: Device) -> torch.Tensor:
-    return torch.from_numpy(array).to(str(device))
+    return torch.from_numpy(array).to(_torch_device(device))
 
 
 def finish(tensor: torch.Tensor) -> torch.Tensor:

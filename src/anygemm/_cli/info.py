@@ -9,10 +9,10 @@ from argparse import Namespace
 from .. import __version__
 from .._engines import DEVICE_KINDS
 from .._planner import wisdom
-from .._runtime import cache
+from .._runtime import cache, hip
 from .._runtime.cuda import driver
 
-_PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "torch")
+_PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "torch", "jax", "triton")
 
 
 def run(options: Namespace) -> int:
@@ -26,11 +26,12 @@ def run(options: Namespace) -> int:
         gpu = driver.device(ordinal)
         capability = ".".join(map(str, gpu.capability))
         rows[str(gpu)] = f"{gpu.name}, compute capability {capability}, {gpu.multiprocessors} multiprocessors"
-    for kind in dict.fromkeys(DEVICE_KINDS.values()):
-        names = ", ".join(name for name, drives in DEVICE_KINDS.items() if drives == kind)
-        rows[f"{kind} engines"] = names + (
-            " (no device)" if kind == "cuda" and not driver.device_count() else ""
-        )
+    for ordinal in range(hip.device_count()):
+        gpu = hip.device(ordinal)
+        rows[str(gpu)] = f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} compute units"
+    for kind, count in (("cpu", 1), ("cuda", driver.device_count()), ("hip", hip.device_count())):
+        names = ", ".join(name for name, drives in DEVICE_KINDS.items() if kind in drives)
+        rows[f"{kind} engines"] = names + ("" if count else " (no device)")
     rows |= {package: _version(package) for package in _PACKAGES}
     rows |= driver.versions()
     kernels, size = cache.usage()

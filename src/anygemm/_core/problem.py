@@ -17,13 +17,14 @@ Reduction = Literal["sum", "max"]
 class Device(NamedTuple):
     """All that planning may know about the hardware, so that it can be tested without it."""
 
-    kind: str  # "cpu" or "cuda"
+    kind: str  # "cpu", "cuda" or "hip"
     ordinal: int = 0
     name: str = ""
     capability: tuple[int, int] = (0, 0)
     multiprocessors: int = 0
     shared_bytes: int = 0  # the most that one block can opt in to
     bandwidth: float = 0.0  # bytes a second
+    architecture: str = ""  # an AMD GPU's, such as "gfx942"
 
     def __str__(self) -> str:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"

@@ -7,8 +7,15 @@ from typing import cast
 
 from .._core.protocols import Engine
 
-# Each engine and the kind of device that it drives. On equal estimates the earlier one wins.
-DEVICE_KINDS = {"cpu": "cpu", "hopper": "cuda", "cuda": "cuda", "cublaslt": "cuda", "reference": "cpu"}
+# Each engine and the kinds of device that it drives. On equal estimates the earlier one wins.
+DEVICE_KINDS = {
+    "cpu": ("cpu",),
+    "hopper": ("cuda",),
+    "triton": ("cuda", "hip"),
+    "cuda": ("cuda",),
+    "cublaslt": ("cuda",),
+    "reference": ("cpu",),
+}
 
 
 def load(name: str) -> Engine:

@@ -98,6 +98,23 @@ class Kernel:
         return selection
 
 
+def loaded_kernel(
+    problem: Problem, choice: Choice, stage_outputs: bool = False
+) -> tuple[Kernel, tuple[Launch, ...]]:
+    """A library may learn only as it loads that it cannot run a problem. Then the next engine does."""
+    while True:
+        kernel = Kernel(problem, choice, stage_outputs)
+        try:
+            return kernel, kernel.load()
+        except UnsupportedError as error:
+            if kernel.selection is None or kernel.selection.algorithm.name == choice.algorithm:
+                raise
+            failure = engine_of(kernel.selection.algorithm.name), str(error)
+            if failure[0] in dict(choice.failed):
+                raise
+            choice = choice._replace(failed=(*choice.failed, failure))
+
+
 def _loaded(choice: Choice, problem: Problem) -> tuple[tuple[Launch, ...], int]:
     kernel = Kernel(problem, choice)
     return kernel.load(), kernel.workspace_bytes

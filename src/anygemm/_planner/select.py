@@ -9,6 +9,8 @@ from .._core.errors import UnsupportedError
 from .._core.problem import Problem
 from .._core.protocols import Algorithm, Declined
 
+HOPPER = (9, 0)
+
 
 class Choice(NamedTuple):
     """What the caller asked for, if anything."""
@@ -83,10 +85,13 @@ def _stored_winner(problem: Problem, engine: str | None, candidates: list[Algori
 
 
 def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[Algorithm] | Declined:
-    if _engines.DEVICE_KINDS[name] != problem.device.kind:
+    if problem.device.kind not in _engines.DEVICE_KINDS[name]:
         return Declined(f"it does not run on {problem.device}")
     if name == "reference" and not is_named:
         return Declined("it runs only when named")
+    if name == "triton" and not is_named and problem.device.capability == HOPPER:
+        # Compiling with it takes seconds, and importing it more.
+        return Declined("this GPU has faster engines, so it runs only when named")
     if problem.invariant and problem.product and is_served:
         # Estimates depend on M, and two engines sum in different orders.
         return Declined("invariant=True keeps to the first engine that accepts")

@@ -61,6 +61,10 @@ def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float,
     with contextlib.ExitStack() as stack:
         if problem.device == CPU:
             make_timer = partial(_host_timer, adapter.stream_getter(CPU)())
+        elif problem.device.kind == "hip":
+            from .._runtime import hip
+
+            make_timer = partial(hip.timer, problem.device.ordinal)
         else:
             from .._runtime.cuda.stopwatch import Stopwatch
 

@@ -103,6 +103,8 @@ def machine(device: Device) -> str:
         from .._runtime import llvm
 
         hardware = f"{llvm.host_name()}, {isa.host().name} kernels"
+    elif device.kind == "hip":
+        hardware = f"{device.name}, {device.architecture}, {device.multiprocessors} compute units"
     else:
         from .._runtime.cuda import driver
 

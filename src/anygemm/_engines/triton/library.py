@@ -1,0 +1,156 @@
+"""Functions for the kernels. This text starts every kernel's source, and is never imported.
+
+It uses only what Triton has on every GPU, so float8 is converted as bits and no vendor library is named.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def row_maximum(x: tl.tensor) -> tl.tensor:
+    largest = tl.max(x, 1, keep_dims=True)
+    if x.dtype.is_floating():  # tl.max skips NaN
+        nans = tl.sum(tl.where(x != x, x, 0.0), 1, keep_dims=True)
+        largest = tl.where(nans != nans, nans, largest)
+    return largest
+
+
+@triton.jit
+def exp_float32(x: tl.tensor) -> tl.tensor:
+    """tl.exp loses a bit for each doubling of x, so take out the whole powers of two first."""
+    bounded = tl.where(x > 90.0, 90.0, tl.where(x < -110.0, -110.0, x))
+    whole = tl.floor(bounded * 1.44269504 + 0.5)
+    rest = (bounded - whole * 0.693359375) + whole * 2.12194440e-4
+    half = tl.floor(whole * 0.5)
+    return tl.exp2(rest * 1.44269504) * tl.exp2(half) * tl.exp2(whole - half)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(x * -1.0))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where the difference cancels, the series takes over."""
+    far = 1.0 - 2.0 / (tl.exp(x + x) + 1.0)
+    square = x * x
+    series = ((square * (62 / 2835) - 17 / 315) * square + 2 / 15) * square - 1 / 3
+    reach: tl.constexpr = 0.1 if x.dtype == tl.float32 else 0.001
+    return tl.where(square < reach, series * square * x + x, far)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    bounded = tl.where(x < -40.0, -40.0, x)
+    return 0.5 * bounded * (1.0 + tl.erf(bounded * 0.70710678118654752))
+
+
+@triton.jit
+def gelu_float32(x: tl.tensor) -> tl.tensor:
+    """max(x, 0) - |x| Phi(-|x|), where log2 Phi is nearly a polynomial. The error is 1.3e-7."""
+    size = tl.minimum(tl.abs(x), 16.0)
+    tail = ((2.65735052e-05 * size - 0.000711012923) * size + 0.00788567681) * size - 0.0531052165
+    tail = ((tail * size - 0.459001839) * size - 1.1511277) * size - 1.0
+    return tl.where(x < 0.0, 0.0, x) - size * tl.exp2(tail)
+
+
+@triton.jit
+def rounded(x: tl.tensor) -> tl.tensor:
+    """To a whole number, half to even, with NaN as 0. From `limit` on, every float is whole."""
+    limit: tl.constexpr = 8388608.0 if x.dtype == tl.float32 else 4503599627370496.0
+    size = tl.abs(x)
+    whole = tl.where(size < limit, (size + limit) - limit, size)
+    return tl.where(x < 0.0, 0.0 - whole, tl.where(x == x, whole, 0.0))
+
+
+@triton.jit
+def odd_float32(x: tl.tensor) -> tl.tensor:
+    """A float64 rounded to odd, so that rounding it again to a narrower float is like rounding once."""
+    near = x.to(tl.float32)
+    back = near.to(tl.float64)
+    toward_zero = near.to(tl.int32, bitcast=True) - (tl.abs(back) > tl.abs(x)).to(tl.int32)
+    return (toward_zero | (back != x).to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def from_float8_e5m2(code: tl.tensor) -> tl.tensor:
+    return (code.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def from_float8_e4m3fn(code: tl.tensor) -> tl.tensor:
+    wide = code.to(tl.uint16)
+    size = wide & 0x7F
+    bits = tl.where(size == 0x7F, 0x7E00, size << 7) | ((wide & 0x80) << 8)
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def to_float8(x: tl.tensor, mantissa: tl.constexpr, bias: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
+    """From float32: saturates, rounds half to even, and keeps NaN."""
+    size = tl.minimum(tl.abs(x), largest)
+    bits = size.to(tl.int32, bitcast=True)
+    dropped: tl.constexpr = 23 - mantissa
+    nearest = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
+    normal = nearest - ((127 - bias) << mantissa)
+    # Adding a power of two whose last bit is worth one subnormal leaves their count in the low bits.
+    subnormal = (size + 2.0 ** (24 - bias - mantissa)).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(x == x, tl.where(size < 2.0 ** (1 - bias), subnormal, normal), 0x7F)
+    return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def tile_position(index: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles go down bands of 8 rows, so that those in flight share their operands in the cache."""
+    band = index // tiles_n // 8 * 8
+    height = tl.minimum(tiles_m - band, 8)
+    within = index - band * tiles_n
+    return band + within % height, within // height
+
+
+@triton.jit
+def terms_of_group(
+    ends: tl.tensor, stride: tl.tensor, group: tl.tensor, length: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    begin = length * 0
+    end = begin
+    for earlier in range(group + 1):
+        begin = end
+        end = tl.minimum(tl.maximum(tl.load(ends + earlier * stride), begin), length).to(length.dtype)
+    return begin, end
+
+
+@triton.jit
+def rows_of_tile(
+    ends: tl.tensor,
+    stride: tl.tensor,
+    groups: tl.tensor,
+    tile: tl.tensor,
+    length: tl.tensor,
+    height: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's group, its first row, and its group's end. The rows after the last end are one more group."""
+    found, first, last = groups, length, length
+    begin, ahead = length * 0, tile.to(length.dtype)
+    for group in range(groups + 1):
+        given = tl.load(ends + tl.minimum(group, groups - 1) * stride)
+        end = tl.where(group < groups, tl.minimum(tl.maximum(given, begin), length), length).to(length.dtype)
+        count = (end - begin + (height - 1)) // height
+        is_here = (ahead >= 0) & (ahead < count)
+        found = tl.where(is_here, group, found)
+        first = tl.where(is_here, begin + ahead * height, first)
+        last = tl.where(is_here, end, last)
+        begin, ahead = end, ahead - count
+    return found, first, last

@@ -1,0 +1,198 @@
+"""Problems with no product: a pass for each set of reduced axes, and then one for the other outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf, prod
+
+from ..._core.dtypes import BOOL, INT32, DType
+from ..._core.graph import Node, constant, passthrough
+from ..._core.problem import Output, Problem
+from ..._core.protocols import Schedule
+from ..._core.view import View
+from . import targets
+from .render import converted, evaluate, literal, stored, type_name
+from .step import MAX_PROGRAMS, TritonStep
+from .window import Window
+from .writer import NARROW_LIMIT, Writer, vector_divisor
+
+_WARPS = 4
+_LONG_SHARE, _SHORT_SHARE = 16384, 512  # how much of a reduction one program takes
+
+
+def seconds(problem: Problem) -> float:
+    return 2 * targets.LAUNCH_SECONDS + problem.traffic / (0.7 * targets.target_of(problem.device).bandwidth)
+
+
+def build(problem: Problem, schedule: Schedule) -> None:
+    passes: dict[tuple[int, ...], list[int]] = {}
+    for position, (view, reduction) in enumerate(problem.outputs):
+        repeated = tuple(axis for axis, (size, stride) in enumerate(view.axes) if size > 1 and not stride)
+        passes.setdefault(repeated if reduction else (), []).append(position)
+    # Plain outputs may overwrite operands, so they come last.
+    for axes, positions in sorted(passes.items(), reverse=True):
+        results = [problem.graph.results[position] for position in positions]
+        part = problem._replace(
+            graph=problem.graph.rewritten(lambda leaf: leaf, results),
+            outputs=tuple(problem.outputs[position] for position in positions),
+        )
+        if axes:
+            _reduce(part, axes, schedule)
+        else:
+            _pointwise(part, schedule)
+
+
+def _read(problem: Problem) -> list[View]:
+    return [problem.operands[node.value] for node in problem.graph.nodes if node.op == "operand"]
+
+
+def _runs(problem: Problem, axes: Sequence[int]) -> list[list[int]]:
+    """The axes, with neighbours joined where every view steps through them as through one."""
+    views, runs = problem.elementwise_views, list[list[int]]()
+    for axis in (axis for axis in axes if problem.shape[axis] > 1):
+        if runs and all(
+            view.strides[runs[-1][-1]] == view.strides[axis] * view.shape[axis] for view in views
+        ):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def _regrouped(problem: Problem, runs: list[list[int]]) -> Problem:
+    """The problem with one axis for each run. An empty run is an axis of size 1."""
+    sizes = [prod(problem.shape[axis] for axis in run) for run in runs]
+    return problem.with_views(
+        lambda view: view.with_axes(
+            [(size, view.strides[run[-1]] if run else 0) for size, run in zip(sizes, runs, strict=True)]
+        )
+    )
+
+
+def _pointwise(problem: Problem, schedule: Schedule) -> None:
+    strides = problem.outputs[0].view.strides
+    runs = _runs(problem, sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+    problem = _regrouped(problem, [[]] * (2 - len(runs)) + runs)
+    is_turned = any(0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in _read(problem))
+    rows = prod(problem.shape[:-1])
+    tile = (32, 32) if is_turned or problem.n <= 64 else (1, 1024) if rows < 8 else (8, 128)
+    kernel = _MapKernel(problem, len(problem.shape) - 1, tile, tile[1])
+    schedule.emit(kernel.pointwise())
+
+
+def _reduce(problem: Problem, axes: tuple[int, ...], schedule: Schedule) -> None:
+    kept = _runs(problem, [axis for axis in range(len(problem.shape)) if axis not in axes]) or [[]]
+    problem = _regrouped(problem, kept + _runs(problem, axes))
+    count = len(kept)
+    largest = max(_read(problem), key=lambda view: view.stored_bytes, default=problem.outputs[0].view)
+    is_across = 0 < abs(largest.strides[count - 1]) < abs(largest.strides[-1]) and not problem.invariant
+    tile, share = ((64, 16), _SHORT_SHARE) if is_across else ((4, 256), _LONG_SHARE)
+    shares = -(-prod(problem.shape[count:]) // share)
+    if shares == 1:
+        schedule.emit(_MapKernel(problem, count, tile, share).reduce([view for view, _ in problem.outputs]))
+        return
+    types = [problem.graph.nodes[result].dtype for result in problem.graph.results]
+    shape = (*problem.shape[:count], shares)
+    partials = [schedule.scratch(dtype, shape) for dtype in types]
+    schedule.emit(_MapKernel(problem, count, tile, share).reduce(partials))
+    outputs = tuple(
+        Output(view.with_axes([*view.axes[:count], (shares, 0)]), reduction)
+        for view, reduction in problem.outputs
+    )
+    graph = passthrough("operand", types)
+    rest = problem._replace(shape=shape, graph=graph, operands=tuple(partials), outputs=outputs)
+    _reduce(rest, (count,), schedule)
+
+
+def _neutral(reduction: str | None, dtype: DType) -> Node:
+    if reduction == "sum":
+        return constant(0, dtype)
+    return constant(-inf if dtype.kind == "float" else dtype.limits[0], dtype)
+
+
+class _MapKernel:
+    """The first `count` axes are its rows and the others its columns, of which a program takes a share."""
+
+    def __init__(self, problem: Problem, count: int, tile: tuple[int, int], share: int) -> None:
+        self.problem, self.count, self.tile, self.share = problem, count, tile, share
+        self.target = targets.target_of(problem.device)
+        height, width = prod(problem.shape[:count]), prod(problem.shape[count:])
+        shares = -(-width // share)
+        self.tiles = -(-height // tile[0]) * shares
+        self.writer = writer = Writer(is_wide=max(height, width, self.tiles) >= NARROW_LIMIT)
+        # The order of a reduction follows the layout that Triton gives the tile.
+        self.is_general = problem.invariant and problem.reduces
+        views = [] if self.is_general else [*_read(problem), *(view for view, _ in problem.outputs)]
+        self.vector_axes = []
+        for name, size, axis in (("height", height, count - 1), ("width", width, len(problem.shape) - 1)):
+            divisor = vector_divisor(problem.shape[axis], views, axis)
+            writer.size(name, size, divisor)
+            self.vector_axes += [axis] * (divisor > 1)
+        writer.size("tiles", self.tiles)
+        writer.size("shares", shares)
+        if self.target.has_tma:
+            writer.wait_for_previous_kernel()
+
+    def pointwise(self) -> TritonStep:
+        with self.writer.block("for tile in range(tl.program_id(0), tiles, tl.num_programs(0))"):
+            window = self._window(self._rows(), f"tile % shares * {self.share}")
+            for position, (value, dtype) in enumerate(self._evaluate(window)):
+                view = self.problem.outputs[position].view
+                window.store(position, view, stored(self.writer, value, dtype, view.dtype))
+        return self._step("Triton pointwise pass")
+
+    def reduce(self, destinations: list[View]) -> TritonStep:
+        """Each destination has the rows' axes, and then one along which the shares are stored."""
+        writer, graph = self.writer, self.problem.graph
+        reductions = [reduction for _, reduction in self.problem.outputs]
+        types = [graph.nodes[result].dtype for result in graph.results]
+        carriers = [INT32 if dtype is BOOL else dtype for dtype in types]
+        with writer.block("for tile in range(tl.program_id(0), tiles, tl.num_programs(0))"):
+            rows = self._rows()
+            for index, carrier in enumerate(carriers):
+                writer.write(f"total{index} = {literal(_neutral(reductions[index], carrier), self.tile)}")
+            writer.write(
+                f"begin = tile % shares * {self.share}", f"left = tl.minimum(width - begin, {self.share})"
+            )
+            with writer.block(f"for step in range((left + {self.tile[1] - 1}) // {self.tile[1]})"):
+                window = self._window(rows, f"begin + step * {self.tile[1]}")
+                for index, (value, dtype) in enumerate(self._evaluate(window)):
+                    term, total = converted(value, dtype, carriers[index]), f"total{index}"
+                    combined = (
+                        f"{total} + {term}" if reductions[index] == "sum" else f"maximum({total}, {term})"
+                    )
+                    writer.write(f"{total} = tl.where(in_columns, {combined}, {total})")
+            for index, (view, dtype) in enumerate(zip(destinations, types, strict=True)):
+                across = "tl.sum({}, 1, keep_dims=True)" if reductions[index] == "sum" else "row_maximum({})"
+                value = f"{across.format(f'total{index}')}.to({type_name(carriers[index])})"
+                writer.write(f"reduced{index} = {converted(value, carriers[index], dtype)}")
+                view = view.with_axes(view.axes[: self.count + 1])
+                pointers = writer.addresses(f"output{index}", view, [*rows, "tile % shares"], None, False)
+                result = stored(writer, f"reduced{index}", dtype, view.dtype)
+                writer.write(f"tl.store({pointers}, {result}, mask=in_rows)")
+        return self._step("Triton reduction")
+
+    def _rows(self) -> list[str]:
+        height = self.tile[0]
+        self.writer.write(
+            f"rows = tile // shares * {height} + tl.arange(0, {height})[:, None]", "in_rows = rows < height"
+        )
+        return self.writer.unravel("rows", "row", self.problem.shape[: self.count])
+
+    def _window(self, rows: list[str], first_column: str) -> Window:
+        self.writer.write(
+            f"columns = {first_column} + tl.arange(0, {self.tile[1]})[None, :]",
+            "in_columns = columns < width",
+        )
+        columns = self.writer.unravel("columns", "column", self.problem.shape[self.count :])
+        return Window(self.writer, (), rows, columns, self.vector_axes, self.is_general)
+
+    def _evaluate(self, window: Window) -> list[tuple[str, DType]]:
+        return evaluate(self.writer, self.problem, lambda node: window.operand(self.problem, node))
+
+    def _step(self, description: str) -> TritonStep:
+        source = self.writer.source(_WARPS, 1, fuses=not self.problem.invariant)
+        programs = min(self.tiles, MAX_PROGRAMS)
+        return TritonStep(
+            description, self.problem.device, self.target, source, tuple(self.writer.fields), programs
+        )

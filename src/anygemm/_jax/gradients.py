@@ -1,0 +1,254 @@
+"""Reverse-mode derivatives: one pass for the epilogue's backward, and a product for each factor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from .._api.request import TERMS, Options
+from .._core import dtypes, grad
+from .._core.dtypes import DType
+from .._core.trace import IDENTITY, Trace, record, trace
+from .._planner.select import Choice
+from . import packed
+from .primitive import product, results_of
+from .spec import Spec
+
+_INNER_PRODUCT = trace(lambda z, dz: record("sum", z * dz), 1)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def differentiable(spec: Spec, *arrays: Any) -> list[Any]:
+    return list(product(*arrays, spec=spec))
+
+
+class _Factor(NamedTuple):
+    array: Any
+    is_transposed: bool = False
+
+    @property
+    def T(self) -> _Factor:
+        return _Factor(self.array, not self.is_transposed)
+
+
+def _multiply(
+    spec: Spec, a: _Factor, b: _Factor, recorded: Trace, types: Sequence[Any], summed: Any = (), **others: Any
+) -> list[Any]:
+    """A further product, with the precision of the call. `others` come in the order of a Request's."""
+    arrays = {"a": a.array, "b": b.array} | {name: x for name, x in others.items() if x is not None}
+    names = tuple(str(dtype) for dtype in types)
+    out_dtype = names if recorded.several else names[0]
+    options = Options(recorded, out_dtype, summed, spec.options.precision, False, "offsets" in arrays)
+    transposed = frozenset(name for name, factor in (("a", a), ("b", b)) if factor.is_transposed)
+    return list(differentiable(Spec(tuple(arrays), options, Choice(), False, transposed), *arrays.values()))
+
+
+def _arguments(spec: Spec) -> list[str]:
+    return [name for name in spec.names if name.startswith("args")]
+
+
+def _sum_types(spec: Spec, arrays: dict[str, Any]) -> tuple[DType, DType, DType]:
+    """The type that `z` is kept in, that gradients are computed in, and that `dz` is multiplied in."""
+    types = {name: dtypes.parse(array.dtype, name) for name, array in arrays.items()}
+    typing = dtypes.product_typing(types["a"], types["b"])
+    if typing.accumulator.kind in ("float", "complex"):
+        return typing.accumulator, typing.accumulator, typing.result or dtypes.BFLOAT16
+    floating = dtypes.parse(jax.dtypes.canonicalize_dtype(typing.floating.numpy), "the result")
+    is_float = any(types[name].kind == "float" for name in TERMS if name in types)
+    return floating if is_float else typing.accumulator, floating, floating
+
+
+def _forward(spec: Spec, *primals: Any) -> tuple[list[Any], Any]:
+    """Also returns `z` if the backward reads it, and for each `ops.max` its operand and its exact value."""
+    arrays = [primal.value for primal in primals]
+    named = dict(zip(spec.names, arrays, strict=True))
+    wanted = {name: () for name, primal in zip(spec.names, primals, strict=True) if primal.perturbed}
+    recorded = spec.options.epilogue
+    unreduced, maxima = grad.without_maxima(recorded)
+    kept, working, _ = _sum_types(spec, named)
+    extra = [each.results[position] for position in maxima for each in (unreduced, recorded)]
+    types = [*(view.dtype for view in results_of(spec, arrays)), *[working] * len(extra)]
+    if 0 in _derived(spec, named, wanted, [True] * len(recorded.results)).reads:
+        extra, types = [*extra, 0], [*types, kept]
+    whole = Trace(recorded.instructions, (*recorded.results, *extra), True)
+    options = spec.options._replace(epilogue=whole, out_dtype=tuple(dtype.name for dtype in types))
+    results = differentiable(spec._replace(options=options), *arrays)
+    count = len(recorded.results)
+    return results[:count], (named, wanted, results[count:])
+
+
+def _sum_shape(spec: Spec, named: dict[str, Any]) -> tuple[int, ...]:
+    names = tuple(name for name in spec.names if name in ("a", "b", "offsets"))
+    bare = spec._replace(
+        names=names,
+        options=spec.options._replace(epilogue=IDENTITY, out_dtype="complex64"),
+        beta_is_zero=False,
+    )
+    return results_of(bare, [named[name] for name in names])[0].shape
+
+
+def _addends(spec: Spec, named: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """The terms whose gradients are `dz` summed to their own shape."""
+    is_c_read = "c" in named and not spec.beta_is_zero
+    has_group_bias = (
+        "offsets" in named and named["b"].ndim == 3 and "bias" in named and named["bias"].ndim == 2
+    )
+    is_needed = {
+        "c": is_c_read and bool({"c", "beta"} & wanted.keys()),
+        "bias": "bias" in wanted and not has_group_bias,
+    }
+    return [name for name, needed in is_needed.items() if needed]
+
+
+def _derived(spec: Spec, named: dict[str, Any], wanted: dict[str, Any], given: list[bool]) -> grad.Backward:
+    arguments, addends = _arguments(spec), _addends(spec, named, wanted)
+    needs_dz = bool(wanted.keys() - {*arguments, *addends, "c", "beta"})
+    return grad.backward(
+        grad.without_maxima(spec.options.epilogue)[0],
+        [_sum_shape(spec, named), *(named[name].shape for name in arguments)],
+        [needs_dz, *(name in wanted for name in arguments)],
+        given,
+        [named[name].shape for name in addends],
+    )
+
+
+def _spread(spec: Spec, rank: int, cotangents: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
+    """Each cotangent with its reduced axes put back. The elements that tie for a maximum share its own."""
+    recorded, spread = spec.options.epilogue, list[Any]()
+    maxima = list(grad.without_maxima(recorded)[1])
+    for position, cotangent in enumerate(cotangents):
+        if isinstance(cotangent, SymbolicZero) or not jnp.issubdtype(cotangent.dtype, jnp.inexact):
+            spread.append(None)
+            continue
+        axes = grad.reduced_axes(recorded, position, rank)
+        cotangent = jnp.expand_dims(cotangent, axes)
+        if position in maxima:
+            values, largest = saved[2 * maxima.index(position) :][:2]
+            wins = (values == jnp.expand_dims(largest, axes)).astype(values.dtype)
+            cotangent = cotangent.astype(values.dtype) * wins / wins.sum(axes, keepdims=True)
+        spread.append(cotangent)
+    return spread
+
+
+def _epilogue_gradients(
+    spec: Spec, named: dict[str, Any], wanted: dict[str, Any], saved: Sequence[Any], cotangents: Sequence[Any]
+) -> dict[str, Any]:
+    """Those of `z`, of the arguments and of the addends."""
+    shape, arguments = _sum_shape(spec, named), _arguments(spec)
+    spread = _spread(spec, len(shape), cotangents, saved)
+    derived = _derived(spec, named, wanted, [x is not None for x in spread])
+    owners = ["z", *arguments, *_addends(spec, named, wanted)]
+    _, working, narrow = _sum_types(spec, named)
+    if not derived.owners:
+        return {}
+    full = grad.result_shapes(spec.options.epilogue, [shape, *(named[name].shape for name in arguments)])
+    given = [(x, own) for x, own in zip(spread, full, strict=True) if x is not None]
+    # A cotangent's width says which columns it meets, so that axis alone is spelt out.
+    inputs = [
+        *(named[name] for name in arguments),
+        *(jnp.broadcast_to(x, (*x.shape[:-1], *own[-1:])) for x, own in given),
+    ]
+    offsets = named["offsets"] if "offsets" in named and named["b"].ndim == 3 else None
+    is_bare = spec.options.epilogue.results == (0,) and derived.owners == (0,) and offsets is None
+    if is_bare:
+        return {"z": inputs[-1].astype(narrow.numpy)}
+
+    # A product over an empty K is a plain pass, and with groups it leaves out the rows past the last end.
+    groups = () if offsets is None else offsets.shape
+    a, b = jnp.zeros((*shape[:-1], 0), working.numpy), jnp.zeros((*groups, 0, *shape[-1:]), working.numpy)
+    terms = _multiply(
+        spec,
+        _Factor(a),
+        _Factor(b),
+        derived.trace,
+        [narrow if owner == 0 else working for owner in derived.owners],
+        c=saved[-1] if 0 in derived.reads else None,
+        **{f"args[{index}]": x for index, x in enumerate(inputs)},
+        offsets=offsets,
+    )
+    gradients: dict[str, Any] = {}
+    for owner, term in zip(derived.owners, terms, strict=True):
+        name = owners[owner]
+        term = term.reshape(named[name].shape if owner else shape)
+        gradients[name] = gradients[name] + term if name in gradients else term
+    return gradients
+
+
+def _factor_gradient(spec: Spec, named: dict[str, Any], name: str, dz: Any) -> Any:
+    """The gradient of a or b, as it is stored."""
+    stored, alpha, offsets = named[name], named.get("alpha"), named.get("offsets")
+    a, b = (_Factor(named[each], each in spec.transposed) for each in "ab")
+    if b.array.ndim == 1:
+        b, dz = _Factor(b.array[:, None]), dz[..., None]
+    if a.array.ndim == 1:
+        a, dz = _Factor(a.array[None]), dz[..., None, :]
+    rank = max(a.array.ndim, b.array.ndim) - 2
+    own = a if name == "a" else b
+    dz = _Factor(jnp.expand_dims(dz, [axis % rank for axis in spec.options.sum_batch]))
+    left, right = (dz, b.T) if name == "a" else (a.T, dz)
+    # Groups of rows need the matrices on the right.
+    is_turned = (
+        left.array.ndim == 3 or (own.is_transposed and right.array.ndim == 2)
+        if offsets is not None
+        else own.is_transposed
+    )
+    if is_turned:
+        left, right = right.T, left.T
+    dtype = dtypes.parse(stored.dtype, name)
+    is_narrowed = dtype.kind == "float" and "complex" in {x.array.dtype.name[:7] for x in (left, right)}
+    result_type = jnp.result_type(left.array, right.array) if is_narrowed else dtype
+    batch = (1,) * (rank + 2 - own.array.ndim) + own.array.shape[:-2]
+    summed = () if offsets is not None else tuple(axis for axis in range(rank) if batch[axis] == 1)
+    (result,) = _multiply(spec, left, right, IDENTITY, [result_type], summed, alpha=alpha, offsets=offsets)
+    if is_turned != own.is_transposed:
+        result = result.mT
+    # Along a summed axis that only this factor has, every matrix has the same gradient.
+    result = (
+        jnp.broadcast_to(jnp.expand_dims(result, summed), (*batch, *result.shape[-2:]))
+        if offsets is None
+        else result
+    )
+    return result.reshape(stored.shape)
+
+
+def _backward(spec: Spec, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    named, wanted, saved = residuals
+    gradients = _epilogue_gradients(spec, named, wanted, saved, cotangents)
+    types = {name: array.dtype for name, array in named.items()}
+    _, working, _ = _sum_types(spec, named)
+    if spec.packed:
+        named, spec = named | {"b": packed.unpacked(spec, named["b"])}, spec._replace(packed=None)
+    if "c" in gradients and "beta" in named:
+        gradients["beta"] = jnp.sum(gradients["c"] * named["c"].astype(working.numpy))
+        gradients["c"] = gradients["c"] * named["beta"]
+    if (dz := gradients.get("z")) is not None:
+        offsets = named.get("offsets")
+        gradients |= {name: _factor_gradient(spec, named, name, dz) for name in "ab" if name in wanted}
+        if "alpha" in wanted:
+            a, b = (_Factor(named[name], name in spec.transposed) for name in "ab")
+            others = {"args[0]": dz, "offsets": offsets}
+            (gradients["alpha"],) = _multiply(
+                spec, a, b, _INNER_PRODUCT, [working], spec.options.sum_batch, **others
+            )
+        if "bias" in wanted and "bias" not in gradients:  # it has a row for each group
+            ones = _Factor(jnp.ones((1, dz.shape[0]), dz.dtype))
+            rows = _multiply(spec, ones, _Factor(dz), IDENTITY, [working], offsets=offsets)[0][:, 0]
+            gradients["bias"] = rows.sum([i for i in (0, 1) if named["bias"].shape[i] == 1], keepdims=True)
+    return tuple(
+        _as_type(gradients[name], types[name]) if name in wanted and name in gradients else None
+        for name in spec.names
+    )
+
+
+def _as_type(gradient: Any, dtype: Any) -> Any:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return None
+    return (gradient if jnp.issubdtype(dtype, jnp.complexfloating) else gradient.real).astype(dtype)
+
+
+differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

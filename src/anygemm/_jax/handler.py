@@ -1,0 +1,170 @@
+"""The function that XLA calls to run a kernel: a handler of its foreign function interface, in ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from functools import cache
+from typing import Any
+
+import jax
+
+from .._core.problem import Problem
+from .._core.protocols import OWN_THREADS, Launch
+from .._planner.kernel import WORKSPACE_ALIGNMENT, loaded_kernel
+from .._planner.select import Choice
+from .._runtime import gpus
+
+TARGET = "anygemm_product"
+_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "hip": "ROCM"}
+_METADATA, _INTERNAL_ERROR = 1, 13
+
+
+def _struct(**members: Any) -> Any:
+    """A struct of xla/ffi/api/c_api.h, as far as its last member that we use. All start alike."""
+    fields = [("struct_size", c_size_t), ("extension", c_void_p), *members.items()]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+
+
+_Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)
+_Version = _struct(major=c_int, minor=c_int)
+_Buffer = _struct(dtype=c_int, data=c_size_t)
+_Buffers = _struct(count=c_int64, types=c_void_p, buffers=POINTER(POINTER(_Buffer)))
+_Query = _struct(context=c_void_p, answer=c_size_t)
+_NewError = _struct(message=c_char_p, code=c_int)
+_Api = _struct(
+    version=_Version,
+    internal=c_void_p,
+    create_error=_Function,
+    before_stream=c_void_p * 3,
+    get_stream=_Function,
+    before_ordinal=c_void_p * 12,
+    get_ordinal=_Function,
+)
+
+
+class _Scalar(ctypes.Structure):
+    _fields_ = (("dtype", c_int), ("value", POINTER(c_int64)))
+
+
+class _Metadata(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("version", _Version), ("traits", c_uint32))
+
+
+class _Extension(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("type", c_int),
+        ("next", c_void_p),
+        ("metadata", POINTER(_Metadata)),
+    )
+
+
+_Attributes = _struct(count=c_int64, types=c_void_p, names=c_void_p, values=POINTER(POINTER(_Scalar)))
+_Frame = _struct(
+    api=POINTER(_Api),
+    context=c_void_p,
+    stage=c_int,
+    inputs=_Buffers,
+    results=_Buffers,
+    attributes=_Attributes,
+)
+
+
+class Program:
+    """A problem's kernel, on each device that XLA runs it on. Its workspace is the call's last result."""
+
+    def __init__(self, problem: Problem, choice: Choice) -> None:
+        kernel, launches = loaded_kernel(problem, choice)
+        self.problem, self.choice = problem, choice
+        self.workspace_bytes = kernel.workspace_bytes and kernel.workspace_bytes + WORKSPACE_ALIGNMENT
+        self._launches = {problem.device.ordinal: launches}
+        # The same in every process, so that XLA's own disk cache still finds the program that calls it.
+        identity = repr((problem, self.workspace_bytes, [step.description for step in kernel.steps], choice))
+        self.key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7])
+        _register(problem.device.kind)
+        _programs[self.key] = self
+
+    def launches(self, ordinal: int) -> tuple[Launch, ...]:
+        if ordinal not in self._launches:
+            device = gpus.runtime(self.problem.device.kind).device(ordinal)
+            kernel, launches = loaded_kernel(self.problem._replace(device=device), self.choice)
+            if kernel.workspace_bytes > max(self.workspace_bytes - WORKSPACE_ALIGNMENT, 0):
+                raise RuntimeError(
+                    f"{device} needs more workspace than {self.problem.device}, which it was planned for"
+                )
+            self._launches[ordinal] = launches
+        return self._launches[ordinal]
+
+
+_programs: dict[int, Program] = {}
+
+_libm = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+_Environment = c_int64 * 8  # room for any platform's fenv_t
+_libm.fegetenv(_usual_environment := _Environment())
+
+
+@contextmanager
+def _keeping_subnormals() -> Iterator[None]:
+    """XLA's threads flush them and ours do not, so bits would depend on which thread took a tile."""
+    _libm.fegetenv(theirs := _Environment())
+    _libm.fesetenv(_usual_environment)
+    try:
+        yield
+    finally:
+        _libm.fesetenv(theirs)
+
+
+def _ask(function: Any, context: int) -> int:
+    query = _Query(ctypes.sizeof(_Query), None, context)
+    if function(byref(query)):
+        raise RuntimeError("XLA gave no stream or no device for a GPU call")
+    return int(query.answer)
+
+
+def _execute(frame: Any) -> None:
+    program = _programs.get(frame.attributes.values[0][0].value[0])
+    if program is None:
+        raise RuntimeError("this computation was lowered in another process; trace it again in this one")
+    pointers = [side.buffers[i][0].data for side in (frame.inputs, frame.results) for i in range(side.count)]
+    if program.workspace_bytes:
+        pointers[-1] += -pointers[-1] % WORKSPACE_ALIGNMENT
+    if program.problem.device.kind == "cpu":
+        with _keeping_subnormals():
+            for launch in program.launches(0):
+                launch(pointers, (), OWN_THREADS)
+        return
+    api = frame.api[0]
+    stream = _ask(api.get_stream, frame.context)
+    for launch in program.launches(_ask(api.get_ordinal, frame.context)):
+        launch(pointers, (), stream)
+
+
+def _handle(address: int) -> int | None:
+    frame = _Frame.from_address(address)
+    if frame.extension and (extension := _Extension.from_address(frame.extension)).type == _METADATA:
+        metadata = extension.metadata[0]
+        metadata.version, metadata.traits = _Version(ctypes.sizeof(_Version), None, 0, 3), 0
+        return None
+    try:
+        _execute(frame)
+    except BaseException as error:  # ctypes would print it, and XLA would carry on with unwritten results
+        message = f"anygemm: {type(error).__name__}: {error}".encode()
+        return int(
+            frame.api[0].create_error(
+                byref(_NewError(ctypes.sizeof(_NewError), None, message, _INTERNAL_ERROR))
+            )
+        )
+    return None
+
+
+_handler = _Function(_handle)
+
+
+@cache
+def _register(kind: str) -> None:
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handler), platform=_PLATFORMS[kind])

@@ -1,0 +1,55 @@
+"""Packed matrices as JAX arrays, so that XLA keeps their memory for as long as it needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+
+from .._api.pack import Packed
+from .._core.errors import UnsupportedError
+from .._core.problem import CPU
+from .._planner.kernel import Kernel
+from .spec import Spec, translation_of
+
+_uploaded: WeakKeyDictionary[Packed, Any] = WeakKeyDictionary()
+
+
+def memory_of(packed: Packed) -> Any:
+    """The blocks of the packed layout, as an array with four axes."""
+    if packed not in _uploaded:
+        device = packed._layout.device
+        devices = jax.local_devices(backend="cpu" if device == CPU else "gpu")
+        place = next(each for each in devices if device == CPU or each.local_hardware_id == device.ordinal)
+        with jax.ensure_compile_time_eval():
+            _uploaded[packed] = jax.device_put(packed._blocks().view(packed._layout.dtype.numpy), place)
+    return _uploaded[packed]
+
+
+def unpacked(spec: Spec, memory: Any) -> Any:
+    assert spec.packed is not None
+    (k, n), (columns, rows, width, depth) = spec.packed[0].shape, memory.shape
+    return memory.transpose(1, 3, 0, 2).reshape(rows * depth, columns * width)[:k, :n]
+
+
+def is_readable(spec: Spec, arrays: Sequence[Any]) -> bool:
+    """Whether an engine can run the call with b as it is packed."""
+    assert spec.packed is not None
+    shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+    return spec.packed[1] is None or _reads_panels(spec, shapes)
+
+
+@lru_cache(maxsize=1024)
+def _reads_panels(spec: Spec, arrays: tuple[Any, ...]) -> bool:
+    assert spec.packed is not None
+    problem = translation_of(spec, arrays, CPU).problem
+    if not problem.product or len(problem.product.b) > 1 or problem.n != spec.packed[0].shape[1]:
+        return False
+    try:
+        Kernel(problem, spec.choice)
+    except UnsupportedError:
+        return False
+    return True

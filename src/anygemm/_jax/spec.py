@@ -1,0 +1,86 @@
+"""All of a call that XLA must know before it runs, and the problem that this comes to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from .._api.request import Options, Request, Translation, translate
+from .._arrays import Layout
+from .._arrays.jax import dense_layout
+from .._core import dtypes
+from .._core.problem import Device, Panels, Problem
+from .._core.view import View
+from .._planner.select import Choice
+
+
+class Mapped(NamedTuple):
+    """One `vmap`. The arrays that it maps have its axis in front."""
+
+    size: int
+    operands: tuple[bool, ...]
+
+
+class Spec(NamedTuple):
+    names: tuple[str, ...]  # of the arrays, as in a Request. Numbers are 0-d arrays, so they retrace nothing.
+    options: Options
+    choice: Choice
+    beta_is_zero: bool = False
+    transposed: frozenset[str] = frozenset()
+    packed: tuple[Layout, Panels | None] | None = None  # if set, b is the memory of a packed matrix
+    mapped: tuple[Mapped, ...] = ()  # outermost first
+
+    def __repr__(self) -> str:
+        return f"<{', '.join(self.names)}>"
+
+
+def request_of(spec: Spec, arrays: Sequence[Any], device: Device) -> Request:
+    """The call as it is inside every `vmap`. The arrays need only a shape and a type."""
+    operands: dict[str, Any] = {}
+    for slot, (name, array) in enumerate(zip(spec.names, arrays, strict=True)):
+        shape = array.shape[sum(level.operands[slot] for level in spec.mapped) :]
+        layout = dense_layout(shape, dtypes.parse(array.dtype, name), device)
+        if name == "b" and spec.packed:
+            layout = layout._replace(shape=spec.packed[0].shape, strides=spec.packed[0].strides)
+        if name in spec.transposed:
+            layout = layout._replace(shape=_swapped(layout.shape), strides=_swapped(layout.strides))
+        operands[name] = layout
+    alignment = operands["a"].alignment if "a" in operands else 1
+    return Request(operands, (), spec.options, spec.beta_is_zero, alignment, spec.packed and spec.packed[1])
+
+
+def translation_of(spec: Spec, arrays: Sequence[Any], device: Device) -> Translation:
+    """Each `vmap` becomes one more batch axis of the problem, so it is still one launch."""
+    translation = translate(request_of(spec, arrays, device))
+    problem, results = translation.problem, translation.results
+    shapes = [array.shape for array in arrays]
+    for depth in reversed(range(len(spec.mapped))):
+        level = spec.mapped[depth]
+        strides = [
+            prod(shape[sum(outer.operands[slot] for outer in spec.mapped[: depth + 1]) :])
+            * array.dtype.itemsize
+            * level.operands[slot]
+            for slot, (shape, array) in enumerate(zip(shapes, arrays, strict=True))
+        ]
+        # A stride of 0 would mark the axis as reduced, even in an empty result.
+        strides += [max(prod(view.shape), 1) * view.dtype.size for view in results]
+        problem = _batched(problem, level.size, strides)
+        results = tuple(_extended(view, level.size, strides) for view in results)
+    return translation._replace(problem=problem, results=results)
+
+
+def _swapped(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return (*axes[:-2], axes[-1], axes[-2])
+
+
+def _extended(view: View, size: int, strides: Sequence[int]) -> View:
+    return view.with_axes([(size, strides[view.slot]), *view.axes])
+
+
+def _batched(problem: Problem, size: int, strides: Sequence[int]) -> Problem:
+    product = problem.product
+    if product:
+        b = tuple(_extended(part, size, strides) for part in product.b)
+        product = product._replace(a=_extended(product.a, size, strides), b=b)
+    return problem.with_views(lambda view: _extended(view, size, strides))._replace(product=product)

@@ -1,0 +1,47 @@
+"""What NVIDIA's and AMD's drivers both offer, for the code that serves either."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from .._core.problem import Device
+
+_MODULES = {"cuda": "cuda.portable", "hip": "hip"}
+
+
+class Runtime(Protocol):
+    """A module with these functions. Stream 0 is the default stream."""
+
+    def device_count(self) -> int: ...
+
+    def device(self, ordinal: int) -> Device: ...
+
+    def load_function(self, ordinal: int, image: bytes, entry: str) -> int: ...
+
+    def launcher(
+        self, ordinal: int, function: int, blocks: int, threads: int, shared_bytes: int, is_dependent: bool
+    ) -> Callable[[Any, int], None]:
+        """A function of an array of pointers to the arguments, and a stream."""
+
+    def allocate(self, ordinal: int, size: int, in_order: bool) -> int:
+        """Memory taken `in_order` is for the default stream alone, and the host never waits for it."""
+
+    def free(self, ordinal: int, address: int, in_order: bool) -> None: ...
+
+    def copy(self, ordinal: int, target: int, source: int, size: int) -> None:
+        """To or from the host, after the default stream's work. Waits for the copy."""
+
+    def record(self, ordinal: int, stream: int) -> int:
+        """An event after all that the stream holds now."""
+
+    def make_wait(self, ordinal: int, stream: int, event: int) -> None:
+        """The stream waits for the event, which is used up. The host does not wait."""
+
+    def has_passed(self, ordinal: int, event: int) -> bool:
+        """If so, the event is used up."""
+
+
+def runtime(kind: str) -> Runtime:
+    return cast(Runtime, import_module(f"{__package__}.{_MODULES[kind]}"))

@@ -1,0 +1,173 @@
+"""`gpus.Runtime` for AMD: the HIP runtime of ROCm 6 and later, through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .._core.errors import UnsupportedError
+from .._core.problem import Device
+
+_LIBRARY = "libamdhip64.so"
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_UNTIMED = 2  # an event's flag
+_INFER_DIRECTION = 4  # hipMemcpyDefault
+_RELAXED_CAPTURE = 2
+# hipDeviceProp_t: name, sharedMemPerBlock, multiProcessorCount, memoryClockRate, memoryBusWidth, gcnArchName
+_PROPERTIES = struct.Struct("=256s40xQ84xi216xii544x256s56x")
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The copy that the framework has loaded, if any: streams mean nothing to another."""
+    mapped: list[str] = []
+    with suppress(OSError):
+        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+        mapped = [line.split(maxsplit=5)[-1] for line in lines if _LIBRARY in line]
+    try:
+        return ctypes.CDLL(mapped[0] if mapped else _LIBRARY)
+    except OSError as error:
+        raise UnsupportedError(f"AMD's HIP runtime could not be loaded: {error}") from None
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
+        library().hipGetLastError()  # or the framework's next check would report it as its own
+        describe = library().hipGetErrorString
+        describe.restype = c_char_p
+        kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise kind(f"{name} failed: {describe(status).decode()} (HIP status {status})")
+
+
+@contextmanager
+def _on(ordinal: int) -> Iterator[None]:
+    previous = c_int()
+    _call("hipGetDevice", byref(previous))
+    _call("hipSetDevice", ordinal)
+    try:
+        yield
+    finally:
+        _call("hipSetDevice", previous)
+
+
+@contextmanager
+def _loading(ordinal: int) -> Iterator[None]:
+    """For set-up that may allocate, which a graph capture would otherwise take for an error."""
+    mode = c_int(_RELAXED_CAPTURE)
+    with _on(ordinal):
+        _call("hipThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            _call("hipThreadExchangeStreamCaptureMode", byref(mode))
+
+
+def device_count() -> int:
+    count = c_int()
+    with suppress(UnsupportedError, RuntimeError):
+        _call("hipGetDeviceCount", byref(count))
+    return count.value
+
+
+@cache
+def device(ordinal: int) -> Device:
+    if not hasattr(library(), "hipGetDevicePropertiesR0600"):
+        raise UnsupportedError("AMD GPUs need ROCm 6 or later")
+    properties = ctypes.create_string_buffer(_PROPERTIES.size)
+    _call("hipGetDevicePropertiesR0600", properties, ordinal)
+    name, shared_bytes, units, kilohertz, bus_bits, architecture = _PROPERTIES.unpack(properties.raw)
+    return Device(
+        "hip",
+        ordinal,
+        name.partition(b"\0")[0].decode(),
+        multiprocessors=units,
+        shared_bytes=shared_bytes,
+        bandwidth=2e3 * kilohertz * bus_bits / 8 or 100e9,
+        architecture=architecture.partition(b"\0")[0].decode().partition(":")[0],  # as in "gfx942:xnack-"
+    )
+
+
+def load_function(ordinal: int, image: bytes, entry: str) -> int:
+    module, function = c_void_p(), c_void_p()
+    with _loading(ordinal):
+        _call("hipModuleLoadData", byref(module), image)
+        _call("hipModuleGetFunction", byref(function), module, entry.encode())
+    return function.value or 0
+
+
+def launcher(
+    ordinal: int, function: int, blocks: int, threads: int, shared_bytes: int, is_dependent: bool
+) -> Callable[[Any, int], None]:
+    fixed = c_void_p(function), blocks, 1, 1, threads, 1, 1, shared_bytes
+
+    def launch(arguments: Any, stream: int) -> None:
+        _call("hipModuleLaunchKernel", *fixed, c_void_p(stream), arguments, None)
+
+    def launch_on_its_device(arguments: Any, stream: int) -> None:
+        with _on(ordinal):
+            launch(arguments, stream)
+
+    return launch if device_count() == 1 else launch_on_its_device
+
+
+def allocate(ordinal: int, size: int, in_order: bool) -> int:
+    address = c_void_p()
+    with _loading(ordinal):
+        name, stream = ("hipMallocAsync", [None]) if in_order else ("hipMalloc", [])
+        _call(name, byref(address), c_size_t(size), *stream)
+    return address.value or 0
+
+
+def free(ordinal: int, address: int, in_order: bool) -> None:
+    with _loading(ordinal):
+        name, stream = ("hipFreeAsync", [None]) if in_order else ("hipFree", [])
+        _call(name, c_void_p(address), *stream)
+
+
+def copy(ordinal: int, target: int, source: int, size: int) -> None:
+    with _on(ordinal):
+        _call("hipMemcpy", c_void_p(target), c_void_p(source), c_size_t(size), _INFER_DIRECTION)
+        _call("hipStreamSynchronize", None)
+
+
+def record(ordinal: int, stream: int) -> int:
+    event = c_void_p()
+    with _on(ordinal):
+        _call("hipEventCreateWithFlags", byref(event), _UNTIMED)
+        _call("hipEventRecord", event, c_void_p(stream))
+    return event.value or 0
+
+
+def make_wait(ordinal: int, stream: int, event: int) -> None:
+    with _on(ordinal):
+        _call("hipStreamWaitEvent", c_void_p(stream), c_void_p(event), 0)
+        _call("hipEventDestroy", c_void_p(event))
+
+
+def has_passed(ordinal: int, event: int) -> bool:
+    with _loading(ordinal):
+        if library().hipEventQuery(c_void_p(event)) == _NOT_READY:
+            return False
+        _call("hipEventDestroy", c_void_p(event))
+    return True
+
+
+def timer(ordinal: int, work: Callable[[int], None]) -> Callable[[], float]:
+    """The function returned runs `work(stream)`, and gives the seconds until the device has finished."""
+
+    def seconds() -> float:
+        with _on(ordinal):
+            _call("hipDeviceSynchronize")
+            start = time.perf_counter()
+            work(0)
+            _call("hipDeviceSynchronize")
+            return time.perf_counter() - start
+
+    return seconds

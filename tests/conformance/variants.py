@@ -1,0 +1,57 @@
+"""The options that run the suite on another framework's arrays, or with another machine's engines."""
+
+import os
+
+import pytest
+
+from . import harness
+from .frameworks import STAND_INS
+
+# What these tests ask of an array, the stand-in lacks.
+_NEEDS_VIEWS = ("stride_of_an_axis", "not_copied_out", "out_may_overlap")
+_NEEDS_OUT = ("a_bad_call", "squared_into_themselves", "read_only_out", "expanded_out")
+_NOT_FOR = {"cupy": _NEEDS_VIEWS[:2], "dlpack": _NEEDS_VIEWS, "jax": _NEEDS_VIEWS + _NEEDS_OUT}
+
+
+def add_options(parser):
+    parser.addoption("--arrays", choices=list(STAND_INS), help="run the conformance suite on these arrays")
+    parser.addoption("--machine", choices=["amd", "ampere"], help="use only such a machine's GPU engines")
+
+
+def configure(config):
+    machine = config.getoption("machine")
+    if machine or config.getoption("arrays"):
+        harness.only_the_best = True  # the plain run has checked the other algorithms
+    if machine:
+        _pretend(machine)
+
+
+def _pretend(machine):
+    """Triton writes Ampere's code for the GPU that is here, in the tiles that an MI300X has room for."""
+    from anygemm import _engines
+    from anygemm._engines.triton import targets
+    from anygemm._planner import select
+
+    for absent in ("hopper", "cuda", "cublaslt") if machine == "amd" else ("hopper",):
+        _engines.DEVICE_KINDS[absent] = ()
+    select.HOPPER = None
+    os.environ["TRITON_OVERRIDE_ARCH"] = "sm80"
+    real = targets.target_of
+    targets.target_of = lambda device: real(device)._replace(has_tma=False, shared_bytes=65536)
+
+
+def substitute_arrays(config, items):
+    """Keep the tests that take a backend, and give them the stand-in."""
+    name = config.getoption("arrays")
+    if name is None:
+        return
+    kept = []
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        stand_in = STAND_INS[name].get(parameters.get("backend"))
+        if stand_in and "conformance" in item.nodeid:
+            parameters["backend"] = stand_in
+            if any(words in item.name for words in _NOT_FOR[name]):
+                item.add_marker(pytest.mark.skip(f"needs views or `out` that the {name} backend lacks"))
+            kept.append(item)
+    items[:] = kept

@@ -1,0 +1,91 @@
+"""What Triton makes of the kernels for GPUs that have not run them."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import anygemm
+from anygemm._api.epilogue import trace_of
+from anygemm._engines.triton import compiler
+from anygemm._planner.kernel import Kernel
+from anygemm._planner.select import Choice, select
+
+from .offline import DEVICES, compiled_product, problem_on
+
+pytest.importorskip("triton")
+
+MATRIX_INSTRUCTIONS = [
+    ("gfx90a", "float16", r"v_mfma_f32_\w+f16"),
+    ("gfx90a", "float32", r"v_mfma_f32_\w+f32"),
+    ("gfx942", "bfloat16", r"v_mfma_f32_\w+bf16"),
+    ("gfx942", "int8", r"v_mfma_i32_\w+i8"),
+    ("gfx942", "float64", r"v_mfma_f64_\w+f64"),
+    ("sm_80", "bfloat16", r"mma\.sync.*f32\.bf16\.bf16"),
+    ("sm_89", "float16", r"mma\.sync.*f32\.f16\.f16"),
+    ("sm_89", "int8", r"mma\.sync.*s32\.s8\.s8"),
+    ("sm_100", "bfloat16", r"tcgen05\.mma"),
+]
+
+
+def assembly(kernel):
+    return kernel.asm.get("amdgcn") or kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize(("name", "dtype", "instruction"), MATRIX_INSTRUCTIONS)
+def test_matrix_instructions_appear_and_shared_memory_fits(name, dtype, instruction):
+    device = DEVICES[name]
+    step, kernel = compiled_product(problem_on(device, 4096, 4096, 4096, dtype, fused=dtype == "bfloat16"))
+    assert re.search(instruction, assembly(kernel))
+    assert kernel.metadata.shared <= device.shared_bytes and kernel.metadata.num_stages == step.source.stages
+    assert kernel.metadata.warp_size == step.target.warp_size
+    # The launcher passes these fields, and null for two scratch pointers.
+    pattern = r"\.value_kind:\s+(?:by_value|global_buffer)" if device.kind == "hip" else r"\t\.param .*_param_\d+"
+    assert len(re.findall(pattern, assembly(kernel))) == len(step.fields) + 2
+    assert not getattr(kernel.metadata, "global_scratch_size", 0)
+
+
+def test_float32_is_not_multiplied_as_tf32_unless_that_is_allowed():
+    for precision in ("ieee", "tf32"):
+        problem = problem_on(DEVICES["sm_80"], 16, 64, 64, "float32", precision=precision)
+        assert ("tf32" in assembly(compiled_product(problem)[1])) == (precision == "tf32")
+
+
+def test_every_step_of_an_unusual_problem_compiles_for_amd():
+    def statistics(z):
+        return anygemm.ops.sum(z * z, axis=-2), anygemm.ops.erf(z)
+
+    options = {"epilogue": trace_of(statistics, 0), "out_dtype": ("int8", "float8_e5m2")}
+    steps = Kernel(problem_on(DEVICES["gfx942"], 9, 33, 7, "float8_e4m3fn", **options), Choice()).steps
+    assert len(steps) == 3
+    for step in steps:
+        assert compiler.binary(step.source, step.target).image.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", ["gfx942", "sm_80"])
+def test_it_is_the_default_with_few_kernels_over_every_m(name):
+    problems = [problem_on(DEVICES[name], m, 4096, 4096, "bfloat16", fused=True) for m in range(1, 4097, 37)]
+    sources = {step.source for problem in problems for step in Kernel(problem, Choice("triton")).steps if hasattr(step, "target")}
+    assert len(sources) <= 12
+    assert select(problems[-1], Choice()).algorithm.name.startswith("triton:")
+
+
+def test_planning_never_imports_triton():
+    script = """
+import sys
+from triton_engine.offline import *
+for device in DEVICES.values():
+    chosen = Kernel(problem_on(device, 512, 512, 512, "bfloat16"), Choice()).selection
+    assert ("triton" in chosen.declined) == (device.name == "H100")
+assert "triton" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path = {sys.path!r}\n{script}"], check=True)
+
+
+@pytest.mark.parametrize("version", [None, "3.5.1"])
+def test_without_triton_nvidia_carries_on_and_amd_says_what_to_install(monkeypatch, version):
+    monkeypatch.setattr(compiler, "version", lambda: version)
+    assert "triton" in select(problem_on(DEVICES["sm_80"], 64, 64, 64, "float16"), Choice()).declined
+    with pytest.raises(anygemm.UnsupportedError, match="pip install 'triton>=3"):
+        select(problem_on(DEVICES["gfx942"], 64, 64, 64, "float16"), Choice())
