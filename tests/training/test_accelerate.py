@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import spectral_norm
 
 from anygemm.torch import Linear, accelerate, report
 
@@ -66,6 +67,31 @@ class Counts(Block):
         return F.relu(self.up(x)) * self.calls
 
 
+class Warming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heat = 1.0
+
+    def forward(self, x):
+        self.heat += 1
+        return x if self.heat % 2 else None
+
+
+class ReadsAChangedChild(Block):
+    def __init__(self):
+        super().__init__()
+        self.child = Warming()
+
+    def forward(self, x):
+        self.child(x)
+        return F.relu(self.up(x)) * self.child.heat
+
+
+class BranchesOnNone(ReadsAChangedChild, Block):
+    def forward(self, x):
+        return F.relu(self.up(x)) if self.child(x) is None else x + self.up(x)
+
+
 class NotQuiteLinear(nn.Linear):
     def forward(self, x):
         return F.linear(x, self.weight * 2, self.bias)
@@ -80,6 +106,7 @@ MODELS = {
     "deep": lambda: sequential(nn.GELU(), nn.ReLU(inplace=True), nn.GELU("tanh"))[:-1],
     "unknown activation": lambda: sequential(nn.Softplus()),
     "not linear": lambda: nn.Sequential(NotQuiteLinear(WIDTH, WIDTH), nn.ReLU()),
+    "parametrised": lambda: nn.Sequential(spectral_norm(nn.Linear(WIDTH, WIDTH)), nn.ReLU()),
     **{kind.__name__: kind for kind in Block.__subclasses__()},
 }
 
@@ -101,7 +128,8 @@ def assert_same(ours, model):
 
 def products(model):
     """The number of autograd nodes of ours that a call makes: one for each chain."""
-    found, pending = set(), [model(randn(2, WIDTH)).grad_fn]
+    y = model(randn(2, WIDTH))
+    found, pending = set(), [y.grad_fn]
     while pending:
         node = pending.pop()
         found.add(node)

@@ -202,3 +202,12 @@ def test_a_maximum_leaves_out_the_rows_of_no_group():
     ours = grouped_matmul(a, b, torch.tensor(ENDS), epilogue=lambda z: ops.max(z, axis=0))
     known = torch.cat([a[low:high] @ b[g] for g, (low, high) in enumerate(SPANS)]).amax(0)
     assert_close(with_gradients(ours, (a, b)), with_gradients(known, (a, b)))
+
+
+def test_a_narrow_output_does_not_blur_the_gradients():
+    def function(z):
+        return z, ops.tanh(z)
+
+    a, b = randn(4, 5, dtype=torch.float32), randn(5, 3, dtype=torch.float32)
+    _, y = matmul(a, b, epilogue=function, out_dtype=("float8_e4m3fn", None))
+    assert_close(with_gradients(y, (a, b)), with_gradients((a.double() @ b.double()).tanh(), (a, b)))

@@ -45,6 +45,7 @@ def linear_backward(
     dx_out, dweight_out, dbias_out = outs
     dx_is_late = any(array is not None for array in outs) and _dx_overwrites_an_input(dy, x, weight, outs)
     dx = dweight = dbias = None
+    destination: dict[str, Any]
     # What could overwrite an input that is still needed goes to a temporary, and is stored last.
     if needs[2]:
         typing = dtypes.product_typing(_dtype(dy), _dtype(dy))

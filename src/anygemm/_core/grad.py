@@ -87,15 +87,11 @@ def _backward(
     return Backward(derived, tuple(owners), _inputs_read(derived))
 
 
-def pullback(
-    recorded: Trace, inputs: Sequence[Value], cotangent: Value | float, *, finite: bool = False
-) -> list[Value]:
-    """Inside an epilogue: the gradient of each input of an elementwise trace that has one result.
-
-    `finite` promises that no value of the trace is infinite, which saves the guards against inf * 0.
-    """
-    sweep = _Sweep(recorded, inputs, [1] * len(inputs), [True] * len(inputs), guarded=not finite)
-    return [terms[1] for terms in sweep.run([cotangent])]
+def pullback(recorded: Trace, inputs: Sequence[Value], cotangent: Value | float) -> list[Value]:
+    """Inside an epilogue: the gradient of each input of an elementwise trace that has one result."""
+    sweep = _Sweep(recorded, inputs, [1] * len(inputs), [True] * len(inputs))
+    gradients = [terms.get(1, 0.0) for terms in sweep.run([cotangent])]
+    return [x if isinstance(x, Value) else record("add", x, 0.0) for x in gradients]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -174,9 +170,8 @@ class _Sweep:
         inputs: Sequence[Value],
         widths: Sequence[int],
         wanted: Sequence[bool],
-        guarded: bool = True,
     ) -> None:
-        self.recorded, self.count, self.guarded = recorded, len(inputs), guarded
+        self.recorded, self.count = recorded, len(inputs)
         self.columns = _columns(recorded, widths)
         self.values: list[Value] = []
         self.active: list[bool] = []
@@ -278,7 +273,7 @@ class _Sweep:
     ) -> _Cotangent:
         """A zero from a closed gate or an untaken branch stays zero beside an infinity, as the limit does."""
         product = factor if type(g.value) is float and g.value == 1.0 else record("mul", g.value, factor)
-        if self.guarded and g.scaled:
+        if g.scaled:
             for zero in [g.value] * may_be_infinite + [factor] * may_vanish:
                 product = record("where", record("eq", zero, 0.0), 0.0, product)
         return _Cotangent(product, True)

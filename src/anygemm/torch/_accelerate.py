@@ -13,7 +13,7 @@ from torch.nn.modules import module as global_hooks
 
 from ._int8 import make_watchable
 from ._layers import is_transposed
-from ._linear import SETTINGS, Linear, Settings, run_layer
+from ._linear import SETTINGS, Linear, Settings, is_parametrised, run_layer
 from ._program import Program
 from ._recording import HOOKS
 
@@ -40,7 +40,7 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
         raise TypeError(f"invariant must be True or False, not {invariant!r}")
     for module in model.modules():
         transposed = is_transposed(module)
-        if transposed is None or is_patched(module, "forward"):
+        if transposed is None or is_patched(module, "forward") or is_parametrised(module):
             continue
         setattr(module, SETTINGS, Settings(weights, invariant))
         if weights:

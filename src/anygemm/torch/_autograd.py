@@ -33,17 +33,9 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, options: Options, *operands: Any) -> tuple[Tensor, ...]:
-        recorded, out_dtype = options.epilogue, options.out_dtype
+        recorded = options.epilogue
         reads = frozenset() if recorded is IDENTITY else grad.values_needed(recorded)
-        if 0 in reads and 0 not in recorded.results and isinstance(out_dtype, tuple) <= recorded.several:
-            named = out_dtype if recorded.several and out_dtype else (out_dtype,) * len(recorded.results)
-            # Someone who asks for other types than the default may need more of z than 16 bits.
-            wide = (
-                torch.float32 if any(named) and _is_narrow(operands[A]) and _is_narrow(operands[B]) else None
-            )
-            running = options._replace(epilogue=grad.with_sum(recorded), out_dtype=(*named, wide))
-        else:
-            running = options
+        running = _returning_the_sum(operands, options) if 0 in reads else options
         results = compute(operands, None, running)
         results = results if running.epilogue.several else (results,)
 
@@ -54,9 +46,10 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
         tensors = [
             x if read and isinstance(x, Tensor) else None for x, read in zip(operands, is_read, strict=True)
         ]
-        z = results[running.epilogue.results.index(0)] if 0 in reads else None
+        z = results[-1] if 0 in reads else None
         ctx.save_for_backward(z, *tensors)
         ctx.forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in operands]
+        ctx.by_columns = [_is_stored_by_columns(x) for x in operands[:2]]
         ctx.options = running
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -72,11 +65,28 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
             for tensor, form in zip(saved, ctx.forms, strict=True)
         ]
         with torch._C._DisableAutocast():
-            return None, *_Backward(operands, ctx.options, ctx.needs_input_grad[1:]).run(z, cotangents)
+            backward = _Backward(operands, ctx.options, ctx.needs_input_grad[1:], ctx.by_columns)
+            return None, *backward.run(z, cotangents)
+
+
+def _returning_the_sum(operands: Sequence[Any], options: Options) -> Options:
+    recorded, named = options.epilogue, options.out_dtype
+    if named is None:
+        return options._replace(epilogue=grad.with_sum(recorded))
+    types = _shapes.result_types(operands, options)
+    # Someone who asks for other types than the default may need more of z than 16 bits.
+    wide = torch.float32 if _is_narrow(operands[A]) and _is_narrow(operands[B]) else None
+    return options._replace(epilogue=grad.with_sum(recorded), out_dtype=(*types, wide))
+
+
+def _is_stored_by_columns(x: Any) -> bool:
+    """As `weight.T` is. Its gradient should be too, or autograd copies it."""
+    return isinstance(x, Tensor) and x.ndim > 1 and bool(x.stride(-2) == 1 != x.stride(-1))
 
 
 def _is_narrow(factor: Any) -> bool:
-    return any(name in str(factor.dtype) for name in ("float16", "float8"))
+    """Whether a product of two such factors with a float result sums in float32."""
+    return any(name in str(factor.dtype) for name in ("float16", "float8", "int8"))
 
 
 def _restored(form: Any, like: Tensor) -> Any:
@@ -89,12 +99,15 @@ def _conjugate(x: Any) -> Any:
 
 
 class _Backward:
-    def __init__(self, operands: list[Any], options: Options, needs: Sequence[bool]) -> None:
+    def __init__(
+        self, operands: list[Any], options: Options, needs: Sequence[bool], by_columns: list[bool]
+    ) -> None:
         if isinstance(packed := operands[B], Packed):
             words = torch.from_numpy(packed._elements().copy().view("u1"))
             operands[B] = words.view(getattr(torch, packed.dtype)).to(operands[A].device)
         self.operands, self.options, self.needs = operands, options, needs
         self.a, self.b = operands[:2]
+        self.by_columns = by_columns
         self.offsets = operands[-1] if options.is_grouped else None
         self.groups_rows = options.is_grouped and self.b.ndim == 3
         self.shape = _shapes.sum_shape(operands, options)
@@ -193,18 +206,16 @@ class _Backward:
         dz = dz.reshape(*(1 if axis in summed else size for axis, size in enumerate(batch)), *matrix)
         dz = dz.expand(*batch, *matrix)
 
-        def gradient(factor: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        def gradient(factor: Tensor, left: Tensor, right: Tensor, by_columns: bool) -> Tensor:
             own = (1,) * (len(batch) + 2 - factor.ndim) + tuple(factor.shape[:-2])
             axes = tuple(axis for axis, size in enumerate(batch) if own[axis] != size)
-            if (
-                factor.stride(-2) == 1 != factor.stride(-1)
-            ):  # as for weight.T: autograd would copy the other order
+            if by_columns:
                 return self._gradient(factor, right.mT, left.mT, sum_batch=axes).mT
             return self._gradient(factor, left, right, sum_batch=axes)
 
         return [
-            gradient(a, dz, b.mH).reshape(self.a.shape) if self.needs[A] else None,
-            gradient(b, a.mH, dz).reshape(self.b.shape) if self.needs[B] else None,
+            gradient(a, dz, b.mH, self.by_columns[A]).reshape(self.a.shape) if self.needs[A] else None,
+            gradient(b, a.mH, dz, self.by_columns[B]).reshape(self.b.shape) if self.needs[B] else None,
         ]
 
     def _of_grouped_factors(self, dz: Tensor) -> list[Tensor | None]:

@@ -68,7 +68,8 @@ class _Graph:
             outside = [x for x in operands_of(node) if self.place.get(id(x)) not in members]
             if len(outside) == len(operands_of(node)):
                 continue
-            other = outside[0] if outside and other is None else other
+            if outside and other is None and outside[0].target is not read_tensor:  # a parameter broadcasts
+                other = outside[0]
             if (
                 not _elementwise.is_elementwise(node)
                 or index in self.taken

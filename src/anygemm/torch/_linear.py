@@ -45,7 +45,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
 def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
     """None where the layer must be left to PyTorch."""
     weights, invariant = getattr(module, SETTINGS)
-    if torch.compiler.is_dynamo_compiling() and weights is None:
+    if torch.compiler.is_dynamo_compiling() and weights is None and not is_parametrised(module):
         weight = module.weight
         if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.dtype not in FLOAT_TYPES:
             return None
@@ -57,32 +57,38 @@ def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
 
 def computing_type(x: Any, modules: Sequence[nn.Module]) -> torch.dtype | None:
     """The type of the layers' results; None for tensors, or a mode of PyTorch, that we cannot serve."""
-    if type(x) not in PLAIN_TYPES or not (x.is_cpu or x.is_cuda) or x.is_nested or x.is_sparse or not x.ndim:
+    if not _is_plain(x) or not (x.is_cpu or x.is_cuda) or x.is_nested or not x.ndim or _is_transforming():
         return None
-    if (
+    dtype = x.dtype
+    allowed: tuple[torch.dtype, ...] = (dtype,)
+    if dtype in _AUTOCAST_TYPES and torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
+        dtype, allowed = torch.get_autocast_dtype(kind), _AUTOCAST_TYPES
+    for module in modules:
+        if is_parametrised(module):
+            return None
+        weight, bias = module.weight, module.bias
+        if not (_is_plain(weight) and weight.dtype in allowed):
+            return None
+        if bias is not None and not (_is_plain(bias) and bias.dtype in allowed):
+            return None
+    return dtype if dtype in FLOAT_TYPES else None
+
+
+def is_parametrised(module: nn.Module) -> bool:
+    """Each read of such a module's weight computes it anew, and may change the module's state."""
+    return "parametrizations" in module._modules
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in PLAIN_TYPES and x.layout is torch.strided
+
+
+def _is_transforming() -> bool:
+    return bool(
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
-    ):
-        return None
-    dtype, allowed = x.dtype, (x.dtype,)
-    if (
-        dtype in _AUTOCAST_TYPES
-        and torch._C._is_any_autocast_enabled()
-        and torch.is_autocast_enabled(x.device.type)
-    ):
-        dtype, allowed = torch.get_autocast_dtype(x.device.type), _AUTOCAST_TYPES
-    for module in modules:
-        weight, bias = module.weight, module.bias
-        if (
-            type(weight) not in PLAIN_TYPES
-            or weight.dtype not in allowed
-            or weight.layout is not torch.strided
-        ):
-            return None
-        if bias is not None and (type(bias) not in PLAIN_TYPES or bias.dtype not in allowed):
-            return None
-    return dtype if dtype in FLOAT_TYPES else None
+    )
 
 
 def run_layers(x: Tensor, layers: Sequence[tuple[nn.Module, Link, Tensor | None]]) -> Tensor:

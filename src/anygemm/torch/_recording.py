@@ -62,7 +62,8 @@ def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
 
 def _add_operator(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
     def method(self: Node, *others: Any) -> Node:
-        return self.recording.add(function, *((*others, self) if swapped else (self, *others)))
+        recording: Recording = self.recording
+        return recording.add(function, *((*others, self) if swapped else (self, *others)))
 
     setattr(Node, f"__{name}__", method)
 
@@ -84,6 +85,8 @@ class Recording:
         self.guards: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}  # mapping[key] is value
         self.sizes: dict[int, tuple[Any, int]] = {}  # len(container) == size
         self.classes: dict[int, tuple[Any, type]] = {}
+        self.unseen: set[nn.Module] = set()  # the modules that have run by now, doing who knows what
+        self._tests_for_none = False
 
     def add(self, target: Any, /, *args: Any, **keywords: Any) -> Node:
         self.nodes.append(Node(self, target, _checked(args), {k: _checked(v) for k, v in keywords.items()}))
@@ -95,13 +98,16 @@ class Recording:
         count = function.__code__.co_argcount - 1 - len(function.__defaults__ or ())
         inputs = [Node(self, None, (), {}) for _ in range(count)]
         try:
-            return inputs, _checked(self._sandboxed(function)(_Module(self, module), *inputs))
+            returned = _checked(self._sandboxed(function)(_Module(self, module), *inputs))
         except Unrecordable:
             raise
         except NameError as error:
             raise Unrecordable(f"it uses {error.name}") from None
         except Exception as error:
             raise Unrecordable(f"it does more than call PyTorch ({type(error).__name__})") from None
+        if self._tests_for_none and self.unseen:
+            raise Unrecordable("it tests for None, which a child may have returned")
+        return inputs, returned
 
     def read(self, mapping: Any, key: str) -> Any:
         value = mapping.get(key, ABSENT)
@@ -125,12 +131,14 @@ class Recording:
         if self.is_bare(module):
             if self.is_layer(module) and len(args) == 1 and not keywords and isinstance(args[0], Node):
                 return self.add(apply_layer, Held(module), args[0])
-            start = len(self.nodes)
+            start, tests_for_none = len(self.nodes), self._tests_for_none
             if not module._parameters and not module._buffers:
                 try:
                     return self._sandboxed(type(module).forward)(_Module(self, module), *args, **keywords)
                 except Exception:  # it is then left to run as it is
                     del self.nodes[start:]
+                    self._tests_for_none = tests_for_none
+        self.unseen.update(module.modules())
         return self.add(module, *args, **keywords)
 
     def stand_in(self, value: Any, name: str) -> Any:
@@ -164,6 +172,9 @@ class Recording:
         instructions = list(dis.get_instructions(function))
         if any(x.opname in _STATE_CHANGES for x in instructions):
             raise Unrecordable("it imports, assigns a global, or has a try or with block")
+        if any(x.opname == "IS_OP" for x in instructions):
+            raise Unrecordable("it compares identities")
+        self._tests_for_none |= any(x.opname.endswith("_NONE") for x in instructions)
         names = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"} & function.__globals__.keys()
         scope = {name: self.stand_in(self.read(function.__globals__, name), name) for name in names}
         if not _is_constant((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())):
@@ -223,6 +234,8 @@ class _Module:
                     value = recording.read(tensors, name)
         if isinstance(value, torch.Tensor):
             return recording.add(read_tensor, Held(module), name)
+        if module in recording.unseen and not isinstance(value, nn.Module):
+            raise Unrecordable(f"it reads {name} of a child that may just have changed it")
         return recording.stand_in(value, f"self.{name}")
 
     def _refuse(self, *_: Any) -> NoReturn:

@@ -13,7 +13,7 @@ from .._api.epilogue import trace_of
 from ._accelerate import FusedMethod, candidate_methods, is_patched
 from ._fusion import Layer
 from ._layers import is_transposed
-from ._linear import FLOAT_TYPES, PLAIN_TYPES, SETTINGS
+from ._linear import FLOAT_TYPES, PLAIN_TYPES, SETTINGS, is_parametrised
 from ._program import Program
 from ._recording import HOOKS, Node, apply_layer, call_method, operands_of
 from ._stages import RESIDUAL
@@ -43,8 +43,8 @@ def report(model: nn.Module) -> str:
 
     alone, untouched = [], []
     for module, name in names.items():
-        if why := _why_untouched(module):
-            untouched.append(f"{name}: {why}")
+        if obstacle := _why_untouched(module):
+            untouched.append(f"{name}: {obstacle}")
         elif hasattr(module, SETTINGS) and module not in covered:
             has_hooks = any(vars(module)[hooks] for hooks in HOOKS)
             why = "its hooks must see its result" if has_hooks else reasons.get(module, "nothing follows it")
@@ -98,6 +98,8 @@ def _why_untouched(module: nn.Module) -> str | None:
         return "its forward is not that of a plain linear layer" if isinstance(module, nn.Linear) else None
     if is_patched(module, "forward"):
         return "its forward had been replaced"
+    if is_parametrised(module):
+        return "its weight is computed by a parametrisation"
     if not hasattr(module, SETTINGS):
         return "accelerate has not been called on it"
     weight = module.weight

@@ -58,11 +58,7 @@ class Stage:
     def _value_and_slopes(self, *inputs: Any) -> tuple[Any, ...]:
         if special := _WITH_SLOPE.get(self.recorded):
             return special(*inputs)
-        # A cotangent of 1.0 times z keeps each slope a traced value, even where it is constant.
-        slopes = grad.pullback(self.recorded, inputs, 1.0)
-        return replay(self.recorded, inputs), *(
-            x * inputs[0] ** 0.0 if type(x) is float else x for x in slopes
-        )
+        return replay(self.recorded, inputs), *grad.pullback(self.recorded, inputs, 1.0)
 
 
 @functools.lru_cache(maxsize=256)
