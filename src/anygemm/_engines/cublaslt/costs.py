@@ -14,8 +14,8 @@ _PASS_SECONDS = 2e-6
 _TILE_SECONDS = 0.3e-6  # the least that a multiprocessor spends on one matrix of a batch
 _ATTAINABLE_BANDWIDTH = 0.88
 _MISALIGNED_EFFICIENCY = 0.15
-# Sustained operations a second on one multiprocessor. Only sm_90's were measured; the rest follow datasheets.
-_HALF_RATES = {(8, 0): 2.4e12, (9, 0): 5.0e12, (10, 0): 9e12}
+# Operations a second on one multiprocessor. Only sm_90's were measured; the rest follow datasheets.
+_HALF_RATES = {(8, 0): 2.4e12, (9, 0): 5.6e12, (10, 0): 9e12}
 _DOUBLE_RATES = {(8, 0): 0.16e12, (9, 0): 0.45e12, (10, 0): 0.25e12}
 _OTHER_HALF_RATE, _OTHER_DOUBLE_RATE = 1e12, 6e9
 _SINGLE_RATE = 0.38e12
@@ -62,4 +62,4 @@ def _rate(problem: Problem, route: Route) -> float:
     is_whole = not any(length * dtype.size % 16 for length in rows)  # padding the pitch is not enough
     if not (is_whole and is_aligned(*in_place, *([route.fused.out] if route.fused else []))):
         rate *= _MISALIGNED_EFFICIENCY
-    return rate * (0.6 if uses_tf32(problem, dtype) else 1)
+    return rate * (0.53 if uses_tf32(problem, dtype) else 1)
