@@ -41,7 +41,9 @@ def test_matrix_instructions_appear_and_shared_memory_fits(name, dtype, instruct
     assert kernel.metadata.shared <= device.shared_bytes and kernel.metadata.num_stages == step.source.stages
     assert kernel.metadata.warp_size == step.target.warp_size
     # The launcher passes these fields, and null for two scratch pointers.
-    pattern = r"\.value_kind:\s+(?:by_value|global_buffer)" if device.kind == "hip" else r"\t\.param .*_param_\d+"
+    pattern = (
+        r"\.value_kind:\s+(?:by_value|global_buffer)" if device.kind == "hip" else r"\t\.param .*_param_\d+"
+    )
     assert len(re.findall(pattern, assembly(kernel))) == len(step.fields) + 2
     assert not getattr(kernel.metadata, "global_scratch_size", 0)
 
@@ -66,7 +68,12 @@ def test_every_step_of_an_unusual_problem_compiles_for_amd():
 @pytest.mark.parametrize("name", ["gfx942", "sm_80"])
 def test_it_is_the_default_with_few_kernels_over_every_m(name):
     problems = [problem_on(DEVICES[name], m, 4096, 4096, "bfloat16", fused=True) for m in range(1, 4097, 37)]
-    sources = {step.source for problem in problems for step in Kernel(problem, Choice("triton")).steps if hasattr(step, "target")}
+    sources = {
+        step.source
+        for problem in problems
+        for step in Kernel(problem, Choice("triton")).steps
+        if hasattr(step, "target")
+    }
     assert len(sources) <= 12
     assert select(problems[-1], Choice()).algorithm.name.startswith("triton:")
 

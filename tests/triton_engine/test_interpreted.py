@@ -72,7 +72,7 @@ def test_ragged_edges(layout, pad):
 
 def test_every_tile_and_split(monkeypatch):
     monkeypatch.setattr("anygemm._engines.triton.products._MOST_LISTED", 99)
-    names = check(product(136, 136, 1040, BF16, bias=Array((136,), BF16), epilogue="relu", whole=True), 99)
+    names = check(product(20, 72, 1040, BF16, bias=Array((72,), BF16), epilogue="relu", whole=True), 99)
     assert len(names) > 5 and any("split-k" in name for name in names)
 
 
@@ -85,8 +85,9 @@ def test_batches_strides_and_summed_axes():
     check(Scenario(a, b, sum_batch=(0, 2)))
 
 
-def test_large_unaligned_factors_are_copied():
-    scenario = product(515, 387, 513, BF16, layout="nt")
+def test_large_unaligned_factors_are_copied(monkeypatch):
+    monkeypatch.setattr("anygemm._engines.triton.products._COPY_FLOPS", 0)
+    scenario = product(259, 257, 35, BF16, layout="nt")
     check(scenario)
     values = operand_values(scenario)
     assert "not made of aligned vectors" in anygemm.plan(values["a"], values["b"]).explain()

@@ -21,7 +21,6 @@ _run = default_dispatcher.run
 _shortcuts = default_dispatcher.shortcuts
 _find_guarded_calls = default_dispatcher.shortcuts.guarded.get
 _guarded_types = default_dispatcher.shortcuts.guarded_types
-_find_module = sys.modules.get
 _NONE_GIVEN = ()
 
 
@@ -68,7 +67,7 @@ def matmul(
         and (result := _shortcuts.run_bare(a, b)) is not None
     ):
         return result
-    if (torch := _find_module("torch")) and torch.compiler.is_dynamo_compiling():
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
         keywords = (out_dtype, sum_batch, precision, invariant)
         return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, keywords)
     if type(args) is not tuple:
@@ -90,8 +89,9 @@ def matmul(
 
 def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
     """Compute `matmul(x, weight.T, bias=bias, **keywords)` for an (N, K) weight, or for `pack(weight.T)`."""
-    is_compiling = (torch := _find_module("torch")) and torch.compiler.is_dynamo_compiling()
-    if (is_compiling or type(weight) in _guarded_types) and getattr(weight, "ndim", None) == 2:
+    is_compiling = (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling()
+    has_views = is_compiling or type(weight) is ndarray or type(weight) in _guarded_types
+    if has_views and getattr(weight, "ndim", None) == 2:
         weight = weight.T
     elif type(weight) is not Packed:
         weight = transposed(weight, "weight")

@@ -84,7 +84,7 @@ class Packed:
         """The memory's content, on the host, with the four axes of `Panels`."""
         adapter = adapter_for(self._memory)
         assert adapter is not None
-        width, depth, _ = self._geometry
+        width, depth, *_ = self._geometry
         padded_k, padded_n = _padded(self.shape, self._geometry)
         blocks = (padded_n // width, padded_k // depth, width, depth)
         return _elements(adapter.to_bytes(self._memory), self._layout.dtype, blocks)
@@ -126,8 +126,7 @@ def _elements(content: bytes, dtype: dtypes.DType, shape: tuple[int, ...]) -> ND
 
 def _padded(shape: tuple[int, ...], panels: Panels) -> tuple[int, int]:
     k, n = shape
-    k_multiple = int(np.lcm(panels.k_multiple, panels.depth))
-    return k + -k % k_multiple, n + -n % panels.width
+    return panels.padded_k(k), n + -n % panels.width
 
 
 def _arranged(elements: NDArray[Any], panels: Panels) -> NDArray[Any]:

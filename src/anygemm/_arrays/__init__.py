@@ -80,16 +80,18 @@ class Adapter(Protocol):
 KINDS = "an array of NumPy, PyTorch, CuPy, JAX or another DLPack producer"
 
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
-_known: dict[type, Adapter] = {}
+_known: dict[type, Adapter | None] = {}
 
 
 def adapter_for(array: Any) -> Adapter | None:
     kind = type(array)
-    if kind not in _known and (name := _adapter_name(array)):
-        module = import_module(f"{__name__}.{name}")
-        module.check_class(kind)
-        _known[kind] = cast(Adapter, module)
-    return _known.get(kind)
+    if kind not in _known:
+        module = None
+        if name := _adapter_name(array):
+            module = import_module(f"{__name__}.{name}")
+            module.check_class(kind)
+        _known[kind] = cast(Adapter | None, module)
+    return _known[kind]
 
 
 def _adapter_name(array: Any) -> str | None:

@@ -23,6 +23,7 @@ class Case(NamedTuple):
     engine: str | None = None
     groups: int = 0  # of the M rows, each with its own `b`
     ragged: bool = False  # whether the groups differ in size
+    on_cupy: bool = False  # both contenders get CuPy arrays
 
     @property
     def label(self) -> str:

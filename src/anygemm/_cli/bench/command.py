@@ -54,15 +54,22 @@ def run(options: Namespace) -> int:
 def _chosen_groups(options: Namespace, device: str) -> dict[str, Group]:
     groups = GROUPS[device]
     if "all" in options.group:
-        chosen = dict(groups)
+        chosen = {name: group for name, group in groups.items() if _is_installed(group.needs)}
     elif options.group or options.shapes:
         chosen = {name: groups[name] for name in options.group if name in groups}
     else:
         chosen = {name: group for name, group in groups.items() if group.headline}
+    for name, group in chosen.items():
+        if not _is_installed(group.needs):
+            raise UnsupportedError(f"the group {name!r} needs {group.needs}, which is not installed")
     if options.shapes:
         cases = shapes.read(options.shapes, options.dtype or DEFAULT_DTYPES[device])
         chosen["shapes"] = Group(*SHAPE_FILE_TARGETS[device], tuple(cases))
     return chosen
+
+
+def _is_installed(package: str | None) -> bool:
+    return package is None or importlib.util.find_spec(package) is not None
 
 
 def _run_device(

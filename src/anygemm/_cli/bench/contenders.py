@@ -32,6 +32,9 @@ def ours(case: Case, operands: Operands) -> tuple[Contender, str]:
     if case.groups:
         return Contender("anygemm", grouped_matmul), plan(*operands).algorithm
 
+    if case.on_cupy:
+        return Contender("anygemm", matmul, _as_cupy_arrays), plan(*operands).algorithm
+
     def prepare(a: Any, b: Any, *extras: Any) -> Operands:
         keywords = call_keywords(case, extras)
         return (a, pack(b) if case.packed else b, *([keywords] if keywords else []))
@@ -47,6 +50,10 @@ def ours(case: Case, operands: Operands) -> tuple[Contender, str]:
 
 
 def peers(case: Case, device: str, compiled: bool) -> list[Contender]:
+    if case.on_cupy:
+        import cupy
+
+        return [Contender("cupy.matmul", cupy.matmul, _as_cupy_arrays)]
     if device != "cpu":
         eager = list(_torch_peers(case, device))
         return [*eager, _compiled(eager[0])] if compiled and case.fusion != "none" else eager
@@ -163,6 +170,12 @@ def _onednn_peers(case: Case) -> Iterator[Contender]:
             mkl._mkl_linear.default,
             lambda a, b: (a, mkl._mkl_reorder_linear_weight(b.T, case.m), b.T, None, case.m),
         )
+
+
+def _as_cupy_arrays(*tensors: Any) -> Operands:
+    import cupy
+
+    return tuple(map(cupy.from_dlpack, tensors))
 
 
 def _on_tensors(peer: Contender) -> Contender:

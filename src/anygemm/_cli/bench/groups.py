@@ -15,6 +15,7 @@ class Group(NamedTuple):
     cases: tuple[Case, ...]
     headline: bool = False  # runs when no group is named
     host_time: bool = False  # times the call itself, on operands that stay in the cache
+    needs: str | None = None  # an optional package, without which the group is left out
 
 
 def _cube(size: int, dtype: str, layout: str = "nt", batch: int = 1) -> Case:
@@ -98,6 +99,9 @@ GROUPS = {
     "cuda": {
         "dense": Group(1.03, 0.97, _GPU_DENSE, headline=True),
         "hopper": Group(1.00, 0.90, tuple(case._replace(engine="hopper") for case in _GPU_DENSE)),
+        "triton": Group(
+            0.85, 0.70, tuple(case._replace(engine="triton") for case in _GPU_DENSE), needs="triton"
+        ),
         "fused": Group(1.35, 1.03, _GPU_FUSED, headline=True),
         "odd": Group(3.0, 1.5, _GPU_ODD),
         "decode": Group(1.10, 0.98, _GPU_DECODE),
@@ -110,6 +114,7 @@ GROUPS = {
         "grouped": Group(1.10, 1.00, _GPU_GROUPED),
         "invariant": Group(0.95, 0.85, _GPU_INVARIANT),
         "call": Group(2.0, 1.4, _GPU_CALL, host_time=True),
+        "cupy": Group(1.0, 1.0, (_cube(64, F32, "nn")._replace(on_cupy=True),), host_time=True, needs="cupy"),
     },
 }
 

@@ -15,7 +15,7 @@ from ..._core import dtypes
 from ..case import Case
 from ..operands import gpu_torch, operand_sets
 from . import contenders, timing
-from .check import PEER_RELATIVE_ERROR, Reference
+from .check import PEER_RELATIVE_ERROR, Reference, Verdict
 
 
 class Settings(NamedTuple):
@@ -90,11 +90,14 @@ def _measure(case: Case, host_time: bool, settings: Settings) -> Outcome:
             outcome.notes.append(f"{peer.name} cannot run this: {str(error).strip().splitlines()[0]}")
     ours, *others = _race(list(entries.values()), host_time, settings)
 
-    outcome.fault, outcome.relative_error = reference.judge(ours.result)
+    def judge(result: Any) -> Verdict:
+        return reference.judge(gpu_torch().from_dlpack(result) if case.on_cupy else result)
+
+    outcome.fault, outcome.relative_error = judge(ours.result)
     outcome.seconds = statistics.median(ours.seconds)
     ratios = {}
     for name, timed in zip(list(entries)[1:], others, strict=True):
-        peer_error = reference.judge(timed.result).relative_error
+        peer_error = judge(timed.result).relative_error
         if peer_error > PEER_RELATIVE_ERROR:
             outcome.notes.append(f"{name} is left out: its relative error is {peer_error:.2g}")
             continue

@@ -123,4 +123,7 @@ def evaluate(writer: Writer, problem: Problem, leaf: Callable[[Node], str]) -> l
 
     for index, node in enumerate(nodes):
         writer.write(f"v{index} = {expression(node)}")
+    if problem.operands and len(problem.outputs) > 1:
+        # An output may be an operand's memory, which another thread still has to read for another output.
+        writer.write("tl.debug_barrier()")
     return [(f"v{result}", nodes[result].dtype) for result in problem.graph.results]

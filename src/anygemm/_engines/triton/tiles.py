@@ -15,7 +15,7 @@ from .writer import NARROW_LIMIT, is_vectorised, lanes
 # Rows, columns, bytes of K, and warps.
 _SHAPES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
 _SMALLEST = (16, 32, 64, 4)
-_INVARIANT_SIZE = 128 * 128
+_SQUARE = 128 * 128
 _ACCUMULATOR_BYTES = 128 << 10  # half of a multiprocessor's registers
 _SPLITS = (1, 2, 4, 8)
 _MIN_SHARE = 8  # steps
@@ -66,7 +66,9 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
     )
     budget = _ACCUMULATOR_BYTES // (1 if is_roomy else 4) // (arithmetic.total.size * product.accumulators)
     if arithmetic.is_scalar or problem.invariant:
-        budget = min(budget, _INVARIANT_SIZE // (4 if arithmetic.is_scalar else 1))
+        budget = min(budget, _SQUARE // (4 if arithmetic.is_scalar else 1))
+    if target.architecture in (100, 103):  # Triton takes sums out of tensor memory through shared memory
+        budget = min(budget, _SQUARE // product.accumulators)
     element = max(arithmetic.factor.size, *(view.dtype.size for view in factors))
     shapes = [shape for shape in _SHAPES if shape[0] * shape[1] <= budget] or [_SMALLEST]
     for shape in shapes:
@@ -77,7 +79,7 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
             staging = 2 * m * n if stores_with_tma(problem, tile) else 0
             room = (target.shared_bytes - staging - 1024) // ((m + n * len(product.b)) * k * element)
             # On AMD one of the stages lies in registers.
-            stages = min(room + 1, 2) if target.backend == "hip" else min(room, 6 if uses_tma else 4)
+            stages = min(room + 1, 2) if target.backend == "hip" else min(room, 5 if uses_tma else 4)
             if (stages >= 2 or shape == shapes[-1]) and _may_split(problem, tile, splits, target):
                 yield tile._replace(stages=max(stages, 1))
                 if problem.invariant:  # one tile for every M, with K in one piece
