@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/interface.md", "docs/epilogues.md"]
+PAGES = ["README.md", "docs/interface.md", "docs/epilogues.md", "docs/pytorch.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

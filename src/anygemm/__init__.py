@@ -1,6 +1,7 @@
 """One fused, fast matrix product for any array: `epilogue(alpha * (a @ b) + beta * c + bias)`."""
 
 from . import ops
+from ._api.backward import linear_backward
 from ._api.epilogue import epilogue
 from ._api.grouped import grouped_matmul
 from ._api.matmul import linear, matmul
@@ -19,6 +20,7 @@ __all__ = [
     "get_num_threads",
     "grouped_matmul",
     "linear",
+    "linear_backward",
     "matmul",
     "ops",
     "pack",

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from anygemm import grouped_matmul, linear, matmul, ops
 from anygemm._api.epilogue import trace_of
@@ -56,6 +57,12 @@ def test_the_operators_pass_opcheck():
     text = _op.described("tt-n-ttt", trace_of(gated, 2), None, (), "ieee", False, False)
     torch.library.opcheck(torch.ops.anygemm.matmul.default, (tensors, [0.5], text))
     torch.library.opcheck(torch.ops.anygemm.product.default, ([x.detach() for x in tensors], [0.5], text))
+
+
+def test_a_tracer_of_real_tensors_sees_a_warm_call():
+    a, b = randn(5, 4).detach(), randn(4, 6).detach()
+    matmul(a, b), matmul(a, b)
+    assert_close(make_fx(lambda a, b: matmul(a, b))(a, b)(2 * a, b), 2 * a @ b)
 
 
 def test_meta_tensors_give_shapes_and_types():

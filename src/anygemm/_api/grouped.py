@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._arrays import adapter_for, to_array
 from .._core.problem import Precision
 from .epilogue import trace_of
-from .matmul import checked_args, default_dispatcher, with_tuples
+from .matmul import checked_args, default_dispatcher, while_compiling, with_tuples
 
 
 def grouped_matmul(
@@ -36,6 +37,9 @@ def grouped_matmul(
 
     `offsets` holds G int32 or int64. Each is clamped between the one before and the axis length.
     """
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        keywords = (out_dtype, (), precision, invariant)
+        return while_compiling((a, b, c, alpha, beta, bias), args, offsets, out, epilogue, keywords)
     args = checked_args(args)
     options = with_tuples((trace_of(epilogue, len(args)), out_dtype, (), precision, invariant, True))
     return default_dispatcher.run((a, b, c, alpha, beta, bias, *args, checked_offsets(offsets)), out, options)

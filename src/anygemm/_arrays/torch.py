@@ -23,6 +23,7 @@ RESULT_ALIGNMENT = 16
 address = torch.Tensor.data_ptr
 _grad_is_enabled = torch.is_grad_enabled
 _autocast_is_on = torch._C._is_any_autocast_enabled
+dispatch_modes = torch._C._len_torch_dispatch_stack  # a tracer among them would not see a bare launch
 
 
 def check_class(kind: type[torch.Tensor]) -> None:
@@ -40,7 +41,8 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 def claims(tensor: torch.Tensor, is_first: bool) -> bool:
     needs_gradient = tensor.requires_grad and _grad_is_enabled()
-    return bool(needs_gradient or _autocast_is_on() or is_abstract(tensor) or has_tangent(tensor))
+    is_watched = _autocast_is_on() or dispatch_modes()
+    return bool(needs_gradient or is_watched or is_abstract(tensor) or has_tangent(tensor))
 
 
 def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
@@ -62,6 +64,7 @@ def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
         # No call is kept under a key in which this is true, so `claims` sees every such call.
         (tensor.requires_grad and _grad_is_enabled())
         or _autocast_is_on()
+        or dispatch_modes()
         or (forward_ad._current_level >= 0 and has_tangent(tensor)),
     )
     return key, pointer
@@ -157,7 +160,7 @@ def guarded_call(
         pointers = [address(a), address(b)] if bias is None else [address(a), address(b), address(bias)]
         if (pointers[0] | pointers[1] | pointers[-1]) % RESULT_ALIGNMENT or 0 in pointers:
             return None
-        if forward_ad._current_level >= 0:  # the guards do not see tangents
+        if forward_ad._current_level >= 0 or dispatch_modes():  # the guards see neither tangents nor modes
             return None
         pointers.append(address(result := allocate()))
         launch(pointers, (), stream())

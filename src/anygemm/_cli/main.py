@@ -57,7 +57,8 @@ def _bench_options(command: ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME",
-        help=f"{names}; `all` for all of those; `startup` for start-up and memory (default: a few)",
+        help=f"{names}; `all` for all of those; `models` for whole models; "
+        "`startup` for start-up and memory (default: a few)",
     )
     add("--shapes", metavar="FILE", help="race the shapes that this file lists")
     _dtype_option(command, "for the shapes that name none")

@@ -38,7 +38,7 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
         raise ValueError(f'weights must be None or "int8", not {weights!r}')
     if not isinstance(invariant, bool):
         raise TypeError(f"invariant must be True or False, not {invariant!r}")
-    for module in model.modules():
+    for module in called_modules(model):
         transposed = is_transposed(module)
         if transposed is None or is_patched(module, "forward") or is_parametrised(module):
             continue
@@ -54,6 +54,12 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
             if not is_patched(module, name) and Program(module, name, assume_eval=True).chains:
                 setattr(module, name, FusedMethod(module, name))
     return model
+
+
+def called_modules(model: nn.Module) -> list[nn.Module]:
+    """All but the layers that only hold weights for their parent."""
+    holders = {x.out_proj for x in model.modules() if type(x) is nn.MultiheadAttention}
+    return [module for module in model.modules() if module not in holders]
 
 
 def is_patched(module: nn.Module, name: str) -> bool:

@@ -41,10 +41,8 @@ def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: An
     options = with_tuples((recorded, *options, offsets is not None))
     if isinstance(operands[1], Packed) or not isinstance(operands[0], torch.Tensor):
         return _run_outside_the_graph(operands, out, options)
-    outs = out if isinstance(out, tuple | list) else (out,)
     if out is not None and options[1] is None:
-        types = tuple(None if x is None else x.dtype for x in outs)
-        options = (recorded, types if recorded.several else types[0], *options[2:])
+        options = (recorded, _op.types_of(out), *options[2:])
     tensors, numbers, roles = _op.separated(operands)
     text = _described(roles, (recorded.instructions, recorded.results, recorded.several), *options[1:])
     results = torch.ops.anygemm.matmul(tensors, numbers, text)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._api.dispatch import operand_names
 from .._api.matmul import default_dispatcher
@@ -32,7 +33,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
     if dispatcher is not default_dispatcher:  # a plan, whose types are fixed
         if needs_gradient or any(map(adapter.is_abstract, tensors)):
             raise TypeError("a plan takes only plain tensors that need no gradients; use matmul")
-        with torch._C._DisableAutocast():
+        with torch._C._DisableAutocast(), _disable_current_modes():
             return dispatcher.run(operands, out, options)
     operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
     with torch._C._DisableAutocast():

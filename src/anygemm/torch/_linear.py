@@ -88,6 +88,7 @@ def _is_transforming() -> bool:
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
     )
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._api.matmul import default_dispatcher
 from .._api.request import Options
@@ -22,10 +24,22 @@ _NUMBER_KINDS = {kind.__name__: kind for kind in (float, bool, int, complex)}
 def compute(operands: Sequence[Any], out: Any, options: Options) -> Any:
     """Run a call that needs no gradient, with autocast off."""
     if not any(isinstance(x, torch.Tensor) and adapter.is_abstract(x) for x in operands):
-        return default_dispatcher.run(operands, out, options)
+        if not adapter.dispatch_modes():
+            return default_dispatcher.run(operands, out, options)
+        if not all(isinstance(x, torch.Tensor | Number | None) for x in operands):  # no operator takes these
+            with _disable_current_modes():
+                return default_dispatcher.run(operands, out, options)
+    if out is not None and options.out_dtype is None:
+        options = options._replace(out_dtype=types_of(out))
     tensors, numbers, roles = separated(operands)
     results = torch.ops.anygemm.product(tensors, numbers, described(roles, *options))
     return with_out(results, out, options.epilogue.several)
+
+
+def types_of(out: Any) -> Any:
+    if isinstance(out, tuple | list):
+        return tuple([None if x is None else x.dtype for x in out])
+    return out.dtype
 
 
 def with_out(results: Sequence[torch.Tensor], out: Any, several: bool) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import ops
 from .._api.epilogue import trace_of
-from ._accelerate import FusedMethod, candidate_methods, is_patched
+from ._accelerate import FusedMethod, called_modules, candidate_methods, is_patched
 from ._fusion import Layer
 from ._layers import is_transposed
 from ._linear import FLOAT_TYPES, PLAIN_TYPES, SETTINGS, is_parametrised
@@ -42,7 +42,8 @@ def report(model: nn.Module) -> str:
                 reasons[node.args[0].module] = _what_follows(node, program)
 
     alone, untouched = [], []
-    for module, name in names.items():
+    for module in called_modules(model):
+        name = names[module]
         if obstacle := _why_untouched(module):
             untouched.append(f"{name}: {obstacle}")
         elif hasattr(module, SETTINGS) and module not in covered:

@@ -14,7 +14,7 @@ from .._core import dtypes, grad
 from .._core.lower import with_affine
 from .._core.trace import IDENTITY
 from . import _shapes
-from ._op import with_out
+from ._op import types_of, with_out
 
 # How a mesh axis divides the work: along an axis of z, counted from the end; along K; or not at all.
 Division = int | str | None
@@ -28,9 +28,7 @@ def run_sharded(operands: Sequence[Any], out: Any, options: Options) -> Any:
     if any(x.device_mesh != mesh for x in operands if isinstance(x, DTensor)):
         raise ValueError("the operands are on different device meshes")
     if out is not None and options.out_dtype is None:
-        several = options.epilogue.several
-        types = tuple(getattr(x, "dtype", None) for x in (out if several else [out]))
-        options = options._replace(out_dtype=types if several else types[0])
+        options = options._replace(out_dtype=types_of(out))
     operands = [_distributed(x, mesh) for x in operands]
     a, b = operands[:2]
     shapes = [x.shape for x in _shapes.empty_results([_on_meta(x) for x in operands], options)]
