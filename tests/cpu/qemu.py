@@ -90,8 +90,7 @@ def _recording_extents(initialise):
         product, frame.extents = problem.product, {}
         views = [*problem.elementwise_views, *((product.a, *product.b) if product else ())]
         if product and product.panels:
-            width, _, k_multiple = product.panels
-            elements = kernel.round_up(product.k, k_multiple) * kernel.round_up(problem.n, width)
+            elements = product.panels.padded_k(product.k) * kernel.round_up(problem.n, product.panels.width)
             views[-1] = views[-1].with_axes([(elements, views[-1].dtype.size)])
         for view in views:
             low, high = frame.extents.get(view.slot, view.extent)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import prod
+from math import lcm, prod
 from typing import Literal, NamedTuple
 
 from .dtypes import DType
@@ -42,6 +42,11 @@ class Panels(NamedTuple):
     width: int
     depth: int
     k_multiple: int
+    staggered: bool = False  # K goes to an odd multiple: streams a power of two apart evict one another
+
+    def padded_k(self, k: int) -> int:
+        step = lcm(self.k_multiple, self.depth)
+        return (-(-k // step) | self.staggered) * step
 
 
 class Product(NamedTuple):

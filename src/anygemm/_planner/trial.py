@@ -124,8 +124,8 @@ class Trial:
         product = self._problem.product
         if product is None or product.panels is None or view.slot != product.b[0].slot:
             return None
-        (k, n), (width, depth, k_multiple) = view.shape[-2:], product.panels
-        return -(-n // width), (k + -k % math.lcm(k_multiple, depth)) // depth, width, depth
+        (k, n), (width, depth, *_) = view.shape[-2:], product.panels
+        return -(-n // width), product.panels.padded_k(k) // depth, width, depth
 
     def _fill(self, views: Sequence[View]) -> None:
         generator = np.random.default_rng(0)

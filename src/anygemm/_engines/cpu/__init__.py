@@ -17,20 +17,15 @@ from .kernel import CYCLES_PER_SECOND
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"
 
+_Kernel = tiny.Tiny | dot.Dot | blocked_plan.Blocked
+
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
-    host = isa.host()
     if problem.product is None:
-        return [Algorithm(_MAP, maps.cycles(host, problem) / CYCLES_PER_SECOND)]
-    seen = _bare(problem) if problem.reduces else problem
-    kernels: list[tiny.Tiny | dot.Dot | blocked_plan.Blocked] = [
-        *tiny.candidates(host, seen),
-        *dot.candidates(host, seen),
-        *blocked_plan.candidates(host, seen),
-    ]
+        return [Algorithm(_MAP, maps.cycles(isa.host(), problem) / CYCLES_PER_SECOND)]
+    kernels = _kernels(_bare(problem) if problem.reduces else problem)
     if not kernels:
         return Declined("b is packed for a product of other types")
-    kernels.sort(key=lambda kernel: kernel.cycles)
     listed = [
         Algorithm(f"cpu:{kernel.name}", kernel.cycles / CYCLES_PER_SECOND, kernel) for kernel in kernels
     ]
@@ -43,7 +38,7 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     if algorithm.name == _MAP:
         reductions.build(isa.host(), problem, schedule)
     elif algorithm.name == _SPLIT:
-        split.build(problem, schedule)
+        split.build(problem, schedule, lambda piece: _kernels(piece)[0].step(piece))
     elif problem.reduces:
         bare, rest = schedule.unfuse(problem, "the epilogue has a reduction")
         schedule.emit(algorithm.config.step(bare))
@@ -56,12 +51,20 @@ def panels(dtype: DType) -> Panels | None:
     """The layout for a packed b of this type: that of the best unit for its product with its own type."""
     accumulator = dtypes.product_typing(dtype, dtype).accumulator
     unit = units.available(isa.host(), dtype, dtype, accumulator)[0]
-    return Panels(unit.width, unit.depth, unit.k_multiple)
+    return Panels(unit.width, unit.depth, units.AMX_WORDS * unit.depth, staggered=True)
 
 
 def describe() -> str:
     count = threads.get_num_threads()
     return f"{llvm.host_name()} with {isa.host().name} kernels, {count} thread{'s' * (count > 1)}"
+
+
+def _kernels(problem: Problem) -> list[_Kernel]:
+    """Fastest first."""
+    host = isa.host()
+    found: list[_Kernel] = [*tiny.candidates(host, problem), *dot.candidates(host, problem)]
+    found += blocked_plan.candidates(host, problem)
+    return sorted(found, key=lambda kernel: kernel.cycles)
 
 
 def _bare(problem: Problem) -> Problem:

@@ -12,15 +12,13 @@ from .blocked import BlockedSpec
 from .blocked_spec import Feed, Layout, Source, Tile
 from .blocking import FEW, Blocking, step_cycles
 from .isa import Isa, l2_bytes
-from .kernel import Frame, KernelStep, ceil_div, round_up
+from .kernel import L1_BYTES, Frame, KernelStep, ceil_div, round_up
 from .lookahead import LINE
 from .runs import Access
 from .terms import TermsSpec
 from .units import Unit
 
-_L1_BYTES = 32 << 10
 _MAX_KC = 8192
-_MAX_UNPACKED_ROWS = 16  # more would come back to a large b so often that packing it is faster
 # By the number of vector registers, best first. The last suit outputs with few columns.
 _TILES = {32: (Tile(8, 3), Tile(6, 4), Tile(8, 2), Tile(8, 1)), 16: (Tile(6, 2), Tile(4, 3), Tile(8, 1))}
 
@@ -99,9 +97,9 @@ def _layouts(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterat
             feeds.append("panels")
     elif b.order == "lines" and unit.name != "amx" and product.k % unit.depth == 0:
         is_readable = problem.n % unit.width == 0 or Access(b.dtype, "contiguous").is_maskable(isa)
-        if is_readable and (
-            _is_small(product) or (problem.m <= _MAX_UNPACKED_ROWS and not problem.invariant)
-        ):
+        # More than two strips would come back to a large b so often that packing it is faster.
+        is_brief = problem.m <= 2 * _TILES[isa.registers][0].rows and not problem.invariant
+        if is_readable and (is_brief or _is_small(product)):
             feeds.append("rows")
     for feed in feeds:
         tile = _tile(isa, unit, feed, problem, transposed)
@@ -129,14 +127,14 @@ def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layo
         rows = min(4, ceil_div(layout.tile.rows, ceil_div(problem.n, layout.nr)))
         return layout._replace(b_prefetches=layout.isa.vector_bytes // 32, a_prefetches=rows)
     else:
-        rows = int(layout.feed != "rows")
+        rows = int(layout.feed != "rows" and not layout.streams)
     lines_read = layout.k_turn * layout.nr * layout.b.dtype.size // LINE
     return layout._replace(b_prefetches=max(1, lines_read // 2) * layout.streams, a_prefetches=rows)
 
 
 def _is_small(product: Product) -> bool:
     b = product.b[0]
-    return product.k * b.shape[-1] * b.dtype.size <= _L1_BYTES
+    return product.k * b.shape[-1] * b.dtype.size <= L1_BYTES
 
 
 def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) -> Tile:
@@ -175,12 +173,15 @@ def _k_blocks(layout: Layout, problem: Problem) -> list[int]:
     assert product
     row_bytes = 1536 if unit.name == "amx" or l2_bytes() <= 512 << 10 else 3072
     kc = row_bytes // max(unit.word_bytes, 4) * unit.depth
-    if problem.invariant or _is_small(product):
+    if problem.invariant:
         return [kc]
-    if layout.feed == "rows":
+    if layout.feed == "rows" and not _is_small(product):
         return [8, 16]  # each row of b is a stream for the hardware to prefetch, and it follows only so many
     if layout.streams and layout.b.order == "lines" and problem.n > FEW and unit.name != "amx":
-        return [64 * unit.depth, kc]  # a shallow, wide block reads b in long runs
+        return [
+            (32 if problem.m <= 16 else 64) * unit.depth,
+            kc,
+        ]  # a shallow, wide block reads b in long runs
     if problem.n <= FEW or (layout.feed == "panels" and problem.m <= FEW):
         # One operand is small, and the other should stream from memory in long runs.
         lines = round_up(problem.n, unit.width) if problem.n <= FEW else round_up(problem.m, layout.tile.rows)

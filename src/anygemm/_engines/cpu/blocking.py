@@ -10,22 +10,23 @@ from .blocked_spec import Layout, Sizes, Source, Tile
 from .convert import conversion_cycles
 from .epilogue import EpilogueSpec
 from .isa import l2_bytes
-from .kernel import MEMORY_BYTES_PER_CYCLE, ceil_div, even_block, round_up
+from .kernel import L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, ceil_div, even_block, round_up
 from .lookahead import LINE
-from .units import Unit
+from .units import AMX_WORDS, Unit
 
 FEW = 64  # with no more rows or columns than this, reading the other operand takes much of the time
-_MAX_NC = 4096
+_MAX_NC = 4096  # for packed b; in place, its rows are best read whole
 _SUMS_BYTES = 4 << 20  # the most that a task keeps between blocks of K
-_L2_BYTES_PER_CYCLE = 24.0
 _L1_WAY_BYTES = 4096  # rows this far apart compete for the same sets of the L1 cache
 
 
 def step_cycles(unit: Unit, tile: Tile, conversions: float = 0.0) -> float:
     """For one word of K: bound by arithmetic, by loads, or by the latency of one sum."""
     arithmetic = (tile.rows * unit.cycles + conversions) * tile.vectors
-    if unit.name == "amx":
-        return max(arithmetic, tile.vectors * unit.vector_bytes / _L2_BYTES_PER_CYCLE)
+    if unit.name == "amx":  # both operands' tiles come from the L2 cache
+        return max(
+            arithmetic, (tile.rows // AMX_WORDS + tile.vectors) * unit.vector_bytes / L2_BYTES_PER_CYCLE
+        )
     return max(arithmetic, 0.6 * (tile.rows * unit.states + tile.vectors), 4.0)
 
 
@@ -59,14 +60,14 @@ class Blocking:
         layout, m = self.layout, self.problem.m
         sum_bytes = self.unit.accumulator.size * len(self.product.b)
         # When b streams, the next block shares the cache with this one.
-        nc = l2_bytes() // (4 if layout.streams else 2) // (self.kc * self.unit.b.size)
+        nc = min(_MAX_NC, l2_bytes() // (4 if layout.streams else 2) // (self.kc * self.unit.b.size))
         if layout.feed == "rows":
             nc = l2_bytes() // 4 // (min(m, FEW) * sum_bytes)
         elif layout.feed == "panels" and m <= layout.tile.rows:
             nc = l2_bytes() // 8 // (layout.tile.rows * sum_bytes)  # b is read once: only the sums need room
         elif layout.feed == "panels" and m <= FEW and not self.packs_a:
             nc = layout.nr
-        nc = max(min(nc, _MAX_NC), layout.nr)
+        nc = max(nc, layout.nr)
         row_bytes = round_up(min(nc, self.problem.n), layout.nr) * sum_bytes + 2 * LINE * len(self.product.b)
         return (_SUMS_BYTES // row_bytes if self.keeps_sums else m), nc
 
@@ -161,6 +162,10 @@ class Blocking:
         memory = len(self.product.b) * line_bytes / MEMORY_BYTES_PER_CYCLE * (0.15 if is_cached else 1.0)
         if not packs:
             return memory / 2
+        if source is self.layout.b and self.layout.streams:
+            memory *= 0.7  # it was prefetched
+        elif transposes and source.order == "lines":
+            memory *= 1.5  # in short runs
         gathered = 1.0 if source.order == "strided" else transposes * (lines % self.unit.width) / lines
         vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, self.unit.b)
         return memory + 2.0 * gathered * elements + vector * words / self.unit.width

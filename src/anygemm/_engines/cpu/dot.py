@@ -18,7 +18,7 @@ from . import epilogue, grid, kernel, terms, units
 from .convert import conversion_cycles, restore
 from .epilogue import EpilogueSpec
 from .isa import Isa, l2_bytes
-from .kernel import Frame, KernelStep, ceil_div
+from .kernel import L1_BYTES, L2_BYTES_PER_CYCLE, Frame, KernelStep, ceil_div
 from .lookahead import LINE
 from .microkernel import accumulate
 from .runs import Access
@@ -31,7 +31,6 @@ _MAX_COLUMNS = 240
 _SUMS_STRIDE = 16 * (_MAX_COLUMNS + 4)
 _PART_STRIDE = _MAX_ROWS * _SUMS_STRIDE
 _PREFETCH_BYTES = 256
-_L3_BYTES_PER_CYCLE = 10.0
 
 
 class _Arguments(NamedTuple):
@@ -224,12 +223,18 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
         spec.b, unit.b
     )
     step = max(loads, 1.15 * rows * spec.columns * unit.cycles + 0.3 * loads)
-    if problem.m * product.k * spec.a.dtype.size > l2_bytes() // 2:  # each tile reads `a` from farther away
-        step = max(step, rows * spec.run * spec.a.dtype.size / _L3_BYTES_PER_CYCLE)
+    # Long rows come from an outer cache for each tile: a's every time, and b's after the first.
+    a_bytes, b_bytes = (spec.run * access.dtype.size for access in (spec.a, spec.b))
+    all_of_a = problem.m * product.k * spec.a.dtype.size
+    if all_of_a > L1_BYTES:
+        speed = L2_BYTES_PER_CYCLE if all_of_a <= l2_bytes() // 2 else L2_BYTES_PER_CYCLE / 2
+        step = max(
+            step, (rows * a_bytes + (ceil_div(rows, spec.heights[0]) - 1) * spec.columns * b_bytes) / speed
+        )
     is_staged = product.k % spec.run != 0 and not spec.b.is_maskable(spec.isa)
     tile = ceil_div(product.k, spec.run) * step + 10 * rows + 30 + 30 * (rows + spec.columns) * is_staged
     element = products * tile * ceil_div(problem.n, spec.columns) / (problem.m * problem.n)
     memory = products * product.k * spec.b.dtype.size / kernel.MEMORY_BYTES_PER_CYCLE
     is_cached = product.b[0].stored_bytes <= l2_bytes() // 2
     element += EpilogueSpec.of(spec.isa, problem).cycles
-    return grid.Costs(element, column=memory / 2 * (0.15 if is_cached else 1.0))
+    return grid.Costs(element, column=0.4 * memory * (0.15 if is_cached else 1.0))

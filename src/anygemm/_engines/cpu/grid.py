@@ -10,6 +10,7 @@ from ..._runtime.ir import Function, Value
 from .kernel import Parameters, ceil_div, even_block, unravel
 
 _TASK_CYCLES = 2e8  # signals are only looked for between tasks
+_LATENESS = 0.5  # in tasks: for threads that start late or share a core, which small tasks hide
 
 
 class Block(NamedTuple):
@@ -86,8 +87,7 @@ def divide(
         return largest
 
     def finish_time(grid: Grid) -> float:
-        # The fraction allows for threads that start late or run slowly, which small tasks hide.
-        return (ceil_div(grid.tasks, threads) + 0.3) * costs.of(min(grid.rows, m), min(grid.columns, n))
+        return (ceil_div(grid.tasks, threads) + _LATENESS) * costs.of(min(grid.rows, m), min(grid.columns, n))
 
     def cut(strips: int, tasks: int) -> Grid:
         rows = even_block(m, ceil_div(m, max(tasks // strips, down)) + multiples[0] - 1, multiples[0])

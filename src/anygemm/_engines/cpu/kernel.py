@@ -21,6 +21,8 @@ from .isa import Isa
 ENTRY = "kernel"
 CYCLES_PER_SECOND = 3e9  # the cost models count cycles
 MEMORY_BYTES_PER_CYCLE = 5.0
+L2_BYTES_PER_CYCLE = 24.0
+L1_BYTES = 32 << 10
 
 
 class Spec(Protocol):

@@ -5,11 +5,12 @@ The pieces depend on the shape alone, and their sums are added in order, so bits
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 
 from ..._core.graph import passthrough
 from ..._core.problem import Output, Problem
-from ..._core.protocols import Schedule
+from ..._core.protocols import Schedule, Step
 from ..._core.view import View
 from .kernel import round_up
 
@@ -31,7 +32,8 @@ def piece_length(problem: Problem) -> int:
     return length if product.k >= max(4 * length, 32 * max(problem.m, problem.n)) else 0
 
 
-def build(problem: Problem, schedule: Schedule) -> None:
+def build(problem: Problem, schedule: Schedule, step_for: Callable[[Problem], Step]) -> None:
+    """`step_for` gives the kernel of a product that is not split further."""
     length = piece_length(problem)
     bare, finish = schedule.unfuse(problem, "K is split among threads")
     product = bare.product
@@ -45,19 +47,12 @@ def build(problem: Problem, schedule: Schedule) -> None:
         return one.with_axes([(count, length * view.strides[axis]), *one.axes])
 
     for first, count, size in [(0, whole, length), (whole, 1, rest)][: 1 + bool(rest)]:
-        a, b = (
-            cut(product.a, -1, first, count, size),
-            tuple(cut(part, -2, first, count, size) for part in product.b),
-        )
+        a = cut(product.a, -1, first, count, size)
+        b = tuple(cut(part, -2, first, count, size) for part in product.b)
         outputs = tuple(Output(partial.sliced(0, first, count)) for partial in partials)
-        schedule.solve(
-            bare._replace(shape=(count, *problem.shape), product=product._replace(a=a, b=b), outputs=outputs)
-        )
+        batch = bare._replace(shape=(count, *problem.shape), outputs=outputs)
+        schedule.emit(step_for(batch._replace(product=product._replace(a=a, b=b))))
     for partial, total in zip(partials, bare.outputs, strict=True):
-        summed = Output(total.view.broadcast(partial.shape), "sum")
-        schedule.solve(
-            Problem(
-                problem.device, partial.shape, None, passthrough("operand", [real]), (partial,), (summed,)
-            )
-        )
+        graph, summed = passthrough("operand", [real]), Output(total.view.broadcast(partial.shape), "sum")
+        schedule.solve(Problem(problem.device, partial.shape, None, graph, (partial,), (summed,)))
     schedule.solve(finish)

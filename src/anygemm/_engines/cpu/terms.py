@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import lcm, prod
+from math import prod
 from typing import NamedTuple
 
 from ..._core.problem import Problem, Product
 from ..._core.view import View
 from ..._runtime.ir import Value
 from .grid import Block
-from .kernel import Frame, Parameters, round_up, unravel
+from .kernel import Frame, Parameters, unravel
 
 
 class TermsSpec(NamedTuple):
@@ -44,7 +44,7 @@ def parts(product: Product) -> tuple[View, ...]:
     b, panels = product.b[0], product.panels
     if not panels:
         return product.b
-    k = round_up(product.k, lcm(panels.k_multiple, panels.depth))
+    k = panels.padded_k(product.k)
     strides = (0,) * (len(b.shape) - 2) + (panels.width * b.dtype.size, k * b.dtype.size)
     return (b._replace(strides=strides),)
 
