@@ -77,9 +77,14 @@ class Foreign:
     def __array_namespace__(self):
         return _Namespace()
 
+    def __getitem__(self, index):
+        return Foreign(self.tensor[index])
+
     @property
-    def T(self):
-        return Foreign(self.tensor.T)
+    def mT(self):
+        return Foreign(self.tensor.mT)
+
+    T = mT
 
 
 class _Namespace:

@@ -150,6 +150,8 @@ def check(scenario, backend, *, shard=(0, 1), most=None, **given):
     `given` replaces random operands. `shard` = (i, n) keeps one algorithm in n, so that several tests can
     share the compiling. `most` is for cases whose point is not the algorithm, and spares NVRTC.
     """
+    if only_the_best and shard[0]:
+        pytest.skip("the first shard runs the best algorithm")
     values = operand_values(scenario) | given
     expected = expectations(scenario, values, backend.is_gpu)
     call = Call(scenario, values, expected, backend)
@@ -159,11 +161,12 @@ def check(scenario, backend, *, shard=(0, 1), most=None, **given):
         default = call.plan()
     except Exception as error:
         raise AssertionError(f"planning failed: {error!r}\ncheck({scenario!r}, {backend!r})") from error
-    if index == 0:
+    if index == 0 and not only_the_best:
         reference = Call(scenario, values, expected, NUMPY, with_out=False) if backend.is_gpu else call
         faults["reference"] = reference.fault(engine="reference")
+    if index == 0:
         faults[f"the plain call ({default.algorithm})"] = call.fault()
-    for algorithm in _sample(default.algorithms, backend.is_gpu, most):
+    for algorithm in () if only_the_best else _sample(default.algorithms, backend.is_gpu, most):
         kernel = algorithm.partition(",")[0]  # algorithms that differ only in later fields may share a binary
         if zlib.crc32(kernel.encode()) % count == index and backend.is_usable():
             faults[algorithm] = call.fault(algorithm=algorithm)

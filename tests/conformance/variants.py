@@ -9,9 +9,8 @@ from .frameworks import STAND_INS
 
 # What these tests ask of an array, the stand-in lacks.
 _NEEDS_TENSORS = ("stride_of_an_axis", "not_copied_out", "expanded_out", "lazy_conjugation")
-_NEEDS_VIEWS = (*_NEEDS_TENSORS, "out_may_overlap")
-_NEEDS_OUT = ("a_bad_call", "squared_into_themselves")
-_NOT_FOR = {"cupy": _NEEDS_TENSORS, "dlpack": _NEEDS_VIEWS, "jax": _NEEDS_VIEWS + _NEEDS_OUT}
+_NEEDS_OUT = ("a_bad_call", "squared_into_themselves", "out_may_overlap")
+_NOT_FOR = {"cupy": _NEEDS_TENSORS, "dlpack": _NEEDS_TENSORS, "jax": _NEEDS_TENSORS + _NEEDS_OUT}
 
 
 def add_options(parser):
