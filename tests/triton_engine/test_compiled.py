@@ -17,8 +17,8 @@ from .offline import DEVICES, compiled_product, problem_on
 pytest.importorskip("triton")
 
 MATRIX_INSTRUCTIONS = [
-    ("gfx90a", "float16", r"v_mfma_f32_\w+f16"),
-    ("gfx90a", "float32", r"v_mfma_f32_\w+f32"),
+    ("gfx90a", "bfloat16", r"v_mfma_f32_\w+bf16"),
+    ("gfx90a", "float16", r"v_mfma_f32_\w+f32"),  # widened, to keep subnormals
     ("gfx942", "bfloat16", r"v_mfma_f32_\w+bf16"),
     ("gfx942", "int8", r"v_mfma_i32_\w+i8"),
     ("gfx942", "float64", r"v_mfma_f64_\w+f64"),
@@ -45,6 +45,8 @@ def test_matrix_instructions_appear_and_shared_memory_fits(name, dtype, instruct
         r"\.value_kind:\s+(?:by_value|global_buffer)" if device.kind == "hip" else r"\t\.param .*_param_\d+"
     )
     assert len(re.findall(pattern, assembly(kernel))) == len(step.fields) + 2
+    if name == "sm_100":
+        assert [swizzle for _, swizzle in compiler.binary(step.source, step.target).boxes] == [128] * 3
     assert not getattr(kernel.metadata, "global_scratch_size", 0)
 
 

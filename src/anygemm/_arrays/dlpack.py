@@ -74,8 +74,8 @@ def transposed(matrix: Any, name: str) -> Opened:
 def inspect(array: Any) -> tuple[Hashable, int]:
     """An input arrives opened, and an `out` as its producer."""
     memory = opened(array, "out")
-    producer = memory.producer
-    return (memory.layout, type(producer), str(getattr(producer, "device", ""))), memory.address
+    kind: Any = type(memory.producer)
+    return (memory.layout, kind, str(getattr(memory.producer, "device", ""))), memory.address
 
 
 def address(array: Any) -> int:

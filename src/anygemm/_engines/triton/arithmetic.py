@@ -38,7 +38,8 @@ def arithmetic_of(problem: Problem, target: Target) -> Arithmetic:
         if types == {INT8} and product.terms < _SAFE_INT8_TERMS:
             return Arithmetic("dot", INT8, INT32, 2.0)
         return Arithmetic("exact", FLOAT16, INT32, 0.4)
-    if total is FLOAT32 and wide in (set(), {FLOAT16}, {BFLOAT16}):
+    flushes = wide == {FLOAT16} and target.architecture == "gfx90a"  # its matrix units drop subnormals
+    if total is FLOAT32 and wide in (set(), {FLOAT16}, {BFLOAT16}) and not flushes:
         return Arithmetic("dot", wide.pop() if wide else BFLOAT16, FLOAT32, 1.0 if len(types) == 1 else 0.6)
     has_wide_units = str(target.architecture).startswith("gfx9")
     if total is FLOAT64:

@@ -49,6 +49,7 @@ class _ProductKernel:
 
     def write(self) -> None:
         writer, problem, tile = self.writer, self.problem, self.tile
+        assert problem.product is not None
         if self.target.has_tma:
             writer.wait_for_previous_kernel()
         writer.size("tiles", tile_count(problem, tile))
@@ -61,8 +62,7 @@ class _ProductKernel:
         flatten = ", flatten=True" if self.stores_with_tma else ""
         with writer.block(f"for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0){flatten})"):
             self._locate()
-            if problem.product:
-                self._multiply(problem.product)
+            self._multiply(problem.product)
             if (
                 self.stores_with_tma
             ):  # located afresh, so that nothing ties the epilogue to the next tile's loads
