@@ -1,4 +1,4 @@
-"""Estimates how long a configuration takes. docs/hopper.md says how the rates were fitted."""
+"""Estimates how long a configuration takes. tools/fit_hopper_costs.py fits the rates."""
 
 from __future__ import annotations
 
@@ -50,10 +50,10 @@ class Load(NamedTuple):
 class Rates(NamedTuple):
     """Times are in microseconds."""
 
-    cycle: float = 0.000306
-    throttling: float = 0.0319  # with every multiprocessor busy, the card slows its clock
-    promotion: float = 0.419
-    lone_promotion: float = 0.14
+    cycle: float = 0.0005049
+    throttling: float = 0.0193  # with every multiprocessor busy, the card slows its clock
+    promotion: float = 0.254
+    lone_promotion: float = 0.0848
     conversion: float = 0.118
     byte_in: float = 4.87e-06  # into one multiprocessor
     byte_from_l2: float = 2.14e-08
@@ -85,21 +85,21 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-# How much longer than the tensor cores need a tile takes, mostly for re-reading shared memory.
+# By (M, N, ping-pong): how much longer a tile's arithmetic takes, mostly for re-reading shared memory.
 TILE_SLOWDOWNS: dict[tuple[int, int, bool], float] = {
-    (64, 32, True): 4.42,
-    (64, 64, True): 2.96,
-    (64, 96, True): 1.97,
-    (64, 112, True): 2.07,
-    (64, 128, True): 2.07,
-    (128, 16, False): 6.28,
-    (128, 64, False): 2.37,
-    (128, 128, False): 1.79,
-    (128, 128, True): 1.65,
-    (128, 192, False): 1.79,
-    (128, 192, True): 1.65,
-    (128, 256, False): 1.74,
-    (256, 128, False): 1.67,
+    (64, 32, True): 2.679,
+    (64, 64, True): 1.794,
+    (64, 96, True): 1.194,
+    (64, 112, True): 1.255,
+    (64, 128, True): 1.255,
+    (128, 16, False): 3.806,
+    (128, 64, False): 1.436,
+    (128, 128, False): 1.085,
+    (128, 128, True): 1.000,
+    (128, 192, False): 1.085,
+    (128, 192, True): 1.000,
+    (128, 256, False): 1.055,
+    (256, 128, False): 1.012,
 }
 
 
