@@ -124,12 +124,11 @@ def tile_position(index: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> t
 def terms_of_group(
     ends: tl.tensor, stride: tl.tensor, group: tl.tensor, length: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
+    # Only `begin` is carried: Triton misses a variable that a loop sets to another with the same first value.
     begin = length * 0
-    end = begin
-    for earlier in range(group + 1):
-        begin = end
-        end = tl.minimum(tl.maximum(tl.load(ends + earlier * stride), begin), length).to(length.dtype)
-    return begin, end
+    for earlier in range(group):
+        begin = tl.minimum(tl.maximum(tl.load(ends + earlier * stride), begin), length).to(length.dtype)
+    return begin, tl.minimum(tl.maximum(tl.load(ends + group * stride), begin), length).to(length.dtype)
 
 
 @triton.jit

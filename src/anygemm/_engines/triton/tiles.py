@@ -136,5 +136,5 @@ def seconds(problem: Problem, arithmetic: Arithmetic, tile: Tile, target: Target
     total = LAUNCH_SECONDS + max(waves * (terms * max(multiplying, feeding) + finishing), streaming)
     if tile.splits > 1 or problem.reduces:
         sums_bytes = tile.splits * prod(problem.shape) * product.accumulator.size * parts
-        total += LAUNCH_SECONDS + 3 * sums_bytes / target.bandwidth
+        total += LAUNCH_SECONDS + 5 * sums_bytes / target.bandwidth
     return total
