@@ -80,6 +80,9 @@ class Foreign:
     def __getitem__(self, index):
         return Foreign(self.tensor[index])
 
+    def reshape(self, *shape):
+        return Foreign(self.tensor.reshape(shape))
+
     @property
     def mT(self):
         return Foreign(self.tensor.mT)

@@ -70,9 +70,13 @@ def test_tensors_without_memory_are_never_read():
 
     real = torch.ones(4, 4)
     anygemm.matmul(real, real)
-    for hollow in (real.to("meta"), FakeTensorMode().from_tensor(real), real.to_sparse()):
-        with pytest.raises((TypeError, anygemm.UnsupportedError)):
-            anygemm.matmul(real, hollow)
+    with pytest.raises(TypeError, match="not a dense tensor"):
+        anygemm.matmul(real, real.to_sparse())
+    with pytest.raises(ValueError, match="meta"):
+        anygemm.matmul(real, real.to("meta"))
+    for hollow in (real.to("meta"), FakeTensorMode().from_tensor(real)):
+        result = anygemm.matmul(hollow[:3], hollow)
+        assert (type(result), result.device, result.shape) == (type(hollow), hollow.device, (3, 4))
 
 
 def test_a_gradient_is_never_dropped_silently():
@@ -80,8 +84,8 @@ def test_a_gradient_is_never_dropped_silently():
     weight = torch.ones(4, 4, requires_grad=True)
     with torch.no_grad():
         assert anygemm.matmul(weight, weight).sum() == 64
-    with pytest.raises(TypeError, match="gradients"):
-        anygemm.matmul(weight, weight)
+    anygemm.matmul(weight, weight).sum().backward()
+    assert torch.equal(weight.grad, torch.full((4, 4), 8.0))
 
 
 def test_autograd_notices_an_overwritten_out():

@@ -6,6 +6,7 @@ import pytest
 import anygemm
 from anygemm import ops
 
+from . import harness
 from .backends import CUDA, NUMPY, ON_GPU
 from .harness import every_algorithm
 from .scenario import COLUMNS, ROWS
@@ -28,12 +29,13 @@ def test_an_invariant_row_ignores_m_its_position_and_the_batch(backend, dtype, l
     a, b = random(backend, dtype, 4096, k), random(backend, dtype, k, n, layout=layout)
     # A float32 result shows differences that rounding to the input type would hide.
     keywords = dict(bias=random(backend, dtype, n), epilogue=ops.silu, out_dtype="float32", invariant=True)
-    whole = anygemm.matmul(a, b, **keywords)
+    whole = backend.to_numpy(anygemm.matmul(a, b, **keywords))
 
     def assert_same(result, expected, what):
-        assert bool((result == expected).all()), what
+        assert np.array_equal(backend.to_numpy(result), expected), what
 
-    for m in [*range(1, 131), *range(131, 4096, 97 if backend.is_gpu else 397), 255, 256, 257, 4095]:
+    sizes = [*range(1, 131), *range(131, 4096, 97 if backend.is_gpu else 397), 255, 256, 257, 4095]
+    for m in sizes[:: 20 if harness.only_the_best else 1]:
         start = m * 37 % (4097 - m)
         rows = slice(start, start + m)
         assert_same(anygemm.matmul(a[rows], b, **keywords), whole[rows], f"M={m}")

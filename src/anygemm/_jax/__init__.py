@@ -87,7 +87,8 @@ def _as_array(operand: Any, name: str) -> Any:
     with jax.ensure_compile_time_eval():
         if hasattr(adapter, "dense_copy"):
             return jax.dlpack.from_dlpack(adapter.dense_copy(array))
-        return jax.dlpack.from_dlpack(array.producer, copy=True)
+        # On a GPU, XLA cannot copy as it imports.
+        return jax.dlpack.from_dlpack(array.producer).copy().block_until_ready()
 
 
 def _number(number: complex, name: str, is_beside_integers: bool) -> Any:

@@ -32,6 +32,11 @@ def compute(operands: Sequence[Any], out: Any, options: Options) -> Any:
     if out is not None and options.out_dtype is None:
         options = options._replace(out_dtype=types_of(out))
     tensors, numbers, roles = separated(operands)
+    # One meta tensor would send the call to the rule for shapes, and a real result would come back unwritten.
+    if len(devices := {str(x.device) for x in tensors}) > 1:
+        raise ValueError(
+            f"the operands are on {' and '.join(sorted(devices))}; nothing moves between devices"
+        )
     results = torch.ops.anygemm.product(tensors, numbers, described(roles, *options))
     return with_out(results, out, options.epilogue.several)
 

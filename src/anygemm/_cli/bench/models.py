@@ -103,7 +103,7 @@ def _block(settings: Settings) -> tuple[list[str], list[timing.Timed]]:
 
 
 def _gpt2(settings: Settings) -> tuple[list[str], list[timing.Timed]]:
-    """By the clock, as a training loop runs: the model's own code synchronises, so no graph captures it."""
+    """By the clock, as an eager training loop runs, so that the host's time counts too."""
     import torch
     import transformers
 
