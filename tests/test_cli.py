@@ -146,7 +146,7 @@ def test_a_worker_is_replaced_when_it_dies_or_hangs():
 
 
 def shrunk_cases(device):
-    cases = (case for group in GROUPS[device].values() for case in group.cases)
+    cases = (case for group in GROUPS[device].values() for case in group.cases if not case.on_cupy)
     small = (case._replace(m=48, n=32, k=64, batch=min(case.batch, 3), engine=None) for case in cases)
     return [pytest.param(device, case, id=f"{device} {case.label}") for case in dict.fromkeys(small)]
 

@@ -34,7 +34,11 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
         columns.append([array.swapaxes(-1, -2) for array in arrays] if stored.transposed else arrays)
     if case.groups:
         ends = _group_ends(case)
-        columns.append([ends if device == "cpu" else gpu_torch().from_numpy(ends).to(device)] * count)
+        if device != "cpu":
+            import torch
+
+            ends = torch.from_numpy(ends).to(device)
+        columns.append([ends] * count)
     return list(zip(*columns, strict=True))
 
 
