@@ -138,7 +138,8 @@ def record(op: str, *operands: Any, attribute: Any = None) -> Value:
 def _constant(tape: Tape, number: Any) -> int:
     if isinstance(number, np.generic):
         number = number.item()
-    for kind in (float, bool, int, complex):
+    kinds: tuple[Any, ...] = (float, bool, int, complex)
+    for kind in kinds:
         if isinstance(number, kind):
             # As text, since 0.0 == -0.0, 1 == 1.0 and NaN != NaN.
             tape.append(("const", (), (kind, repr(_running.settle(kind(number))))))
