@@ -6,19 +6,18 @@ import sys
 
 import numpy as np
 import pytest
+from hopper.offline import H100
 
 from anygemm import ops
 from anygemm._api.dispatch import describe
 from anygemm._api.epilogue import trace_of
 from anygemm._api.request import Options, translate
-from anygemm._core.problem import Device
 from anygemm._planner.kernel import Kernel
 from anygemm._planner.select import Choice
 
 from .scenario import numpy_dtype
 
 LIMIT = 12
-H100 = Device("cuda", 0, "NVIDIA H100 80GB HBM3", (9, 0), 132, 232448, 3.35e12)
 
 SWEEP = """
 import ml_dtypes, numpy, sys, anygemm
