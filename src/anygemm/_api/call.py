@@ -10,7 +10,9 @@ from .._arrays import Adapter, adapter_for
 from .._core import dtypes
 from .._core.problem import Device
 from .._core.protocols import Launch
-from .._planner.kernel import WORKSPACE_ALIGNMENT, Kernel, loaded_kernel
+from .._core.sizes import round_up
+from .._core.view import WORKSPACE_ALIGNMENT
+from .._planner.kernel import Kernel, loaded_kernel
 from .._planner.select import Choice
 from .overlap import shares_memory
 from .request import Request, Translation
@@ -90,7 +92,7 @@ class Call:
                 pointers.append(self.address(result))
         if program.allocate_workspace:
             workspace = program.allocate_workspace()
-            pointers.append(-(-self.address(workspace) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT)
+            pointers.append(round_up(self.address(workspace), WORKSPACE_ALIGNMENT))
         stream = self.current_stream()
         for launch in program.launches:
             launch(pointers, numbers, stream)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from .. import _engines
 from .._arrays import Adapter, Layout, adapter_for, to_array
 from .._core import dtypes
-from .._core.problem import CPU, Device, Panels
+from .._core.panels import Panels
+from .._core.problem import CPU, Device
 from .._core.view import dense_strides
 from .._runtime import gpus
 
@@ -55,8 +56,7 @@ class Packed:
             self._panels = _engines.load("cpu").panels(dtype)  # type: ignore[attr-defined]
         # Without panels, each column is a padded row: the layout that every tensor core reads.
         self._geometry = self._panels or Panels(1, 1, _LINE // dtype.size)
-        arranged = _arranged(elements, self._geometry)
-        self._memory, self._address = _upload(arranged, device, lender)
+        self._memory, self._address = _upload(self._geometry.arranged(elements), device, lender)
         strides = dense_strides((n, k), dtype.size, _LINE)[::-1]
         self._layout = Layout(dtype, (k, n), strides, _LINE, device)
         self._key = (self._layout, self._panels)
@@ -80,18 +80,11 @@ class Packed:
         """A second copy, for the calls that cannot read panels."""
         return Packed(self._elements(), self._layout.dtype, self._layout.device, in_panels=False)
 
-    def _blocks(self) -> NDArray[Any]:
-        """The memory's content, on the host, with the four axes of `Panels`."""
+    def _elements(self) -> NDArray[Any]:
         adapter = adapter_for(self._memory)
         assert adapter is not None
-        width, depth, *_ = self._geometry
-        padded_k, padded_n = _padded(self.shape, self._geometry)
-        blocks = (padded_n // width, padded_k // depth, width, depth)
-        return _elements(adapter.to_bytes(self._memory), self._layout.dtype, blocks)
-
-    def _elements(self) -> NDArray[Any]:
-        k, n = self.shape
-        return self._blocks().transpose(1, 3, 0, 2).reshape(_padded(self.shape, self._geometry))[:k, :n]
+        stored = _elements(adapter.to_bytes(self._memory), self._layout.dtype, (-1,))
+        return self._geometry.matrix(stored, self.shape)
 
     def __getstate__(self) -> dict[str, Any]:
         """The logical matrix, row-major, so that nothing in it depends on this processor."""
@@ -122,19 +115,6 @@ def _elements(content: bytes, dtype: dtypes.DType, shape: tuple[int, ...]) -> ND
     """Elements as opaque words, which NumPy moves fastest."""
     word = f"u{dtype.size}" if dtype.size <= 8 else f"V{dtype.size}"
     return np.frombuffer(content, word).reshape(shape)
-
-
-def _padded(shape: tuple[int, ...], panels: Panels) -> tuple[int, int]:
-    k, n = shape
-    return panels.padded_k(k), n + -n % panels.width
-
-
-def _arranged(elements: NDArray[Any], panels: Panels) -> NDArray[Any]:
-    k, n = _padded(elements.shape, panels)
-    padded = np.zeros((k, n), elements.dtype)
-    padded[: elements.shape[0], : elements.shape[1]] = elements
-    blocks = padded.reshape(k // panels.depth, panels.depth, n // panels.width, panels.width)
-    return np.ascontiguousarray(blocks.transpose(2, 0, 3, 1))
 
 
 def _upload(arranged: NDArray[Any], device: Device, lender: Any) -> tuple[Any, int]:

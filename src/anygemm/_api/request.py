@@ -10,7 +10,8 @@ from .._core import dtypes
 from .._core.columns import Span
 from .._core.dtypes import DType, Typing
 from .._core.lower import Input, Lowered, Result, lower, with_affine
-from .._core.problem import Output, Panels, Precision, Problem, Product
+from .._core.panels import Panels
+from .._core.problem import Output, Precision, Problem, Product
 from .._core.trace import Trace
 from .._core.view import View, dense_strides
 from .geometry import Geometry, grouped_geometry

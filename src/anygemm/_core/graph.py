@@ -4,6 +4,12 @@ Splits, joins and complex numbers are gone by this point (see `lower`), and a re
 the problem's output. A node's type is bool, an integer of 16 bits or more, float32 or float64; only
 a plain copy has narrower integer nodes. The inputs of an operation all have its type, except those of a
 comparison, a `cast`, and the condition of a `where`.
+
+The primitives, beside the three kinds that are listed below:
+- `const`; and `acc`, `operand` and `number`, which read entry `value` of the problem's accumulators, operands
+  and numbers. An operand is converted to the node's type as C would: integers wrap, and bool is "not zero".
+- `neg`, `abs`, `add`, `sub`, `mul`, `maximum` and `minimum`. Integers wrap, and NaN propagates.
+- `where`; and `cast`, which widens bool to a number or an integer to a float, or narrows a `number` as C would.
 """
 
 from __future__ import annotations
@@ -14,15 +20,9 @@ from typing import NamedTuple
 
 from .dtypes import BOOL, DType
 
-# `acc`, `operand` and `number` read entry `value` of the problem's accumulators, operands and numbers.
-# An operand is converted to the node's type as C would: integers wrap, and bool is "not zero".
-LEAVES = ("acc", "operand", "number", "const")
 FLOAT_ONLY = ("div", "exp", "log", "sqrt", "tanh", "erf", "sigmoid", "gelu")
-ARITHMETIC = ("neg", "abs", "add", "sub", "mul", "maximum", "minimum")  # integers wrap; NaN propagates
 COMPARISONS = ("lt", "le", "eq")
 LOGICAL = ("not", "and", "or")
-# `cast` widens bool to a number or an integer to a float, or narrows a `number` as C would.
-OTHERS = ("cast", "where")
 
 
 class Node(NamedTuple):

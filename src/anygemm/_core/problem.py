@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import lcm, prod
+from math import prod
 from typing import Literal, NamedTuple
 
 from .dtypes import DType
 from .graph import Graph
+from .panels import Panels as Panels
 from .view import View
 
 Precision = Literal["ieee", "split", "tf32"]
@@ -31,22 +32,6 @@ class Device(NamedTuple):
 
 
 CPU = Device("cpu")
-
-
-class Panels(NamedTuple):
-    """The layout of a packed (K, N) matrix: a dense array of shape (N / width, K / depth, width, depth).
-
-    N is padded with zeros to a multiple of `width`, and K to a multiple of `k_multiple`.
-    """
-
-    width: int
-    depth: int
-    k_multiple: int
-    staggered: bool = False  # K goes to an odd multiple: streams a power of two apart evict one another
-
-    def padded_k(self, k: int) -> int:
-        step = lcm(self.k_multiple, self.depth)
-        return (-(-k // step) | self.staggered) * step
 
 
 class Product(NamedTuple):

@@ -7,8 +7,10 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from .dtypes import DType
+from .sizes import round_up
 
 WORKSPACE = -1  # the slot of the scratch block, which comes last among a call's pointers
+WORKSPACE_ALIGNMENT = 256
 
 
 class View(NamedTuple):
@@ -89,5 +91,5 @@ def dense_strides(shape: Sequence[int], element_size: int, row_alignment: int = 
     strides, stride = [], element_size
     for size in reversed(shape):
         strides.append(0 if size == 1 else stride)
-        stride = -(-stride * max(size, 1) // row_alignment) * row_alignment
+        stride = round_up(stride * max(size, 1), row_alignment)
     return tuple(reversed(strides))

@@ -11,14 +11,14 @@ import numpy as np
 
 from .._core.problem import Output, Problem
 from .._core.protocols import Launch
-from .._core.view import View
+from .._core.sizes import round_up
+from .._core.view import WORKSPACE_ALIGNMENT, View
 from . import rewrites
 
 # Plans and loads a problem: its launches, and the bytes of workspace that they need.
 Loader = Callable[[Problem], tuple[Sequence[Launch], int]]
 
 _MAX_SIZES = 2048
-_ALIGNMENT = 256
 
 
 def typical_group(problem: Problem) -> Problem:
@@ -102,8 +102,8 @@ class GroupLoop(NamedTuple):
                 begin = end
             if is_over_rows and begin < length:
                 runs.append((0, begin, *fill_of_size(length - begin)))
-            workspace = np.empty(max(size for *_, size in runs) + _ALIGNMENT, np.uint8)
-            scratch = workspace.ctypes.data + -workspace.ctypes.data % _ALIGNMENT
+            workspace = np.empty(max(size for *_, size in runs) + WORKSPACE_ALIGNMENT, np.uint8)
+            scratch = round_up(workspace.ctypes.data, WORKSPACE_ALIGNMENT)
             for group, begin, launches, _ in runs:
                 moved = [
                     pointers[slot] + offset + group * across + begin * along

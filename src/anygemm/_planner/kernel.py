@@ -11,13 +11,12 @@ from .._core.dtypes import DType
 from .._core.errors import UnsupportedError
 from .._core.problem import Problem
 from .._core.protocols import Launch, Step
-from .._core.view import WORKSPACE, View, dense_strides
+from .._core.sizes import round_up
+from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
 from . import groups, rewrites
 from .host_groups import GroupLoop, typical_group
 from .select import Choice, Selection, engine_of, select
 from .simplify import simplified
-
-WORKSPACE_ALIGNMENT = 256
 
 
 class Kernel:
@@ -52,8 +51,8 @@ class Kernel:
         self.steps.append(step)
 
     def scratch(self, dtype: DType, shape: Sequence[int], row_alignment: int = 1) -> View:
-        offset = -(-self.workspace_bytes // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-        row_bytes = -(-prod(shape[-1:]) * dtype.size // row_alignment) * row_alignment
+        offset = round_up(self.workspace_bytes, WORKSPACE_ALIGNMENT)
+        row_bytes = round_up(prod(shape[-1:]) * dtype.size, row_alignment)
         self.workspace_bytes = offset + prod(shape[:-1]) * row_bytes
         strides = dense_strides(shape, dtype.size, row_alignment)
         return View(WORKSPACE, dtype, tuple(shape), strides, offset, WORKSPACE_ALIGNMENT)

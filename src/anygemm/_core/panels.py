@@ -1,0 +1,44 @@
+"""The layout of a packed matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import lcm
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .sizes import ceil_div
+
+
+class Panels(NamedTuple):
+    """A (K, N) matrix stored as a dense array of shape (N / width, K / depth, width, depth).
+
+    N is padded with zeros to a multiple of `width`, and K to a multiple of `k_multiple`.
+    """
+
+    width: int
+    depth: int
+    k_multiple: int
+    staggered: bool = False  # K goes to an odd multiple: streams a power of two apart evict one another
+
+    def padded_k(self, k: int) -> int:
+        step = lcm(self.k_multiple, self.depth)
+        return (ceil_div(k, step) | self.staggered) * step
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
+        k, n = shape
+        return ceil_div(n, self.width), self.padded_k(k) // self.depth, self.width, self.depth
+
+    def arranged(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        columns, rows, width, depth = self.stored_shape(matrix.shape)
+        padded = np.zeros((rows * depth, columns * width), matrix.dtype)
+        padded[: matrix.shape[0], : matrix.shape[1]] = matrix
+        return np.ascontiguousarray(padded.reshape(rows, depth, columns, width).transpose(2, 0, 3, 1))
+
+    def matrix(self, stored: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+        """The inverse of `arranged`, for a matrix of this shape."""
+        columns, rows, width, depth = blocks = self.stored_shape(shape)
+        padded = stored.reshape(blocks).transpose(1, 3, 0, 2).reshape(rows * depth, columns * width)
+        return padded[: shape[0], : shape[1]]
