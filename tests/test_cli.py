@@ -104,7 +104,9 @@ def test_bench_reports_each_shape(capsys, tmp_path, shape_file, device):
         main(["bench", "--device", device, "--shapes", shape_file, "--rounds", "2", "--json", str(report)])
         == 0
     )
-    group = json.loads(report.read_text())["devices"][device]["groups"]["shapes"]
+    group = json.loads(report.read_text())["devices"][device]["groups"][
+        "shapes-float32" if device == "cpu" else "shapes-bfloat16"
+    ]
     assert [(case["m"], case["layout"], case["fault"]) for case in group["cases"]] == [
         (4, "nt", None),
         (8, "nt", None),

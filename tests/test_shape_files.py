@@ -75,14 +75,14 @@ def test_a_fault_is_named(tmp_path, content, message):
     path = tmp_path / "shapes.csv"
     path.write_text(content)
     with pytest.raises(ValueError, match=f"shapes.csv: .*{message}"):
-        shapes.read(path, "float32")
+        shapes.read(path, ["float32"])
 
 
 def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(shapes, "MAX_FILE_BYTES", 20)
     (tmp_path / "shapes.csv").write_text(CLEAN)
     with pytest.raises(ValueError, match="at most"):
-        shapes.read(tmp_path / "shapes.csv", "float32")
+        shapes.read(tmp_path / "shapes.csv", ["float32"])
 
 
 @given(

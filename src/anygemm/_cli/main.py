@@ -7,6 +7,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from .. import __version__
 from .._core import dtypes
@@ -61,23 +62,38 @@ def _bench_options(command: ArgumentParser) -> None:
         "`startup` for start-up and memory (default: a few)",
     )
     add("--shapes", metavar="FILE", help="race the shapes that this file lists")
-    _dtype_option(command, "for the shapes that name none")
+    _dtype_option(command, "for the shapes that name none", nargs="+", action="extend")
+    add(
+        "--max-operations",
+        type=_positive_number,
+        metavar="N",
+        help="leave out the file's shapes whose 2*batch*M*N*K is larger, such as 1e11",
+    )
     add(
         "--threads", type=_positive, default=1, metavar="N", help="CPU threads for every library (default: 1)"
     )
     add("--rounds", type=_positive, metavar="N", help="how many times each contender is timed")
-    add("--compile", action="store_true", help="race torch.compile too in fused GPU cases (a minute each)")
+    add(
+        "--against-tuned",
+        action="store_true",
+        help="race our other algorithms too, and say what tuning would gain; stores nothing",
+    )
+    add(
+        "--torch-compile",
+        action="store_true",
+        help="race torch.compile too in fused GPU cases (a minute each)",
+    )
     add("--json", metavar="FILE", help="write every figure to this file")
 
 
 def _tune_options(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--shapes", metavar="FILE", required=True, help="a table with the columns m, n and k")
-    _dtype_option(command, "for the shapes that name none")
+    _dtype_option(command, "for the shapes that name none", nargs="+", action="extend")
     _call_options(command)
     add(
         "--budget",
-        type=_seconds,
+        type=_positive_number,
         default=300.0,
         metavar="SECONDS",
         help="start no shape later (default: 300)",
@@ -111,9 +127,9 @@ def _call_options(command: ArgumentParser) -> None:
     add("--pack", action="store_true", help="pass b through anygemm.pack")
 
 
-def _dtype_option(command: ArgumentParser, meaning: str) -> None:
+def _dtype_option(command: ArgumentParser, meaning: str, **more: Any) -> None:
     text = f"{meaning} (default: float32 on the CPU, bfloat16 on a GPU)"
-    command.add_argument("--dtype", choices=list(dtypes.BY_NAME), metavar="TYPE", help=text)
+    command.add_argument("--dtype", choices=list(dtypes.BY_NAME), metavar="TYPE", help=text, **more)
 
 
 def _positive(text: str) -> int:
@@ -122,8 +138,8 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _seconds(text: str) -> float:
+def _positive_number(text: str) -> float:
     with contextlib.suppress(ValueError):
         if float(text) > 0:
             return float(text)
-    raise ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    raise ArgumentTypeError(f"{text!r} is not a positive number")

@@ -17,6 +17,8 @@ from .fusions import FUSIONS
 
 Operands = tuple[Any, ...]  # a, b, and the fusion's extras or the groups' offsets
 
+_TENSOR_ALIGNMENT = 512
+
 
 class _Stored(NamedTuple):
     shape: tuple[int, ...]
@@ -151,5 +153,9 @@ def _tensor_copies(stored: _Stored, device: str, count: int, seed: int) -> list[
     else:
         drawn = torch.float64 if stored.dtype.real.size == 8 else torch.float32
         values = torch.randn(stored.shape, dtype=drawn, device=device).mul_(stored.scale)
-    first = values.to(getattr(torch, stored.dtype.name))
-    return [first, *(first.clone() for _ in range(count - 1))]
+    # One block for all, in which each copy is aligned as a tensor of its own would be.
+    size = values.numel()
+    pitch = -(-size // _TENSOR_ALIGNMENT) * _TENSOR_ALIGNMENT
+    rows = torch.empty((count, pitch), dtype=getattr(torch, stored.dtype.name), device=device)[:, :size]
+    rows.copy_(values.view(-1))
+    return list(rows.unflatten(1, stored.shape).unbind())

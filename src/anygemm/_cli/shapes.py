@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .._core import dtypes
@@ -29,14 +29,14 @@ _FLAGS = {word: "t" for word in ("1", "t", "true", "y", "yes")} | {
 }
 
 
-def read(path: str | Path, default_dtype: str) -> list[Case]:
-    """The file's distinct cases, in order. A ValueError names the line and the cause."""
+def read(path: str | Path, default_dtypes: Sequence[str]) -> list[Case]:
+    """The file's distinct cases, in order, for each default type. A ValueError names the line and cause."""
     with open(path, "rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     try:
         if len(content) > MAX_FILE_BYTES:
             raise ValueError(f"a shape file may hold at most {MAX_FILE_BYTES >> 20} MiB")
-        return parse(content, default_dtype)
+        return list(dict.fromkeys(case for dtype in default_dtypes for case in parse(content, dtype)))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -16,7 +16,7 @@ from .operands import call_keywords, default_device, empty_operands
 
 def run(options: Namespace) -> int:
     device = options.device or default_device()
-    listed = shapes.read(options.shapes, options.dtype or DEFAULT_DTYPES[device])
+    listed = shapes.read(options.shapes, options.dtype or [DEFAULT_DTYPES[device]])
     cases = [
         case._replace(fusion=options.epilogue, precision=options.precision, packed=options.pack)
         for case in listed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import json
+import math
 import os
 import queue
 from argparse import Namespace
@@ -45,7 +46,9 @@ def run(options: Namespace) -> int:
             stack.callback(json.dump, report.record, file, indent=1)
         progress = stack.enter_context(terminal.progress_bar(output))
         for device, groups in chosen.items():
-            settings = Settings(device, options.threads, options.rounds, options.compile)
+            settings = Settings(
+                device, options.threads, options.rounds, options.torch_compile, options.against_tuned
+            )
             if groups or {"models", "startup"} & set(options.group):
                 _run_device(settings, groups, options.group, report, progress)
     return 1 if report.failures else 0
@@ -63,9 +66,23 @@ def _chosen_groups(options: Namespace, device: str) -> dict[str, Group]:
         if not _is_installed(group.needs):
             raise UnsupportedError(f"the group {name!r} needs {group.needs}, which is not installed")
     if options.shapes:
-        cases = shapes.read(options.shapes, options.dtype or DEFAULT_DTYPES[device])
-        chosen["shapes"] = Group(*SHAPE_FILE_TARGETS[device], tuple(cases))
+        chosen |= _groups_of_file(options, device)
     return chosen
+
+
+def _groups_of_file(options: Namespace, device: str) -> dict[str, Group]:
+    """One for each type."""
+    listed = shapes.read(options.shapes, options.dtype or [DEFAULT_DTYPES[device]])
+    cases = [case for case in listed if case.operations <= (options.max_operations or math.inf)]
+    if not cases:
+        least = min(case.operations for case in listed)
+        raise ValueError(f"--max-operations leaves no shape: the smallest takes {least} operations")
+    return {
+        f"shapes-{dtype}": Group(
+            *SHAPE_FILE_TARGETS[device], tuple(case for case in cases if case.dtype == dtype), brisk=True
+        )
+        for dtype in dict.fromkeys(case.dtype for case in cases)
+    }
 
 
 def _is_installed(package: str | None) -> bool:
@@ -90,7 +107,9 @@ def _run_device(
                 progress.update(task, description=f"{name}: {case.label}", refresh=True)
                 try:
                     timeout = _patience(case, settings)
-                    outcome = worker.call(measure.measure, case, group.host_time, settings, timeout=timeout)
+                    outcome = worker.call(
+                        measure.measure, case, group._replace(cases=()), settings, timeout=timeout
+                    )
                 except WorkerError as error:
                     outcome = Outcome(fault=str(error))
                 report.add_case(name, case, outcome)
@@ -119,9 +138,9 @@ def _run_models(settings: Settings, worker: Worker, report: Report) -> None:
 
 def _patience(case: Case, settings: Settings) -> float:
     """The seconds after which a case is taken to hang."""
-    if settings.device == "cpu":
-        return 120 + case.operations / 1e8
-    return (20 + case.operations / 1e11) * max(1, (settings.rounds or 0) / 30) + 600 * settings.compiled_peer
+    seconds = 120 + case.operations / 1e8 if settings.device == "cpu" else 20 + case.operations / 1e11
+    seconds *= max(1, (settings.rounds or 0) / 30) * (5 if settings.against_tuned else 1)
+    return seconds + 600 * settings.torch_compile
 
 
 def _compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, progress: Progress) -> None:
@@ -131,17 +150,25 @@ def _compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, p
         waiting.put(case)
     task = progress.add_task("compiling", total=len(cases))
 
+    def compile_next(worker: Worker) -> bool:
+        case = waiting.get_nowait()
+        progress.advance(task)
+        try:
+            return worker.call(measure.compile_kernels, case, settings, timeout=_patience(case, settings))
+        except WorkerError:  # it fails again when it is timed, and is reported then
+            return True
+
     def drain(worker: Worker) -> None:
-        # A case that fails here fails again when it is timed, and is reported then.
         with contextlib.suppress(queue.Empty):
             while True:
-                with contextlib.suppress(WorkerError):
-                    worker.call(measure.compile_kernels, waiting.get_nowait(), settings, timeout=20)
-                progress.advance(task)
+                compile_next(worker)
         if worker is not first:
             worker.close()
 
-    count = max(1, min(8, (os.cpu_count() or 1) // 2, len(cases) // 4))
+    # A process takes seconds to start, so there is one alone until a kernel is found missing.
+    while not waiting.empty() and not compile_next(first):
+        pass
+    count = max(1, min(8, (os.cpu_count() or 1) // 2, waiting.qsize() // 4))
     with ThreadPoolExecutor(count) as threads:
         try:
             list(threads.map(drain, [first, *(Worker(1) for _ in range(count - 1))]))

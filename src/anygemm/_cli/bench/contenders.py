@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import grouped_matmul, matmul, pack, plan
+from ... import Plan, grouped_matmul, matmul, pack, plan
 from ..case import Case
 from ..operands import Operands, call_keywords
 
@@ -26,27 +26,30 @@ class Contender(NamedTuple):
     prepare: Callable[..., Operands] = _unchanged
 
 
-def ours(case: Case, operands: Operands) -> tuple[Contender, str]:
-    """Our contender, and the algorithm that it runs."""
-
-    if case.groups:
-        return Contender("anygemm", grouped_matmul), plan(*operands).algorithm
-
-    if case.on_cupy:
-        return Contender("anygemm", matmul, _as_cupy_arrays), plan(*operands).algorithm
+def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[Contender, Plan]:
+    """Our contender, and the plan of what it runs. It is the plain call, unless a choice is forced."""
+    forced = bool(case.engine or algorithm)
+    if case.groups or case.on_cupy:
+        planned = plan(*operands, engine=case.engine, algorithm=algorithm)
+        call: Callable[..., Any] = planned if forced else grouped_matmul if case.groups else matmul
+        return Contender("anygemm", call, _as_cupy_arrays if case.on_cupy else _unchanged), planned
 
     def prepare(a: Any, b: Any, *extras: Any) -> Operands:
         keywords = call_keywords(case, extras)
+        if forced:
+            keywords = {name: keywords[name] for name in ("c", "bias", "args") if name in keywords}
         return (a, pack(b) if case.packed else b, *([keywords] if keywords else []))
 
-    def with_keywords(a: Any, b: Any, keywords: dict[str, Any]) -> Any:
-        return matmul(a, b, **keywords)
-
     a, b, *extras = operands
-    keywords = call_keywords(case, extras)
-    planned = plan(a, pack(b) if case.packed else b, engine=case.engine, **keywords)
-    function: Callable[..., Any] = planned if case.engine else with_keywords if keywords else matmul
-    return Contender("anygemm", function, prepare), planned.algorithm
+    b = pack(b) if case.packed else b
+    planned = plan(a, b, engine=case.engine, algorithm=algorithm, **call_keywords(case, extras))
+    call = planned if forced else matmul
+
+    def with_keywords(a: Any, b: Any, keywords: dict[str, Any]) -> Any:
+        return call(a, b, **keywords)
+
+    has_keywords = bool(extras) if forced else bool(call_keywords(case, extras))
+    return Contender("anygemm", with_keywords if has_keywords else call, prepare), planned
 
 
 def peers(case: Case, device: str, compiled: bool) -> list[Contender]:

@@ -16,6 +16,7 @@ class Group(NamedTuple):
     headline: bool = False  # runs when no group is named
     host_time: bool = False  # times the call itself, on operands that stay in the cache
     needs: str | None = None  # an optional package, without which the group is left out
+    brisk: bool = False  # spends less time on each case
 
 
 def _cube(size: int, dtype: str, layout: str = "nt", batch: int = 1) -> Case:

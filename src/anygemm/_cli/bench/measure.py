@@ -7,22 +7,28 @@ import functools
 import importlib.metadata
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._core import dtypes
+from ..._core.errors import UnsupportedError
+from ..._runtime import cache
 from ..case import Case
-from ..operands import gpu_torch, operand_sets
+from ..operands import Operands, gpu_torch, operand_sets
 from . import contenders, timing
 from .check import PEER_RELATIVE_ERROR, Reference, Verdict
+from .contenders import Contender
+from .groups import Group
 
 
 class Settings(NamedTuple):
     device: str
     threads: int = 1
     rounds: int | None = None
-    compiled_peer: bool = False
+    torch_compile: bool = False
+    against_tuned: bool = False
 
 
 @dataclass
@@ -35,6 +41,9 @@ class Outcome:
     peer_seconds: dict[str, float] = field(default_factory=dict)
     share_of_peak: float | None = None
     relative_error: float | None = None
+    best_algorithm: str | None = None
+    tuning_gain: float | None = None  # the default algorithm's time over the best one's
+    algorithm_seconds: dict[str, float] = field(default_factory=dict)  # roughly
     notes: list[str] = field(default_factory=list)
 
 
@@ -50,20 +59,24 @@ def describe_machine(device: str) -> str:
     return f"{gpu_torch().cuda.get_device_name()}; {', '.join(versions)}"
 
 
-def compile_kernels(case: Case, settings: Settings) -> None:
-    """Leave the case's kernels in the disk cache."""
+def compile_kernels(case: Case, settings: Settings) -> bool:
+    """Leave the case's kernels in the disk cache. Returns whether any was missing."""
+    _trim_gpu_memory()
+    before = cache.compiled.total()
     (operands,) = operand_sets(case, settings.device)
-    contender, _ = contenders.ours(case, operands)
-    contender.function(*contender.prepare(*operands))
-    gpu_torch().cuda.synchronize()
+    _, planned = contenders.ours(case, operands)
+    if settings.against_tuned:
+        _forced_contenders(case, operands, planned.algorithms)
+    return cache.compiled.total() > before
 
 
-def measure(case: Case, host_time: bool, settings: Settings) -> Outcome:
+def measure(case: Case, group: Group, settings: Settings) -> Outcome:
     if settings.device == "cpu":
         _peak_rate(case.dtype)
-        return _measure(case, host_time, settings)
+        return _Bench(case, group, settings).measure()
+    _trim_gpu_memory()
     with gpu_torch().cuda.stream(_side_stream()):
-        return _measure(case, host_time, settings)
+        return _Bench(case, group, settings).measure()
 
 
 @functools.cache
@@ -71,58 +84,106 @@ def _side_stream() -> Any:
     return gpu_torch().cuda.Stream()
 
 
-def _measure(case: Case, host_time: bool, settings: Settings) -> Outcome:
-    sets = operand_sets(case, settings.device, 1 if host_time else _set_count(case, settings.device))
-    reference = Reference(case, sets[0])
-    mine, algorithm = contenders.ours(case, sets[0])
-    outcome = Outcome(algorithm=algorithm)
+def _trim_gpu_memory() -> None:
+    """Earlier graphs' memory stays reserved, and cannot be freed while another is being captured."""
+    cuda = gpu_torch().cuda
+    free, total = cuda.mem_get_info()
+    if free < total / 2:
+        cuda.empty_cache()
 
-    def enter(contender: contenders.Contender) -> timing.Entry:
-        entry = timing.Entry(contender.function, [contender.prepare(*operands) for operands in sets])
+
+def _forced_contenders(case: Case, operands: Operands, algorithms: Sequence[str]) -> dict[str, Contender]:
+    forced = {}
+    for name in algorithms:
+        with contextlib.suppress(UnsupportedError):  # a library may know only now that it cannot
+            forced[name], _ = contenders.ours(case, operands, name)
+    return forced
+
+
+class _Bench:
+    """One case's operands and exact result, and the races that are run on them."""
+
+    def __init__(self, case: Case, group: Group, settings: Settings) -> None:
+        self._case, self._host_time, self._settings = case, group.host_time, settings
+        self._pace = (timing.BRISK if group.brisk else timing.FULL).with_rounds(settings.rounds)
+        count = 1 if group.host_time else _set_count(case, settings.device)
+        self._sets = operand_sets(case, settings.device, count)
+        self._reference = Reference(case, self._sets[0])
+        self._outcome = Outcome()
+
+    def measure(self) -> Outcome:
+        case, settings, outcome = self._case, self._settings, self._outcome
+        mine, planned = contenders.ours(case, self._sets[0])
+        outcome.algorithm = planned.algorithm
+        self._race_peers(mine)
+        if settings.against_tuned and not case.invariant:
+            self._race_algorithms(planned.algorithms)
+        if settings.device == "cpu" and outcome.seconds and (peak := _peak_rate(case.dtype)):
+            outcome.share_of_peak = case.operations / outcome.seconds / (peak * settings.threads)
+        return outcome
+
+    def _race_peers(self, mine: Contender) -> None:
+        settings, outcome = self._settings, self._outcome
+        entries = {mine.name: self._enter(mine)}
+        with_compiled = settings.torch_compile and not self._host_time
+        for peer in contenders.peers(self._case, settings.device, with_compiled):
+            try:
+                entries[peer.name] = self._enter(peer)
+            except (RuntimeError, TypeError) as error:
+                outcome.notes.append(f"{peer.name} cannot run this: {str(error).strip().splitlines()[0]}")
+        ours, *others = self._race(list(entries.values()), self._pace)
+        outcome.fault, error_of_ours = self._judge(ours)
+        outcome.seconds, outcome.relative_error = statistics.median(ours.seconds), error_of_ours
+        ratios = {}
+        for name, timed in zip(list(entries)[1:], others, strict=True):
+            peer_error = self._judge(timed).relative_error
+            if peer_error > PEER_RELATIVE_ERROR:
+                outcome.notes.append(f"{name} is left out: its relative error is {peer_error:.2g}")
+                continue
+            outcome.peer_seconds[name] = statistics.median(timed.seconds)
+            ratios[name] = timing.paired_ratio(timed, ours)
+            if self._case.precision == "split":
+                outcome.notes.append(f"relative error {error_of_ours:.2g}, and {peer_error:.2g} for {name}")
+                if error_of_ours > peer_error:
+                    outcome.fault = outcome.fault or f"less accurate than {name}"
+        if ratios:
+            outcome.peer = min(ratios, key=outcome.peer_seconds.__getitem__)
+            outcome.ratio = ratios[outcome.peer]
+
+    def _race_algorithms(self, algorithms: Sequence[str]) -> None:
+        """The heat's winner meets the default afresh, since the least of many noisy times reads too low."""
+        outcome = self._outcome
+        forced = _forced_contenders(self._case, self._sets[0], algorithms)
+        outcome.best_algorithm, outcome.tuning_gain = outcome.algorithm, 1.0
+        if len(forced) < 2:
+            return
+        entries = {name: self._enter(contender) for name, contender in forced.items()}
+        heat = [timed.seconds for timed in self._race(list(entries.values()), timing.HEAT)]
+        outcome.algorithm_seconds = dict(zip(entries, map(statistics.median, heat), strict=True))
+        best = min(entries, key=outcome.algorithm_seconds.__getitem__)
+        if best == outcome.algorithm:
+            return
+        default, rival = self._race([entries[outcome.algorithm], entries[best]], self._pace)
+        if fault := self._judge(rival).fault:
+            outcome.fault = outcome.fault or f"with {best}, {fault}"
+        elif (gain := timing.paired_ratio(default, rival)) > 1:
+            outcome.best_algorithm, outcome.tuning_gain = best, gain
+
+    def _enter(self, contender: Contender) -> timing.Entry:
+        entry = timing.Entry(contender.function, [contender.prepare(*operands) for operands in self._sets])
         entry.function(*entry.arguments[0])  # compiles
         return entry
 
-    entries = {mine.name: enter(mine)}
-    for peer in contenders.peers(case, settings.device, settings.compiled_peer and not host_time):
-        try:
-            entries[peer.name] = enter(peer)
-        except (RuntimeError, TypeError) as error:
-            outcome.notes.append(f"{peer.name} cannot run this: {str(error).strip().splitlines()[0]}")
-    ours, *others = _race(list(entries.values()), host_time, settings)
+    def _race(self, entries: list[timing.Entry], pace: timing.Pace) -> list[timing.Timed]:
+        if self._settings.device == "cpu":
+            return timing.race_on_host(entries, self._settings.threads, pace)
+        if self._host_time:
+            return timing.race_on_host(entries, 1, pace, drain=gpu_torch().cuda.synchronize)
+        return timing.race_in_graphs(entries, pace)
 
-    def judge(result: Any) -> Verdict:
-        return reference.judge(gpu_torch().from_dlpack(result) if case.on_cupy else result)
-
-    outcome.fault, outcome.relative_error = judge(ours.result)
-    outcome.seconds = statistics.median(ours.seconds)
-    ratios = {}
-    for name, timed in zip(list(entries)[1:], others, strict=True):
-        peer_error = judge(timed.result).relative_error
-        if peer_error > PEER_RELATIVE_ERROR:
-            outcome.notes.append(f"{name} is left out: its relative error is {peer_error:.2g}")
-            continue
-        outcome.peer_seconds[name] = statistics.median(timed.seconds)
-        ratios[name] = timing.paired_ratio(timed, ours)
-        if case.precision == "split":
-            outcome.notes.append(
-                f"relative error {outcome.relative_error:.2g}, and {peer_error:.2g} for {name}"
-            )
-            if outcome.relative_error > peer_error:
-                outcome.fault = outcome.fault or f"less accurate than {name}"
-    if ratios:
-        outcome.peer = min(ratios, key=outcome.peer_seconds.__getitem__)
-        outcome.ratio = ratios[outcome.peer]
-    if settings.device == "cpu" and (peak := _peak_rate(case.dtype)):
-        outcome.share_of_peak = case.operations / outcome.seconds / (peak * settings.threads)
-    return outcome
-
-
-def _race(entries: list[timing.Entry], host_time: bool, settings: Settings) -> list[timing.Timed]:
-    if settings.device == "cpu":
-        return timing.race_on_host(entries, settings.threads, settings.rounds)
-    if host_time:
-        return timing.race_on_host(entries, 1, settings.rounds, drain=gpu_torch().cuda.synchronize)
-    return timing.race_in_graphs(entries, settings.rounds)
+    def _judge(self, timed: timing.Timed) -> Verdict:
+        result = gpu_torch().from_dlpack(timed.result) if self._case.on_cupy else timed.result
+        return self._reference.judge(result)
 
 
 _peak_rates: dict[str, float] = {}

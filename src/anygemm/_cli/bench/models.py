@@ -98,7 +98,7 @@ def _block(settings: Settings) -> tuple[list[str], list[timing.Timed]]:
         inputs = [(x.requires_grad_(), dy) for x, dy in (map(torch.clone, pair) for pair in pairs)]
         models = [_accelerated(model), model, torch.compile(copy.deepcopy(model))]
         return ["eager", "torch.compile"], timing.race_in_graphs(
-            _entries(step, models, inputs), settings.rounds
+            _entries(step, models, inputs), timing.FULL.with_rounds(settings.rounds)
         )
 
 

@@ -16,14 +16,18 @@ from .groups import Group
 from .measure import Outcome, Settings
 from .startup import Reading
 
+FORMAT = 1  # of the JSON file
+_LONG_GROUP = 20  # cases, from which the worst tenth are listed again
+
 
 class Report:
     def __init__(self, output: Console) -> None:
         self._output = output
         self._device = ""
         self._label_width = 0
+        self._lines: list[tuple[float, str]] = []  # of this group, with their ratios
         self.failures = 0
-        self.record: dict[str, Any] = {"version": __version__, "devices": {}}
+        self.record: dict[str, Any] = {"format": FORMAT, "version": __version__, "devices": {}}
 
     def start_device(self, settings: Settings, machine: str) -> None:
         self._device = settings.device
@@ -34,6 +38,7 @@ class Report:
 
     def start_group(self, name: str, group: Group) -> None:
         self._groups[name] = {"target": group.target, "floor": group.floor, "cases": []}
+        self._lines = []
         self._label_width = max(len(name), *(len(case.label) for case in group.cases))
         rate = "GOP/s  peak" if self._device == "cpu" else "TOP/s"
         columns = f"{'anygemm':>8}  {rate:>6} {'peer':>8}  ratio  {'fastest peer':<17} algorithm"
@@ -46,7 +51,10 @@ class Report:
         floor = self._groups[name]["floor"]
         if outcome.seconds is not None:
             style = "yellow" if outcome.ratio is not None and outcome.ratio < floor else None
-            self._output.print(self._line(case, outcome, outcome.seconds, floor), style=style)
+            line = self._line(case, outcome, outcome.seconds, floor)
+            self._output.print(line, style=style)
+            if outcome.ratio:
+                self._lines.append((outcome.ratio, line))
         if outcome.fault:
             self.failures += 1
             self._output.print(f"{case.label}: FAILED: {outcome.fault}", style="bold red")
@@ -57,6 +65,16 @@ class Report:
         group = self._groups[name]
         ratios = [case["ratio"] for case in group["cases"] if case["ratio"] and not case["fault"]]
         failed = sum(bool(case["fault"]) for case in group["cases"])
+        if len(self._lines) >= _LONG_GROUP:
+            self._output.print(f"\n{name}, the worst tenth:", style="bold")
+            for _, line in sorted(self._lines)[: len(self._lines) // 10]:
+                self._output.print(line)
+        if gains := [case["tuning_gain"] for case in group["cases"] if case["tuning_gain"]]:
+            group["tuning_gain"] = gain = statistics.geometric_mean(gains)
+            self._output.print(
+                f"{name}: the default algorithm takes {gain - 1:.1%} longer than the best on average, "
+                f"and {max(gains) - 1:.0%} at worst"
+            )
         if not ratios:
             self._output.print(f"{name}: {f'{failed} FAILED' if failed else 'no peer is installed'}")
             return
@@ -65,6 +83,8 @@ class Report:
         group.update(mean=mean, lowest=lowest, met=met)
         target, floor = group["target"], group["floor"]
         figures = f"mean {mean:.3f} (target {target:.2f}), lowest {lowest:.3f} (floor {floor:.2f})"
+        if below := sum(ratio < floor for ratio in ratios):
+            figures += f", {below} of {len(ratios)} below it"
         verdict = f"{failed} FAILED" if failed else "met" if met else "missed"
         self._output.print(f"{name}: {figures}: {verdict}", style="green" if met else "yellow")
 
@@ -123,4 +143,7 @@ class Report:
             peer_time = duration(outcome.peer_seconds[outcome.peer])
             ratio = f"{outcome.ratio:.2f}{'!' if outcome.ratio < floor else ' '}"
         figures = f"{duration(seconds):>8} {rate:>7} {peer_time:>8} {ratio:>7}"
-        return f"{case.label:<{self._label_width}} {figures} {outcome.peer or '-':<17} {outcome.algorithm}"
+        algorithm = outcome.algorithm
+        if outcome.best_algorithm not in (None, algorithm):
+            algorithm += f" ({outcome.best_algorithm} is {outcome.tuning_gain:.2f} times as fast)"
+        return f"{case.label:<{self._label_width}} {figures} {outcome.peer or '-':<17} {algorithm}"

@@ -13,8 +13,24 @@ from typing import Any, NamedTuple
 from ..operands import Operands
 
 _WARM_SECONDS = 0.15  # long enough for the last contender's idle threads to stop spinning
+_FEWEST_ROUNDS = 3
 _HOPELESS = 2.5  # a peer this many times slower than another leaves the race
-_GRAPH_SECONDS = 0.005
+
+
+class Pace(NamedTuple):
+    """How long a race lasts."""
+
+    rounds: int  # on the host, fewer where they would outlast `host_seconds`
+    host_seconds: float
+    graph_seconds: float  # of one replay, unless one pass over the operands takes longer
+
+    def with_rounds(self, rounds: int | None) -> Pace:
+        return self._replace(rounds=rounds, host_seconds=math.inf) if rounds else self
+
+
+FULL = Pace(31, 2.0, 0.01)
+BRISK = Pace(21, 0.6, 0.0015)  # for hundreds of cases, whose mean needs less of each
+HEAT = Pace(3, 0.0, 0.001)  # picks one of many contenders for a proper race
 
 
 class Entry(NamedTuple):
@@ -33,7 +49,7 @@ def paired_ratio(peer: Timed, ours: Timed) -> float:
 
 
 def race_on_host(
-    entries: list[Entry], threads: int, rounds: int | None, drain: Callable[[], None] | None = None
+    entries: list[Entry], threads: int, pace: Pace, drain: Callable[[], None] | None = None
 ) -> list[Timed]:
     """Time calls by the host's clock. Ours is the first entry. `drain` waits for a GPU, untimed."""
     set_count = len(entries[0].arguments)
@@ -73,9 +89,10 @@ def race_on_host(
     best_peer = min(first[1:], default=0.0)
     racing = [index for index, seconds in enumerate(first) if index == 0 or seconds < _HOPELESS * best_peer]
     if shared_cores:
-        rounds = (rounds or 3) - 1
+        rounds = (pace.rounds if math.isinf(pace.host_seconds) else _FEWEST_ROUNDS) - 1
     else:
-        rounds = rounds or max(3, min(25, int(2.0 / sum(first[index] for index in racing))))
+        affordable = pace.host_seconds / sum(first[index] for index in racing)
+        rounds = int(min(pace.rounds, max(_FEWEST_ROUNDS, affordable)))
         times = [[] if index in racing else seconds for index, seconds in enumerate(times)]
     for _ in range(rounds):
         for index in random.sample(racing, len(racing)):
@@ -87,44 +104,72 @@ def race_on_host(
     ]
 
 
-def race_in_graphs(entries: list[Entry], rounds: int | None) -> list[Timed]:
+def race_in_graphs(entries: list[Entry], pace: Pace) -> list[Timed]:
     """Time replays of CUDA graphs. The current stream must not be the default one, which cannot capture."""
+    captured = [_capture(entry, pace.graph_seconds) for entry in entries]
+    indices = range(len(entries))
+    # Nothing waits between replays, so the card never idles. The first round uploads the graphs, untimed.
+    for graph, _, _ in captured:
+        graph.replay()
+    order = [index for _ in range(pace.rounds) for index in random.sample(indices, len(indices))]
+    marks = [_mark()]
+    for index in order:
+        captured[index].graph.replay()
+        marks.append(_mark())
+    results = [_replayed_result(one) for one in captured]
+    times: list[list[float]] = [[] for _ in entries]
+    for index, (start, end) in zip(order, itertools.pairwise(marks), strict=True):
+        times[index].append(_elapsed(start, end) / captured[index].calls)
+    return list(map(Timed, times, results))
+
+
+class _Captured(NamedTuple):
+    graph: Any
+    calls: int
+    result: Any  # of the last call
+
+
+def _capture(entry: Entry, seconds: float) -> _Captured:
     import torch
 
-    def elapsed(work: Callable[[], object]) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        work()  # keeps the card busy while the timed work is queued
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3
-
-    def run(entry: Entry, passes: int) -> Any:
+    def run(passes: int) -> Any:
         for arguments in (entry.arguments * passes)[:-1]:
             entry.function(*arguments)
         return entry.function(*entry.arguments[-1])
 
-    def capture(entry: Entry) -> tuple[Any, int, Any]:
-        passes = math.ceil(_GRAPH_SECONDS / elapsed(lambda: run(entry, 1)))
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            result = run(entry, passes)
-        return graph, passes * len(entry.arguments), result
+    entry.function(*entry.arguments[0])  # leaves the allocator a block for the result
+    start = _mark()
+    run(1)
+    passes = math.ceil(seconds / _elapsed(start, _mark()))
+    # `torch.cuda.graph` would empty the allocator's cache, and refilling it takes longer than a race.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        result = run(passes)
+    finally:
+        graph.capture_end()
+    return _Captured(graph, passes * len(entry.arguments), result)
 
-    captured = [capture(entry) for entry in entries]
-    times: list[list[float]] = [[] for _ in entries]
-    for _ in range(rounds or 31):
-        for index in random.sample(range(len(entries)), len(entries)):
-            graph, calls, _ = captured[index]
-            times[index].append(elapsed(graph.replay) / calls)
 
-    timed = []
-    for (graph, _, result), seconds in zip(captured, times, strict=True):
-        outputs = result if isinstance(result, tuple) else (result,)
-        for output in outputs:
-            output.fill_(math.nan if output.is_floating_point() else 99)
-        graph.replay()
-        timed.append(Timed(seconds, tuple(output.clone() for output in outputs)))
-    torch.cuda.synchronize()
-    return timed
+def _replayed_result(captured: _Captured) -> tuple[Any, ...]:
+    """What a replay writes over spoiled memory."""
+    outputs = captured.result if isinstance(captured.result, tuple) else (captured.result,)
+    for output in outputs:
+        output.fill_(math.nan if output.is_floating_point() else 99)
+    captured.graph.replay()
+    copies = tuple(output.clone() for output in outputs)
+    _mark().synchronize()  # the graph's memory goes when the graph does
+    return copies
+
+
+def _mark() -> Any:
+    import torch
+
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _elapsed(start: Any, end: Any) -> float:
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
