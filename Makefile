@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
-.PHONY: bench test lint clean
+.PHONY: bench test stress lint clean
 
 bench: .venv/bench.installed
 	$(BIN)/anygemm bench $(ARGS)
 
 test: .venv/test.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 16 $(ARGS)
+
+stress: .venv/test.installed
+	PYTHONPATH=tests $(BIN)/python -m stress $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

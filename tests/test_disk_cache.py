@@ -1,11 +1,16 @@
 """Compiled kernels are reused across processes, and no state of the cache can break a call."""
 
 import os
+import pwd
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from anygemm._engines.triton.no_cache import throwaway_cache
 from anygemm._runtime import cache
 
 PRODUCT = """
@@ -85,11 +90,95 @@ def test_a_sound_entry_under_another_name_is_refused(kernels):
     assert fetch("b", b"fresh") == b"fresh"
 
 
-@pytest.mark.parametrize("shared", ["folder", "entry"])
-def test_nothing_is_loaded_that_others_can_write(kernels, shared):
+def test_nothing_is_loaded_from_an_entry_that_others_can_write(kernels):
     fetch("a", b"first")
-    (kernels if shared == "folder" else next(kernels.iterdir())).chmod(0o777)
+    next(kernels.iterdir()).chmod(0o666)
+    assert [fetch("a", b"second"), fetch("a", b"third")] == [b"second", b"second"]
+
+
+@pytest.mark.parametrize("kind", ["link", "pipe", "folder"])
+def test_an_entry_that_is_no_ordinary_file_is_passed_over(kernels, kind):
+    fetch("a", b"first")
+    (entry,) = kernels.iterdir()
+    moved = entry.rename(kernels.parent / entry.name)
+    {"link": lambda path: path.symlink_to(moved), "pipe": os.mkfifo, "folder": os.mkdir}[kind](entry)
     assert fetch("a", b"second") == b"second"
+    assert moved.read_bytes().endswith(b"first")
+
+
+def assert_refused(culprit):
+    cache.warn.cache_clear()
+    with pytest.warns(RuntimeWarning, match=f"not cached, as .*{re.escape(str(culprit))}[ ;]") as caught:
+        assert [fetch("a", b"second"), fetch("a", b"third")] == [b"second", b"third"]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("level", range(3))
+def test_no_folder_on_the_way_may_be_open_to_others(kernels, level):
+    fetch("a", b"first")
+    folder = [kernels, *kernels.parents][level]
+    folder.chmod(0o777)
+    assert_refused(folder)
+    folder.chmod(0o1777)  # as /tmp is
+    if level:
+        assert fetch("a", b"second") == b"first"
+    else:
+        assert_refused(folder)
+
+
+def test_a_link_is_followed_only_through_private_folders(tmp_path, monkeypatch):
+    for name in ("real", "middle"):
+        (tmp_path / name).mkdir(mode=0o700)
+    (tmp_path / "middle" / "hop").symlink_to("../real")
+    (tmp_path / "link").symlink_to(tmp_path / "middle" / "hop")
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "link"))
+    assert [fetch("a", b"first"), fetch("a", b"second")] == [b"first", b"first"]
+    (tmp_path / "middle").chmod(0o777)
+    assert_refused(tmp_path / "middle")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_nothing_is_loaded_that_another_user_or_group_has(kernels):
+    fetch("a", b"theirs")
+    os.chown(next(kernels.iterdir()), 12345, -1)
+    assert fetch("a", b"first") == b"first"
+    for folder in (kernels, kernels.parent):
+        os.chown(folder, 12345, 12345)
+        assert_refused(folder)
+        os.chown(folder, 0, -1)
+        folder.chmod(0o770)
+        assert_refused(folder)
+        folder.chmod(0o700)
+
+
+def test_new_folders_are_private_whatever_the_umask(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "a" / "b"))
+    usual = os.umask(0)
+    try:
+        fetch("a", b"first")
+    finally:
+        os.umask(usual)
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")] == [0] * 4
+
+
+def test_a_user_with_no_home_gets_no_folder_in_the_working_directory(monkeypatch):
+    for name in ("HOME", "ANYGEMM_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert str(cache.directory()) == f"/tmp/anygemm-{os.geteuid()}"
+
+
+def test_triton_keeps_nothing_of_ours_in_its_own_cache(tmp_path, monkeypatch):
+    caches = pytest.importorskip("triton.runtime.cache")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def put():
+        return Path(caches.get_cache_manager("00").put(b"code", "kernel.cubin"))
+
+    with throwaway_cache(), ThreadPoolExecutor(1) as other_thread:
+        ours, theirs = put(), other_thread.submit(put).result()
+    assert not ours.exists() and theirs == put() and list(tmp_path.glob("*/*")) == [theirs]
 
 
 def test_a_full_or_read_only_disk_leaves_no_partial_entry(kernels, monkeypatch):
@@ -105,6 +194,8 @@ def test_the_oldest_entries_go_when_the_cache_is_full(kernels, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 2500)
     fetch("old", b"1" * 1000)
     os.utime(next(kernels.iterdir()), (0, 0))
+    (kernels / "notes.txt").write_bytes(bytes(5000))
+    os.utime(kernels / "notes.txt", (0, 0))
     fetch("a", b"2" * 1000), fetch("b", b"3" * 1000)
-    assert cache.usage()[0] == 2
+    assert cache.usage()[0] == 2 and (kernels / "notes.txt").exists()
     assert [fetch("a", b"fresh")[:1], fetch("old", b"fresh")] == [b"2", b"fresh"]

@@ -18,6 +18,7 @@ from anygemm import ops
 from anygemm._api.matmul import forget_prepared_calls
 from anygemm._engines import cpu
 from anygemm._planner import tune, wisdom
+from anygemm._runtime import cache
 
 GENERATOR = np.random.default_rng(0)
 A, B = GENERATOR.standard_normal((30, 300), np.float32), GENERATOR.standard_normal((200, 300), np.float32).T
@@ -29,7 +30,7 @@ def tuning_file(tmp_path, monkeypatch):
     monkeypatch.setattr(wisdom, "path", lambda: tmp_path / "tuning.json")
     wisdom.warn.cache_clear()
     yield tmp_path / "tuning.json"
-    forget_prepared_calls()
+    restart()
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +61,7 @@ def last_wins(monkeypatch):
 def restart():
     """Forget what a new process would not know."""
     wisdom._loaded.clear()
+    wisdom._raced.clear()
     forget_prepared_calls()
 
 
@@ -81,6 +83,15 @@ def test_the_winner_reaches_plans_and_warm_plain_calls(last_wins, monkeypatch):
     monkeypatch.setattr(cpu, "build", lambda *given: built.append(given[1].name) or build(*given))
     np.testing.assert_allclose(anygemm.matmul(A, B), A @ B, atol=1e-3)
     assert built[0] == tuned.algorithm
+
+
+def test_a_plan_runs_what_it_reports_though_tuning_came_later(last_wins, monkeypatch):
+    earlier = anygemm.plan(A, B)
+    assert anygemm.plan(A, B, tune=True).algorithm != earlier.algorithm
+    built, build = [], cpu.build
+    monkeypatch.setattr(cpu, "build", lambda *given: built.append(given[1].name) or build(*given))
+    np.testing.assert_allclose(earlier(A, B), A @ B, atol=1e-3)
+    assert built[0] == earlier.algorithm
 
 
 def test_the_winner_is_found_again_and_not_raced_twice(last_wins):
@@ -213,6 +224,44 @@ def test_a_file_that_does_not_apply_is_ignored_with_one_warning(last_wins, tunin
     with pytest.warns(RuntimeWarning, match=message) as caught:
         assert [anygemm.plan(A, B).algorithm for _ in range(2)] == [default] * 2
     assert len(caught) == 1
+
+
+@pytest.fixture
+def cache_keys(monkeypatch):
+    """The key of each binary that is asked for. A key covers all of a kernel's source."""
+    keys, binary = [], cache.binary
+    monkeypatch.setattr(cache, "binary", lambda kind, key, make: keys.append(key) or binary(kind, key, make))
+    return keys
+
+
+def test_no_text_of_the_file_or_of_an_epilogue_reaches_a_kernel(last_wins, tuning_file, cache_keys):
+    def epilogue(z, marked_argument):
+        return z * 0.8125 + marked_argument
+
+    epilogue.__name__ = epilogue.__qualname__ = epilogue.__doc__ = "marked */ name"
+    keywords = {"epilogue": epilogue, "args": (B[0],)}
+    anygemm.plan(A, B, tune=True, **keywords)
+    assert cache_keys and "marked" not in tuning_file.read_text()
+    rewrite(tuning_file, lambda text: text.replace('"cpu:twin', '"cpu:twin,marked'))
+    with pytest.warns(RuntimeWarning, match="marked"):
+        plan = anygemm.plan(A, B, **keywords)
+    np.testing.assert_allclose(plan(A, B, args=(B[0],)), A @ B * 0.8125 + B[0], atol=1e-3)
+    # GPU kernels and Triton's are made from the problem and the algorithm alone, too.
+    assert "marked" not in repr((cache_keys, plan._problem, plan.algorithm))
+
+
+def test_a_file_that_is_too_large_or_no_file_is_ignored(last_wins, tuning_file, monkeypatch):
+    os.mkfifo(tuning_file)
+    with pytest.warns(RuntimeWarning, match="not an ordinary file"):
+        anygemm.plan(A, B, tune=True)
+    before = tuning_file.read_bytes()
+    monkeypatch.setattr(wisdom, "MAX_FILE_BYTES", len(before))
+    with pytest.warns(RuntimeWarning, match="would be larger"):
+        anygemm.plan(A[:3], B, tune=True)
+    assert tuning_file.read_bytes() == before
+    rewrite(tuning_file, lambda text: text + " ")
+    with pytest.warns(RuntimeWarning, match="is larger"):
+        assert anygemm.plan(A, B).algorithm == last_wins[0][0]
 
 
 def test_another_machines_winners_are_kept(last_wins, tuning_file):

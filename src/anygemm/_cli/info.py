@@ -34,14 +34,22 @@ def run(options: Namespace) -> int:
         rows[f"{kind} engines"] = names + ("" if count else " (no device)")
     rows |= {package: _version(package) for package in _PACKAGES}
     rows |= driver.versions()
-    kernels, size = cache.usage()
-    rows["cache"] = f"{cache.directory()} ({kernels} kernels, {size / 2**20:.1f} MiB)"
+    rows["cache"] = f"{cache.directory()} ({_cache_state()})"
     winners = sum(map(len, wisdom.loaded().values()))
     rows["tuning"] = f"{wisdom.path()} ({winners} winners)"
     width = max(map(len, rows))
     for name, text in rows.items():
         print(f"{name:<{width}}  {text}")
     return 0
+
+
+def _cache_state() -> str:
+    try:
+        cache.kernel_folder()
+    except OSError as error:
+        return f"not in use: {error}"
+    kernels, size = cache.usage()
+    return f"{kernels} kernels, {size / 2**20:.1f} MiB"
 
 
 def _version(package: str) -> str:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from .._arrays import Adapter
 from .._core import dtypes
+from .._core.panels import Panels
 from .._core.problem import CPU, Problem
 from .._core.protocols import Launch
-from .._core.view import View
-from .kernel import WORKSPACE_ALIGNMENT, Kernel
+from .._core.view import WORKSPACE_ALIGNMENT, View
+from .kernel import Kernel
 from .select import Choice
 
 Block = NDArray[np.uint8]
@@ -118,14 +119,12 @@ class Trial:
         return blocks
 
     def _end(self, view: View) -> int:
-        return math.prod(panels) * view.dtype.size if (panels := self._panel_shape(view)) else view.extent[1]
+        panels = self._panels(view)
+        return math.prod(panels.stored_shape(view.shape[-2:])) * view.dtype.size if panels else view.extent[1]
 
-    def _panel_shape(self, view: View) -> tuple[int, ...] | None:
+    def _panels(self, view: View) -> Panels | None:
         product = self._problem.product
-        if product is None or product.panels is None or view.slot != product.b[0].slot:
-            return None
-        (k, n), (width, depth, *_) = view.shape[-2:], product.panels
-        return -(-n // width), product.panels.padded_k(k) // depth, width, depth
+        return product.panels if product and view.slot == product.b[0].slot else None
 
     def _fill(self, views: Sequence[View]) -> None:
         generator = np.random.default_rng(0)
@@ -135,17 +134,15 @@ class Trial:
                 choices /= 4
             if position == 0 and view.dtype.kind == "float" and view.dtype.size > 1:
                 choices /= 2 ** min(view.shape[-1].bit_length() // 2, 8)  # keeps activations off their limits
-            panels = self._panel_shape(view)
+            panels = self._panels(view)
             shape = view.shape[-2:] if panels else view.stored_shape
             values = choices.astype(view.dtype.numpy)[generator.integers(0, len(choices), shape, np.uint8)]
-            if panels is None:
-                self._array(view._replace(shape=shape), self._host[view.slot])[...] = values
-                continue
-            columns, rows, width, depth = panels
-            padded = np.zeros((rows * depth, columns * width), values.dtype)
-            padded[: shape[0], : shape[1]] = values
-            target = np.ndarray(panels, values.dtype, self._host[view.slot], self._origins[view.slot])
-            target[...] = padded.reshape(rows, depth, columns, width).transpose(2, 0, 3, 1)
+            block = self._host[view.slot]
+            if panels:
+                arranged = panels.arranged(values)
+                np.ndarray(arranged.shape, values.dtype, block, self._origins[view.slot])[...] = arranged
+            else:
+                self._array(view._replace(shape=shape), block)[...] = values
 
     def _array(self, view: View, block: Block) -> NDArray[Any]:
         return np.ndarray(

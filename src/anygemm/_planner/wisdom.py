@@ -10,8 +10,8 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 import sys
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,8 @@ from .._core.problem import Device, Problem
 from .._core.version import VERSION
 from .._core.view import View
 from .._runtime import cache as disk
+from .._runtime import files
+from .._runtime.cache import warn
 
 FORMAT = 1
 MAX_FILE_BYTES = 32 << 20
@@ -35,6 +37,7 @@ class Winner(NamedTuple):
 Machines = dict[str, dict[str, Winner]]  # by machine, then by the problem's key
 
 _loaded: dict[Path, Machines] = {}
+_raced: list[tuple[tuple[Path, str, str], Winner]] = []  # by this process, in order: file, machine and key
 
 
 class _LaterFormatError(ValueError):
@@ -45,24 +48,32 @@ def path() -> Path:
     return disk.directory() / "tuning.json"
 
 
-def lookup(problem: Problem, engine: str | None) -> Winner | None:
-    machines = loaded()
+def lookup(problem: Problem, engine: str | None, races: int | None = None) -> Winner | None:
+    """`races` leaves out what this process has found since `race_count()` gave that number."""
+    machines, raced = loaded(), _raced[:races]
     kind = f"{problem.device.kind}: "
-    if not (alike := [name for name in machines if name.startswith(kind)]):
+    alike = [name for name in machines if name.startswith(kind)]
+    if not alike and not raced:
         return None
-    here = machine(problem.device)
-    if here not in machines:
+    here, name = machine(problem.device), key(problem, engine)
+    if winner := dict(raced).get((path(), here, name)):
+        return winner
+    if alike and here not in machines:
         warn(f"{path()} is ignored: it was made for {alike[0][:200]!r}, and this is {here!r}")
-        return None
-    return machines[here].get(key(problem, engine))
+    return machines.get(here, {}).get(name)
+
+
+def race_count() -> int:
+    return len(_raced)
 
 
 def store(problem: Problem, engine: str | None, winner: Winner) -> None:
     """Keep the winner for this process, and add it to the file beside what others have stored."""
     here, name, target = machine(problem.device), key(problem, engine), path()
-    loaded().setdefault(here, {})[name] = winner
+    loaded()  # before the file changes
+    _raced.append(((target, here, name), winner))
     try:
-        target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folder(target.parent)
         with _locked(target.with_suffix(".lock")):
             try:
                 machines = _read(target)
@@ -71,13 +82,16 @@ def store(problem: Problem, engine: str | None, winner: Winner) -> None:
             except ValueError:
                 machines = {}
             machines.setdefault(here, {})[name] = winner
-            disk.write_atomically(target, _serialised(machines))
+            content = _serialised(machines)
+            if len(content) > MAX_FILE_BYTES:
+                raise OSError(f"it would be larger than {MAX_FILE_BYTES >> 20} MiB")
+            files.write_atomically(target, content)
     except (OSError, _LaterFormatError) as error:
         warn(f"tuning results last only as long as this process, since {target} cannot be written: {error}")
 
 
 def loaded() -> Machines:
-    """The file as this process first saw it, with what the process has stored since."""
+    """The file as this process first saw it."""
     source = path()
     if source not in _loaded:
         try:
@@ -87,12 +101,6 @@ def loaded() -> Machines:
             warn(f"{source} is ignored: {error}")
         _loaded.setdefault(source, machines)
     return _loaded[source]
-
-
-@cache
-def warn(message: str) -> None:
-    """Once a process, since planning would repeat it for every new shape."""
-    warnings.warn(f"anygemm: {message}", RuntimeWarning, stacklevel=2)
 
 
 @cache
@@ -155,13 +163,9 @@ def key(problem: Problem, engine: str | None) -> str:
 
 def _read(source: Path) -> Machines:
     try:
-        with source.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+        return parse(files.read(source, MAX_FILE_BYTES))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-    return parse(content)
 
 
 def parse(content: bytes) -> Machines:
@@ -205,10 +209,12 @@ def _serialised(machines: Machines) -> bytes:
 @contextlib.contextmanager
 def _locked(lock: Path) -> Iterator[None]:
     """Keeps two writers from losing each other's winners. Readers need no lock: writes are atomic."""
-    with lock.open("ab") as file:
-        if sys.platform != "win32":
-            import fcntl
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
 
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
+    with open(os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb", buffering=0) as file:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
         yield

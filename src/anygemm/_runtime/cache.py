@@ -7,15 +7,20 @@ disposable: whatever goes wrong with it, the kernel is compiled again.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
-import tempfile
+import re
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from . import files
+
 MAX_BYTES = 512 << 20
 _DIGEST_BYTES = 32
+_OUR_NAMES = re.compile(rf"\w+-[0-9a-f]{{40}}|{re.escape(files.PARTIAL_PREFIX)}\w+")
 
 compiled: Counter[str] = Counter()  # how many binaries of each kind this process had to compile
 
@@ -23,22 +28,32 @@ compiled: Counter[str] = Counter()  # how many binaries of each kind this proces
 def directory() -> Path:
     """The folder of compiled kernels and tuning results. It may not exist yet."""
     if chosen := os.environ.get("ANYGEMM_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "anygemm"
+        return Path(os.path.expanduser(chosen))
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "anygemm")
+    return Path(f"/tmp/anygemm-{os.geteuid()}")  # for a user with no home, as in some containers
+
+
+def kernel_folder() -> Path:
+    """Makes it if need be. An OSError says why it cannot be used."""
+    folder = directory() / "kernels"
+    files.make_folder(folder)
+    files.check_private(folder)
+    return folder
 
 
 def binary(kind: str, key: str, compile_it: Callable[[], bytes]) -> bytes:
     """The stored binary for `key`, or a new one. The key must cover the source, compiler and target."""
-    name = f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:40]}"
-    folder = _private_folder()
-    if folder and (stored := _read(folder / name)) is not None:
+    path = _entry_path(f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:40]}")
+    if path and (stored := _read(path)) is not None:
         return stored
     fresh = compile_it()
     compiled[kind] += 1
-    if folder:
+    if path:
         with contextlib.suppress(OSError):
-            write_atomically(folder / name, _digest(name, fresh) + fresh)
-            _evict(folder)
+            files.write_atomically(path, _digest(path.name, fresh) + fresh)
+            _evict(path.parent)
     return fresh
 
 
@@ -48,31 +63,20 @@ def usage() -> tuple[int, int]:
     return len(entries), sum(size for _, size, _ in entries)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part. The file is private to the user."""
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+@functools.cache
+def warn(message: str) -> None:
+    """Once a process, since planning would repeat it for every new shape."""
+    warnings.warn(f"anygemm: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _entry_path(name: str) -> Path | None:
     try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
-
-
-def _private_folder() -> Path | None:
-    folder = directory() / "kernels"
-    try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        return folder if _is_private(folder.stat()) else None
-    except OSError:
-        return None
-
-
-def _is_private(status: os.stat_result) -> bool:
-    return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+        return kernel_folder() / name
+    except files.NotPrivateError as error:
+        warn(f"kernels are not cached, as {error}; set ANYGEMM_CACHE_DIR to a private folder")
+    except OSError:  # a read-only or full disk
+        pass
+    return None
 
 
 def _digest(name: str, content: bytes) -> bytes:
@@ -82,22 +86,22 @@ def _digest(name: str, content: bytes) -> bytes:
 
 def _read(path: Path) -> bytes | None:
     try:
-        with path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
-                return None
-            digest, content = file.read(_DIGEST_BYTES), file.read()
-    except OSError:
+        stored = files.read(path, MAX_BYTES, private=True)
+    except (OSError, ValueError):
         return None
+    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return content if digest == _digest(path.name, content) else None
 
 
 def _entries(folder: Path) -> list[tuple[float, int, str]]:
+    """When each was last used, its size and its path. Other files are never counted, or evicted."""
     found = []
     with contextlib.suppress(OSError), os.scandir(folder) as listing:
         for entry in listing:
-            with contextlib.suppress(OSError):  # another process may have evicted it
-                status = entry.stat()
-                found.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+            if _OUR_NAMES.fullmatch(entry.name):
+                with contextlib.suppress(OSError):  # another process may have evicted it
+                    status = entry.stat(follow_symlinks=False)
+                    found.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
     return found
 
 
