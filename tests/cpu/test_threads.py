@@ -1,45 +1,19 @@
-"""The thread count, and the pool under fork, signals, many callers, exit and a lack of memory."""
+"""The thread count, and how work is shared among threads."""
 
 import ctypes
 import os
 import platform
-import subprocess
-import sys
-import textwrap
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from load.support import linux_only, run
 
 import anygemm
 from anygemm import ops
-from anygemm._core.protocols import OWN_THREADS
 from anygemm._engines.cpu import grid
-from anygemm._runtime.pool import NativeLaunch, Work
 from anygemm._runtime.threads import available_processors
 
-from .support import draw, every_algorithm, exact_product
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-PRELUDE = """
-import os, signal, threading, time
-import numpy as np
-import anygemm
-
-def check(make=np.ones):
-    assert (anygemm.matmul(make((300, 200)), make((200, 400))) == 200).all()
-
-def thread_count():
-    return len(os.listdir("/proc/self/task"))
-"""
-
-
-def run(script, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(script)]
-    variables = {"OPENBLAS_NUM_THREADS": "1", **variables}
-    return subprocess.check_output(command, env=environment | variables, text=True, timeout=120).strip()
+from .support import every_algorithm
 
 
 @pytest.mark.parametrize(
@@ -87,93 +61,17 @@ def test_workers_round_as_the_caller_does(threads):
     np.testing.assert_array_equal(*upward)
 
 
-def test_many_callers_at_once(threads):
-    threads(4)
-
-    def call(seed):
-        a, b = draw((90 + seed, 300), "float32", seed), draw((300, 200), "float32", seed)
-        expected = exact_product(a, b)
-        return all(np.array_equal(anygemm.matmul(a, b), expected) for _ in range(30))
-
-    with ThreadPoolExecutor(16) as executor:
-        assert all(executor.map(call, range(16)))
-
-
 @linux_only
-def test_the_count_is_read_at_each_call_and_the_pool_survives_fork():
+def test_the_count_is_read_at_each_call():
     script = """
         anygemm.set_num_threads(1)
         check()
         assert thread_count() == 1
         anygemm.set_num_threads(3)
         check()
-        assert thread_count() == 3
-        child = os.fork()
-        check()
-        assert thread_count() == 3
-        if not child:
-            os._exit(0)
-        print(os.waitpid(child, 0)[1])
+        print(thread_count())
     """
-    assert run(script) == "0"
-
-
-@linux_only
-def test_tensors_borrow_the_openmp_team_except_after_fork():
-    pytest.importorskip("torch")
-    script = """
-        import torch
-        torch.set_num_threads(2)
-        torch.ones(1000, 1000).exp()
-        before = thread_count()
-        tensor = lambda shape: torch.from_numpy(np.ones(shape))
-        product = lambda: anygemm.matmul(tensor((300, 200)), tensor((200, 400))).numpy()
-        assert (product() == 200).all()
-        print(thread_count() - before, flush=True)
-        child = os.fork()
-        if not child:
-            signal.alarm(60)
-            os._exit(int((product() != 200).any()))
-        print(os.waitpid(child, 0)[1])
-    """
-    assert run(script, ANYGEMM_NUM_THREADS="2").split() == ["0", "0"]
-
-
-def test_a_signal_interrupts_a_long_product():
-    script = """
-        a, b = (np.broadcast_to(np.float32(1), shape) for shape in ((8000, 200_000), (200_000, 1000)))
-        long_product = anygemm.plan(a, b)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
-        start = time.thread_time()
-        try:
-            long_product(a, b)
-        except KeyboardInterrupt:
-            print(time.thread_time() - start)
-        check()
-    """
-    assert float(run(script, ANYGEMM_NUM_THREADS="2")) < 2
-
-
-def test_python_can_exit_during_products():
-    script = """
-        def forever():
-            while True:
-                check()
-        check()
-        for _ in range(4):
-            threading.Thread(target=forever, daemon=True).start()
-        time.sleep(0.1)
-        print("leaving")
-    """
-    assert run(script, ANYGEMM_NUM_THREADS="3") == "leaving"
-
-
-def test_a_failed_allocation_is_a_memory_error():
-    launch = NativeLaunch(0, lambda count: Work(1, (), workspace_bytes=1 << 60), 1.0, (), "")
-    with pytest.raises(MemoryError):
-        launch((), (), OWN_THREADS)
-    assert anygemm.matmul(np.ones((99, 99)), np.ones((99, 99))).min() == 99
+    assert run(script) == "3"
 
 
 @pytest.mark.parametrize(

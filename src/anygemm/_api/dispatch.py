@@ -10,7 +10,9 @@ import numpy as np
 
 from .._arrays import KINDS, Adapter, Layout, adapter_for, to_array
 from .._core.errors import UnsupportedError
+from .._core.problem import CPU
 from .._planner.select import Choice
+from .._runtime import forking
 from .call import Call
 from .pack import Packed
 from .request import TERMS, Operand, Options, Request, translate
@@ -78,12 +80,17 @@ class Dispatcher:
             self.check(request)
         translation = translate(request)
         arrays = [*operands, *(out if isinstance(out, tuple | list) else [out])]
+
+        def planned() -> tuple[Call, Operands]:
+            with forking.postponed if translation.problem.device == CPU else contextlib.nullcontext():
+                return Call(request, translation, arrays, self.choice), operands
+
         if request.panels is None:
-            return Call(request, translation, arrays, self.choice), operands
+            return planned()
         product = translation.problem.product
         if product and len(product.b) == 1 and translation.problem.n == operands[1].shape[1]:
             with contextlib.suppress(UnsupportedError):
-                return Call(request, translation, arrays, self.choice), operands
+                return planned()
         return self.prepare(_with_plain_b(operands), out, options)
 
     def _run_cold(

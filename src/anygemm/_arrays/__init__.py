@@ -11,6 +11,7 @@ import numpy as np
 
 from .._core.dtypes import DType
 from .._core.problem import Device
+from .._runtime import forking
 
 VECTOR_ALIGNMENT = 16  # the most that a GPU kernel asks of an address
 
@@ -88,7 +89,8 @@ def adapter_for(array: Any) -> Adapter | None:
     if kind not in _known:
         module = None
         if name := _adapter_name(array):
-            module = import_module(f"{__name__}.{name}")
+            with forking.postponed:
+                module = import_module(f"{__name__}.{name}")
             module.check_class(kind)
         _known[kind] = cast(Adapter | None, module)
     return _known[kind]

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import struct
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import cache as disk
+from . import forking
 from .ir import Module
 
-_lock = threading.RLock()  # LLVM is not thread-safe, and a child must not be forked in the middle of it
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = forking.postponed  # LLVM is not thread-safe either
 
 
 class Machine(NamedTuple):
@@ -87,8 +85,8 @@ def load(
         return code
 
     versions = binding.llvm_version_info, source_digest(__file__)
-    code = disk.binary("cpu", repr((key, machine, versions)), compile_it)
     with _lock:
+        code = disk.binary("cpu", repr((key, machine, versions)), compile_it)
         for name, address in imports.items():
             binding.add_symbol(name, address)
         # llvmlite's memory manager keeps code and constants close enough for 32-bit offsets.

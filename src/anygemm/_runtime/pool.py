@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .._core.protocols import OPENMP_THREADS, OWN_THREADS
-from . import entry_code, llvm, pool_code, threads
+from . import entry_code, forking, llvm, pool_code, threads
 from .ir import Module
 from .pool_code import Pool
 
@@ -51,9 +51,9 @@ class NativeLaunch:
         self._useful_threads = max(1, int(seconds / _SECONDS_PER_THREAD))
         self._is_long = seconds > 2 * _POLL_SECONDS
         self._entries: dict[tuple[int, int, bool], _Entries] = {}
-        first = self._entries_for(
-            OWN_THREADS
-        )  # now, so that whatever must be compiled is, before any step runs
+        # All is compiled and sized now, so that no step fails after an earlier one has stored results.
+        _runtime().reserve(divide(1).workspace_bytes)
+        first = self._entries_for(OWN_THREADS)
         self._alone = first if self._useful_threads == 1 else None
         if not number_codes and self._slots == tuple(range(entry_code.ARRAYS)):
             # Takes the NumPy arrays a, b and out, and trusts the caller that they are.
@@ -79,10 +79,11 @@ class NativeLaunch:
 
     def _bind(self, count: int, parallel: int, polls: bool) -> _Entries:
         work, runtime = self._divide(count), _runtime()
+        runtime.reserve(work.workspace_bytes)
         releases_gil = self._seconds > _RELEASE_GIL_SECONDS
         poll_every = max(1, int(work.tasks * _POLL_SECONDS / self._seconds)) if polls else 0
         words = (  # in the order of pool_code.Job
-            *(self._kernel, work.tasks, min(count, work.tasks), work.workspace_bytes, releases_gil),
+            *(self._kernel, work.tasks, min(count, work.tasks), releases_gil),
             *(poll_every, parallel, runtime.pool, *work.parameters),
         )
         job = struct.pack(f"{len(words)}q", *words)
@@ -101,6 +102,12 @@ class _Runtime(NamedTuple):
     def bind(self, entry: str, bound: object) -> Callable[..., Any]:
         function: Callable[..., Any] = _new_function(self.definitions[entry], bound, None)
         return function
+
+    def reserve(self, workspace_bytes: int) -> None:
+        """From its next launch on, every thread has this much workspace."""
+        size = ctypes.c_int64.from_address(self.pool + Pool.WORKSPACE_BYTES)
+        with forking.postponed:
+            size.value = max(size.value, workspace_bytes)
 
 
 def layouts_key(a: Any, b: Any) -> bytes:
@@ -135,9 +142,13 @@ def _permanent(content: bytes) -> int:
     return int(address)
 
 
-@cache
 def _runtime() -> _Runtime:
-    """Threads that race to call this first may each make a pool, which is harmless: a job names its own."""
+    with forking.postponed:  # also so that threads that race here get one pool
+        return _new_runtime()
+
+
+@cache
+def _new_runtime() -> _Runtime:
     triple = llvm.host_triple()
     python_names = (*pool_code.PYTHON_IMPORTS, *entry_code.PYTHON_IMPORTS)
     imports = {name: _address(ctypes.pythonapi, name) for name in python_names}
@@ -171,7 +182,7 @@ def _empty(pool: int) -> None:
 
 def _openmp_team(count: int) -> int:
     """The address of GOMP_parallel, if the framework's team is alive and has `count` threads; else 0."""
-    openmp = None if threads.forked else _loaded_openmp()
+    openmp = None if forking.is_a_child else _loaded_openmp()
     return openmp[0] if openmp and openmp[1]() >= count else 0
 
 

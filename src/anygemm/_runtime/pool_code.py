@@ -36,18 +36,18 @@ class Job(IntEnum):
     KERNEL = 0
     TASKS = 8
     THREADS = 16
-    WORKSPACE_BYTES = 24
-    RELEASES_GIL = 32
-    POLL_EVERY = 40  # the caller looks for signals after this many of its tasks; 0 for never
-    OPENMP_PARALLEL = 48  # GOMP_parallel, to borrow its team instead of the pool; else null
-    POOL = 56
-    PARAMETERS = 64
+    RELEASES_GIL = 24
+    POLL_EVERY = 32  # the caller looks for signals after this many of its tasks; 0 for never
+    OPENMP_PARALLEL = 40  # GOMP_parallel, to borrow its team instead of the pool; else null
+    POOL = 48
+    PARAMETERS = 56
 
 
 class Pool(IntEnum):
     """Byte offsets in the process's pool. Fields that different threads write are cache lines apart."""
 
     WORKSPACE_KEY = 0
+    WORKSPACE_BYTES = 8  # the most that any job needs, so that only a call's first step can run out
     STATE = 128  # open seats in the low 16 bits, and above them the workers inside the run
     RUN = 136
     OWNED = 256
@@ -87,11 +87,12 @@ class _Writer:
         self.launch = self._launch()
 
     def _workspace(self) -> Function:
-        """This thread's scratch block, grown to the job's size; null if memory ran out."""
+        """This thread's scratch block, grown to the pool's size; null if memory ran out."""
         f = self.module.function("workspace", POINTER, result=POINTER)
         (job,) = f.arguments
-        key = ((job + Job.POOL).load(POINTER) + Pool.WORKSPACE_KEY).load(I64)
-        size = (job + Job.WORKSPACE_BYTES).load(I64) + 64  # the first line records the size
+        pool = (job + Job.POOL).load(POINTER)
+        key = (pool + Pool.WORKSPACE_KEY).load(I64)
+        size = (pool + Pool.WORKSPACE_BYTES).load(I64) + 64  # the first line records the size
         old = f.call("pthread_getspecific", POINTER, key)
         with f.when(old.differs(0)), f.when(old.load(I64) >= size):
             f.return_(old + 64)
@@ -112,6 +113,10 @@ class _Writer:
         new.store(size)
         f.return_(new + 64)
         return f
+
+    def _own_block(self, f: Function, run: Value) -> Value:
+        pool = ((run + _Run.JOB).load(POINTER) + Job.POOL).load(POINTER)
+        return f.call("pthread_getspecific", POINTER, (pool + Pool.WORKSPACE_KEY).load(I64))
 
     def _run_next_task(self, f: Function, run: Value, workspace: Value) -> Value:
         """Whether there was a task left."""
@@ -140,9 +145,7 @@ class _Writer:
                 with f.when(raised):
                     (run + _Run.NEXT_TASK).atomic("xchg", (job + Job.TASKS).load(I64))
                     (run + _Run.INTERRUPTED).store(f.index(1))
-                workspace.value = f.call(
-                    self.workspace, POINTER, job
-                )  # a handler's own call may have moved it
+                workspace.value = self._own_block(f, run) + 64  # a handler's own call may have moved it
         return f
 
     def _help(self) -> Function:
@@ -162,9 +165,7 @@ class _Writer:
     def _team_member(self) -> Function:
         f = self.module.function("team_member", POINTER)
         (run,) = f.arguments
-        pool = ((run + _Run.JOB).load(POINTER) + Job.POOL).load(POINTER)
-        block = f.call("pthread_getspecific", POINTER, (pool + Pool.WORKSPACE_KEY).load(I64))
-        for is_caller in f.either((block + 64).equals((run + _Run.CALLER).load(POINTER))):
+        for is_caller in f.either((self._own_block(f, run) + 64).equals((run + _Run.CALLER).load(POINTER))):
             if is_caller:
                 f.call(self.lead, VOID, run)
             else:

@@ -10,7 +10,6 @@ from pathlib import Path
 MAX_THREADS = 1024
 
 _count = 0  # not yet decided
-forked = False  # an OpenMP team does not survive fork, and waiting for it hangs
 
 
 def get_num_threads() -> int:
@@ -71,12 +70,3 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace")
     except OSError:
         return ""
-
-
-def _note_fork() -> None:
-    global forked
-    forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)

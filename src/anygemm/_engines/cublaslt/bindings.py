@@ -88,7 +88,8 @@ class Descriptor:
         self._kind = kind
         self._as_parameter_ = c_void_p()
         call(f"{kind}Create", byref(self._as_parameter_), *arguments)
-        weakref.finalize(self, call, f"{kind}Destroy", self._as_parameter_)
+        # Not at exit, when daemon threads and later handlers may still use it.
+        weakref.finalize(self, call, f"{kind}Destroy", self._as_parameter_).atexit = False
 
     def set(self, attribute: IntEnum, value: Any) -> None:
         call(f"{self._kind}SetAttribute", self, attribute, byref(value), c_size_t(ctypes.sizeof(value)))

@@ -44,7 +44,7 @@ def make(constants, pack_into, pool, new_buffer, launch_kernel, function, retry,
 """
 
 _functions: dict[tuple[int, str, str], int] = {}
-_loading = threading.Lock()
+_loading: dict[tuple[int, str, str], threading.Lock] = {}  # so that threads that race compile once
 _attribute_lists: dict[tuple[int, bool], Any] = {}  # kept for good, since launches hold their addresses
 
 
@@ -103,11 +103,10 @@ class KernelStep:
 
     def _function(self, argument_bytes: int) -> int:
         key = self.device.ordinal, self.source, self.entry
-        if key not in _functions:
-            binary = nvrtc.compile(self.source, self.device.capability)
-            with _loading:
-                if key not in _functions:
-                    _functions[key] = _load_function(binary, self.entry, self.device, argument_bytes)
+        with _loading.setdefault(key, threading.Lock()):
+            if key not in _functions:
+                binary = nvrtc.compile(self.source, self.device.capability)
+                _functions[key] = _load_function(binary, self.entry, self.device, argument_bytes)
         if self.cluster > _PORTABLE_CLUSTER:
             driver.call("cuFuncSetAttribute", c_void_p(_functions[key]), _LARGE_CLUSTERS, 1)
         return _functions[key]

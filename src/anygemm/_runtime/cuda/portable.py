@@ -78,7 +78,8 @@ def make_wait(ordinal: int, stream: int, event: int) -> None:
 
 def has_passed(ordinal: int, event: int) -> bool:
     with driver.loading(ordinal):
-        if driver.library().cuEventQuery(c_void_p(event)) == _NOT_READY:
+        if (status := driver.library().cuEventQuery(c_void_p(event))) == _NOT_READY:
             return False
+        driver.check(status, "cuEventQuery")
         driver.call("cuEventDestroy_v2", c_void_p(event))
     return True

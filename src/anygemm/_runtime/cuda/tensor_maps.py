@@ -12,6 +12,7 @@ _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType
 _TF32 = 11
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+_LARGE_BYTES, _IS_LARGE = 128 << 10, 1 << 85
 # They differ in alignment and in nearly every bit, to expose anything else that depends on the address.
 _TRIAL_ADDRESSES = (0x7F55_5540_0000, 0x00AA_AAAA_AAB0)
 
@@ -37,7 +38,19 @@ def encode(field: TensorMap, address: int) -> bytes:
         _PROMOTIONS[field.l2_promotion],
         zero_fill,
     )
-    return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
+    return without_false_largeness(field, ctypes.string_at(aligned, TENSOR_MAP_BYTES))
+
+
+def without_false_largeness(field: TensorMap, descriptor: bytes) -> bytes:
+    """NVIDIA's remedy for a known fault of its drivers, up to release 595 at least.
+
+    They can mark a small tensor that is not dense as large, and Blackwell then faults on memory beyond it.
+    """
+    steps = (field.element_size, *field.strides)
+    last_byte = sum((size - 1) * step for size, step in zip(field.dims, steps, strict=True))
+    if last_byte + field.element_size >= _LARGE_BYTES:
+        return descriptor
+    return (int.from_bytes(descriptor, "little") & ~_IS_LARGE).to_bytes(TENSOR_MAP_BYTES, "little")
 
 
 def after_address(field: TensorMap) -> bytes | None:

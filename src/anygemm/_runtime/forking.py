@@ -1,0 +1,34 @@
+"""Keeps the library usable in the child of a `fork`, which has none of its parent's other threads."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
+
+# Held while importing or compiling: a child forked in the middle would wait for ever for the locks of
+# Python's importer or of LLVM. Nothing that waits for a GPU may hold it, as GPUs can wait for one another.
+postponed = threading.RLock()
+
+
+def _was_forked_before_this_import() -> bool:
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def _start_child() -> None:
+    global is_a_child
+    is_a_child = True
+    postponed.release()
+
+
+is_a_child = _was_forked_before_this_import()  # if so, other libraries count on threads that are gone
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=postponed.acquire, after_in_parent=postponed.release, after_in_child=_start_child
+    )

@@ -1,0 +1,3 @@
+from cpu.conftest import threads
+
+__all__ = ["threads"]
