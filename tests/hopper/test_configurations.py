@@ -56,8 +56,6 @@ def test_every_configuration(monkeypatch, loop, name, tile):
     monkeypatch.setattr(hopper, "_MAX_KERNELS", math.inf)
     monkeypatch.setattr(hopper, "_SPLITS", (3,))
     scenario = SCENARIOS[loop][name]
-    if int(tile.rpartition("x")[2]) % 64 and scenario.b.layout.order == "rows":
-        pytest.skip("a b that is contiguous along N needs tiles a multiple of 64 wide")
     values = operand_values(scenario)
     call = Call(scenario, values, expectations(scenario, values, True), CUDA)
     algorithms = call.plan(engine="hopper").algorithms

@@ -5,11 +5,12 @@ from __future__ import annotations
 from math import prod
 
 from ..._core.problem import Problem
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import KernelStep
 from . import elementwise
 from .axes import Axis, axes_of, in_memory_order, merged, unit_axis, with_axes
-from .sizes import WARP, aligned_width, ceil_div, divisors, integers
+from .sizes import WARP, aligned_width, divisors, integers
 
 THREADS = 128
 VECTOR_DEPTH, SCALAR_DEPTH = 2, 4  # chunks that a thread has in flight

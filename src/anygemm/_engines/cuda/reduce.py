@@ -8,12 +8,13 @@ from math import prod
 from ..._core.graph import passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import KernelStep
 from . import elementwise
 from .axes import axes_of, in_memory_order, merged, unit_axis, with_axes
 from .costs import RESIDENT_THREADS
-from .sizes import WARP, aligned_width, ceil_div, divisors, integers, power_of_two, with_leading_axis
+from .sizes import WARP, aligned_width, divisors, integers, power_of_two, with_leading_axis
 
 THREADS = 512
 DEPTH = 4  # chunks that a thread has in flight

@@ -12,10 +12,6 @@ WIDEST_ACCESS = 16  # bytes
 WARP = 32
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import KernelStep
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, RESIDENT_THREADS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
-from .sizes import WARP, WIDEST_ACCESS, aligned_width, ceil_div, divisors, integers, power_of_two
+from .sizes import WARP, WIDEST_ACCESS, aligned_width, divisors, integers, power_of_two
 
 _MOST_ROWS = 8
 _MOST_SUM_BYTES = 128  # of one thread: registers, and its share of shared memory

@@ -7,6 +7,7 @@ from math import prod
 
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.launch import KernelStep
@@ -14,7 +15,7 @@ from ..._runtime.cuda.nvrtc import header
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
-from .sizes import ceil_div, divisors, integers
+from .sizes import divisors, integers
 
 _GRID = 16  # threads along a side of a block, and terms in a step
 _EFFICIENCY = {2: 0.28, 4: 0.53, 8: 0.62}  # of the arithmetic units, by the side of a thread's square

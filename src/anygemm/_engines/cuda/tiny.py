@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
+from ..._core.sizes import ceil_div
 from ..._runtime.cuda.launch import KernelStep
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
-from .sizes import WIDEST_ACCESS, aligned_width, ceil_div, divisors, integers
+from .sizes import WIDEST_ACCESS, aligned_width, divisors, integers
 
 THREADS = 128
 MOST_ROWS = 4

@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from .forms import Factor, Form
-from .grid import Config, Grid, ceil_div
+from .grid import Config, Grid
 from .kernels import Kernel, Tile
 
 _PASS_SECONDS = 1.5e-6  # a copy or a reduction, beyond its traffic

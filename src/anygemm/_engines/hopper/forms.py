@@ -14,6 +14,7 @@ from . import tma
 MAX_PARTS = 4
 SPLIT_PRODUCTS = 6  # of the nine products of three pieces, those above float32's rounding
 _MIN_SPLIT_TERMS = 256  # in a shorter sum, the tensor cores' truncation outweighs float32's rounding
+_MIN_COPIED_LINE = 256  # elements
 
 Loop = Literal["direct", "promoted", "converted"]
 
@@ -136,4 +137,6 @@ def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_m
     else:
         reason = f"{name} is transposed, as the tensor cores read {dtype} only along K"
     across, along = (abs(stride) for stride in views[0].strides[-2:])
-    return Factor(dtype, not (any_major and 0 < across < along), reason)
+    # Short lines fit neither boxes nor cache lines. Not for a, where the kernel would then depend on M.
+    is_narrow = name == "b" and views[0].shape[-2] < _MIN_COPIED_LINE
+    return Factor(dtype, is_narrow or not (any_major and 0 < across < along), reason)

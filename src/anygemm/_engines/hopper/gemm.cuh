@@ -1,4 +1,4 @@
-// The kernel. It is persistent: one thread of warpgroup 0 feeds the ring, and warpgroups 1 and 2 multiply.
+// The kernel. It is persistent: warpgroup 0 feeds the ring, and warpgroups 1 and 2 multiply.
 //
 // Cooperative: the two take half of each tile's rows. Ping-pong: they take whole tiles in turn, so that one's
 // epilogue hides behind the other's main loop.
@@ -109,8 +109,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) gemm(const __grid_constant_
 
   if (warp < 4) {
     give_up_registers<40>();
-    if (warp == 0 && elect_one()) produce(p);
-    if (warp == 1 && elect_one()) prefetch_first_steps(p);
+    if (warp < PRODUCERS && elect_one()) produce(p, warp);
+    if (warp == PRODUCERS && elect_one()) prefetch_first_steps(p);
   } else {
     take_registers<232>();
     consume(p, warp - 4, lane);

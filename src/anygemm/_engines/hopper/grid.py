@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod, sqrt
 from typing import NamedTuple
 
+from ..._core.sizes import ceil_div, round_up
 from .forms import SPLIT_PRODUCTS, Form
 from .kernels import Kernel
 
@@ -32,10 +33,6 @@ class Grid(NamedTuple):
     b_columns: int
     stages: int
     band: int
-
-
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
 
 
 def resident_clusters(multiprocessors: int, blocks: int) -> int:
@@ -66,10 +63,10 @@ def grid_of(form: Form, config: Config) -> Grid:
 
     a_rows = tile.m
     if kernel.family.a_k_major and cluster_m == 1:
-        a_rows = min(tile.m, problem.m + -problem.m % (8 * cluster_n))
+        a_rows = min(tile.m, round_up(problem.m, 8 * cluster_n))
     b_columns = kernel.width
     if kernel.family.b_k_major and cluster_n == 1:
-        b_columns = min(kernel.width, problem.n + -problem.n % (8 * cluster_m))
+        b_columns = min(kernel.width, round_up(problem.n, 8 * cluster_m))
     # The tiles in flight cover a square, which shares the most of both factors.
     band = round(sqrt(resident * tile.n * cluster_n / (tile.m * cluster_m)))
     return Grid(

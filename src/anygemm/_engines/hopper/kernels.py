@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..._core.dtypes import BFLOAT16, DType
 from ..._core.graph import Graph
+from ..._core.sizes import round_up
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.render import output_eps
 from .forms import Form, Loop
@@ -41,6 +42,11 @@ class Tile(NamedTuple):
     @property
     def group_rows(self) -> int:
         return self.m if self.ping_pong else self.m // 2
+
+    @property
+    def producers(self) -> int:
+        """A thread issues about ten boxes a microsecond: too few for a small tile. More slow a large one."""
+        return 3 if self.m * self.n < 64 * 128 else 1
 
     @property
     def sums(self) -> int:
@@ -160,8 +166,14 @@ class Kernel(NamedTuple):
         return rows * self.tile_k * self.family.a.size
 
     @property
+    def b_line_bytes(self) -> int:
+        return 64 if not self.family.b_k_major and self.width % 64 == 32 else LINE_BYTES
+
+    @property
     def b_bytes(self) -> int:
-        return self.tile.n * self.tile_k * self.family.b.size
+        """Where its lines run along N, whole ones are loaded."""
+        line = 1 if self.family.b_k_major else self.b_line_bytes
+        return round_up(self.tile.n * self.family.b.size, line) * self.tile_k
 
     def stages(self, rows: int) -> int:
         """How many fit, if `rows` of a's tile are loaded."""
@@ -179,7 +191,7 @@ def kernels_of(family: Family, shared_limit: int) -> tuple[Kernel, ...]:
 
 def _kernel(family: Family, tile: Tile, shared_limit: int) -> Kernel | None:
     width, remainder = divmod(tile.n, family.parts)
-    if remainder or width % (16 if family.b_k_major else LINE_BYTES // family.b.size):
+    if remainder or width % (16 if family.b_k_major or family.parts == 1 else 32):
         return None
     tile_k = tile.lines * LINE_BYTES // family.a.size
     per_column = family.instructions * tile.sums / tile.n

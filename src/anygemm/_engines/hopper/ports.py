@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from ..._core.dtypes import DType
 from ..._core.problem import Output, Problem
+from ..._core.sizes import round_up
 from ..._core.view import View
 from . import tma
 
-_PIECE_ROWS = 16
+PIECE_ROWS = 16
 _SWIZZLE_SPAN = 1024  # a buffer must start where the widest swizzle pattern does
 _MAX_LOADED_SIZE = 8  # bytes an element, over all operands that TMA fetches; the rest are gathered
 
@@ -98,8 +99,8 @@ def lay_out(ports: tuple[Port, ...], width: int, max_piece_n: int) -> Staging:
     offsets = []
     load_bytes = loaded_bytes = store_bytes = group_bytes = 0
     for port in ports:
-        piece_bytes = _PIECE_ROWS * piece_n * port.stored.size
-        buffer_bytes = piece_bytes + -piece_bytes % _SWIZZLE_SPAN
+        piece_bytes = PIECE_ROWS * piece_n * port.stored.size
+        buffer_bytes = round_up(piece_bytes, _SWIZZLE_SPAN)
         if port.kind == "TmaLoad":
             offsets.append(load_bytes)
             load_bytes, loaded_bytes = load_bytes + buffer_bytes, loaded_bytes + piece_bytes

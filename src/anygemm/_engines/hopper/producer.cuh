@@ -1,4 +1,5 @@
-// The one thread that feeds the ring.
+// The threads that feed the ring, one in each of PRODUCERS warps. Each always fills the same stages: a barrier's
+// one bit of phase could not tell it whether another's filling had been drained.
 
 // For split precision, the summed axis counts the products of pieces, smallest first. Two bits each give
 // the piece of a and of b: (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0).
@@ -13,75 +14,86 @@ struct Sharing {
   bool is_read_once;
 };
 
-// Calls visit(map, coordinates, offset in the stage, sharing) for each box of each step of one item, and
-// begin_step(step) before each step's boxes.
-template <class Begin, class Visit>
-DEVICE void walk(const Arguments& p, const Work& work, int steps, u32 a_box_bytes, Begin begin_step, Visit visit) {
-  constexpr int B_BOXES = B_K_MAJOR ? FactorB::BOXES : FactorB::BOXES / PARTS;
-  constexpr u32 PART_BYTES = B_K_MAJOR ? WIDTH * 128 : B_BOXES * B_BOX_BYTES;
-  const u32 rank_m = work.rank_m(), rank_n = work.rank_n();
-  const Sharing a = {rank_n * (a_box_bytes / 256), u16(p.cluster_n == 1 ? 0 : (1 | 1 << p.cluster_m) << rank_m),
-                     p.a_is_read_once != 0};
-  const Sharing b = {rank_m * (B_K_MAJOR ? p.b_columns : TILE_K) / 2, u16(p.cluster_m == 1 ? 0 : 3 << 2 * rank_n), p.b_is_read_once != 0};
-  Place place = work.place();
-  int term = HAS_SUMMED_AXIS ? work.first_step / p.steps_per_term : 0;
-  int k = GROUPING == GROUPED_K ? work.begin : (work.first_step - term * p.steps_per_term) * TILE_K;
+// The boxes that make up the stages of one item.
+struct Boxes {
+  const Arguments& p;
+  const Work& work;
+  const u32 a_box_bytes;
+  Place place;
+  Sharing a, b;
+
+  DEVICE Boxes(const Work& work, const Ring& ring) : p(work.p), work(work), a_box_bytes(ring.a_box_bytes), place(work.place()) {
+    const u32 rank_m = work.rank_m(), rank_n = work.rank_n(), b_lines = B_K_MAJOR ? p.b_columns : TILE_K;
+    a = {rank_n * (a_box_bytes / 256), u16(p.cluster_n == 1 ? 0 : (1 | 1 << p.cluster_m) << rank_m), p.a_is_read_once != 0};
+    b = {rank_m * b_lines / 2, u16(p.cluster_m == 1 ? 0 : 3 << 2 * rank_n), p.b_is_read_once != 0};
+  }
 
   // `across` is the tile's first row or column of `size`, and `shift` moves along the contiguous axis.
-  const auto corner = [&](const Memory& memory, bool k_major, int across, int size, int shift, Sharing sharing) {
-    Coordinates at = GROUPING == GROUPED_K ? clipped(across, k, work.end)
+  DEVICE Coordinates corner(const Memory& memory, bool k_major, int k, int across, int size, int shift, Sharing sharing) const {
+    Coordinates at = GROUPING == GROUPED_K ? clipped(across, work.begin + k, work.end)
                                            : coordinates(memory, k_major ? k : across, k_major ? across : k, place);
     at.at[0] += shift, at.at[1] += sharing.first_line;
     if (!k_major && at.at[0] >= size) at.at[0] = 0;  // any box is quicker than one out of bounds
     return at;
-  };
+  }
 
-  _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
-    begin_step(step);
+  // Calls visit(map, coordinates, offset in the stage, sharing) for each.
+  template <class Visit> DEVICE void of_step(u32 step, Visit visit) {
+    constexpr int B_BOXES = B_K_MAJOR ? FactorB::BOXES : FactorB::BOXES / PARTS;
+    constexpr u32 PART_BYTES = B_K_MAJOR ? WIDTH * 128 : B_BOXES * B_BOX_BYTES;
+    const int term = HAS_SUMMED_AXIS ? (work.first_step + step) / p.steps_per_term : 0;
+    const int k = (work.first_step + step - term * p.steps_per_term) * TILE_K;
     if constexpr (HAS_SUMMED_AXIS) place.outer[BATCH_AXES] = SPLIT_PRECISION ? PIECES_OF_A >> 2 * term & 3 : term;
     UNROLL for (int box = 0; box < FactorA::BOXES; box++) {
       const u32 offset = box * a_box_bytes + a.first_line * 128;
-      visit(p.maps[0], corner(p.memories[0], A_K_MAJOR, place.row - place.a_shift, p.m, box * FactorA::LINE, a), offset, a);
+      visit(p.maps[0], corner(p.memories[0], A_K_MAJOR, k, place.row - place.a_shift, p.m, box * FactorA::LINE, a), offset, a);
     }
     if constexpr (SPLIT_PRECISION) place.outer[BATCH_AXES] = PIECES_OF_B >> 2 * term & 3;
     UNROLL for (int part = 0; part < PARTS; part++) {
       UNROLL for (int box = 0; box < B_BOXES; box++) {
-        const u32 offset = FactorA::BOXES * a_box_bytes + part * PART_BYTES + box * B_BOX_BYTES + b.first_line * 128;
-        visit(p.maps[1 + part], corner(p.memories[1], B_K_MAJOR, place.column - place.b_shift, p.n, box * FactorB::LINE, b), offset, b);
+        const u32 offset = FactorA::BOXES * a_box_bytes + part * PART_BYTES + box * B_BOX_BYTES + b.first_line * B_LINE_BYTES;
+        visit(p.maps[1 + part], corner(p.memories[1], B_K_MAJOR, k, place.column - place.b_shift, p.n, box * FactorB::LINE, b), offset, b);
       }
     }
-    k += TILE_K;
-    if (HAS_SUMMED_AXIS && k == p.steps_per_term * TILE_K) k = 0, term++;
   }
-}
+};
 
 // L2 is coherent, so this is safe while the previous kernel still runs, even if it writes these operands.
 DEVICE void prefetch_first_steps(const Arguments& p) {
   if (p.prefetch_steps == 0) return;
   Work work(p);
   if (!work.advance()) return;
-  walk(p, work, min(work.steps(), p.prefetch_steps), Ring(p).a_box_bytes, [](int) {},
-       [](const TensorMap& map, Coordinates at, u32, Sharing) { tma_prefetch<LOAD_RANK>(map, at); });
+  Boxes boxes(work, Ring(p));
+  _Pragma("unroll 1") for (int step = 0; step < min(work.steps(), p.prefetch_steps); step++) {
+    boxes.of_step(step, [](const TensorMap& map, Coordinates at, u32, Sharing) { tma_prefetch<LOAD_RANK>(map, at); });
+  }
 }
 
-DEVICE void produce(const Arguments& p) {
+DEVICE void produce(const Arguments& p, u32 first_stage) {
   Ring ring(p);
+  if (first_stage >= ring.stages) return;
+  ring.stage = first_stage;
   const u32 unloaded_bytes = B_K_MAJOR ? FactorB::BOXES * PARTS * (WIDTH - p.b_columns) * 128 : 0;
-  Barrier full;
-  u32 stage;
-  const auto claim_stage = [&](int step) {
-    ring.empty().wait(ring.parity ^ 1);
-    full = ring.full(), stage = ring.a();
-    full.expect(ring.stage_bytes() - unloaded_bytes);
-    ring.advance();
-    if (step == 0) wait_for_previous_kernel();
-  };
-  const auto load = [&](const TensorMap& map, Coordinates at, u32 offset, Sharing sharing) {
-    if (sharing.blocks) tma_multicast<LOAD_RANK>(stage + offset, map, at, full, sharing.blocks);
-    else if (sharing.is_read_once) tma_load_once<LOAD_RANK>(stage + offset, map, at, full);
-    else tma_load<LOAD_RANK>(stage + offset, map, at, full);
-  };
-  for (Work work(p); work.advance();) walk(p, work, work.steps(), ring.a_box_bytes, claim_stage, load);
+  int step = first_stage;  // the next of its own, counted from the start of the item
+  for (Work work(p); work.advance(); step -= work.steps()) {
+    Boxes boxes(work, ring);
+    wait_for_previous_kernel();
+    _Pragma("unroll 1") while (step < work.steps()) {
+      const Barrier full = ring.full();
+      const u32 stage = ring.a();
+      ring.empty().wait(ring.parity ^ 1);
+      full.expect(ring.stage_bytes() - unloaded_bytes);
+      boxes.of_step(step, [&](const TensorMap& map, Coordinates at, u32 offset, Sharing sharing) {
+        if (sharing.blocks) tma_multicast<LOAD_RANK>(stage + offset, map, at, full, sharing.blocks);
+        else if (sharing.is_read_once) tma_load_once<LOAD_RANK>(stage + offset, map, at, full);
+        else tma_load<LOAD_RANK>(stage + offset, map, at, full);
+      });
+      const bool wraps = ring.stage + PRODUCERS >= ring.stages;
+      step += wraps ? ring.stages - ring.stage + first_stage : PRODUCERS;
+      ring.stage = wraps ? first_stage : ring.stage + PRODUCERS;
+      ring.parity ^= wraps;
+    }
+  }
   // Any sooner, and what the next kernel prefetches would leave L2 before it is used.
   let_next_kernel_start();
 }

@@ -15,21 +15,20 @@ DEVICE u32 shared_base() {
   return __cvta_generic_to_shared(shared);
 }
 
-// One stage of a factor is a row of boxes, each made of 128-byte lines along the contiguous axis.
-template <class T, bool K_MAJOR, int ROWS> struct Factor {
-  static constexpr bool IS_K_MAJOR = K_MAJOR;
-  static constexpr int LINE = 128 / sizeof(T);
-  static constexpr int BOXES = (K_MAJOR ? TILE_K : ROWS) / LINE;
+// One stage of a factor is a row of boxes, each made of lines along the contiguous axis.
+template <class T, bool K_MAJOR, int ROWS, int LINE_BYTES> struct Factor {
+  static constexpr int LINE = LINE_BYTES / sizeof(T);
+  static constexpr int BOXES = ((K_MAJOR ? TILE_K : ROWS) + LINE - 1) / LINE;
   static constexpr int LINES = K_MAJOR ? ROWS : TILE_K;
 
   // Of the slice of K that one wgmma takes, which is 32 bytes or 16 lines. Sizes are in units of 16 bytes.
   static DEVICE u32 offset(u32 row, int slice, u32 box_size) {
-    return K_MAJOR ? slice / 4 * box_size + row * 8 + slice % 4 * 2 : row / LINE * box_size + slice * 16 * 8;
+    return K_MAJOR ? slice / 4 * box_size + row * 8 + slice % 4 * 2 : row / LINE * box_size + slice * LINE_BYTES;
   }
 };
-using FactorA = Factor<A, A_K_MAJOR, TILE_M>;
-using FactorB = Factor<B, B_K_MAJOR, TILE_N>;
-constexpr u32 B_BOX_BYTES = FactorB::LINES * 128;
+using FactorA = Factor<A, A_K_MAJOR, TILE_M, 128>;
+using FactorB = Factor<B, B_K_MAJOR, TILE_N, B_LINE_BYTES>;
+constexpr u32 B_BOX_BYTES = FactorB::LINES * B_LINE_BYTES;
 
 struct Ring {
   const u32 stages, a_box_bytes;

@@ -27,6 +27,8 @@ struct Slices {
     first_of_a = stage + FactorA::offset(origin.row, 0, a_box) + (1 << 16);
     first_of_b = stage + FactorA::BOXES * a_box + origin.column * 8 + ((B_K_MAJOR ? 1 : B_BOX_BYTES / 16) << 16);
   }
-  DEVICE u64 a(int slab, int slice) const { return matrix_descriptor(first_of_a + FactorA::offset(64 * slab, slice, a_box)); }
-  DEVICE u64 b(int slice) const { return matrix_descriptor(first_of_b + FactorB::offset(0, slice, B_BOX_BYTES / 16)); }
+  DEVICE u64 a(int slab, int slice) const { return matrix_descriptor<128>(first_of_a + FactorA::offset(64 * slab, slice, a_box)); }
+  DEVICE u64 b(int slice) const {
+    return matrix_descriptor<B_LINE_BYTES>(first_of_b + FactorB::offset(0, slice, B_BOX_BYTES / 16));
+  }
 };

@@ -8,6 +8,7 @@ from ..._core.dtypes import BFLOAT16, FLOAT32, UINT8
 from ..._core.graph import passthrough
 from ..._core.problem import Device, Output, Problem
 from ..._core.protocols import Schedule
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
@@ -16,13 +17,12 @@ from ..._runtime.cuda.nvrtc import header
 from ..._runtime.cuda.render import prelude
 from . import tma
 from .forms import Factor, Form
-from .grid import Config, Grid, ceil_div, grid_of
+from .grid import Config, Grid, grid_of
 from .kernels import LINE_BYTES, Kernel
-from .ports import Port
+from .ports import PIECE_ROWS, Port
 from .source import source
 
 _THREADS = 384
-_PIECE_ROWS = 16
 _STREAMING_INTENSITY = 150  # operations a byte
 _PREFETCH_BYTES = 40 << 10  # for each block: about what memory delivers between two kernels
 _SPLIT_THREADS = 256
@@ -88,14 +88,15 @@ def _maps(
     a_lines = grid.a_rows if form.a.k_major else kernel.tile_k
     b_lines = grid.b_columns if form.b.k_major else kernel.tile_k
     maps = []
-    for view, lines in [(a, a_lines // cluster_n), *((part, b_lines // cluster_m) for part in b)]:
+    b_boxes = [(part, kernel.b_line_bytes, b_lines // cluster_m) for part in b]
+    for view, line_bytes, lines in [(a, LINE_BYTES, a_lines // cluster_n), *b_boxes]:
         whole = tma.tensor_map(
-            view, LINE_BYTES // view.dtype.size, lines, rounds_to_tf32=view.dtype is FLOAT32
+            view, line_bytes // view.dtype.size, lines, rounds_to_tf32=view.dtype is FLOAT32
         )
         maps.append(tma.clipped(whole) if grouped_axis == "k" else whole)
     for view, port in zip(views, kernel.family.ports, strict=True):
         if port.has_map:
-            whole = tma.tensor_map(view, kernel.staging.piece_n, _PIECE_ROWS)
+            whole = tma.tensor_map(view, kernel.staging.piece_n, PIECE_ROWS)
             maps.append(tma.clipped(whole) if grouped_axis == "rows" and port.is_staged else whole)
     return maps
 
