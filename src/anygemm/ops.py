@@ -115,7 +115,10 @@ def clip(x: _Operand, low: _Operand, high: _Operand) -> _Value:
 
 @_traced_once
 def leaky_relu(x: _Operand, slope: _Operand = 0.01) -> _Value:
-    return _record("where", x > 0, x, x * slope)
+    # A slope of 0 must not meet minus infinity. Only a slope that is traced pays for the test.
+    if isinstance(slope, _Value):
+        return _record("where", x > 0, x, where((x == -math.inf) & (slope == 0), 0, x) * slope)
+    return _record("maximum", x, slope) if slope == 0 else _record("where", x > 0, x, x * slope)
 
 
 @_traced_once

@@ -1,5 +1,6 @@
 """Puts NumPy values into each kind of array, under any layout, with guard bands round them."""
 
+import copy
 import time
 
 import numpy as np
@@ -13,23 +14,40 @@ SENTINEL = 0xA5  # round an output, where a stray NaN must show too
 
 
 class Placed:
-    """`array` is a window on a larger block, whose every other byte is `filler`."""
+    """`array` is a window on a larger block, whose every other byte is `filler`.
 
-    def __init__(self, backend, values, layout=ROWS, filler=POISON):
-        self.backend, self.shape, self.dtype = backend, values.shape, values.dtype
-        if not backend.holds(self.dtype):
-            pytest.skip(f"{backend.name} has no {self.dtype}")
-        self.strides = layout.strides(self.shape)
-        if not backend.has_negative_strides:
-            self.strides = tuple(map(abs, self.strides))
-        reach = [max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        guard = GUARD_BYTES // self.dtype.itemsize
-        self.start = guard + layout.offset - sum(step for step in reach if step < 0)
-        elements = self.start + sum(step for step in reach if step > 0) + 1 + guard
-        self.initial = np.full(elements * self.dtype.itemsize, filler, np.uint8)
+    `room` is the bytes to leave on each side for an `overlay`.
+    """
+
+    def __init__(self, backend, values, layout=ROWS, filler=POISON, room=0):
+        self.backend = backend
+        below, above = self._shape_window(values.shape, values.dtype, layout)
+        size = self.dtype.itemsize
+        before, after = (margin + room + -room % 256 for margin in backend.margins)
+        self.start = (before and before // size + layout.offset) + below
+        length = (self.start + above) * size + after
+        self.initial = np.full(length + -length % (16 if after else 1), filler, np.uint8)
         self._window(self.initial)[...] = values
         self.block = backend.block(self.initial)
         self.array = backend.window(self)
+
+    def overlay(self, shape, dtype, layout, shift):
+        """Another window on the same block, which starts `shift` of its own elements after this one."""
+        other = copy.copy(self)
+        other._shape_window(shape, dtype, layout)
+        other.start = self.start * self.dtype.itemsize // dtype.itemsize + shift
+        other.array = self.backend.window(other)
+        return other
+
+    def _shape_window(self, shape, dtype, layout):
+        """Returns how many elements it spans below its first, and from there on."""
+        if not self.backend.holds(dtype):
+            pytest.skip(f"{self.backend.name} has no {dtype}")
+        self.shape, self.dtype, self.strides = shape, dtype, layout.strides(shape)
+        if not self.backend.has_negative_strides:
+            self.strides = tuple(map(abs, self.strides))
+        reach = [max(size - 1, 0) * stride for size, stride in zip(shape, self.strides, strict=True)]
+        return -sum(step for step in reach if step < 0), sum(step for step in reach if step > 0) + 1
 
     def reset(self):
         self.backend.overwrite(self.block, self.initial)
@@ -62,6 +80,7 @@ class Backend:
     has_negative_strides = False
     is_gpu = False
     takes_out = True
+    margins = (GUARD_BYTES, GUARD_BYTES)  # before and after each array
 
     def __init__(self, name):
         self.name = name

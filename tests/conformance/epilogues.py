@@ -1,5 +1,6 @@
 """Epilogues, each written once for both `anygemm.ops` and the oracle's formulas."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,11 +8,13 @@ from typing import NamedTuple
 
 class Epilogue(NamedTuple):
     function: Callable  # (ops, z, *args)
-    # For each argument a number, or "axes:dtype". The axes are "m", "n", "1", "h" (half of N), "w" (twice N)
-    # and "*" (the batch). The type is that of `c` and `bias` unless it is named.
+    # For each argument a number, or "axes:dtype". The axes are "m", "n", "1", "h" (N / 2), "q" (N / 4),
+    # "w" (2N) and "*" (the batch). The type is that of `c` and `bias` unless it is named.
     args: tuple = ()
-    splits: bool = False
+    splits: int = 0  # N must be a multiple of 2**splits
     outputs: int = 1
+    rank: int = 2  # the least that the result may have
+    has_maximum: bool = False  # which needs an element
 
 
 def _arithmetic(ops, z, rows, columns):
@@ -51,7 +54,7 @@ def _swiglu(interleaved):
         gate, up = ops.split(z, interleaved=interleaved)
         return ops.silu(gate) * up * scale
 
-    return Epilogue(swiglu, ("h",), splits=True)
+    return Epilogue(swiglu, ("h",), splits=1)
 
 
 def _swiglu_keeping_input(ops, z):
@@ -72,7 +75,7 @@ def _rotation(split_interleaved, join_interleaved):
         x, y = ops.split(z, interleaved=split_interleaved)
         return ops.join(x * cosine - y * sine, x * sine + y * cosine, interleaved=join_interleaved)
 
-    return Epilogue(rotate, ("mh", "mh"), splits=True)
+    return Epilogue(rotate, ("mh", "mh"), splits=1)
 
 
 def _split_reduced(ops, z):
@@ -88,7 +91,7 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "erf", "e
 
 EPILOGUES = {
     **{
-        name: Epilogue(lambda ops, z, name=name: getattr(ops, name)(z))
+        name: Epilogue(lambda ops, z, name=name: getattr(ops, name)(z), rank=0)
         for name in (*ACTIVATIONS, "exp", "log")
     },
     "activations": Epilogue(
@@ -114,20 +117,36 @@ EPILOGUES = {
     "gelu backward": Epilogue(_gelu_backward, ("*mn",), outputs=2),
     # Each is wrong if a tile's padded lanes count: those hold the bias, or zero.
     "row statistics": Epilogue(
-        lambda ops, z: (z, ops.sum(z * z + 1, axis=-1), ops.max(-1 - ops.abs(z), axis=-1)), outputs=3
+        lambda ops, z: (z, ops.sum(z * z + 1, axis=-1), ops.max(-1 - ops.abs(z), axis=-1)),
+        outputs=3,
+        has_maximum=True,
     ),
     "column statistics": Epilogue(
-        lambda ops, z: (ops.sum(z + 1, axis=-2), ops.max(-1 - ops.abs(z), axis=-2)), outputs=2
+        lambda ops, z: (ops.sum(z + 1, axis=-2), ops.max(-1 - ops.abs(z), axis=-2)),
+        outputs=2,
+        has_maximum=True,
     ),
-    "totals": Epilogue(lambda ops, z: (z, ops.sum(z + 1), ops.max(-1 - ops.abs(z))), outputs=3),
-    "sum of all but columns": Epilogue(_sum_of_all_but_columns),
+    "totals": Epilogue(
+        lambda ops, z: (z, ops.sum(z + 1), ops.max(-1 - ops.abs(z))), outputs=3, has_maximum=True
+    ),
+    "sum of all but columns": Epilogue(_sum_of_all_but_columns, rank=3),
     "swiglu": _swiglu(False),
     "swiglu interleaved": _swiglu(True),
-    "swiglu keeping input": Epilogue(_swiglu_keeping_input, splits=True, outputs=2),
+    "swiglu keeping input": Epilogue(_swiglu_keeping_input, splits=1, outputs=2),
     "glu backward": _glu_backward(False),
     "glu backward interleaved": _glu_backward(True),
     "rotate halves": _rotation(False, False),
     "rotate pairs": _rotation(True, True),
     "rotate halves to pairs": _rotation(False, True),
-    "split reduced": Epilogue(_split_reduced, splits=True, outputs=2),
+    "split reduced": Epilogue(_split_reduced, splits=1, outputs=2, has_maximum=True),
 }
+
+
+@functools.lru_cache(maxsize=64)
+def epilogue_of(text):
+    """A key of EPILOGUES, or source that defines `epilogue`, as the stress run writes it."""
+    if text in EPILOGUES:
+        return EPILOGUES[text]
+    names = {"Epilogue": Epilogue}
+    exec(text, names)
+    return names["epilogue"]

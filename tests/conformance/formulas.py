@@ -1,12 +1,14 @@
 """The contract as direct NumPy formulas. Nothing here comes from the library.
 
 A float is carried in float64 with a bound on how far a conforming engine may be from it. An integer is
-carried in the accumulator's type, exactly.
+carried in the accumulator's type, exactly. An element is undecided where engines may rightly differ without
+bound: after an overflow, or a division by what may be zero.
 """
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -24,14 +26,15 @@ def eps_of(name):
 
 def product_types(a, b):
     """The accumulator, the default result, and the type of a value that has met a float."""
-    if a in FLOAT8 and b in FLOAT8:
-        return "float32", None, "float32"
-    if a in BYTES and b in BYTES:
-        return "int32", "int32", "float32"
-    if a == b or (kind_of(a) == "float" and b in (*BYTES, *FLOAT8)):
-        result = a
+    narrow, wide = sorted((a, b), key=lambda name: numpy_dtype(name).itemsize)
+    if numpy_dtype(wide).itemsize == 1 and {a, b} != {"bool"}:
+        return ("float32", None, "float32") if {a, b} & set(FLOAT8) else ("int32", "int32", "float32")
+    if a == b or (kind_of(wide) in ("float", "complex") and numpy_dtype(narrow).itemsize == 1):
+        result = wide
+    elif {a, b} == set(HALVES):
+        result = "float32"
     else:
-        result = "float32" if {a, b} == set(HALVES) else np.result_type(a, b).name
+        result = np.result_type(*("float16" if name in (*HALVES, *FLOAT8) else name for name in (a, b))).name
     accumulator = "float32" if result in HALVES else result
     if kind_of(result) in ("int", "bool"):
         return accumulator, result, "float32" if result == "bool" else "float64"
@@ -50,6 +53,7 @@ class Value:
     ops: "Formulas"
     exact: np.ndarray
     error: np.ndarray | float = 0.0  # for a condition: whether it could go either way
+    undecided: np.ndarray | bool = False
     reduced: bool = False
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
@@ -64,12 +68,14 @@ class Value:
         return ~(self == other)
 
     def __neg__(self):
-        return Value(self.ops, -self.exact, self.error)
+        return self.ops.negative(self)
 
     def __invert__(self):
-        return Value(self.ops, ~self.exact, self.error)
+        return Value(self.ops, ~self.exact, self.error, self.undecided)
 
     def __pow__(self, exponent):
+        if exponent == 0:
+            return self.ops.result(np.ones_like(self.exact), 0.0)
         if isinstance(exponent, int) and exponent > 0:
             return self if exponent == 1 else self * self ** (exponent - 1)
         return self.ops.monotonic(self, lambda x: x**exponent)
@@ -81,6 +87,21 @@ class Value:
     @property
     def errors(self):
         return np.broadcast_to(self.error, self.exact.shape)
+
+    @cached_property
+    def unusable(self):
+        """Undecided, or finite only because float64 has the range. A narrow store is not troubled by that."""
+        if not self.is_float:
+            return self.undecided
+        return self.undecided | (abs(self.exact) + self.error > self.ops.largest) & np.isfinite(self.exact)
+
+    @property
+    def may_be_zero(self):
+        return abs(self.exact) <= self.error
+
+    def columns(self, part):
+        undecided = np.broadcast_to(self.undecided, self.exact.shape)
+        return Value(self.ops, self.exact[part], self.errors[part], undecided[part])
 
 
 def _sigmoid(x):
@@ -110,84 +131,120 @@ _STEEPEST_GATED = 1.13
 
 
 class Formulas:
-    """Stands in for `anygemm.ops`. `output_eps` is that of the output whose bound is wanted."""
+    """Stands in for `anygemm.ops`. `output_eps` is that of the output whose bound is wanted.
 
-    def __init__(self, accumulator, floating, output_eps):
-        self.integer = np.dtype(accumulator) if kind_of(accumulator) == "int" else None
+    In a grouped product, `live_rows` is a column that is false past the last end.
+    """
+
+    def __init__(self, accumulator, floating, output_eps, live_rows=None):
+        self.integer = {"int": accumulator, "bool": "int32"}.get(kind_of(accumulator), "int64")
         self.eps = eps_of(floating) * (2 if kind_of(floating) == "complex" else 1)
+        self.largest, self.smallest = float(np.finfo(floating).max), float(np.finfo(floating).tiny)
         self.activation_error = max(8 * eps_of(floating), output_eps / 2)
+        self.live_rows = live_rows
 
     def __getattr__(self, name):
         if name in _MONOTONIC:
-            return lambda x: self.monotonic(x, _MONOTONIC[name])
+            return lambda x: self.monotonic(x, _MONOTONIC[name], has_pole=name == "rsqrt")
         if name in _GATED:
-            return lambda x: self._activation(
-                _GATED[name](self._float(x).exact), _STEEPEST_GATED * self._float(x).error
-            )
+            return lambda x: self._gated(self._float(x), _GATED[name])
         raise AttributeError(name)
+
+    def result(self, exact, error, operands=(), undecided=False):
+        """The error of a NaN or an infinity is 0: it is either that, or undecided."""
+        exact = np.asarray(exact)
+        for operand in operands:
+            undecided = undecided | operand.unusable
+        if exact.dtype.kind in "fc" and not np.isfinite(np.sum(exact) + np.sum(error)):
+            error = np.where(np.isfinite(exact), error, 0)
+            undecided = undecided | ~np.isfinite(error)
+        return Value(self, exact, error, undecided if np.any(undecided) else False)
 
     def lift(self, operand):
         if isinstance(operand, Value):
             return operand
         array = np.asarray(operand)
         kind = kind_of(array.dtype.name)
-        if kind == "bool":
-            return Value(self, array, False)
-        if kind == "int":
-            return Value(self, array.astype(self.integer or np.int64))
+        if kind in ("bool", "int"):
+            return Value(self, array, False if kind == "bool" else 0.0)
         return self._converted(array)
 
-    def _converted(self, array):
+    def _converted(self, array, undecided=False):
         wide = array.astype(complex if array.dtype.kind == "c" else float)
-        fits = self.eps < 1e-10 or wide.astype(np.complex64) == wide
-        return Value(self, wide, np.where(fits, 0.0, self.eps * abs(wide)))
+        fits = array.dtype.kind in "fc" if self.eps < 1e-10 else wide.astype(np.complex64) == wide
+        fits |= (abs(wide) < 2**24) & (array.dtype.kind in "biu")
+        return self.result(wide, np.where(fits, 0.0, self.eps * abs(wide) + self.smallest), (), undecided)
 
     def _float(self, operand):
-        value = self.lift(operand)
-        return value if value.is_float else self._converted(value.exact)
+        x = self.lift(operand)
+        return x if x.is_float else self._converted(x.exact, x.undecided | np.asarray(x.error, bool))
 
     def _meet(self, *operands):
         values = [self.lift(operand) for operand in operands]
-        return list(map(self._float, values)) if any(value.is_float for value in values) else values
+        if any(x.is_float for x in values):
+            return list(map(self._float, values))
+        dtype = bool if all(x.exact.dtype == bool for x in values) else self.integer
+        return [
+            Value(self, x.exact.astype(dtype), 0.0, x.undecided | np.asarray(x.error, bool)) for x in values
+        ]
 
-    def _rounded(self, exact, error):
-        exact = np.asarray(exact)
-        return Value(
-            self, exact, error + self.eps * (abs(exact) + error) if exact.dtype.kind in "fc" else 0.0
-        )
+    def _rounded(self, exact, error, x, y, undecided=False):
+        if not x.is_float:
+            return self.result(exact, 0.0, (x, y))
+        if not np.isfinite(exact).all():
+            undecided = undecided | ~np.isfinite(exact) & np.isfinite(x.exact) & np.isfinite(y.exact)
+        error = error + self.eps * (abs(exact) + error) + self.smallest * (exact != 0)
+        return self.result(exact, error, (x, y), undecided)
 
-    def _activation(self, exact, error):
-        return Value(self, exact, error + self.activation_error * np.maximum(1, abs(exact) + error))
+    def _activation(self, exact, error, x, undecided=False):
+        error = error + self.activation_error * np.maximum(1, abs(exact) + error)
+        return self.result(exact, error, (x,), undecided)
 
-    def monotonic(self, x, function):
+    def _gated(self, x, function):
+        return self._activation(function(x.exact), _STEEPEST_GATED * x.error, x)
+
+    def monotonic(self, x, function, has_pole=False):
         x = self._float(x)
         exact = function(x.exact)
-        moved = [abs(function(x.exact + sign * x.error) - exact) for sign in (-1, 1)]
-        return self._activation(exact, np.nan_to_num(np.fmax(*moved), posinf=np.inf))
+        low, high = (function(x.exact + sign * x.error) for sign in (-1, 1))
+        changes_class = (np.isnan(low) != np.isnan(high)) | (np.isinf(low) != np.isinf(high))
+        moved = np.maximum(abs(low - exact), abs(high - exact))
+        return self._activation(exact, moved, x, changes_class | (has_pole and x.may_be_zero))
 
     def add(self, x, y):
         x, y = self._meet(x, y)
         # A fused multiply-add rounds less often than this allows, never more.
-        return self._rounded(x.exact + y.exact, x.error + y.error)
+        return self._rounded(x.exact + y.exact, x.error + y.error, x, y)
 
     def subtract(self, x, y):
         x, y = self._meet(x, y)
-        return self._rounded(x.exact - y.exact, x.error + y.error)
+        return self._rounded(x.exact - y.exact, x.error + y.error, x, y)
 
     def multiply(self, x, y):
         x, y = self._meet(x, y)
-        return self._rounded(x.exact * y.exact, abs(x.exact) * y.error + (abs(y.exact) + y.error) * x.error)
+        exact, error = x.exact * y.exact, abs(x.exact) * y.error + (abs(y.exact) + y.error) * x.error
+        undecided = False
+        for factor, other in ((x, y), (y, x)):
+            if (infinite := np.isinf(factor.exact)).any():
+                undecided = undecided | infinite & other.may_be_zero & (other.errors > 0)
+        return self._rounded(exact, error, x, y, undecided)
 
     def divide(self, x, y):
         x, y = self._float(x), self._float(y)
         exact = x.exact / y.exact
-        error = (x.error + abs(exact) * y.error) / np.maximum(abs(y.exact) - y.error, 0)
-        return self._rounded(exact, error + 2 * self.eps * abs(exact))
+        error = (x.error + abs(exact) * y.error) / (abs(y.exact) - y.error)
+        # The sign of a zero is not followed.
+        return self._rounded(exact, abs(error) + 2 * self.eps * abs(exact), x, y, y.may_be_zero)
+
+    def negative(self, x):
+        (x,) = self._meet(x)
+        return self.result(-x.exact, x.error, (x,))
 
     def _compare(self, x, y, comparison):
         x, y = self._meet(x, y)
         margin = x.error + y.error
-        return Value(self, comparison(x.exact, y.exact), (margin > 0) & (abs(x.exact - y.exact) <= margin))
+        either_way = (margin > 0) & (abs(x.exact - y.exact) <= margin) if x.is_float else False
+        return self.result(comparison(x.exact, y.exact), either_way, (x, y))
 
     def less(self, x, y):
         return self._compare(x, y, operator.lt)
@@ -199,29 +256,39 @@ class Formulas:
         return self._compare(x, y, operator.eq)
 
     def both(self, x, y):
-        return Value(self, x.exact & y.exact, x.error | y.error)
+        return self.result(x.exact & y.exact, np.logical_or(x.error, y.error), (x, y))
 
     def either(self, x, y):
-        return Value(self, x.exact | y.exact, x.error | y.error)
+        return self.result(x.exact | y.exact, np.logical_or(x.error, y.error), (x, y))
 
     def where(self, condition, x, y):
         x, y = self._meet(x, y)
-        error = np.where(condition.exact, x.error, y.error)
-        either_way = abs(x.exact - y.exact) + np.maximum(x.error, y.error)
-        return Value(
-            self, np.where(condition.exact, x.exact, y.exact), np.where(condition.error, either_way, error)
+        exact, error = (
+            np.where(condition.exact, x.exact, y.exact),
+            np.where(condition.exact, x.error, y.error),
         )
+        undecided = np.where(condition.exact, x.unusable, y.unusable) | condition.undecided
+        either_way = np.asarray(condition.error, bool)
+        if not x.is_float:
+            return self.result(exact, 0.0, (), undecided | either_way)
+        gap = abs(x.exact - y.exact) + np.maximum(x.error, y.error)
+        undecided = undecided | either_way & (x.unusable | y.unusable | ~np.isfinite(gap))
+        return self.result(exact, np.where(either_way, gap, error), (), undecided)
 
     def maximum(self, x, y):
         x, y = self._meet(x, y)
-        return Value(self, np.maximum(x.exact, y.exact), np.maximum(x.error, y.error))
+        return self.result(np.maximum(x.exact, y.exact), np.maximum(x.error, y.error), (x, y))
 
     def minimum(self, x, y):
         x, y = self._meet(x, y)
-        return Value(self, np.minimum(x.exact, y.exact), np.maximum(x.error, y.error))
+        return self.result(np.minimum(x.exact, y.exact), np.maximum(x.error, y.error), (x, y))
 
     def abs(self, x):
-        return Value(self, abs(x.exact), x.error)
+        (x,) = self._meet(x)
+        exact = abs(x.exact)
+        return self.result(
+            exact, x.error + 2 * self.eps * exact if x.exact.dtype.kind == "c" else x.error, (x,)
+        )
 
     def relu(self, x):
         return self.maximum(x, 0)
@@ -231,29 +298,48 @@ class Formulas:
 
     def leaky_relu(self, x, slope=0.01):
         x = self._float(x)
-        return self._activation(np.where(x.exact > 0, x.exact, slope * x.exact), x.error)
+        return self._activation(np.where(x.exact > 0, x.exact, _gated(x.exact, slope)), x.error, x)
 
     def elu(self, x, alpha=1.0):
         return self.monotonic(x, lambda x: np.where(x > 0, x, alpha * np.expm1(x)))
 
     def sum(self, x, axis=None):
-        exact = np.asarray(x.exact.sum(axis, dtype=x.exact.dtype))
-        terms = x.exact.size // max(exact.size, 1)
-        error = x.errors.sum(axis) + terms * self.eps * abs(x.exact).sum(axis) if x.is_float else 0.0
-        return Value(self, exact, error, reduced=True)
+        x = self.in_groups(x if x.exact.dtype != bool else self._meet(x, 0)[0], 0)
+        exact, error = np.asarray(x.exact.sum(axis, dtype=x.exact.dtype)), 0.0
+        undecided = np.broadcast_to(x.unusable, x.exact.shape).any(axis)
+        if x.is_float:
+            magnitude = np.where(np.isfinite(x.exact), abs(x.exact), 0).sum(axis)
+            error = x.errors.sum(axis) + x.exact.size // max(exact.size, 1) * self.eps * magnitude
+            undecided = undecided | (magnitude + error > self.largest)
+        return replace(self.result(exact, error, (), undecided), reduced=True)
 
     def max(self, x, axis=None):
-        return Value(self, np.asarray(x.exact.max(axis)), x.errors.max(axis), reduced=True)
+        x = x if x.exact.dtype != bool else self._meet(x, 0)[0]
+        lowest = -np.inf if x.is_float else np.iinfo(x.exact.dtype).min
+        x = self.in_groups(x, 0 if axis == -1 else lowest)
+        undecided = np.broadcast_to(x.unusable, x.exact.shape).any(axis)
+        return replace(self.result(x.exact.max(axis), x.errors.max(axis), (), undecided), reduced=True)
+
+    def in_groups(self, x, filler):
+        """`x`, with `filler` in the rows past the last end."""
+        if self.live_rows is None:
+            return x
+        exact = np.where(self.live_rows, x.exact, np.asarray(filler, x.exact.dtype))
+        return Value(self, exact, np.where(self.live_rows, x.error, False), self.live_rows & x.undecided)
 
     def split(self, x, *, interleaved=False):
         half = x.exact.shape[-1] // 2
         parts = (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
-        return tuple(Value(self, x.exact[part], x.errors[part]) for part in parts)
+        return tuple(map(x.columns, parts))
 
     def join(self, x, y, *, interleaved=False):
-        def joined(*pair):
-            stacked = np.stack(np.broadcast_arrays(*pair), -1 if interleaved else -2)
-            return stacked.reshape(*stacked.shape[:-2], -1)
-
         x, y = self._meet(x, y)
-        return Value(self, joined(x.exact, y.exact), joined(x.errors, y.errors))
+        shape = np.broadcast_shapes(x.exact.shape, y.exact.shape)
+
+        def joined(*pair):
+            stacked = np.stack([np.broadcast_to(side, shape) for side in pair], -1 if interleaved else -2)
+            return stacked.reshape(*shape[:-1], 2 * shape[-1])
+
+        return Value(
+            self, joined(x.exact, y.exact), joined(x.error, y.error), joined(x.undecided, y.undecided)
+        )

@@ -9,11 +9,14 @@ import pytest
 import anygemm
 
 from .backends import NUMPY, POISON, SENTINEL, Placed
-from .epilogues import EPILOGUES
+from .epilogues import epilogue_of
 from .oracle import expectations
 from .scenario import Array, Layout, kind_of, random_values
 
 CALL_KEYWORDS = ("c", "alpha", "beta", "bias", "args", "out")
+NOT_FINITE = (np.nan, np.inf, -np.inf)
+# Not for the factors, whose sums would overflow or not according to their order.
+EXTREMES = (*NOT_FINITE, 0.0, -0.0, 1e-40, -1e-7, 6e4, -3e38, 1e300)
 
 only_the_best = False  # see variants.py
 
@@ -30,11 +33,15 @@ def operand_values(scenario):
     a_scale = (
         1.0 if "float8" in scenario.a.dtype else max(scenario.a.shape[-1], 1) ** -0.5 / (64 if mixed else 1)
     )
+    is_real = "complex" not in scenario.a.dtype + scenario.b.dtype
+    extremes = EXTREMES if scenario.special and is_real else ()
+    not_finite = NOT_FINITE if extremes and scenario.precision != "split" else ()
     return {
-        "a": make(scenario.a, whole=scenario.whole, scale=a_scale),
-        "b": make(scenario.b, whole=scenario.whole),
-        "args": tuple(map(make, scenario.args)),
-        **{name: make(getattr(scenario, name)) for name in ("c", "bias", "alpha", "beta")},
+        "a": make(scenario.a, whole=scenario.whole, scale=a_scale, specials=not_finite),
+        "b": make(scenario.b, whole=scenario.whole, specials=not_finite),
+        "args": tuple(make(operand, specials=extremes) for operand in scenario.args),
+        **{name: make(getattr(scenario, name), specials=extremes) for name in ("c", "bias")},
+        **{name: make(getattr(scenario, name)) for name in ("alpha", "beta", "offsets")},
     }
 
 
@@ -46,6 +53,8 @@ class Call:
         with_out = with_out and backend.takes_out
         if not all(backend.holds(output.dtype) for output in expected):
             pytest.skip(f"{backend.name} lacks the type of a result")
+        self._host, shift = scenario.overlap if with_out and scenario.overlap else (None, 0)
+        self._room = 0 if self._host is None else _span(expected[0], scenario.out, shift)
         self.a = self._place(scenario.a, values["a"])
         self.b = self._place(scenario.b, values["b"])
         if scenario.packed:
@@ -55,6 +64,7 @@ class Call:
             for name in ("bias", "alpha", "beta", "c")
         }
         keywords["args"] = tuple(map(self._place, scenario.args, values["args"]))
+        self.offsets = (self._place(scenario.offsets, values["offsets"]),) if scenario.offsets else ()
         keywords["out_dtype"] = scenario.c.dtype if scenario.out == "c" else scenario.out_dtype
         if with_out and scenario.out == "c":
             self.outputs = [
@@ -62,13 +72,16 @@ class Call:
             ]
         elif with_out and isinstance(scenario.out, Layout):
             self.outputs = [Placed(backend, _poisoned(output), scenario.out, SENTINEL) for output in expected]
+            if self._host is not None:
+                host = self.inputs.pop(self._host)
+                self.outputs[0] = host.overlay(expected[0].shape, expected[0].dtype, scenario.out, shift)
         if self.outputs:
             arrays = tuple(placed.array for placed in self.outputs)
             keywords.update(out=arrays if len(arrays) > 1 else arrays[0], out_dtype=None)
         if scenario.epilogue:
             keywords["epilogue"] = _traced(scenario.epilogue)
         keywords.update(
-            sum_batch=scenario.sum_batch, precision=scenario.precision, invariant=scenario.invariant
+            sum_batch=scenario.sum_batch or None, precision=scenario.precision, invariant=scenario.invariant
         )
         self.keywords = {name: value for name, value in keywords.items() if value is not None}
         self._passed = set()
@@ -76,11 +89,12 @@ class Call:
     def _place(self, operand, values):
         if not isinstance(operand, Array):
             return operand
-        self.inputs.append(Placed(self.backend, values, operand.layout))
+        room = self._room if len(self.inputs) == self._host else 0
+        self.inputs.append(Placed(self.backend, values, operand.layout, room=room))
         return self.inputs[-1].array
 
     def plan(self, **choice):
-        return anygemm.plan(self.a, self.b, **choice, **self.keywords)
+        return anygemm.plan(self.a, self.b, *self.offsets, **choice, **self.keywords)
 
     def run(self, **choice):
         """The results, of the plain call unless an engine or an algorithm is named."""
@@ -88,9 +102,10 @@ class Call:
             placed.reset()
         if choice:
             given = {name: self.keywords[name] for name in CALL_KEYWORDS if name in self.keywords}
-            results = self.plan(**choice)(self.a, self.b, **given)
+            results = self.plan(**choice)(self.a, self.b, *self.offsets, **given)
         else:
-            results = anygemm.matmul(self.a, self.b, **self.keywords)
+            function = anygemm.grouped_matmul if self.offsets else anygemm.matmul
+            results = function(self.a, self.b, *self.offsets, **self.keywords)
         self.backend.wait()
         return results if isinstance(results, tuple) else (results,)
 
@@ -119,6 +134,12 @@ class Call:
         return None
 
 
+def _span(expected, layout, shift):
+    """The most bytes that an output can reach from the place that it is shifted from."""
+    strides = zip(expected.shape, layout.strides(expected.shape), strict=True)
+    return (sum(abs(size * stride) for size, stride in strides) + abs(shift) + 2) * expected.dtype.itemsize
+
+
 def _poisoned(expected):
     filler = 1 if expected.dtype == bool else POISON
     return np.broadcast_to(
@@ -126,9 +147,9 @@ def _poisoned(expected):
     )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def _traced(name):
-    function = EPILOGUES[name].function
+    function = epilogue_of(name).function
     return anygemm.epilogue(lambda z, *args: function(anygemm.ops, z, *args))
 
 

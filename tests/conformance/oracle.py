@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from .epilogues import EPILOGUES
-from .formulas import FLOAT8, Formulas, Value, eps_of, product_types
+from .epilogues import epilogue_of
+from .formulas import FLOAT8, Formulas, eps_of, product_types
 from .scenario import kind_of, numpy_dtype
 
 
@@ -16,6 +16,7 @@ class Expected:
     shape: tuple
     low: np.ndarray  # a complex number's parts lie along a last axis
     high: np.ndarray
+    undecided: np.ndarray  # where any value will do
 
     def fault(self, result):
         """What is wrong with `result`, or None."""
@@ -23,6 +24,7 @@ class Expected:
             return f"the result is {result.dtype}{result.shape}, not {self.dtype}{self.shape}"
         values = _comparable(result)
         right = (self.low <= values) & (values <= self.high) | (self.low != self.low) & (values != values)
+        right |= self.undecided[..., None] if self.dtype.kind == "c" else self.undecided
         if right.all():
             return None
         wrong = np.argwhere(~right)
@@ -44,19 +46,28 @@ def expectations(scenario, values, on_gpu):
     """An `Expected` for each output. `values` holds the operands by keyword, as NumPy arrays and numbers."""
     accumulator, default, floating = product_types(scenario.a.dtype, scenario.b.dtype)
 
+    live_rows = None
+    if scenario.offsets and scenario.b.shape[2:]:
+        values, live_rows = _by_rows(scenario, values)
+
     def evaluate(output_eps):
-        ops = Formulas(accumulator, floating, output_eps)
-        z = _affine(Value(ops, *product), values)
+        ops = Formulas(accumulator, floating, output_eps, live_rows)
+        z = _affine(ops.result(*product), values)
         if scenario.epilogue:
-            z = EPILOGUES[scenario.epilogue].function(ops, z, *map(ops.lift, values["args"]))
-        return z if isinstance(z, tuple) else (z,)
+            z = epilogue_of(scenario.epilogue).function(ops, z, *map(ops.lift, values["args"]))
+        return [x if x.reduced else ops.in_groups(x, 0) for x in (z if isinstance(z, tuple) else (z,))]
 
     def default_dtype(value):
         if value.exact.dtype == bool:
             return "bool"
-        if value.is_float and kind_of(accumulator) in ("int", "bool"):
-            return floating
-        return accumulator if value.reduced else default
+        if kind_of(accumulator) in ("int", "bool"):
+            return floating if value.is_float else value.exact.dtype.name
+        name = accumulator if value.reduced else default
+        return (
+            np.finfo(name).dtype.name
+            if kind_of(name) == "complex" and not np.iscomplexobj(value.exact)
+            else name
+        )
 
     with np.errstate(all="ignore"):
         product = _product(scenario, values["a"], values["b"], accumulator, on_gpu)
@@ -64,12 +75,46 @@ def expectations(scenario, values, on_gpu):
         named = scenario.c.dtype if scenario.out == "c" else scenario.out_dtype
         names = named if isinstance(named, tuple) else (named,) * len(outputs)
         names = [name or default_dtype(value) for name, value in zip(names, outputs, strict=True)]
+        coarser = {
+            eps: evaluate(eps)
+            for eps in set(map(eps_of, names))
+            if eps > eps_of(floating) and scenario.epilogue
+        }
         return [
-            _interval(
-                evaluate(eps_of(name))[index] if eps_of(name) > eps_of(floating) else outputs[index], name
-            )
-            for index, name in enumerate(names)
+            _interval(coarser.get(eps_of(name), outputs)[index], name) for index, name in enumerate(names)
         ]
+
+
+def group_spans(ends, length):
+    """A slice for each group, with its end clamped."""
+    spans, begin = [], 0
+    for end in ends:
+        spans.append(slice(begin, begin := min(max(int(end), begin), length)))
+    return spans
+
+
+def _by_rows(scenario, values):
+    """The operands with each group's bias repeated for its rows, and which rows lie in a group."""
+    rows, bias = scenario.a.shape[0], values.get("bias")
+    spans = group_spans(scenario.offsets.fill, rows)
+    if np.ndim(bias) == 2:
+        repeated = np.zeros((rows, bias.shape[1]), bias.dtype)
+        for group, span in enumerate(spans):
+            repeated[span] = bias[group % len(bias)]
+        values = values | {"bias": repeated}
+    return values, np.arange(rows)[:, None] < (spans[-1].stop if spans else 0)
+
+
+def _grouped(a, b, ends):
+    if b.ndim == 3:
+        product = np.zeros((len(a), b.shape[-1]), a.dtype)
+        for span, matrix in zip(group_spans(ends, len(a)), b, strict=True):
+            product[span] = a[span] @ matrix
+    else:
+        product = np.zeros((len(ends), len(a), b.shape[-1]), a.dtype)
+        for group, span in enumerate(group_spans(ends, len(b))):
+            product[group] = a[:, span] @ b[span]
+    return product
 
 
 def _product(scenario, a, b, accumulator, on_gpu):
@@ -77,12 +122,12 @@ def _product(scenario, a, b, accumulator, on_gpu):
     summed = tuple(axis % batch_rank for axis in scenario.sum_batch)
 
     def multiply(x, y):
-        product = np.asarray(x @ y)
+        product = _grouped(x, y, scenario.offsets.fill) if scenario.offsets else np.asarray(x @ y)
         return np.asarray(product.sum(summed, dtype=product.dtype))
 
     if kind_of(accumulator) in ("int", "bool"):
-        # Products of bytes are exact in float64, where NumPy is far faster.
-        carrier = float if a.itemsize == b.itemsize == 1 else accumulator
+        # Products of 16 bits or fewer are exact in float64, where NumPy is far faster.
+        carrier = float if max(a.itemsize, b.itemsize) <= 2 else accumulator
         b = b.mT.astype(carrier, order="C").mT if b.ndim > 1 else b.astype(carrier)  # its loop runs along K
         exact = multiply(a.astype(carrier, order="C"), b)
         return (exact.astype(np.int64) if carrier is float else exact).astype(accumulator), 0.0
@@ -92,7 +137,7 @@ def _product(scenario, a, b, accumulator, on_gpu):
         return exact, 0.0
     terms = a.shape[-1] * np.prod([np.broadcast_shapes(a.shape[:-2], b.shape[:-2])[axis] for axis in summed])
     share = (terms + 2) * eps_of(accumulator) * (2 if kind_of(accumulator) == "complex" else 1)
-    if on_gpu and scenario.a.dtype in FLOAT8:
+    if on_gpu and scenario.a.dtype in FLOAT8 and scenario.b.dtype in FLOAT8:
         share += min(terms, 128) * 2.0**-13
     if on_gpu and accumulator in ("float32", "complex64"):
         share += {"ieee": 0, "split": 2.0**-20, "tf32": 2.0**-9}[scenario.precision]
@@ -107,12 +152,14 @@ def _affine(z, values):
         unread = isinstance(beta, int | float) and beta == 0
         c = z.ops.lift(np.zeros_like(c) if unread else c)
         z = z + (c if beta is None else c * beta)
-        if bias is not None and z.is_float:  # the three terms may be added in either order
-            z.error = z.error + 2 * z.ops.eps * (
-                abs(c.exact) * abs(z.ops.lift(1 if beta is None else beta).exact)
-                + abs(z.ops.lift(bias).exact)
-            )
-    return z if bias is None else z + bias
+    if bias is None:
+        return z
+    z = z + bias
+    if c is None or not z.is_float:
+        return z
+    # The three terms may be added in either order.
+    c, beta, bias = (abs(z.ops.lift(x).exact * 1.0) for x in (c, 1 if beta is None else beta, bias))
+    return z.ops.result(z.exact, z.error + 2 * z.ops.eps * (c * beta + bias), (), z.undecided)
 
 
 def _interval(value, name):
@@ -121,13 +168,13 @@ def _interval(value, name):
     if exact.dtype == bool:
         ends = exact & ~np.asarray(value.error, bool), exact | np.asarray(value.error, bool)
     elif value.is_float:
-        error = np.where(np.isfinite(exact), np.nan_to_num(value.errors, nan=np.inf, posinf=np.inf), 0)
-        if exact.dtype.kind == "c":
-            error = error * (1 + 1j)
+        error = value.error * (1 + 1j) if exact.dtype.kind == "c" else value.error
         ends = exact - error, exact + error
     else:
         ends = exact, exact
-    return Expected(dtype, exact.shape, *(_comparable(_stored(np.asarray(end), dtype)) for end in ends))
+    low, high = (_comparable(_stored(np.asarray(end), dtype)) for end in ends)
+    undecided = value.unusable if name in ("float64", "complex64", "complex128") else value.undecided
+    return Expected(dtype, exact.shape, low, high, np.broadcast_to(undecided, exact.shape))
 
 
 def _stored(values, dtype):
@@ -141,4 +188,14 @@ def _stored(values, dtype):
         kept = np.where((values > limits.min) & (values < limits.max), values, 0).astype(dtype)
         ends = [dtype.type(limits.min), dtype.type(limits.max)]
         values = np.select([values <= limits.min, values >= limits.max], ends, kept)
+    if kind_of(dtype.name) == "float" and dtype.itemsize < 4:
+        values = _to_odd_float32(values)
     return np.asarray(values).astype(dtype)
+
+
+def _to_odd_float32(values):
+    """ml_dtypes goes through float32. Marking there what is inexact makes the two roundings one."""
+    values = np.asarray(values, np.longdouble if values.dtype.name in ("int64", "uint64") else float)
+    nearest = values.astype(np.float32)
+    bits = nearest.view(np.uint32) - (abs(nearest) > abs(values))
+    return np.asarray(bits | (nearest != values)).view(np.float32)

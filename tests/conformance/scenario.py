@@ -48,7 +48,7 @@ class Array(Compact):
     shape: tuple
     dtype: str
     layout: Layout = ROWS
-    fill: float | None = None  # None: random
+    fill: float | tuple | None = None  # None: random
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,15 +59,18 @@ class Scenario(Compact):
     bias: Array | None = None
     alpha: Array | complex | None = None
     beta: Array | complex | None = None
-    epilogue: str | None = None  # a key of `epilogues.EPILOGUES`
+    offsets: Array | None = None  # filled with the ends of groups
+    epilogue: str | None = None  # a key of `epilogues.EPILOGUES`, or a function's source
     args: tuple = ()
     out: Layout | str | None = ROWS  # "c" passes `c` itself; None has the library allocate
+    overlap: tuple = ()  # (i, shift): the first output starts that many of its elements after input array i
     out_dtype: str | tuple | None = None
     sum_batch: tuple = ()
     precision: str = "ieee"
     invariant: bool = False
     packed: bool = False
     whole: bool = False  # small whole numbers in `a` and `b`, whose sum is exact in any order
+    special: bool = False  # a few NaNs, infinities and other extremes in each float array
     seed: int = 0
 
 
@@ -87,15 +90,15 @@ def kind_of(name):
     return next(kind for kind in ("bool", "int", "float", "complex") if kind in name)
 
 
-def random_values(array, generator, *, whole=False, scale=1.0):
-    """The logical contents of `array`."""
+def random_values(array, generator, *, whole=False, scale=1.0, specials=()):
+    """The logical contents of `array`. A float array gets up to three of `specials`."""
     stored = tuple(
         size if stride else min(size, 1)
         for size, stride in zip(array.shape, array.layout.strides(array.shape), strict=True)
     )
     dtype, kind = numpy_dtype(array.dtype), kind_of(array.dtype)
     if array.fill is not None:
-        values = np.full(stored, array.fill)
+        values = np.full(array.shape if isinstance(array.fill, tuple) else stored, array.fill)
     elif kind == "bool":
         values = generator.random(stored) < 0.15
     elif kind == "int":
@@ -103,10 +106,15 @@ def random_values(array, generator, *, whole=False, scale=1.0):
         low, high = (max(limits.min, -2), 2) if whole else (limits.min, limits.max)
         values = generator.integers(low, high, stored, dtype, endpoint=True)
     else:
+        shape = (1 + (kind == "complex"), *stored)
         parts = (
-            generator.integers(-2, 3, (2, *stored))
+            generator.integers(-2, 3, shape).astype(float)
             if whole
-            else generator.standard_normal((2, *stored)) * scale
+            else generator.standard_normal(shape) * scale
         )
+        if specials and kind == "float" and parts.size:
+            places = generator.integers(parts.size, size=generator.integers(4))
+            parts.flat[places] = generator.choice(specials, len(places))
         values = parts[0] + 1j * parts[1] if kind == "complex" else parts[0]
-    return np.broadcast_to(np.asarray(values).astype(dtype), array.shape)
+    with np.errstate(over="ignore"):
+        return np.broadcast_to(np.asarray(values).astype(dtype), array.shape)

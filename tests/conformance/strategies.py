@@ -1,17 +1,16 @@
 """Draws scenarios. A recipe fixes what costs a compile, types and epilogue, and leaves shapes free."""
 
-import zlib
+import math
 from dataclasses import dataclass, replace
+from random import Random
 
 import numpy as np
-from hypothesis import Phase, given, seed, settings
-from hypothesis import strategies as st
 
-from .backends import CUDA
-from .epilogues import EPILOGUES
+from .epilogues import Epilogue, epilogue_of
 from .formulas import product_types
 from .harness import check
 from .scenario import COLUMNS, ROWS, Array, Compact, Layout, Scenario, kind_of
+from .shapes import MORE_SHAPES, SHAPES
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,170 +18,150 @@ class Recipe(Compact):
     a: str
     b: str | None = None
     out_dtype: str | tuple | None = None
-    shapes: tuple = ("tiles",)  # keys of `SHAPES`
+    shapes: tuple = ("tiles",)  # keys of `SHAPES` or `MORE_SHAPES`
     layout: str = "any"  # or a letter for each of `a` and `b`, "t" where it is stored transposed
-    terms: str = (
-        ""  # those present among "alpha", "beta", "c" and "bias"; "arrays" makes the scales 0-d arrays
-    )
+    terms: str = ""  # some of "alpha", "beta", "c" and "bias"; "arrays" makes the scales 0-d arrays
+    term_dtype: str | None = None  # of `c` and `bias`, if not the default result's
     epilogue: str | None = None
+    groups: str | None = None  # "rows" or "k"
     precision: str = "ieee"
     invariant: bool = False
     packed: bool = False
 
 
-def _around(*edges):
-    # Large first: Hypothesis starts with the first of each choice.
-    return st.sampled_from([edge + step for edge in sorted(edges, reverse=True) for step in (1, 0, -1)])
+_NO_EPILOGUE = Epilogue(None, rank=0)
+_SCALES = {"int": [3, -1, 1, 0], "bool": [2, 1], "float": [0.5, -1.25, 1.0, 0.0], "complex": [0.5 - 2j, 1j]}
 
 
-_TILE_EDGES = _around(2, 8, 16, 32, 48, 64, 128, 192, 256, 384) | st.integers(1, 400)
-_DEPTHS = _around(2, 4, 16, 32, 64, 128, 256, 512, 1024) | st.integers(1, 700)
-_ALIGNED = st.sampled_from([544, 32, 64, 96, 128, 160, 256, 288, 384])
-_SMALL = st.sampled_from([5, 1, 2, 3, 17, 40, 70])
-_BATCHES = st.sampled_from([(), (), (), (3,), (2, 2)])
-
-
-def _batched(batch, m, n, k):
-    return st.builds(lambda batch, m, n, k: ((*batch, m, k), (*batch, k, n), ()), batch, m, n, k)
-
-
-@st.composite
-def _ranks(draw):
-    """Vectors, broadcast and summed batch axes, and empty sizes."""
-    batch = draw(st.lists(st.sampled_from([3, 2, 1, 4]), max_size=3))
-    sizes = [*batch, *(draw(_SMALL) for _ in "mnk")]
-    if draw(st.integers(0, 7)) == 7:
-        sizes[draw(st.integers(0, len(sizes) - 1))] = 0
-    *batch, m, n, k = sizes
-
-    def operand(matrix):
-        if draw(st.integers(0, 5)) == 5:
-            return (k,)
-        kept = batch[draw(st.sampled_from([0, 0, 1, 3])) :]
-        return (*(draw(st.sampled_from([size, size, 1])) for size in kept), *matrix)
-
-    a, b = operand((m, k)), operand((k, n))
-    rank = max(len(a), len(b), 2) - 2
-    summed = tuple(axis - rank * draw(st.booleans()) for axis in range(rank) if draw(st.integers(0, 2)) == 2)
-    return a, b, summed
-
-
-SHAPES = {
-    "tiles": _batched(_BATCHES, _TILE_EDGES, _TILE_EDGES, _DEPTHS),
-    "aligned": _batched(_BATCHES, _TILE_EDGES.map(lambda m: m + 128), _ALIGNED, _ALIGNED),
-    "skinny": _batched(
-        st.just(()), _around(2, 5, 8, 16, 32, 64), _around(8, 128, 1024), _around(32, 256, 2048)
-    ),
-    "decode": _batched(st.just(()), _around(2, 8, 16, 32, 64), _ALIGNED, _ALIGNED.map(lambda k: 4 * k)),
-    "narrow": _batched(st.just(()), _around(8, 128, 1024), _around(2, 8), _around(32, 256, 2048)),
-    "long": _batched(st.just(()), _around(2, 16, 128), _around(2, 16, 128), _around(4096, 12000, 33024)),
-    "tiny": _batched(
-        st.tuples(_around(2, 32, 256, 3000)), *[st.sampled_from([3, 1, 2, 4, 5, 8, 16, 17])] * 3
-    ),
-    "ranks": _ranks(),
-}
-
-
-def _layouts(steps):
-    orders = st.sampled_from(["rows", "columns", "rows", "columns", "fortran", "heads"])
-    stepped = st.lists(st.sampled_from([1, 1, *steps]), max_size=4).map(tuple)
-    pads, offsets = st.sampled_from([0, 1, 3, 16, 64]), st.sampled_from([0, 1, 2, 7, 16])
-    return st.builds(Layout, orders, st.just(()) | stepped, pads, offsets)
-
-
-_INPUT_LAYOUTS = st.sampled_from([ROWS, COLUMNS]) | _layouts([2, -1, -3, 0])
-_OUTPUT_LAYOUTS = st.sampled_from([ROWS, None]) | _layouts([2, -1, -3])
-
-
-@st.composite
-def scenarios(draw, recipe):
-    epilogue = EPILOGUES.get(recipe.epilogue)
-    a_shape, b_shape, summed = draw(st.sampled_from(recipe.shapes).flatmap(SHAPES.get))
-    if recipe.packed:
-        b_shape, summed = (a_shape[-1], b_shape[-1]), ()
-    if epilogue and epilogue.splits:
-        b_shape = (*b_shape[:-1], b_shape[-1] + b_shape[-1] % 2)
-    batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
-    batch = tuple(size for axis, size in enumerate(batch) if not {axis, axis - len(batch)} & set(summed))
-    z_shape = (*batch, *a_shape[-2:-1], *(b_shape[-1:] if len(b_shape) > 1 else ()))
-
+def scenario(recipe, random, forms=None, most_elements=math.inf):
+    """`forms` draws layouts and broadcasts. They too decide kernels, so a caller may repeat it."""
+    forms = forms or random
+    epilogue = epilogue_of(recipe.epilogue) if recipe.epilogue else _NO_EPILOGUE
+    a_shape, b_shape, summed, z_shape, ends = _shapes(recipe, epilogue, random, most_elements)
     free = recipe.layout == "any"
     b_dtype = recipe.b or recipe.a
     accumulator, result, _ = product_types(recipe.a, b_dtype)
-    extra_dtype = result or "float32"
+    extra_dtype = recipe.term_dtype or result or "float32"
 
-    def factor(shape, dtype, letter):
-        return Array(shape, dtype, draw(_INPUT_LAYOUTS) if free else COLUMNS if letter == "t" else ROWS)
+    def array(shape, dtype=extra_dtype, letter="n"):
+        dense = COLUMNS if letter == "t" else ROWS
+        return Array(shape, dtype, _layout(forms, [2, -1, -3, 0], [ROWS, COLUMNS]) if free else dense)
 
-    def extra(shape, dtype=extra_dtype):
-        return factor(shape, dtype, "n")
+    def term(name):
+        shape = z_shape if name == "c" else z_shape[-1:]
+        is_usual, dropped, kept = forms.random() < 0.5, forms.randrange(3), forms.getrandbits(8)
+        if free and not is_usual:
+            sizes = reversed(z_shape[dropped:])
+            shape = tuple(size if kept >> axis & 1 else 1 for axis, size in enumerate(sizes))[::-1]
+        if name == "bias" and recipe.groups == "rows" and (len(shape) == 2 or dropped):
+            shape = (len(ends), *(shape[-1:] or (1,)))
+        return array(shape)
 
-    def term(usual_shape):
-        if not free or draw(st.booleans()):
-            return extra(usual_shape)
-        kept = z_shape[draw(st.integers(0, len(z_shape))) :]
-        return extra(tuple(draw(st.sampled_from([size, 1])) for size in kept))
-
-    def scale():
+    def scale(_):
         if "arrays" in recipe.terms:
             return Array((), accumulator)
-        numbers = {"int": [3, -1, 1], "float": [0.5, -1.25, 1.0], "complex": [0.5 - 2j, 1j]}
-        return draw(st.sampled_from(numbers[kind_of(accumulator)]))
+        return random.choice(_SCALES[kind_of(accumulator)])
 
     def argument(pattern):
         if not isinstance(pattern, str):
             return pattern
         axes, _, dtype = pattern.partition(":")
-        m, n = z_shape[-2:]
-        sizes = {"*": batch, "m": (m,), "n": (n,), "h": (n // 2,), "w": (2 * n,), "1": (1,)}
-        return extra(tuple(size for axis in axes for size in sizes[axis]), dtype or extra_dtype)
+        *batch, m, n = (1, 1, *z_shape)
+        sizes = {"*": batch, "m": [m], "n": [n], "h": [n // 2], "q": [n // 4], "w": [2 * n], "1": [1]}
+        shape = tuple(size for axis in axes for size in sizes[axis])
+        return array(shape[max(len(shape) - len(z_shape), 0) :], dtype or extra_dtype)
 
-    makers = {"alpha": scale, "beta": scale, "c": lambda: term(z_shape), "bias": lambda: term(z_shape[-1:])}
-    scenario = Scenario(
-        factor(a_shape, recipe.a, recipe.layout[0]),
-        factor(b_shape, b_dtype, recipe.layout[1]),
-        **{name: make() for name, make in makers.items() if name in recipe.terms.split()},
+    makers = {"alpha": scale, "beta": scale, "c": term, "bias": term}
+    drawn = Scenario(
+        array(a_shape, recipe.a, recipe.layout[0]),
+        array(b_shape, b_dtype, recipe.layout[1]),
+        **{name: make(name) for name, make in makers.items() if name in recipe.terms.split()},
+        offsets=_offsets(ends, random) if recipe.groups else None,
         epilogue=recipe.epilogue,
-        args=tuple(map(argument, epilogue.args)) if epilogue else (),
-        out=draw(_OUTPUT_LAYOUTS if free else st.sampled_from([ROWS, ROWS, ROWS, None])),
+        args=tuple(map(argument, epilogue.args)),
+        out=_layout(forms, [2, -1, -3], [ROWS, None]) if free else random.choice([ROWS, ROWS, ROWS, None]),
         out_dtype=recipe.out_dtype,
         sum_batch=summed,
         precision=recipe.precision,
         invariant=recipe.invariant,
         packed=recipe.packed,
         # Over a long K the classical bound would hide a lost term.
-        whole=kind_of(accumulator) in ("float", "complex")
-        and (a_shape[-1] > 1100 or draw(st.integers(0, 3)) == 3),
-        seed=draw(st.integers(0, 99)),
+        whole=kind_of(accumulator) in ("float", "complex") and (a_shape[-1] > 1100 or random.random() < 0.25),
+        seed=random.randrange(1000),
     )
-    c = scenario.c
-    reusable = c and c.shape == z_shape and 0 not in c.layout.steps and not (epilogue or recipe.out_dtype)
-    return replace(scenario, out="c") if reusable and draw(st.booleans()) else scenario
+    c = drawn.c
+    reusable = (
+        c and c.shape == z_shape and 0 not in c.layout.steps and not (recipe.epilogue or recipe.out_dtype)
+    )
+    is_alike = kind_of(extra_dtype) == kind_of(accumulator) != "bool"
+    return replace(drawn, out="c") if reusable and is_alike and random.random() < 0.5 else drawn
+
+
+def _shapes(recipe, epilogue, random, most_elements):
+    """Those of `a` and `b`, the summed axes, the product's shape, and the ends of any groups."""
+    multiple, families = 2**epilogue.splits, recipe.shapes
+    while True:
+        a, b, summed = (SHAPES | MORE_SHAPES)[random.choice(families)](random)
+        families, ends = (*families, "ranks"), None  # where the recipe's own are all too large
+        if recipe.packed or recipe.groups:
+            b, summed = (a[-1], b[-1]), ()
+        if len(b) > 1:
+            b = (*b[:-1], b[-1] + -b[-1] % multiple)
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+        batch = tuple(size for axis, size in enumerate(batch) if not {axis, axis - len(batch)} & set(summed))
+        z = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+        if recipe.groups:
+            a = (1, *a)[-2:]
+            ends = _ends(random, a[0 if recipe.groups == "rows" else 1])
+            z = (a[0], b[1]) if recipe.groups == "rows" else (len(ends), a[0], b[1])
+            b = (len(ends), *b) if recipe.groups == "rows" else b
+        suits = (
+            len(z) >= epilogue.rank and not (z and z[-1] % multiple) and not (epilogue.has_maximum and 0 in z)
+        )
+        # An element of the result costs the oracle far more than one of a factor.
+        if suits and math.prod(z) + (math.prod(a) + math.prod(b)) / 4 <= most_elements:
+            return a, b, summed, z, ends
+
+
+def _ends(random, length):
+    """In order, on multiples of 8 or anywhere, and sometimes with ends that must be clamped."""
+    count, step = random.choice([0, 1, 2, 2, 3, 3, 5, 5, 8, 40]), random.choice([1, 1, 8])
+    ends = sorted(random.choice([length, *[random.randrange(0, length + 1, step)] * 5]) for _ in range(count))
+    for _ in range(random.choice([0, 0, 1, 3]) if count else 0):
+        hostile = [
+            0,
+            -1,
+            length + 1,
+            random.randint(0, length),
+            -(2**31),
+            2**31 - 1,
+            2**32 + 1,
+            -(2**63),
+            2**63 - 1,
+        ]
+        ends[random.randrange(count)] = random.choice(hostile)
+    return tuple(ends)
+
+
+def _offsets(ends, random):
+    is_narrow = all(-(2**31) <= end < 2**31 for end in ends) and random.random() < 0.7
+    layout = random.choice([ROWS, ROWS, Layout(steps=(2,), offset=1), Layout(steps=(-1,))])
+    return Array((len(ends),), "int32" if is_narrow else "int64", layout, ends)
+
+
+def _layout(random, steps, usual):
+    if random.random() < 0.5:
+        return random.choice(usual)
+    return Layout(
+        random.choice(["rows", "columns", "rows", "columns", "fortran", "heads"]),
+        tuple(random.choice([1, 1, *steps]) for _ in range(random.choice([0, 0, 0, 0, 1, 2, 3, 4]))),
+        random.choice([0, 1, 3, 16, 64]),
+        random.choice([0, 1, 2, 7, 16]),
+    )
 
 
 def explore(recipe, backend, examples, shard=(0, 1)):
-    """Check up to `examples` scenarios. They follow from the recipe and backend, so shards see the same."""
-    phases = [Phase.generate] if backend.is_gpu else [Phase.generate, Phase.shrink]
-    shapes, failures = set(), []
-
-    # Hypothesis follows an example with many near copies, and only new shapes are worth their time.
-    @seed(zlib.crc32(repr((recipe, CUDA if backend.is_gpu else backend)).encode()))
-    @settings(max_examples=3 * examples, phases=phases, report_multiple_bugs=False)
-    @given(scenarios(recipe))
-    def run(scenario):
-        shape = scenario.a.shape, scenario.b.shape
-        if failures and backend.is_gpu:
-            return
-        if not failures and (shape in shapes or len(shapes) == examples):
-            return
-        shapes.add(shape)
-        try:
-            check(scenario, backend, shard=shard)
-        except AssertionError as failure:
-            failures.append(failure)
-            if not backend.is_gpu:  # Hypothesis runs a failure again, and this one may have ruined the GPU
-                raise
-
-    run()
-    if failures:
-        raise failures[0]
+    """Check `examples` scenarios. They follow from the recipe, so shards see the same."""
+    random = Random(repr(recipe))
+    for _ in range(examples):
+        check(scenario(recipe, random), backend, shard=shard)

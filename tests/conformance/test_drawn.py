@@ -4,7 +4,8 @@ import pytest
 
 from .backends import CUDA, NUMPY, TORCH
 from .epilogues import EPILOGUES
-from .strategies import SHAPES, Recipe, explore
+from .shapes import SHAPES
+from .strategies import Recipe, explore
 
 F16, BF16, F32, F64 = "float16", "bfloat16", "float32", "float64"
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 from .._arrays import Adapter, adapter_for
@@ -24,10 +23,21 @@ def _wrapped_int64(number: int) -> int:
 
 
 _NUMBER_CONVERTERS: dict[dtypes.DType, tuple[Callable[[Any], Any], ...]] = {
-    dtypes.FLOAT64: (float,),
+    dtypes.FLOAT64: (dtypes.as_float,),
     dtypes.INT64: (_wrapped_int64,),
-    dtypes.COMPLEX128: (lambda number: float(number.real), lambda number: float(number.imag)),
+    dtypes.COMPLEX128: (lambda number: dtypes.as_float(number.real), lambda number: float(number.imag)),
 }
+
+
+def _extent_pairs(translation: Translation) -> list[tuple[int, int, int, int, str]]:
+    """For each result and each array before it: their slots, and the distances at which they can meet."""
+    earlier = [(name, view.slot, view.extent) for name, view in translation.inputs.items()]
+    pairs = []
+    for result in translation.results:
+        low, high = result.extent
+        pairs += [(result.slot, slot, start - high, end - low, name) for name, slot, (start, end) in earlier]
+        earlier.append(("out", result.slot, (low, high)))
+    return pairs
 
 
 class Program:
@@ -55,6 +65,8 @@ class Call:
         self.translation, self.adapter, self.choice = translation, adapter, choice
         self._guests = {guest for array in arrays if (guest := adapter_for(array))} - {adapter}
         self.program = self._load(stage_outputs=False)
+        self._staged_program: Program | None = None
+        self._extent_pairs = _extent_pairs(translation) if request.outs else []
         self.several = request.options.epilogue.several
         like_a = getattr(adapter, "result_allocator", None)
         self.allocators: tuple[Callable[[], Any], ...] = tuple(
@@ -82,7 +94,7 @@ class Call:
                 results.append(allocate() if out is None else out[0])
                 pointers.append((self.adapter if out is None else out[1]).address(results[-1]))
             if self._overlaps_an_input(pointers):
-                program = self._staged_program
+                program = self._staged_program = self._staged_program or self._load(stage_outputs=True)
             for out in outs:
                 if out is not None:
                     out[1].prepare_to_write(out[0])
@@ -103,10 +115,6 @@ class Call:
             ]
         return tuple(results) if self.several else results[0]
 
-    @cached_property
-    def _staged_program(self) -> Program:
-        return self._load(stage_outputs=True)
-
     def _load(self, stage_outputs: bool) -> Program:
         choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice
         device = self.translation.problem.device
@@ -114,17 +122,6 @@ class Call:
         if self._guests and device.kind != "cpu":
             launches = in_order_with(self._guests, device, launches)
         return Program(kernel, launches, self.adapter, device)
-
-    @cached_property
-    def _extent_pairs(self) -> list[tuple[int, int, int, int, str]]:
-        """For each result and each array before it: their slots, and the distances at which they can meet."""
-        inputs, results = self.translation.inputs, self.translation.results
-        pairs = []
-        for position, result in enumerate(results):
-            low, high = result.extent
-            for name, other in [*inputs.items(), *(("out", earlier) for earlier in results[:position])]:
-                pairs.append((result.slot, other.slot, other.extent[0] - high, other.extent[1] - low, name))
-        return pairs
 
     def _overlaps_an_input(self, pointers: list[int]) -> bool:
         found = False

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from .._core import dtypes
 from .._core.panels import Panels
 from .._core.problem import CPU, Device
 from .._core.view import dense_strides
-from .._runtime import gpus
+from .._runtime import forking, gpus
 
 FORMAT_VERSION = 1
 _LINE = 128  # panels and GPU rows start on a cache line
@@ -53,12 +52,14 @@ class Packed:
         k, n = elements.shape
         self._panels: Panels | None = None
         if in_panels and device == CPU and elements.size:
-            self._panels = _engines.load("cpu").panels(dtype)  # type: ignore[attr-defined]
+            with forking.postponed:
+                self._panels = _engines.load("cpu").panels(dtype)  # type: ignore[attr-defined]
         # Without panels, each column is a padded row: the layout that every tensor core reads.
         self._geometry = self._panels or Panels(1, 1, _LINE // dtype.size)
         self._memory, self._address = _upload(self._geometry.arranged(elements), device, lender)
         strides = dense_strides((n, k), dtype.size, _LINE)[::-1]
         self._layout = Layout(dtype, (k, n), strides, _LINE, device)
+        self._plain_copy: Packed | None = None
         self._key = (self._layout, self._panels)
 
     @property
@@ -75,10 +76,14 @@ class Packed:
     def _inspect(self) -> tuple[Hashable, int]:
         return self._key, self._address
 
-    @cached_property
+    @property
     def _plain(self) -> Packed:
         """A second copy, for the calls that cannot read panels."""
-        return Packed(self._elements(), self._layout.dtype, self._layout.device, in_panels=False)
+        if self._plain_copy is None:
+            self._plain_copy = Packed(
+                self._elements(), self._layout.dtype, self._layout.device, in_panels=False
+            )
+        return self._plain_copy
 
     def _elements(self) -> NDArray[Any]:
         adapter = adapter_for(self._memory)

@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._arrays import Layout
+from .._core.dtypes import FLOAT64, as_float
 from .._core.problem import Precision
+from .._engines import DEVICE_KINDS
 from .._planner.explain import explain
 from .._planner.select import Choice, engine_of
+from .call import Call
 from .dispatch import Dispatcher, Operands, describe, operand_names, standardised
 from .epilogue import trace_of
 from .grouped import checked_offsets
 from .matmul import checked_args, forget_prepared_calls, with_tuples
+from .pack import Packed
 from .request import Options, Request
 
 if TYPE_CHECKING:
@@ -49,21 +55,31 @@ def plan(
     this plan and for later calls. The other arguments are those of `matmul`, or with `offsets` those of
     `grouped_matmul`.
     """
-    for name, value in (("engine", engine), ("algorithm", algorithm)):
-        if not isinstance(value, str | None):
-            raise TypeError(f"{name} must be a string, not {value!r}")
-    if tune and algorithm is not None:
-        raise ValueError(
-            f"tune=True chooses the algorithm, so algorithm={algorithm!r} cannot be given with it"
-        )
+    choice = _checked_choice(engine, algorithm, tune)
     args = checked_args(args)
     ends = () if offsets is None else (checked_offsets(offsets),)
     options = Options(
         *with_tuples((trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant, bool(ends)))
     )
-    operands, choice = standardised((a, b, c, alpha, beta, bias, *args, *ends)), Choice(engine, algorithm)
+    operands = standardised((a, b, c, alpha, beta, bias, *args, *ends))
     made = Plan(operands, out, options, choice)
     return Plan(operands, out, options, choice) if tune and made._tune() else made
+
+
+def _checked_choice(engine: Any, algorithm: Any, tune: bool) -> Choice:
+    for name, value in (("engine", engine), ("algorithm", algorithm)):
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} must be a string, not {value!r}")
+        if (
+            value not in (None, NOTHING)
+            and (value if name == "engine" else engine_of(value)) not in DEVICE_KINDS
+        ):
+            raise ValueError(f"{name}={value!r} names no engine; the engines are {', '.join(DEVICE_KINDS)}")
+    if tune and algorithm is not None:
+        raise ValueError(
+            f"tune=True chooses the algorithm, so algorithm={algorithm!r} cannot be given with it"
+        )
+    return Choice(engine, algorithm)
 
 
 class Plan:
@@ -73,21 +89,21 @@ class Plan:
     """
 
     def __init__(self, operands: Operands, out: Any, options: Options, choice: Choice) -> None:
-        call, _ = Dispatcher(choice).prepare(operands, out, options)
-        request = describe(operands, out, options)
-        self._problem, self._kernel = call.translation.problem, call.program.kernel
-        self._adapter = call.adapter
-        self._signature = _signature(request)
+        from .._planner import wisdom  # not at the top, where it would slow `import anygemm` by a third
+
+        choice = choice._replace(races=wisdom.race_count())  # later tuning must not change what it runs
+        self._dispatcher = _PlanDispatcher(operands, out, options, choice)
+        call = self._dispatcher.planned_call
+        self._problem, self._kernel, self._adapter = (
+            call.translation.problem,
+            call.program.kernel,
+            call.adapter,
+        )
+        self._options, self._is_grouped = tuple(self._dispatcher.options), options.is_grouped
         self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
-        self._is_grouped = options.is_grouped
         if options.is_grouped:
             self._numbers.pop()
-        self._result_types = tuple(view.dtype for view in call.translation.results)
-        if any(request.outs):
-            names = tuple(dtype.name for dtype in self._result_types)
-            options = options._replace(out_dtype=names if options.epilogue.several else names[0])
-        self._options = tuple(options)
-        self._dispatcher = Dispatcher(choice._replace(is_strict=False), self._check)
+        self._float_positions = [position for position, x in enumerate(self._numbers) if type(x) is float]
 
     def __call__(
         self,
@@ -118,6 +134,9 @@ class Plan:
                 raise ValueError(
                     f"{operand_names(len(operands))[position]} is a planned array: pass it again"
                 )
+        for position in self._float_positions:
+            if isinstance(operands[position], int | np.integer):  # which would keep integer sums integers
+                operands[position] = as_float(operands[position])
         if self._is_grouped != (offsets is not None):
             raise ValueError(
                 f"the plan was made {'with' if self._is_grouped else 'without'} offsets, unlike this call"
@@ -163,16 +182,51 @@ class Plan:
             forget_prepared_calls()
         return race
 
+
+class _PlanDispatcher(Dispatcher):
+    """Keeps calls to the planned types, N and K. The planned layouts are not planned a second time."""
+
+    def __init__(self, operands: Operands, out: Any, options: Options, choice: Choice) -> None:
+        super().__init__(choice._replace(is_strict=False), self._check)
+        self.planned_call, used = Dispatcher(choice).prepare(operands, out, options)
+        translation, self._needs_plain_b = self.planned_call.translation, used is not operands
+        self._result_types = tuple(view.dtype for view in translation.results)
+        names = tuple(dtype.name for dtype in self._result_types)
+        self.options = options._replace(out_dtype=names if options.epilogue.several else names[0])
+        request = describe(used, out, self.options)
+        self._planned = request, _classes(used, out)
+        self._signature = _signature(request)
+        numbers = [name for name, operand in request.operands.items() if not isinstance(operand, Layout)]
+        self._integers = [
+            name
+            for name, dtype in zip(numbers, translation.number_types, strict=True)
+            if dtype.real is not FLOAT64
+        ]
+
+    def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
+        if self._needs_plain_b and isinstance(b := operands[1], Packed) and b._panels:
+            operands = [operands[0], b._plain, *operands[2:]]
+        if (describe(operands, out, options), _classes(operands, out)) == self._planned:
+            return self.planned_call, operands
+        return super().prepare(operands, out, options)
+
     def _check(self, request: Request) -> None:
         signature = _signature(request)
         for name in [*self._signature, *signature]:
             planned, given = self._signature.get(name, "no array"), signature.get(name, "no array")
             if planned != given:
                 raise ValueError(f"{name} is {given} in this call, but was {planned} in the plan")
-        if self._options[1] is not None:
-            for out, dtype in zip(request.outs, self._result_types, strict=False):
-                if out and out.dtype is not dtype:
-                    raise ValueError(f"out is {out.dtype} in this call, but was {dtype} in the plan")
+        for name, operand in request.operands.items():
+            if name in self._integers and operand not in (int, bool):
+                raise ValueError(f"{name} is a float in this call, but was an integer in the plan")
+        for out, dtype in zip(request.outs, self._result_types, strict=False):
+            if out and out.dtype is not dtype:
+                raise ValueError(f"out is {out.dtype} in this call, but was {dtype} in the plan")
+
+
+def _classes(operands: Operands, out: Any) -> list[type]:
+    """These decide which frameworks allocate the results and order the streams."""
+    return [type(x) for x in (*operands, *(out if isinstance(out, tuple | list) else [out]))]
 
 
 def _signature(request: Request) -> dict[str, str]:

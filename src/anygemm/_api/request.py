@@ -18,7 +18,8 @@ from .geometry import Geometry, grouped_geometry
 from .overlap import overlaps_itself
 
 TERMS = ("c", "alpha", "beta", "bias")
-Operand = Layout | type  # a number is known by its type: int, float or complex
+Operand = Layout | type  # a number is known by its type: bool, int, float or complex
+_NUMBER_DTYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
 
 class Options(NamedTuple):
@@ -164,19 +165,17 @@ def _inputs(
         else:
             # Beside float sums 2 and 2.0 are one number, and so share a kernel.
             is_exact = typing.accumulator.kind in ("bool", "int") or (has_integers and name not in TERMS)
-            is_integer = operand is int and is_exact
-            dtype = (
-                dtypes.COMPLEX128 if operand is complex else dtypes.INT64 if is_integer else dtypes.FLOAT64
-            )
+            dtype = dtypes.FLOAT64 if operand is int and not is_exact else _NUMBER_DTYPES[operand]
             inputs[name] = Input(name, dtype, number=sum(earlier.size // 8 for earlier in number_types))
-            number_types.append(dtype)
+            number_types.append(dtypes.INT64 if dtype is dtypes.BOOL else dtype)
     return inputs, tuple(number_types)
 
 
 def _without_c(terms: list[str], inputs: dict[str, Input], typing: Typing) -> list[str]:
     """With a beta of 0, c is not read, but its kind and beta's still widen a bool or integer result."""
     kept = [name for name in terms if name not in ("beta", "c")]
-    kind = "float" if "float" in (inputs["beta"].dtype.kind, inputs["c"].dtype.kind) else "int"
+    kinds = {typing.accumulator.kind, inputs["beta"].dtype.kind, inputs["c"].dtype.kind}
+    kind = "float" if "float" in kinds else "int" if "int" in kinds else "bool"
     if typing.accumulator.kind in ("bool", "int") and typing.accumulator.kind != kind:
         inputs[kind] = inputs["beta"]
         kept.append(kind)

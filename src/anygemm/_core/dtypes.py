@@ -39,7 +39,7 @@ class DType:
     @property
     def real(self) -> DType:
         """The type of one component: itself unless it is complex."""
-        return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(self, self)
+        return FLOAT32 if self is COMPLEX64 else FLOAT64 if self is COMPLEX128 else self
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -81,6 +81,13 @@ def parse(dtype: Any, argument: str) -> DType:
     if name not in BY_NAME:
         raise TypeError(f"{argument} has the type {name}; the supported types are {', '.join(BY_NAME)}")
     return BY_NAME[name]
+
+
+def as_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        raise ValueError(f"an integer of {number.bit_length()} bits is too large to be a float") from None
 
 
 class Typing(NamedTuple):

@@ -9,7 +9,8 @@ The primitives, beside the three kinds that are listed below:
 - `const`; and `acc`, `operand` and `number`, which read entry `value` of the problem's accumulators, operands
   and numbers. An operand is converted to the node's type as C would: integers wrap, and bool is "not zero".
 - `neg`, `abs`, `add`, `sub`, `mul`, `maximum` and `minimum`. Integers wrap, and NaN propagates.
-- `where`; and `cast`, which widens bool to a number or an integer to a float, or narrows a `number` as C would.
+- `where`.
+- `cast`, which widens bool to a number or an integer to a float, or narrows a `number` as C would.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .dtypes import BOOL, DType
+from .dtypes import BOOL, DType, as_float
 
 FLOAT_ONLY = ("div", "exp", "log", "sqrt", "tanh", "erf", "sigmoid", "gelu")
 COMPARISONS = ("lt", "le", "eq")
@@ -69,7 +70,7 @@ class Graph(NamedTuple):
 def constant(value: float, dtype: DType) -> Node:
     """Floats are kept as bits, so that 0.0 and -0.0 differ and NaN equals itself."""
     if dtype.kind == "float":
-        return Node("const", dtype, value=struct.unpack("q", struct.pack("d", value))[0])
+        return Node("const", dtype, value=struct.unpack("q", struct.pack("d", as_float(value)))[0])
     if dtype is BOOL:
         return Node("const", dtype, value=int(bool(value)))
     low, high = dtype.limits

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
 from .columns import BROADCAST, Columns, Place, Span
-from .dtypes import BOOL, DType, Typing
+from .dtypes import BOOL, INT64, DType, Typing
 from .graph import Graph, Node
 from .problem import Reduction
 from .trace import Trace, constant_value, replay, trace
@@ -174,6 +174,8 @@ class _Evaluator:
         entry = self.inputs[owner]
         self._check_complex(entry.dtype.kind == "complex", entry.name)
         components = range(2 if entry.dtype.kind == "complex" else 1)
+        if entry.number is not None and entry.dtype is BOOL:
+            return Real("bool", leaf=Node("number", INT64, value=entry.number))
         if entry.number is not None:
             return _scalar([Node("number", entry.dtype.real, value=entry.number + i) for i in components])
         indices = [_position(self.operands, Window(owner, span, i)) for i in components]

@@ -6,7 +6,7 @@ A trace knows no types or shapes, and equal functions give equal traces, so it i
 from __future__ import annotations
 
 import functools
-import math
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -78,7 +78,7 @@ class Value:
     def __pow__(self, exponent: float) -> Value:
         if isinstance(exponent, np.generic):
             exponent = exponent.item()
-        if not isinstance(exponent, int | float) or not math.isfinite(exponent):
+        if not isinstance(exponent, int | float) or not abs(exponent) <= sys.float_info.max:
             raise TypeError(
                 "** in an epilogue needs a finite constant exponent; write ops.exp(y * ops.log(x))"
             )
@@ -95,8 +95,7 @@ class Value:
                 factors.append(base)
             base = base * base
         if not factors:
-            one = type(exponent)(1)
-            return record("where", self == self, one, one)
+            return record("where", True, type(exponent)(1), self)  # 1, and complex if self is
         return functools.reduce(Value.__mul__, factors)
 
     def __rpow__(self, base: Any) -> NoReturn:

@@ -35,7 +35,7 @@ class View(NamedTuple):
     @property
     def stored_shape(self) -> tuple[int, ...]:
         """The shape with each broadcast axis counted once."""
-        return tuple(size if stride else min(size, 1) for size, stride in self.axes)
+        return tuple([size if stride else min(size, 1) for size, stride in self.axes])
 
     @property
     def stored_bytes(self) -> int:
@@ -59,15 +59,20 @@ class View(NamedTuple):
 
     def with_axes(self, axes: Sequence[tuple[int, int]]) -> View:
         """The same first element under other (size, stride) pairs."""
-        shape = tuple(size for size, _ in axes)
-        return self._replace(shape=shape, strides=tuple(0 if size == 1 else stride for size, stride in axes))
+        shape = tuple([size for size, _ in axes])
+        return self._laid_out(shape, tuple([0 if size == 1 else stride for size, stride in axes]))
+
+    def _laid_out(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+        # Planning makes hundreds of views, and `_replace` takes several times as long.
+        return View(self.slot, self.dtype, shape, strides, self.offset, self.pointer_alignment)
 
     def permuted(self, order: Sequence[int]) -> View:
         axes = self.axes
         return self.with_axes([axes[axis] for axis in order])
 
     def transposed(self) -> View:
-        return self.permuted((*range(len(self.shape) - 2), -1, -2))
+        shape, strides = self.shape, self.strides
+        return self._laid_out(shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1])
 
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
         axes = list(self.axes)
@@ -77,12 +82,16 @@ class View(NamedTuple):
 
     def broadcast(self, shape: Sequence[int]) -> View:
         """Stretch axes of size 1, and add leading ones, as NumPy does. The caller has checked the shapes."""
+        if shape == self.shape:
+            return self
         strides = (0,) * (len(shape) - len(self.shape)) + self.strides
         return self.with_axes(list(zip(shape, strides, strict=True)))
 
     def component(self, index: int) -> View:
         """The real (0) or imaginary (1) parts of a complex view; a real view is its own component 0."""
         real = self.dtype.real
+        if real is self.dtype:
+            return self
         return self._replace(dtype=real, offset=self.offset + index * real.size)
 
 

@@ -30,8 +30,7 @@ class Kernel:
         self.selection: Selection | None = None  # None when there is nothing to compute
         self._device = problem.device
         # A named engine is meant for the product. Only the reference also does all that surrounds it.
-        is_reference = (choice.engine or engine_of(choice.algorithm or "")) == "reference"
-        self._helper_choice = Choice("reference" if is_reference else None)
+        self._helper_choice = Choice("reference" if choice.named_engine == "reference" else None)
 
         copies: list[Problem] = []
         if stage_outputs and 0 not in problem.shape:

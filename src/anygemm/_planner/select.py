@@ -20,6 +20,11 @@ class Choice(NamedTuple):
     is_strict: bool = True  # if not, the engine's best stands in where the algorithm does not apply
     is_tuned: bool = True  # whether a stored winner comes before the cost model's choice
     failed: tuple[tuple[str, str], ...] = ()  # engines that accepted, and then could not load; and why
+    races: int | None = None  # if set, later tuning than this many of the process's races is not heeded
+
+    @property
+    def named_engine(self) -> str | None:
+        return self.engine or (self.algorithm and engine_of(self.algorithm))
 
 
 class Selection(NamedTuple):
@@ -34,14 +39,11 @@ def engine_of(algorithm: str) -> str:
 
 
 def select(problem: Problem, choice: Choice) -> Selection:
-    named = choice.engine or (choice.algorithm and engine_of(choice.algorithm))
-    if named and named not in _engines.DEVICE_KINDS:
-        argument = f"engine={named!r}" if choice.engine else f"algorithm={choice.algorithm!r}"
-        raise ValueError(f"{argument} names no engine; the engines are {', '.join(_engines.DEVICE_KINDS)}")
+    named = choice.named_engine
     candidates: list[Algorithm] = []
-    declined = {}
+    declined, failed = {}, dict(choice.failed)
     for name in [named] if named else _engines.DEVICE_KINDS:
-        if reason := dict(choice.failed).get(name):
+        if reason := failed.get(name):
             declined[name] = reason
             continue
         offer = _ask(name, problem, is_named=bool(named), is_served=bool(candidates))
@@ -59,7 +61,7 @@ def select(problem: Problem, choice: Choice) -> Selection:
     if (
         choice.algorithm is None
         and choice.is_tuned
-        and (winner := _stored_winner(problem, named, candidates))
+        and (winner := _stored_winner(problem, choice, candidates))
     ):
         others = (candidate for candidate in candidates if candidate is not winner)
         return Selection(winner, (winner, *others), declined, is_tuned=True)
@@ -69,12 +71,12 @@ def select(problem: Problem, choice: Choice) -> Selection:
     raise UnsupportedError(f"algorithm {choice.algorithm!r} cannot run this problem; these can: {offered}")
 
 
-def _stored_winner(problem: Problem, engine: str | None, candidates: list[Algorithm]) -> Algorithm | None:
-    if problem.product is None or problem.invariant or engine == "reference":
+def _stored_winner(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> Algorithm | None:
+    if problem.product is None or problem.invariant or choice.named_engine == "reference":
         return None
     from . import wisdom  # not at the top, where it would slow `import anygemm` by a third
 
-    stored = wisdom.lookup(problem, engine)
+    stored = wisdom.lookup(problem, choice.named_engine, choice.races)
     if stored is None:
         return None
     winner = next((candidate for candidate in candidates if candidate.name == stored.algorithm), None)
@@ -85,7 +87,7 @@ def _stored_winner(problem: Problem, engine: str | None, candidates: list[Algori
 
 
 def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[Algorithm] | Declined:
-    if problem.device.kind not in _engines.DEVICE_KINDS[name]:
+    if problem.device.kind not in _engines.DEVICE_KINDS.get(name, ()):
         return Declined(f"it does not run on {problem.device}")
     if name == "reference" and not is_named:
         return Declined("it runs only when named")

@@ -1,0 +1,1 @@
+"""Random problems in bulk, each checked element by element. Run `make stress`."""

@@ -1,0 +1,76 @@
+"""Check random problems against independent formulas. Each seed is a choice of types and epilogue."""
+
+import argparse
+import json
+import math
+import os
+import re
+import time
+from collections import Counter
+from pathlib import Path
+
+from .supervisor import Outcome, outcomes
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser("stress", description=__doc__)
+    add = parser.add_argument
+    add("--gpu", action="store_true")
+    add("--seeds", default="0:100", metavar="FIRST:END", help="default: %(default)s")
+    add("--problems", type=int, default=100, help="drawn for each seed; default: %(default)s")
+    add("--algorithms", type=int, default=4, help="the most that run each problem; default: %(default)s")
+    add("--compile-share", type=float, default=0.5, metavar="SHARE", help=_SHARE_HELP)
+    add("--replay", metavar="SEED.INDEX", help="run one problem, on every algorithm")
+    add("--level", help="an x86 instruction set, which is emulated if this processor lacks it")
+    add("--processes", type=int, default=os.cpu_count())
+    add("--seconds", type=float, default=math.inf, help="stop after this long")
+    add("--patience", type=float, default=300, metavar="SECONDS", help="until a problem counts as hung")
+    add("--log", type=Path, help="record finished seeds in this file, and resume from it")
+    add("--plant", metavar="FAULT", help="break the library on purpose: see `python -m stress.planted`")
+    options = parser.parse_args(arguments)
+    options.index = None
+    if options.replay:
+        seed, options.index = map(int, options.replay.split("."))
+        options.seeds, options.algorithms, options.compile_share = f"{seed}:{seed + 1}", None, 1
+    options.seeds = range(*map(int, options.seeds.split(":")))
+    # The workers fill the cores. They inherit this, which holds the oracle's BLAS to one thread.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    return options
+
+
+_SHARE_HELP = "past this share of the time, what needs a new kernel is passed over and not counted"
+
+
+def main(arguments=None):
+    options, began = parse(arguments), time.monotonic()
+    done = []
+    if options.log and options.log.exists():
+        done = [Outcome(*json.loads(line)) for line in options.log.read_text().splitlines()]
+    logged = {outcome.seed for outcome in done}
+    for outcome in outcomes(options, (seed for seed in options.seeds if seed not in logged)):
+        done.append(outcome)
+        for index, message in outcome.faults:
+            place = " --gpu" * options.gpu + f" --level {options.level}" * bool(options.level)
+            print(f"FAULT, seen again with{place} --replay {outcome.seed}.{index}\n{message}\n", flush=True)
+        if options.log:
+            with options.log.open("a") as log:
+                print(json.dumps(outcome), file=log)
+    print(summary(done), f"{time.monotonic() - began:12,.0f} seconds", sep="\n")
+    return int(any(outcome.faults for outcome in done) or not any(x.counts.get("problems") for x in done))
+
+
+def summary(done):
+    totals = sum((Counter(outcome.counts) for outcome in done), Counter())
+    algorithms = [name for name in totals if name.startswith("runs of") and ":" in name]
+    kinds = Counter()
+    for name in algorithms:
+        engine, kernel = re.match(r"(.*?):([a-z]*)", name).groups()
+        kinds.update(dict.fromkeys([engine, f"{engine}:{kernel}"] if kernel else [engine], totals[name]))
+    rows = {
+        "seeds": len(done),
+        **{name: totals[name] for name in ("problems", "elements", "undecided elements", "kernels compiled")},
+        "distinct algorithms": len(algorithms),
+        **dict(sorted(kinds.items())),
+        "faults": sum(len(outcome.faults) for outcome in done),
+    }
+    return "\n".join(f"{count:12,} {name}" for name, count in rows.items())

@@ -1,0 +1,160 @@
+"""Runs the problems of one seed after another, in a process that may not survive them."""
+
+import faulthandler
+import importlib.util
+import time
+from collections import Counter
+from random import Random
+from unittest import mock
+
+import pytest
+from conformance.backends import CUDA
+from conformance.frameworks import CUPY
+from conformance.harness import Call, operand_values
+from conformance.oracle import expectations
+from cpu import emulation
+
+import anygemm
+from anygemm._engines.cpu import isa
+from anygemm._planner.kernel import Kernel
+from anygemm._runtime import cache
+
+from . import faults, problems
+from .memory import GUARD_AFTER, GUARD_BEFORE, ODD, Workspaces
+
+_REFERENCE = "reference:numpy"
+_MOST_FAULTS = 2  # of one seed: the rest are likely to be the same
+
+
+class PassedOver(BaseException):
+    """An algorithm needs a kernel that there is no time to compile. No handler of errors catches this."""
+
+
+class CompileBudget:
+    """Keeps compiling, which would otherwise be nearly all of a run, to a share of the time."""
+
+    def __init__(self, monkeypatch, share):
+        self.share, self.began, self.spent, self.is_open = share, time.monotonic(), 0.0, True
+        binary = cache.binary
+        monkeypatch.setattr(
+            cache, "binary", lambda kind, key, make: binary(kind, key, lambda: self._compile(make))
+        )
+
+    def review(self, is_needed=False):
+        self.is_open = is_needed or self.spent <= self.share * (time.monotonic() - self.began)
+
+    def _compile(self, make):
+        if not self.is_open:
+            raise PassedOver
+        began = time.monotonic()
+        try:
+            return make()
+        finally:
+            self.spent += time.monotonic() - began
+
+
+class Worker:
+    def __init__(self, options, announce):
+        """`announce(index)` is called before each problem."""
+        self.options, self.announce = options, announce
+        monkeypatch = pytest.MonkeyPatch()
+        self.workspaces = Workspaces(monkeypatch)
+        self.budget = CompileBudget(monkeypatch, options.compile_share)
+        if options.level:
+            (row,) = (row for row in isa.TABLE if row.name == options.level)
+            row = row if row in isa.runnable() else emulation.emulated(monkeypatch, row)
+            monkeypatch.setattr(isa, "host", lambda: row)
+        if options.plant:
+            faults.plant(options.plant, monkeypatch)
+
+    def run_seed(self, seed):
+        """Its counts, and a message for each fault."""
+        options, counts, found = self.options, Counter(), []
+        recipe = problems.recipe(seed, options.gpu)
+        anygemm.set_num_threads(Random(seed).choice([1, 1, 1, 2, 3]))
+        compiled = cache.compiled.total()
+        for index in range(options.problems) if options.index is None else [options.index]:
+            self.announce(index)
+            scenario = problems.problem(recipe, seed, index)
+            random = Random(f"run {seed} {index}")
+            backend = self._backend(scenario, random)
+            try:
+                report = self._check(scenario, backend, _named_engine(seed, options.gpu), random, counts)
+            except Exception as error:
+                report = [f"{type(error).__name__}: {error}"[:1500]]
+            if report:
+                found.append((index, "\n".join([*report, f"on {backend!r}: {scenario!r}"])))
+            if len(found) == _MOST_FAULTS or (report and not backend.is_usable()):
+                break
+        counts["kernels compiled"] = cache.compiled.total() - compiled
+        return counts, found
+
+    def _backend(self, scenario, random):
+        if not self.options.gpu:
+            return random.choice([GUARD_AFTER, GUARD_BEFORE] * 4 + [ODD])
+        # Only CuPy has negative strides, and only PyTorch float8.
+        text = repr(scenario)
+        needs_cupy = any("-" in steps.partition(")")[0] for steps in text.split("steps=")[1:])
+        return CUPY if needs_cupy and "float8" not in text and importlib.util.find_spec("cupy") else CUDA
+
+    def _check(self, scenario, backend, engine, random, counts):
+        values = operand_values(scenario)
+        expected = expectations(scenario, values, backend.is_gpu)
+        call = Call(scenario, values, expected, backend)
+        self.budget.review(is_needed=not counts["problems"])
+        report, ran = [], []
+        for name, choice in _choices(call, engine, random).items():
+            if choice and not (self.budget.is_open or counts[f"runs of {name}"]):
+                continue  # spares planning it
+            try:
+                fault = call.fault(**choice) or self.workspaces.fault()
+            except PassedOver:
+                continue
+            ran.append(name)
+            report += [f"{name}: {fault}"] if fault else []
+            if len(ran) == self.options.algorithms or (fault and not backend.is_usable()):
+                break
+            self.budget.review()
+        if not report and not all(placed.is_unchanged() for placed in call.inputs):
+            report.append(f"an input was written to by one of {ran}")
+        if set(ran) - {_REFERENCE}:
+            counts["problems"] += 1
+            counts["elements"] += sum(output.undecided.size for output in expected)
+            counts["undecided elements"] += sum(int(output.undecided.sum()) for output in expected)
+            counts.update(f"runs of {name}" for name in ran)
+        return report
+
+
+def _choices(call, engine, random):
+    """How to ask for each algorithm, by name: the default first, and the others shuffled."""
+    try:
+        with mock.patch.object(Kernel, "load", lambda kernel: ()):  # lists them without compiling
+            default = call.plan(engine=engine)
+    except anygemm.UnsupportedError:
+        if engine is None:
+            raise
+        return {}
+    others = [name for name in default.algorithms if name != default.algorithm]
+    if not call.backend.is_gpu and random.random() < 0.1:
+        others.append(_REFERENCE)
+    choices = {default.algorithm: {"engine": engine} if engine else {}}
+    return choices | {name: {"algorithm": name} for name in random.sample(others, len(others))}
+
+
+def _named_engine(seed, on_gpu):
+    """On Hopper, Triton runs only when it is named."""
+    return "triton" if on_gpu and seed % 16 == 15 else None
+
+
+def serve(options, connection, progress):
+    """Answers each seed that arrives. `progress` is shared memory: the problem's index, and a pulse."""
+
+    def announce(index):
+        progress[:] = index, progress[1] + 1
+
+    faulthandler.enable()
+    worker = Worker(options, announce)
+    while (seed := connection.recv()) is not None:
+        counts, found = worker.run_seed(seed)
+        is_sound = not (found and options.gpu) or CUDA.is_usable()
+        connection.send((dict(counts), found, is_sound))
