@@ -2,8 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
+# The release that the figures were measured with. The extras themselves accept others.
+TORCH := torch==2.13.0
 
-.PHONY: bench test stress lint clean
+.PHONY: bench test stress lint package clean
 
 bench: .venv/bench.installed
 	$(BIN)/anygemm bench $(ARGS)
@@ -19,6 +21,9 @@ lint: .venv/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+package:
+	$(PYTHON) tools/check_package.py $(ARGS)
+
 clean:
 	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
@@ -26,5 +31,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*$(CUDA)]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*$(CUDA)]" $(if $(filter lint,$*),,$(TORCH))
 	touch $@

@@ -7,21 +7,24 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import anygemm
-from anygemm._cli import operands
-from anygemm._cli.bench import contenders
+from anygemm._cli import operands, terminal
+from anygemm._cli.bench import contenders, measure, timing
 from anygemm._cli.bench.check import PEER_RELATIVE_ERROR, Reference
-from anygemm._cli.bench.groups import GROUPS
+from anygemm._cli.bench.groups import GROUPS, Group
+from anygemm._cli.bench.report import Report
 from anygemm._cli.bench.worker import Worker, WorkerError
 from anygemm._cli.case import Case
 from anygemm._cli.fusions import FUSIONS
 from anygemm._cli.main import main
 
 COMMAND = [sys.executable, "-m", "anygemm"]
+SAMPLE = Path(__file__).with_name("samples") / "shapes.csv"
 
 
 @pytest.fixture
@@ -58,7 +61,11 @@ def test_explain_prints_the_plan_of_the_call_that_it_describes(capsys):
         ("explain 4 5 4 --device cpu --epilogue swiglu", "even"),
         ("tune --shapes missing.csv", "missing.csv"),
         ("bench --device cpu --group odd", "no group 'odd'.*dense"),
-        ("bench --device cpu --json missing/out.json", "missing/out.json"),
+        ("bench --device cpu --json missing/out.json", "missing/out.json: No such"),
+        ("bench --dtype int8", "--dtype has a meaning only with --shapes"),
+        ("bench --plot picture.gif", "ends in .png"),
+        (f"bench --plot --from-json {__file__}", "test_cli.py: it is not what"),
+        (f"bench --shapes {SAMPLE} --max-operations 1e3", "the smallest takes 1048576"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, arguments, message):
@@ -97,42 +104,68 @@ def test_ctrl_c_keeps_what_was_tuned(own_cache, tmp_path):
     assert "k=300" in (own_cache / "tuning.json").read_text()
 
 
+@pytest.fixture
+def without_torch(tmp_path, monkeypatch):
+    """For the workers, which then start seconds sooner too."""
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
+def bench_groups(tmp_path, device, *arguments):
+    report = tmp_path / "report.json"
+    assert main(["bench", "--device", device, "--rounds", "2", "--json", str(report), *arguments]) == 0
+    return json.loads(report.read_text())["devices"][device]["groups"]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bench_reports_each_shape(capsys, tmp_path, shape_file, device):
-    report = tmp_path / "report.json"
-    assert (
-        main(["bench", "--device", device, "--shapes", shape_file, "--rounds", "2", "--json", str(report)])
-        == 0
-    )
-    group = json.loads(report.read_text())["devices"][device]["groups"][
-        "shapes-float32" if device == "cpu" else "shapes-bfloat16"
-    ]
-    assert [(case["m"], case["layout"], case["fault"]) for case in group["cases"]] == [
+    (group,) = bench_groups(tmp_path, device, "--shapes", shape_file).values()
+    first, second = cases = group["cases"]
+    assert [(case["m"], case["layout"], case["fault"]) for case in cases] == [
         (4, "nt", None),
         (8, "nt", None),
     ]
-    assert group["mean"] == pytest.approx(np.sqrt(group["cases"][0]["ratio"] * group["cases"][1]["ratio"]))
+    assert group["mean"] == pytest.approx(np.sqrt(first["ratio"] * second["ratio"]))
+    assert (group["target"], group["floor"]) == {"cpu": (1.05, 0.85), "cuda": (1.10, 0.92)}[device]
     text = capsys.readouterr().out
-    assert all(case["algorithm"] in text and case["peer"] in text for case in group["cases"])
+    assert all(case["algorithm"] in text and case["peer"] in text for case in cases)
 
 
-def test_bench_runs_with_numpy_alone(tmp_path, shape_file):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    command = [
-        *COMMAND,
-        "bench",
-        "--device",
-        "cpu",
-        "--shapes",
-        shape_file,
-        "--dtype",
-        "bfloat16",
-        "--rounds",
-        "1",
-    ]
-    text = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}, text=True)
-    assert text.count("numpy via float32") == 2
+def test_bench_takes_several_types_and_a_limit_with_numpy_alone(tmp_path, shape_file, without_torch):
+    limit = ["--max-operations", str(2 * 8 * 96 * 300)]
+    groups = bench_groups(tmp_path, "cpu", "--shapes", shape_file, "--dtype", "bfloat16", "float32", *limit)
+    assert {name: [(case["m"], case["peer"]) for case in x["cases"]] for name, x in groups.items()} == {
+        "shapes-bfloat16": [(8, "numpy via float32")],
+        "shapes-float32": [(8, "numpy")],
+    }
+
+
+def test_the_gain_of_tuning_is_the_final_race_and_nothing_is_stored(monkeypatch, own_cache):
+    def last_wins(entries, threads, pace):
+        times = [[1.0]] * (len(entries) - 1) + [[0.1 if pace is timing.HEAT else 0.8]]
+        return [timing.Timed(t, x.function(*x.arguments[0])) for t, x in zip(times, entries, strict=True)]
+
+    monkeypatch.setattr(timing, "race_on_host", last_wins)
+    monkeypatch.setattr(contenders, "peers", lambda *given: [])
+    case = Case(8, 96, 300, "float32", fusion="bias")
+    outcome = measure.measure(case, Group(1, 1, ()), measure.Settings("cpu", against_tuned=True))
+    default, *_, last = outcome.algorithm_seconds
+    assert outcome.fault is None and (outcome.algorithm, outcome.best_algorithm) == (default, last)
+    assert outcome.tuning_gain == 1.25 and not (own_cache / "tuning.json").exists()
+
+
+def test_a_long_group_ends_with_its_worst_tenth(capsys):
+    cases = [Case(m, 8, 8, "float32") for m in range(1, 21)]
+    report = Report(terminal.console())
+    report.start_device(measure.Settings("cpu"), "a processor")
+    report.start_group("long", Group(0.1, 0.25, cases))
+    for case in cases:
+        ratio = 2.1 - case.m / 10
+        report.add_case("long", case, measure.Outcome(None, "x", 1.0, "peer", ratio, {"peer": ratio}))
+    report.finish_group("long")
+    *worst, verdict = capsys.readouterr().out.split("worst tenth:\n")[1].splitlines()
+    assert [line.split()[0] for line in worst] == ["20x8x8", "19x8x8"]
+    assert verdict.endswith("lowest 0.100 (floor 0.25), 2 of 20 below it: missed")
 
 
 def test_a_worker_is_replaced_when_it_dies_or_hangs():

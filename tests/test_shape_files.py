@@ -54,8 +54,9 @@ def test_defaults_and_types():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no line is a header"),
-        ("m,n\n1,2\n", "no line is a header"),
+        ("", "is a header"),
+        pytest.param("x\n" * 1001 + "m,n,k\n1,2,3", "near the top", id="long title"),
+        ("m,n\n1,2\n", "is a header"),
         ("m,n,k\n", "no shapes"),
         ("m,n,k,M\n1,2,3,4\n", "line 1: the header names m twice"),
         ("m,n,k\n\n1,2\n", "line 3: k is empty"),

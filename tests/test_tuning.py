@@ -90,7 +90,8 @@ def test_a_plan_runs_what_it_reports_though_tuning_came_later(last_wins, monkeyp
     assert anygemm.plan(A, B, tune=True).algorithm != earlier.algorithm
     built, build = [], cpu.build
     monkeypatch.setattr(cpu, "build", lambda *given: built.append(given[1].name) or build(*given))
-    np.testing.assert_allclose(earlier(A, B), A @ B, atol=1e-3)
+    # At another pitch, the plan prepares the same problem again.
+    np.testing.assert_allclose(earlier(np.hstack([A, A])[:, :300], B), A @ B, atol=1e-3)
     assert built[0] == earlier.algorithm
 
 

@@ -42,3 +42,12 @@ class Case(NamedTuple):
     @property
     def input_bytes(self) -> int:
         return self.batch * (self.m + max(self.groups, 1) * self.n) * self.k * dtypes.BY_NAME[self.dtype].size
+
+    @property
+    def moved_bytes(self) -> int:
+        """Of `a`, `b` and a plain product, each moved once. float8 is taken to give bfloat16."""
+        dtype = dtypes.BY_NAME[self.dtype]
+        result_size = (
+            4 if self.dtype in ("int8", "uint8") else 2 if dtype in dtypes.FLOAT8_MAX else dtype.size
+        )
+        return self.input_bytes + self.batch * self.m * self.n * result_size

@@ -19,33 +19,44 @@ INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = parser().parse_args(arguments)
     try:
         status: int = import_module(options.module, __package__).run(options)
     except KeyboardInterrupt:
         print("anygemm: interrupted", file=sys.stderr)
         return INTERRUPTED
     except (ValueError, TypeError, OSError, MemoryError, UnsupportedError) as error:
-        print(f"anygemm: {error}", file=sys.stderr)
+        print(f"anygemm: {_in_words(error)}", file=sys.stderr)
         return 2
     return status
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="anygemm", description="One fused, fast matrix product, on CPU and GPU.")
-    parser.add_argument("--version", action="version", version=f"anygemm {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+def _in_words(error: Exception) -> str:
+    return (
+        f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+    )
+
+
+def parser() -> ArgumentParser:
+    # Were abbreviations allowed, any new option could break a script.
+    top = ArgumentParser(
+        prog="anygemm", description="One fused, fast matrix product, on CPU and GPU.", allow_abbrev=False
+    )
+    top.add_argument("--version", action="version", version=f"anygemm {__version__}")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module, add_options, summary in (
         ("bench", ".bench.command", _bench_options, "race anygemm against the installed libraries"),
         ("tune", ".tune", _tune_options, "find and store the fastest algorithm for each shape of a file"),
         ("explain", ".explain", _explain_options, "print the plan for one shape"),
         ("info", ".info", None, "print the devices, engines, library versions and cache"),
     ):
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
         command.set_defaults(module=module)
         if add_options:
             add_options(command)
-    return parser
+    return top
 
 
 def _bench_options(command: ArgumentParser) -> None:
@@ -84,6 +95,20 @@ def _bench_options(command: ArgumentParser) -> None:
         help="race torch.compile too in fused GPU cases (a minute each)",
     )
     add("--json", metavar="FILE", help="write every figure to this file")
+    add(
+        "--plot",
+        nargs="?",
+        const="anygemm-bench.png",
+        metavar="FILE",
+        help="draw the ratios and a roofline, with matplotlib (default: anygemm-bench.png)",
+    )
+    add(
+        "--from-json",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="measure nothing, and plot what these runs saved",
+    )
 
 
 def _tune_options(command: ArgumentParser) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from .case import Case
 
 MAX_FILE_BYTES = 16 << 20
 MAX_SIZE = 1 << 40
+MAX_TITLE_LINES = 1000
 
 _COLUMNS = ("m", "n", "k", "batch", "trans_a", "trans_b", "dtype")
 _SPELLINGS = {name.replace("_", ""): name for name in _COLUMNS} | {
@@ -93,7 +95,7 @@ def _names(cells: list[str]) -> list[str | None]:
 
 
 def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[list[str | None], str]:
-    for number, line in lines:
+    for number, line in itertools.islice(lines, MAX_TITLE_LINES + 1):
         for delimiter in _DELIMITERS:
             try:
                 names = _names(_cells(re.sub(r"^# *(?=\w)", "", line), delimiter))  # numpy.savetxt's header
@@ -103,7 +105,7 @@ def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[list[str | None], st
                 if repeated := [name for name in _COLUMNS if names.count(name) > 1]:
                     raise ValueError(f"line {number}: the header names {repeated[0]} twice")
                 return names, delimiter
-    raise ValueError("no line is a header that names the columns m, n and k")
+    raise ValueError("no line near the top is a header that names the columns, such as: m,n,k")
 
 
 def _case(header: list[str | None], cells: list[str], default_dtype: str) -> Case:

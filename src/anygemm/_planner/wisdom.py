@@ -82,7 +82,7 @@ def store(problem: Problem, engine: str | None, winner: Winner) -> None:
             except ValueError:
                 machines = {}
             machines.setdefault(here, {})[name] = winner
-            content = _serialised(machines)
+            content = serialised(machines)
             if len(content) > MAX_FILE_BYTES:
                 raise OSError(f"it would be larger than {MAX_FILE_BYTES >> 20} MiB")
             files.write_atomically(target, content)
@@ -198,7 +198,7 @@ def _winner(problem: str, entry: Any) -> Winner:
     raise ValueError(f"the entry {problem[:200]!r} lacks a sound algorithm, shape or seconds")
 
 
-def _serialised(machines: Machines) -> bytes:
+def serialised(machines: Machines) -> bytes:
     plain = {
         name: {problem: winner._asdict() for problem, winner in winners.items()}
         for name, winners in machines.items()

@@ -23,6 +23,7 @@ _DIGEST_BYTES = 32
 _OUR_NAMES = re.compile(rf"\w+-[0-9a-f]{{40}}|{re.escape(files.PARTIAL_PREFIX)}\w+")
 
 compiled: Counter[str] = Counter()  # how many binaries of each kind this process had to compile
+_until_listing: Counter[Path] = Counter()  # the bytes that this process may still write to a folder unchecked
 
 
 def directory() -> Path:
@@ -53,7 +54,7 @@ def binary(kind: str, key: str, compile_it: Callable[[], bytes]) -> bytes:
     if path:
         with contextlib.suppress(OSError):
             files.write_atomically(path, _digest(path.name, fresh) + fresh)
-            _evict(path.parent)
+            _keep_within_bounds(path.parent, len(fresh))
     return fresh
 
 
@@ -105,7 +106,12 @@ def _entries(folder: Path) -> list[tuple[float, int, str]]:
     return found
 
 
-def _evict(folder: Path) -> None:
+def _keep_within_bounds(folder: Path, written: int) -> None:
+    # Listing a full cache takes longer than a compile, so it is done at the first write and seldom after.
+    _until_listing[folder] -= written
+    if _until_listing[folder] > 0:
+        return
+    _until_listing[folder] = MAX_BYTES // 128
     entries = _entries(folder)
     excess = sum(size for _, size, _ in entries) - MAX_BYTES
     for _, size, path in sorted(entries):

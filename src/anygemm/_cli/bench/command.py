@@ -11,13 +11,14 @@ import queue
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
+from rich.console import Console
 from rich.progress import Progress
 
 from ..._core.errors import UnsupportedError
 from ..._runtime.cuda import driver
 from .. import shapes, terminal
 from ..case import DEFAULT_DTYPES, Case
-from . import measure, models, startup
+from . import measure, models, plot, results, startup
 from .groups import GROUPS, SHAPE_FILE_TARGETS, Group
 from .measure import Outcome, Settings
 from .report import Report
@@ -25,9 +26,33 @@ from .worker import Worker, WorkerError
 
 
 def run(options: Namespace) -> int:
+    _check_options(options)
     output = terminal.console()
+    if options.from_json:
+        machines, failures = results.read(options.from_json), 0
+    else:
+        report = _measure(options, output)
+        machines, failures = results.of_record(report.record), report.failures
+    if options.plot:
+        plot.draw(machines, options.plot)
+        output.print(f"The picture is in {options.plot}.")
+    return 1 if failures else 0
+
+
+def _check_options(options: Namespace) -> None:
+    for option, needed in (("dtype", "shapes"), ("max_operations", "shapes"), ("from_json", "plot")):
+        if getattr(options, option) and not getattr(options, needed):
+            raise ValueError(f"--{option.replace('_', '-')} has a meaning only with --{needed}")
+    for option in ("device", "group", "shapes", "json"):
+        if options.from_json and getattr(options, option):
+            raise ValueError(f"--from-json draws whole files and measures nothing, so it takes no --{option}")
+    if options.plot:
+        plot.check_possible(options.plot)
+
+
+def _measure(options: Namespace, output: Console) -> Report:
     devices = [options.device] if options.device else ["cpu", "cuda"] if driver.device_count() else ["cpu"]
-    if not options.device and "cuda" in devices and not importlib.util.find_spec("torch"):
+    if not options.device and "cuda" in devices and not _is_installed("torch"):
         output.print("The GPU is left out: its arrays and peers come from PyTorch (pip install torch).")
         devices.remove("cuda")
     known = {"all", "models", "startup", *(name for device in devices for name in GROUPS[device])}
@@ -51,7 +76,7 @@ def run(options: Namespace) -> int:
             )
             if groups or {"models", "startup"} & set(options.group):
                 _run_device(settings, groups, options.group, report, progress)
-    return 1 if report.failures else 0
+    return report
 
 
 def _chosen_groups(options: Namespace, device: str) -> dict[str, Group]:

@@ -14,9 +14,9 @@ from ..terminal import duration, significant
 from . import models
 from .groups import Group
 from .measure import Outcome, Settings
+from .results import FORMAT
 from .startup import Reading
 
-FORMAT = 1  # of the JSON file
 _LONG_GROUP = 20  # cases, from which the worst tenth are listed again
 
 
@@ -37,7 +37,12 @@ class Report:
         self._output.print("A ratio is the fastest peer's time over ours: above 1, anygemm is faster.")
 
     def start_group(self, name: str, group: Group) -> None:
-        self._groups[name] = {"target": group.target, "floor": group.floor, "cases": []}
+        self._groups[name] = {
+            "target": group.target,
+            "floor": group.floor,
+            "host_time": group.host_time,
+            "cases": [],
+        }
         self._lines = []
         self._label_width = max(len(name), *(len(case.label) for case in group.cases))
         rate = "GOP/s  peak" if self._device == "cpu" else "TOP/s"
