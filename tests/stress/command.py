@@ -16,7 +16,7 @@ def parse(arguments):
     parser = argparse.ArgumentParser("stress", description=__doc__)
     add = parser.add_argument
     add("--gpu", action="store_true")
-    add("--seeds", default="0:100", metavar="FIRST:END", help="default: %(default)s")
+    add("--seeds", default="0:100", help="FIRST:END, or a list with commas; default: %(default)s")
     add("--problems", type=int, default=100, help="drawn for each seed; default: %(default)s")
     add("--algorithms", type=int, default=4, help="the most that run each problem; default: %(default)s")
     add("--compile-share", type=float, default=0.5, metavar="SHARE", help=_SHARE_HELP)
@@ -25,16 +25,18 @@ def parse(arguments):
     add("--processes", type=int, default=os.cpu_count())
     add("--seconds", type=float, default=math.inf, help="stop after this long")
     add("--patience", type=float, default=300, metavar="SECONDS", help="until a problem counts as hung")
+    add("--stop-at-a-fault", action="store_true")
     add("--log", type=Path, help="record finished seeds in this file, and resume from it")
-    add("--plant", metavar="FAULT", help="break the library on purpose: see `python -m stress.planted`")
+    add("--only", default="", metavar="PREFIX", help="keep to the algorithms whose names start so")
     options = parser.parse_args(arguments)
     options.index = None
     if options.replay:
         seed, options.index = map(int, options.replay.split("."))
-        options.seeds, options.algorithms, options.compile_share = f"{seed}:{seed + 1}", None, 1
-    options.seeds = range(*map(int, options.seeds.split(":")))
-    # The workers fill the cores. They inherit this, which holds the oracle's BLAS to one thread.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        options.seeds, options.algorithms, options.compile_share = str(seed), None, 1
+    numbers = list(map(int, re.split("[:,]", options.seeds)))
+    options.seeds = range(*numbers) if ":" in options.seeds else numbers
+    # The workers fill the cores. They inherit this, which holds NumPy and PyTorch to one thread.
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     return options
 
 
@@ -55,6 +57,8 @@ def main(arguments=None):
         if options.log:
             with options.log.open("a") as log:
                 print(json.dumps(outcome), file=log)
+        if outcome.faults and options.stop_at_a_fault:
+            break
     print(summary(done), f"{time.monotonic() - began:12,.0f} seconds", sep="\n")
     return int(any(outcome.faults for outcome in done) or not any(x.counts.get("problems") for x in done))
 

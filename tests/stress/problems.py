@@ -84,7 +84,7 @@ def _out_dtype(random, kind, is_needed):
 
 def problem(recipe, seed, index):
     random = Random(f"problem {seed} {index}")
-    most_elements = random.choices([20_000, 150_000, 1_000_000, 5_000_000], [800, 175, 22, 3])[0]
+    most_elements = random.choices([20_000, 150_000, 1_000_000, 5_000_000], [850, 135, 13, 2])[0]
     if most_elements > 1_000_000:
         recipe = replace(recipe, shapes=("waves",))
     drawn = scenario(recipe, random, Random(f"forms {seed} {index % _FORMS}"), most_elements)

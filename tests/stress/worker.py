@@ -19,7 +19,7 @@ from anygemm._engines.cpu import isa
 from anygemm._planner.kernel import Kernel
 from anygemm._runtime import cache
 
-from . import faults, problems
+from . import problems
 from .memory import GUARD_AFTER, GUARD_BEFORE, ODD, Workspaces
 
 _REFERENCE = "reference:numpy"
@@ -64,8 +64,6 @@ class Worker:
             (row,) = (row for row in isa.TABLE if row.name == options.level)
             row = row if row in isa.runnable() else emulation.emulated(monkeypatch, row)
             monkeypatch.setattr(isa, "host", lambda: row)
-        if options.plant:
-            faults.plant(options.plant, monkeypatch)
 
     def run_seed(self, seed):
         """Its counts, and a message for each fault."""
@@ -79,7 +77,7 @@ class Worker:
             random = Random(f"run {seed} {index}")
             backend = self._backend(scenario, random)
             try:
-                report = self._check(scenario, backend, _named_engine(seed, options.gpu), random, counts)
+                report = self._check(scenario, backend, _named_engine(seed, options), random, counts)
             except Exception as error:
                 report = [f"{type(error).__name__}: {error}"[:1500]]
             if report:
@@ -104,6 +102,8 @@ class Worker:
         self.budget.review(is_needed=not counts["problems"])
         report, ran = [], []
         for name, choice in _choices(call, engine, random).items():
+            if not name.startswith(self.options.only):
+                continue
             if choice and not (self.budget.is_open or counts[f"runs of {name}"]):
                 continue  # spares planning it
             try:
@@ -141,9 +141,10 @@ def _choices(call, engine, random):
     return choices | {name: {"algorithm": name} for name in random.sample(others, len(others))}
 
 
-def _named_engine(seed, on_gpu):
+def _named_engine(seed, options):
     """On Hopper, Triton runs only when it is named."""
-    return "triton" if on_gpu and seed % 16 == 15 else None
+    is_due = options.only.startswith("triton") if options.only else seed % 16 == 15
+    return "triton" if options.gpu and is_due else None
 
 
 def serve(options, connection, progress):
