@@ -23,6 +23,7 @@ FLOATS = [
     (BLOCKS, "complex64", "complex64", "CFC"),
     (FEW_ROWS, "float32", "int8", "CPC"),
 ]
+ROWS_FAR_APART = [((3, 203, 300), "float32", "float32", "CCC"), ((2, 224, 316), "uint8", "uint8", "CCC")]
 BYTES = [
     (BLOCKS, "int8", "int8", "CCC"),
     (FEW_ROWS, "uint8", "int8", "CFC"),
@@ -39,10 +40,10 @@ WIDE = [(SMALL, "int64", "int64", "CCC"), (BLOCKS, "float64", "float64", "FFF")]
 NEW_IN_ROW = {
     "amx": BYTES + BFLOAT16,
     "avx512-bf16": BFLOAT16[1:],
-    "avx512-vnni": BYTES[:2],
+    "avx512-vnni": BYTES[:2] + ROWS_FAR_APART,
     "avx512": [*FLOATS[:2], BYTES[1], (FEW_ROWS, "bool", "bool", "CPC")],
     "avx2-vnni": BYTES[2:],
-    "avx2": FLOATS + BYTES + BFLOAT16 + WIDE,
+    "avx2": FLOATS + ROWS_FAR_APART + BYTES + BFLOAT16 + WIDE,
     "sse2": FLOATS[1:3] + BYTES[1:2],
     "neon-dot": BYTES,
     "neon": FLOATS + BFLOAT16[1:2] + WIDE[1:],

@@ -45,6 +45,18 @@ def test_types_and_shapes(shape, a_type, b_type, orders):
     check_product(shape, a_type, b_type, orders)
 
 
+def test_every_remainder_of_rows_of_b_taken_far_apart():
+    for k in range(100, 116):
+        check_product((2, 100, k), "float32", "float32", "CCC", limit=2)
+    for k in range(1, 18):
+        check_product((2, 9000, k), "float32", "float32", "CCC", limit=2)
+
+
+@pytest.mark.parametrize("m", [97, 98, 103])
+def test_a_short_last_strip_of_a_column_major_operand(m):
+    check_product((m, 80, 40), "float32", "float32", "FCC")
+
+
 @pytest.mark.parametrize("m", [2, 70])
 def test_two_parts_summed_over_a_batch_axis(m):
     a, b = draw((3, 2, m, 530), "float32"), draw((3, 2, 90, 530), "float32").mT
@@ -107,9 +119,16 @@ def test_few_kernels_serve_every_m(monkeypatch, row):
     specs = set()
     monkeypatch.setattr(isa, "host", lambda: row)
     monkeypatch.setattr(kernel, "address", lambda spec: specs.add(spec) or 0)
-    for dtype, n, k in (("float32", 3072, 768), ("int8", 200, 4096), ("bfloat16", 8, 20_000)):
-        a, weight, bias = (np.empty(shape, numpy_type(dtype)) for shape in ((4096, k), (n, k), n))
+    for dtype, n, k, order in (
+        ("float32", 3072, 768, "F"),
+        ("float32", 3000, 768, "C"),
+        ("float16", 3072, 768, "F"),
+        ("int8", 200, 4096, "F"),
+        ("bfloat16", 8, 20_000, "F"),
+    ):
+        a, b, bias = (np.empty(shape, numpy_type(dtype)) for shape in ((4096, k), (k, n), n))
+        b = b if order == "C" else b.reshape(n, k).T
         specs.clear()
-        for m in (*range(1, 67), 100, 1000, 4096):
-            anygemm.plan(a[:m], weight.T, bias=bias)
+        for m in (*range(1, 18), 24, 25, 32, 33, 48, 49, 64, 65, 100, 200, 300, 1000, 4096):
+            anygemm.plan(a[:m], b, bias=bias)
         assert 0 < len(specs) <= 11  # the pool is the twelfth

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from ..._core import dtypes
 from ..._core.dtypes import DType
 from ..._core.graph import passthrough
-from ..._core.problem import Output, Panels, Problem
+from ..._core.panels import Panels
+from ..._core.problem import Output, Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from ..._runtime import llvm, threads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 from ..._runtime.ir import Function, Module, Value
@@ -16,38 +17,73 @@ _ROW_BYTES = 64
 
 def write(module: Module, layout: Layout, variant: Variant) -> Function:
     """Like `microkernel.write`, but it reads and writes whole tiles: `a` and the sums are in workspace."""
-    strip, unit = Strip(module, layout, variant), layout.unit
-    f, given = strip.f, strip.given
-    cells = list(product(range(variant.tile.rows // AMX_WORDS), range(variant.tile.vectors)))
-    is_packed = layout.feed == "packed"
-    b_k_stride = (layout.nr if is_packed else unit.width) * unit.b.size
-    b_vector_stride = f.index(_ROW_BYTES) if is_packed else given.b_column_stride * unit.width
+    return _TileStrip(module, layout, variant).f
 
-    def corner(first: Value, stride: Value, column: Value, down: int, across: int) -> Value:
-        return first + stride * (down * AMX_WORDS) + column * unit.accumulator.size + across * _ROW_BYTES
 
-    for column, b in strip.tiles():
-        for continues in f.either(given.earlier.differs(0)):
-            for down, across in cells:
-                if continues:
-                    earlier = corner(given.earlier, given.earlier_stride, column, down, across)
-                    instructions.load_tile(f, 2 * down + across, earlier, given.earlier_stride)
-                else:
-                    instructions.zero_tile(f, 2 * down + across)
+class _TileStrip(Strip):
+    def __init__(self, module: Module, layout: Layout, variant: Variant) -> None:
+        super().__init__(module, layout, variant)
+        f, given, unit = self.f, self.given, layout.unit
+        self.cells = list(product(range(self.tile.rows // AMX_WORDS), range(self.tile.vectors)))
+        for column, b in self.tiles():
+            earlier, target = (
+                sums + column * unit.accumulator.size for sums in (given.earlier, given.target)
+            )
+            if unit.arrangements > 1 and unit.accumulator.kind == "int":
+                self.multiply_by_bytes(b, earlier, target)
+                continue
+            for continues in f.either(given.earlier.differs(0)):
+                for tile, corner in self.corners(earlier, given.earlier_stride):
+                    if continues:
+                        instructions.load_tile(f, tile, corner, given.earlier_stride)
+                    else:
+                        instructions.zero_tile(f, tile)
+            self.multiply(b, [given.a + index * _ROW_BYTES for index in range(unit.arrangements)])
+            for tile, corner in self.corners(target, given.target_stride):
+                instructions.store_tile(f, tile, corner, given.target_stride)
+
+    def corners(self, first: Value, stride: Value | int) -> Iterator[tuple[int, Value]]:
+        """Each register of sums, and its place in memory."""
+        for down, across in self.cells:
+            yield 2 * down + across, first + stride * (down * AMX_WORDS) + across * _ROW_BYTES
+
+    def multiply(self, b: Value, arrangements: Sequence[Value]) -> None:
+        """Add the products of b and each of these arrangements of `a` to the registers."""
+        f, given, layout, unit = self.f, self.given, self.layout, self.layout.unit
+        is_packed = layout.feed == "packed"
+        b_k_stride = (layout.nr if is_packed else unit.width) * unit.b.size
+        b_vector_stride = f.index(_ROW_BYTES) if is_packed else given.b_column_stride * unit.width
         for k in f.range(0, given.ks, unit.k_multiple):
-            for down, across in cells:
-                if down == 0:  # b passes through once for each strip, and should not push `a` out of L1
+            for a, (down, across) in product(arrangements, self.cells):
+                a_tile, b_tile = _FIRST_A + down, _FIRST_B + across
+                if down == 0 and a is arrangements[0]:
+                    # b passes through once for each strip, and should not push `a` out of the L1 cache.
                     words = b + k * b_k_stride + b_vector_stride * across
-                    instructions.load_tile(
-                        f, _FIRST_B + across, words, b_k_stride * unit.depth, streaming=True
-                    )
+                    instructions.load_tile(f, b_tile, words, b_k_stride * unit.depth, streaming=True)
                 if across == 0:
-                    rows = given.a + given.a_stride * (down * AMX_WORDS) + k * unit.a.size
-                    instructions.load_tile(f, _FIRST_A + down, rows, given.a_stride)
-                tiles = 2 * down + across, _FIRST_A + down, _FIRST_B + across
-                instructions.multiply_tiles(f, unit.amx_instruction, *tiles)
-            strip.prefetch(k)
-        for down, across in cells:
-            target = corner(given.target, given.target_stride, column, down, across)
-            instructions.store_tile(f, 2 * down + across, target, given.target_stride)
-    return f
+                    rows = a + given.a_stride * (down * AMX_WORDS) + k * (unit.a.size * unit.arrangements)
+                    instructions.load_tile(f, a_tile, rows, given.a_stride)
+                instructions.multiply_tiles(f, unit.amx_instruction, 2 * down + across, a_tile, b_tile)
+            self.prefetch(k)
+
+    def multiply_by_bytes(self, b: Value, earlier: Value, target: Value) -> None:
+        """Each arrangement's sums count 256 times more than the last's, and only vectors can shift them."""
+        f, given, unit = self.f, self.given, self.layout.unit
+        stride = self.tile.vectors * _ROW_BYTES
+        size = self.tile.rows * stride
+        partials = f.stack(unit.arrangements * size)
+        for index in f.range(unit.arrangements):
+            for tile, _ in self.corners(partials, stride):
+                instructions.zero_tile(f, tile)
+            self.multiply(b, [given.a + index * _ROW_BYTES])
+            for tile, corner in self.corners(partials + index * size, stride):
+                instructions.store_tile(f, tile, corner, stride)
+        sums = unit.sums_type[self.tile.vectors * unit.width]
+        for continues in f.either(given.earlier.differs(0)):
+            for row in f.range(self.tile.rows):
+                total = (
+                    (earlier + row * given.earlier_stride).load(sums) if continues else f.constant(sums, 0)
+                )
+                for byte in range(unit.arrangements):
+                    total += (partials + byte * size + row * stride).load(sums) << 8 * byte
+                (target + row * given.target_stride).store(total)

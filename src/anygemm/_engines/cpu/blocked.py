@@ -45,10 +45,12 @@ class _Pass(NamedTuple):
 
     a: Value  # at the block's first row
     b: Value  # at the block's first column, or packed
+    a_k_stride: Value
+    b_k_stride: Value
     ks: Value
     sums: Value
     corrections: Value
-    pace: Value  # of the cursor over the next block of b
+    pace: Value  # of the cursor
     is_first: Value
     is_last: Value  # of its part of b
     is_last_part: Value
@@ -107,21 +109,30 @@ class _Nest:
         f, sizes, terms = self.f, self.sizes, self.terms
         for term in terms.loop(block):
             for k in f.range(0, sizes.k, sizes.kc):
-                ks, b = (sizes.k - k).at_most(sizes.kc), term.b + k * terms.b_k_stride
-                ends_k = (k + ks).equals(sizes.k)
-                next_b = ends_k.where(term.b + sizes.next_b, b + ks * terms.b_k_stride)
-                pace = self.look_ahead(block, next_b, ks)
+                ks, first, spacing = (sizes.k - k).at_most(sizes.kc), k, f.index(1)
+                if self.layout.spreads:
+                    is_spread = k < sizes.k_spacing * sizes.kc
+                    first, spacing = is_spread.where(k // sizes.kc, k), is_spread.where(sizes.k_spacing, 1)
+                b, b_k_stride = term.b + first * terms.b_k_stride, spacing * terms.b_k_stride
+                ends_k, pace = (k + ks).equals(sizes.k), f.index(0)
+                if self.layout.walk == "a":
+                    pace = self.pace_over_a(block, ks)
+                elif self.layout.walk_prefetches:
+                    next_b = ends_k.where(term.b + sizes.next_b, b + ks * b_k_stride)
+                    pace = (ends_k & sizes.next_b.equals(0)).where(0, self.aim_at_b(block, next_b, ks))
                 if self.pack_b:
-                    source = b, terms.b_column_stride, terms.b_k_stride, block.columns, ks
+                    source = b, terms.b_column_stride, b_k_stride, block.columns, ks
                     f.call(self.pack_b, VOID, *source, self.workspace, sizes.b_tile_stride)
                     b = self.workspace
                 yield _Pass(
-                    a=term.a + k * terms.a_k_stride,
+                    a=term.a + first * terms.a_k_stride,
                     b=b,
+                    a_k_stride=spacing * terms.a_k_stride,
+                    b_k_stride=b_k_stride,
                     ks=ks,
                     sums=self.workspace + sizes.sums_offset + term.part * sizes.sums_part_stride,
-                    corrections=self.corrections(block, b, ks) if self.unit.flips else self.null,
-                    pace=(ends_k & sizes.next_b.equals(0)).where(0, pace),
+                    corrections=self.corrections(block, b, b_k_stride, ks) if self.unit.flips else self.null,
+                    pace=pace,
                     is_first=term.is_first & k.equals(0),
                     is_last=term.is_last & ends_k,
                     is_last_part=term.part.equals(terms.spec.parts - 1),
@@ -135,27 +146,37 @@ class _Nest:
         ragged = (block.columns % self.unit.width).differs(0).where(block.columns % self.layout.nr, 0)
         direct = (this.is_last & sizes.stores_directly.differs(0)).where(block.columns - ragged, 0)
         packed_row = Variable(sizes.a_rows)
-        for row in f.range(0, block.rows, mr):
+        following, lent = Variable(f.index(0)), self.layout.lent_rows
+        for _ in f.range(0, block.rows, mr):
+            row = following.value
             a, rest = this.a + row * row_stride, block.rows - row
+            rows = ((rest > mr) & (rest <= mr + lent)).where(mr - lent, rest.at_most(mr))
+            following.value += rows
             # AMX reads and writes whole tiles, so a partial one goes through workspace.
-            is_partial = (rest.at_most(mr) % (AMX_WORDS if self.unit.name == "amx" else 1)).differs(0)
+            is_partial = (rows % (AMX_WORDS if self.unit.name == "amx" else 1)).differs(0)
             packs = sizes.packs_a.differs(0) | is_partial
-            with f.when(packs & packed_row.value.equals(sizes.a_rows)):
-                source = a, row_stride, self.terms.a_k_stride, rest.at_most(sizes.a_rows), this.ks
+            with f.when(packs & (packed_row.value + rows > sizes.a_rows)):
+                source = a, row_stride, this.a_k_stride, rest.at_most(sizes.a_rows), this.ks
                 f.call(self.pack_a, VOID, *source, packed, sizes.a_stride)
                 packed_row.value = f.index(0)
-            lookahead.set_pace(self.cursor, (rest <= _PREFETCH_STRIPS * mr).where(this.pace, 0))
+            if self.layout.walk == "a":
+                lookahead.aim(
+                    self.cursor, a + row_stride * rows, this.ks * self.layout.a.dtype.size, row_stride
+                )
+                lookahead.set_pace(self.cursor, this.pace)
+            else:
+                lookahead.set_pace(self.cursor, (rest <= _PREFETCH_STRIPS * mr).where(this.pace, 0))
             yield _Strip(
                 row=row,
-                rows=rest.at_most(mr),
+                rows=rows,
                 a=packs.where(packed + packed_row.value * sizes.a_stride, a),
                 a_stride=packs.where(sizes.a_stride, row_stride),
-                next_a=a + row_stride * mr,
+                next_a=a + row_stride * rows,
                 sums_offset=row * sizes.keeps_sums * sizes.sums_stride,
                 out=out + row * self.out.strides[-2],
                 direct=is_partial.where(0, direct),
             )
-            packed_row.value += packs.where(mr, 0)
+            packed_row.value += packs.where(rows, 0)
 
     def multiply_strip(self, block: Block, this: _Pass, strip: _Strip) -> None:
         layout, sizes, (out_stride, out_step) = self.layout, self.sizes, self.out.strides[-2:]
@@ -172,14 +193,14 @@ class _Nest:
                 target=goes_out.where(out, sums),
                 earlier=this.is_first.where(self.null, sums),
                 corrections=this.corrections + span.column * sum_size if self.unit.flips else self.null,
-                b_cursor=self.cursor,
+                cursor=self.cursor,
                 next_a=next_stride.equals(0).where(strip.a, strip.next_a),
                 written=written,
                 next_a_stride=next_stride,
                 written_stride=this.is_last.where(out_stride, sizes.sums_stride),
                 written_step=this.is_last.where(out_step, sum_size),
                 a_stride=strip.a_stride,
-                b_k_stride=self.terms.b_k_stride,
+                b_k_stride=this.b_k_stride,
                 b_column_stride=self.terms.b_column_stride,
                 b_tile_stride=span.b_tile_stride,
                 target_stride=goes_out.where(out_stride, sizes.sums_stride),
@@ -198,7 +219,7 @@ class _Nest:
         rest = Block(block.item, row, column, strip.rows, block.columns - strip.direct)
         epilogue.call(self.parameters, rest, sums, sizes.sums_stride, sizes.sums_part_stride)
 
-    def look_ahead(self, block: Block, b: Value, ks: Value) -> Value:
+    def aim_at_b(self, block: Block, b: Value, ks: Value) -> Value:
         """Aim the cursor at a block like this one at `b`, and return the pace that will cover it."""
         layout, terms, size = self.layout, self.terms, self.layout.b.dtype.size
         if layout.b.order in ("k", "panels"):
@@ -207,13 +228,19 @@ class _Nest:
             stride = terms.b_column_stride * lines
         else:
             runs, run_bytes, stride = ks, block.columns * size, terms.b_k_stride
-        run_bytes += lookahead.LINE // 2  # a run may start anywhere in a line
         lookahead.aim(self.cursor, b, run_bytes, stride)
         strips = ((block.rows + (layout.tile.rows - 1)) // layout.tile.rows).at_most(_PREFETCH_STRIPS)
-        prefetches = strips * (block.columns // layout.nr) * (ks // layout.k_turn) * layout.b_prefetches
-        return (runs * run_bytes + prefetches) // (prefetches + 1)
+        return lookahead.pace(runs, run_bytes, strips * self.prefetches_in_strip(block, ks))
 
-    def corrections(self, block: Block, b: Value, ks: Value) -> Value:
+    def pace_over_a(self, block: Block, ks: Value) -> Value:
+        runs, run_bytes = self.f.index(self.layout.tile.rows), ks * self.layout.a.dtype.size
+        return lookahead.pace(runs, run_bytes, self.prefetches_in_strip(block, ks))
+
+    def prefetches_in_strip(self, block: Block, ks: Value) -> Value:
+        tiles = (block.columns // self.layout.nr).at_least(1)
+        return tiles * (ks // self.layout.k_turn) * self.layout.walk_prefetches
+
+    def corrections(self, block: Block, b: Value, b_k_stride: Value, ks: Value) -> Value:
         """Flipping the top bit of a byte adds 0x80 to it, so multiply b by a row of 0x80, to subtract."""
         f, sizes = self.f, self.sizes
         row, corrections = self.workspace + sizes.a_offset, self.workspace + sizes.corrections_offset
@@ -226,9 +253,9 @@ class _Nest:
                 a=row,
                 b=span.b,
                 target=target,
-                b_cursor=self.cursor,
+                cursor=self.cursor,
                 next_a=row,
-                b_k_stride=self.terms.b_k_stride,
+                b_k_stride=b_k_stride,
                 b_column_stride=self.terms.b_column_stride,
                 b_tile_stride=span.b_tile_stride,
                 ks=self.padded(ks),

@@ -6,19 +6,22 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._core.problem import Problem, Product
+from ..._core.sizes import ceil_div, round_up
 from ..._runtime.pool import Work
 from . import epilogue, grid, kernel, terms, units
 from .blocked import BlockedSpec
 from .blocked_spec import Feed, Layout, Source, Tile
 from .blocking import FEW, Blocking, step_cycles
 from .isa import Isa, l2_bytes
-from .kernel import L1_BYTES, Frame, KernelStep, ceil_div, round_up
+from .kernel import L1_BYTES, Frame, KernelStep
 from .lookahead import LINE
 from .runs import Access
 from .terms import TermsSpec
 from .units import Unit
 
 _MAX_KC = 8192
+# Pieces make four times the terms. AMX adds them in runs of 16, so from here a sum rounds fewer than K times.
+_MIN_K_IN_PIECES = 64
 # By the number of vector registers, best first. The last suit outputs with few columns.
 _TILES = {32: (Tile(8, 3), Tile(6, 4), Tile(8, 2), Tile(8, 1)), 16: (Tile(6, 2), Tile(4, 3), Tile(8, 1))}
 
@@ -59,17 +62,23 @@ class Blocked(NamedTuple):
 def candidates(isa: Isa, problem: Problem) -> Iterator[Blocked]:
     for transposed in (False, True) if _may_gain_by_transposing(problem) else (False,):
         oriented = problem.transposed() if transposed else problem
-        product = oriented.product
-        assert product
-        available = units.available(isa, product.a.dtype, product.b[0].dtype, product.accumulator)
-        # A row's bits depend on the unit and on the blocks of K, and on nothing else.
-        for unit in available[:1] if problem.invariant else available:
+        for unit in _units(isa, oriented):
             for layout in _layouts(isa, unit, oriented, transposed):
                 kc, *others = _k_blocks(layout, oriented)
                 cycles = Blocking(oriented, layout, kc).cycles
                 yield Blocked(layout, transposed, kc, cycles)
                 # The model cannot tell these apart, but tuning can.
                 yield from (Blocked(layout, transposed, other, 1.1 * cycles) for other in others)
+
+
+def _units(isa: Isa, problem: Problem) -> tuple[Unit, ...]:
+    product = problem.product
+    assert product
+    types = product.a.dtype, product.b[0].dtype, product.accumulator
+    available = units.available(isa, *types)
+    if problem.invariant:  # a row's bits depend on the unit and on the blocks of K, and on nothing else
+        return available[:1]
+    return available + units.in_pieces(isa, *types) * (product.k >= _MIN_K_IN_PIECES)
 
 
 def _may_gain_by_transposing(problem: Problem) -> bool:
@@ -93,13 +102,13 @@ def _layouts(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterat
         b = Source(b.dtype, "panels", panels.depth)
         if panels.width != unit.width or panels.depth % unit.depth or panels.k_multiple % unit.k_multiple:
             return
-        if unit.name != "amx" or b.dtype is unit.b:
+        if unit.name != "amx" or (b.dtype is unit.b and unit.arrangements == 1):
             feeds.append("panels")
     elif b.order == "lines" and unit.name != "amx" and product.k % unit.depth == 0:
         is_readable = problem.n % unit.width == 0 or Access(b.dtype, "contiguous").is_maskable(isa)
         # More than two strips would come back to a large b so often that packing it is faster.
         is_brief = problem.m <= 2 * _TILES[isa.registers][0].rows and not problem.invariant
-        if is_readable and (is_brief or _is_small(product)):
+        if is_readable and (is_brief or (_is_small(product) and problem.m <= FEW)):
             feeds.append("rows")
     for feed in feeds:
         tile = _tile(isa, unit, feed, problem, transposed)
@@ -112,9 +121,10 @@ def _layouts(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterat
             and not _is_small(product)
             and (problem.m > tile.rows or feed == "packed")
         )
-        yield _with_prefetches(
-            Layout(isa, unit, a, b, feed, tile, edge_vectors, streams), problem, transposed
-        )
+        layout = Layout(isa, unit, a, b, feed, tile, edge_vectors, streams)
+        if feed == "rows" and problem.m <= tile.rows and _streams_along_rows(layout, product):
+            layout = layout._replace(a=Source(a.dtype, "strided"), spreads=True)
+        yield _with_prefetches(layout, problem, transposed)
 
 
 def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layout:
@@ -125,16 +135,26 @@ def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layo
     elif problem.batch and _is_small(problem.product) and not transposed:
         # The next matrix is fetched during this one's few tiles.
         rows = min(4, ceil_div(layout.tile.rows, ceil_div(problem.n, layout.nr)))
-        return layout._replace(b_prefetches=layout.isa.vector_bytes // 32, a_prefetches=rows)
+        return layout._replace(walk_prefetches=layout.isa.vector_bytes // 32, a_prefetches=rows)
+    elif problem.n <= FEW and layout.a.order == "k" and problem.m > FEW:
+        lines = layout.tile.rows * layout.k_turn * layout.a.dtype.size
+        return layout._replace(
+            walk="a", walk_prefetches=ceil_div(lines, LINE * max(1, problem.n // layout.nr))
+        )
     else:
         rows = int(layout.feed != "rows" and not layout.streams)
     lines_read = layout.k_turn * layout.nr * layout.b.dtype.size // LINE
-    return layout._replace(b_prefetches=max(1, lines_read // 2) * layout.streams, a_prefetches=rows)
+    return layout._replace(walk_prefetches=max(1, lines_read // 2) * layout.streams, a_prefetches=rows)
 
 
 def _is_small(product: Product) -> bool:
     b = product.b[0]
     return product.k * b.shape[-1] * b.dtype.size <= L1_BYTES
+
+
+def _streams_along_rows(layout: Layout, product: Product) -> bool:
+    """Whether a row-major b streams from memory along its rows, and not just down them."""
+    return not _is_small(product) and product.b[0].shape[-1] > layout.nr
 
 
 def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) -> Tile:
@@ -175,7 +195,7 @@ def _k_blocks(layout: Layout, problem: Problem) -> list[int]:
     kc = row_bytes // max(unit.word_bytes, 4) * unit.depth
     if problem.invariant:
         return [kc]
-    if layout.feed == "rows" and not _is_small(product):
+    if layout.feed == "rows" and _streams_along_rows(layout, product):
         return [8, 16]  # each row of b is a stream for the hardware to prefetch, and it follows only so many
     if layout.streams and layout.b.order == "lines" and problem.n > FEW and unit.name != "amx":
         return [

@@ -51,8 +51,12 @@ class Layout(NamedTuple):
     tile: Tile
     edge_vectors: int = 1  # the width of the tiles that cover the last columns
     streams: bool = False  # whether there are so few rows that fetching b takes much of the time
-    b_prefetches: int = 0  # of the next block of b, in each turn of the innermost loop
-    a_prefetches: int = 0  # rows of a's next strip, for each tile
+    spreads: bool = False  # whether each block of K takes rows of b that lie far apart: see `Sizes.k_spacing`
+    walk: Literal["a", "b"] = "b"  # what the cursor fetches: a's next strip, or b's next block
+    walk_prefetches: int = 0  # the cursor's, in each turn of the innermost loop
+    a_prefetches: int = (
+        0  # rows of a's next strip for each tile, where there are tiles enough to do without it
+    )
 
     @property
     def nr(self) -> int:
@@ -65,6 +69,11 @@ class Layout(NamedTuple):
         if self.unit.name == "amx":
             return mr, mr // 2
         return {8: (8, 4, 2), 6: (6, 4, 2), 4: (4, 2, 1), 3: (3, 2, 1), 2: (2, 1)}.get(mr, (mr,))
+
+    @property
+    def lent_rows(self) -> int:
+        """A last strip of no more rows than this is so slow that it takes as many from the one before."""
+        return 2 if self.tile.rows == 6 else 0
 
     @property
     def k_step(self) -> int:
@@ -82,6 +91,9 @@ class Sizes(NamedTuple, Generic[T]):
 
     k: T
     kc: T
+    # Block i < k_spacing of K takes elements i, i + k_spacing, and so on. Each of its rows of b is then
+    # followed by the next block's, and memory is read in KC long streams, which the hardware prefetches best.
+    k_spacing: T
     b_tile_stride: T  # from one NR columns of packed b to the next
     next_b: T  # from a block's corner of b to that of the block that its thread takes next; 0 if unknown
     packs_a: T

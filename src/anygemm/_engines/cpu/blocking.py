@@ -5,12 +5,13 @@ from __future__ import annotations
 from math import prod
 
 from ..._core.problem import Problem
+from ..._core.sizes import ceil_div, round_up
 from . import epilogue, grid, terms
 from .blocked_spec import Layout, Sizes, Source, Tile
 from .convert import conversion_cycles
 from .epilogue import EpilogueSpec
 from .isa import l2_bytes
-from .kernel import L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, ceil_div, even_block, round_up
+from .kernel import L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, even_block
 from .lookahead import LINE
 from .units import AMX_WORDS, Unit
 
@@ -24,9 +25,8 @@ def step_cycles(unit: Unit, tile: Tile, conversions: float = 0.0) -> float:
     """For one word of K: bound by arithmetic, by loads, or by the latency of one sum."""
     arithmetic = (tile.rows * unit.cycles + conversions) * tile.vectors
     if unit.name == "amx":  # both operands' tiles come from the L2 cache
-        return max(
-            arithmetic, (tile.rows // AMX_WORDS + tile.vectors) * unit.vector_bytes / L2_BYTES_PER_CYCLE
-        )
+        loads = (tile.rows // AMX_WORDS + tile.vectors) * unit.arrangements
+        return max(arithmetic, loads * unit.vector_bytes / L2_BYTES_PER_CYCLE)
     return max(arithmetic, 0.6 * (tile.rows * unit.states + tile.vectors), 4.0)
 
 
@@ -47,7 +47,7 @@ class Blocking:
         a, unit, n = self.layout.a, self.unit, self.problem.n
         if a.order != "k" or a.dtype is not unit.a or a.dtype.kind == "bool" or unit.flips:
             return True
-        if self.product.k % self.layout.k_step:
+        if self.product.k % self.layout.k_step or unit.arrangements > 1:
             return True
         # A strip that many tiles read is worth a copy that is aligned, and spread over the cache's sets.
         if unit.name == "amx":
@@ -88,13 +88,14 @@ class Blocking:
         # Column-major a is packed many rows at a time, to use whole cache lines of it.
         a_rows = mr if layout.a.order == "k" else round_up(96, mr)
         a_offset = tiles * b_tile_stride if layout.feed == "packed" else 0
-        a_stride = _odd_lines(self.kc * unit.a.size)
+        a_stride = _odd_lines(self.kc * unit.a.size * unit.arrangements)
         corrections_offset = a_offset + a_rows * a_stride * (self.packs_a or unit.name == "amx")
         sums_stride = _odd_lines(tiles * layout.nr * unit.accumulator.size)
         part_stride = (round_up(min(cut.rows, self.problem.m), mr) if self.keeps_sums else mr) * sums_stride
         sizes = Sizes(
             k=self.product.k,
             kc=self.kc,
+            k_spacing=self.product.k // self.kc - 1 | 1,  # odd, so the streams fall in different cache sets
             b_tile_stride=b_tile_stride,
             next_b=self._next_b(cut, threads),
             packs_a=int(self.packs_a),
@@ -134,8 +135,11 @@ class Blocking:
             ceil_div(round_up(self.product.k, layout.k_step), unit.depth) * prod(self.product.summed) * parts
         )
         whole, rest = divmod(problem.m, layout.tile.rows)
-        last = self._strip_cycles(min(height for height in layout.heights if height >= rest)) if rest else 0
-        element = words * (whole * self._strip_cycles(layout.tile.rows) + last) / (problem.m * problem.n)
+        strips = [(whole, layout.tile.rows), (int(rest > 0), rest)]
+        if whole and 0 < rest <= layout.lent_rows:
+            strips = [(whole - 1, layout.tile.rows), (2, layout.tile.rows - layout.lent_rows)]
+        element = words * sum(count * self._strip_cycles(rows) for count, rows in strips)
+        element /= problem.m * problem.n
         element += self.passes * parts * (1.0 + 10 / (layout.tile.rows * layout.tile.vectors)) / unit.width
         if not self.stores_directly:
             element += EpilogueSpec.of(layout.isa, problem).cycles
@@ -143,9 +147,10 @@ class Blocking:
         column = self._line_cycles(layout.b, problem.n, words, layout.feed == "packed", layout.b.order == "k")
         return grid.Costs(element, row + 10 * self.passes, column + unit.flips * words / unit.width)
 
-    def _strip_cycles(self, height: int) -> float:
+    def _strip_cycles(self, rows: int) -> float:
         """For one word of K, across all of N."""
         layout, unit = self.layout, self.unit
+        height = min(height for height in layout.heights if height >= rows)
         conversions = conversion_cycles(layout.b.dtype, unit.b) + 0.5 * (layout.b.depth > unit.depth)
         conversions *= layout.feed != "packed"
         if layout.feed == "rows":  # unaligned loads, and for a deep unit the interleaving of rows
@@ -168,6 +173,10 @@ class Blocking:
             memory *= 1.5  # in short runs
         gathered = 1.0 if source.order == "strided" else transposes * (lines % self.unit.width) / lines
         vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, self.unit.b)
+        if not transposes and lines % self.unit.width:
+            vector += 6.0 * self.unit.width / lines  # the last, partial vector
+        if self.unit.arrangements > 1:
+            vector += 4.0
         return memory + 2.0 * gathered * elements + vector * words / self.unit.width
 
 

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from ..._core.dtypes import DType
 from ..._core.problem import Problem
+from ..._core.sizes import ceil_div
 from ..._runtime.ir import BOOL, I64, POINTER, VOID, Module, Value, Variable
 from ..._runtime.pool import Work
 from . import epilogue, grid, kernel, terms, units
 from .convert import conversion_cycles, restore
 from .epilogue import EpilogueSpec
 from .isa import Isa, l2_bytes
-from .kernel import L1_BYTES, L2_BYTES_PER_CYCLE, Frame, KernelStep, ceil_div
+from .kernel import L1_BYTES, L2_BYTES_PER_CYCLE, Frame, KernelStep
 from .lookahead import LINE
 from .microkernel import accumulate
 from .runs import Access
@@ -44,7 +45,8 @@ class _Arguments(NamedTuple):
     b_column_stride: Value
     b_k_stride: Value
     rows: Value
-    columns: Value
+    columns: Value  # from the tile's first to the block's last
+    spacing: Value  # from one of the tile's columns to the next
     k: Value
     is_first: Value  # if not, add to the sums
 
@@ -73,7 +75,9 @@ class DotSpec(NamedTuple):
         strides = factors.a_row_stride, factors.a_k_stride, factors.b_column_stride, factors.b_k_stride
         for block in blocks:
             for term in factors.loop(block):
-                for column in f.range(0, block.columns, self.columns):
+                # Each of a tile's columns follows the last tile's, so b is read in a few long streams.
+                spacing = (block.columns + (self.columns - 1)) // self.columns
+                for column in f.range(spacing):
                     b = term.b + column * factors.b_column_stride
                     sums = workspace + term.part * _PART_STRIDE + column * self.unit.accumulator.size
                     for row in f.range(0, block.rows, highest):
@@ -81,7 +85,7 @@ class DotSpec(NamedTuple):
                         for height in self.heights[1:]:
                             tile = (rows <= height).where(f.address_of(tiles[height]), tile)
                         pointers = term.a + row * factors.a_row_stride, b, sums + row * _SUMS_STRIDE
-                        sizes = rows, block.columns - column, k
+                        sizes = rows, block.columns - column, spacing, k
                         f.call(tile, VOID, *_Arguments(*pointers, *strides, *sizes, term.is_first))
             epilogue.call(parameters, block, workspace, _SUMS_STRIDE, f.index(_PART_STRIDE))
         return module
@@ -91,12 +95,13 @@ class _Tile:
     """Its sums are indexed by set, row, component (real and imaginary, or just the one) and column."""
 
     def __init__(self, module: Module, spec: DotSpec, height: int) -> None:
-        self.f = f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 7, BOOL)
+        self.f = f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 8, BOOL)
         self.spec, self.given = spec, _Arguments(*f.arguments)
         given, unit = self.given, spec.unit
         self.a = [given.a + (given.rows - 1).at_most(row) * given.a_row_stride for row in range(height)]
         self.b = [
-            given.b + (given.columns - 1).at_most(j) * given.b_column_stride for j in range(spec.columns)
+            given.b + (given.columns - 1).at_most(given.spacing * j) * given.b_column_stride
+            for j in range(spec.columns)
         ]
         self.a_step, self.b_step = spec.a.step(given.a_k_stride), spec.b.step(given.b_k_stride)
 
@@ -118,14 +123,16 @@ class _Tile:
 
         for row, row_sets in enumerate(zip(*sets, strict=True)):
             totals = interleave([self.totals(component) for component in zip(*row_sets, strict=True)])
-            address = given.sums + row * _SUMS_STRIDE
-            address.store(given.is_first.where(totals, unit.combine(totals, address.load(totals.type))))
+            for j in range(spec.columns):
+                total = totals.shuffle(range(j * unit.states, (j + 1) * unit.states))
+                address = given.sums + row * _SUMS_STRIDE + given.spacing * (j * unit.accumulator.size)
+                address.store(given.is_first.where(total, unit.combine(total, address.load(total.type))))
 
     def prefetch(self, k: Value, elements: int) -> None:
         """Near the end of these columns, go on to the start of the next ones."""
         size = self.spec.b.dtype.size
         ahead, length = k * size + _PREFETCH_BYTES, self.given.k * size
-        ahead = (ahead < length).where(ahead, ahead - length + self.given.b_column_stride * len(self.b))
+        ahead = (ahead < length).where(ahead, ahead - length + self.given.b_column_stride)
         for column in self.b:
             for line in range(0, elements * size, LINE):
                 (column + ahead + line).prefetch()

@@ -57,7 +57,7 @@ class EpilogueSpec(NamedTuple):
         """For each element."""
         operations = sum(25 if node.op in TRANSCENDENTAL else 1 for node in self.graph.nodes)
         scalar = sum(access.spacing == "strided" for access in (*self.operands, *self.outputs))
-        return (2 + operations) * 2 / self.isa.vector_bytes + 1.5 * (scalar - 2 * len(self.pairs))
+        return (2 + operations) * 2 / self.isa.vector_bytes + 3.0 * (scalar - 2 * len(self.pairs))
 
     def write(self) -> Module:
         module = Module()

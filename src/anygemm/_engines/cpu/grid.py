@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+from ..._core.sizes import ceil_div
 from ..._runtime.ir import Function, Value
-from .kernel import Parameters, ceil_div, even_block, unravel
+from .kernel import Parameters, even_block, unravel
 
-_TASK_CYCLES = 2e8  # signals are only looked for between tasks
+# Signals are only looked for between tasks. Blocks small enough to be slow are kept for the second limit.
+_TASK_CYCLES = 2e8
+_MAX_TASK_CYCLES = 8e8
 _LATENESS = 0.5  # in tasks: for threads that start late or share a core, which small tasks hide
 
 
@@ -70,15 +73,27 @@ class Costs(NamedTuple):
         return self.element * rows * columns + self.row * rows + self.column * columns + 200
 
 
+def _largest_block(
+    m: int, n: int, limits: tuple[int, int], multiples: tuple[int, int], costs: Costs
+) -> tuple[int, int]:
+    columns = even_block(n, limits[1], multiples[1])
+    prompt_rows = max(int(_TASK_CYCLES / (costs.element * columns)), 32 * multiples[0])
+    rows = even_block(m, min(limits[0], prompt_rows), multiples[0])
+    while costs.of(min(rows, m), min(columns, n)) > _MAX_TASK_CYCLES and (rows, columns) != multiples:
+        if rows > multiples[0] and (rows > columns or columns == multiples[1]):
+            rows = even_block(m, rows * 3 // 4, multiples[0])
+        else:
+            columns = even_block(n, columns * 3 // 4, multiples[1])
+    return rows, columns
+
+
 def divide(
     shape: tuple[int, ...], threads: int, limits: tuple[int, int], multiples: tuple[int, int], costs: Costs
 ) -> Grid:
     """The grid that should finish first, among those whose blocks are within `limits` (rows, columns)."""
     *batch, m, n = shape
     total = prod(batch)
-    columns = even_block(n, limits[1], multiples[1])
-    prompt_rows = max(int(_TASK_CYCLES / (costs.element * columns)), 32 * multiples[0])
-    largest = Grid(shape, 1, even_block(m, min(limits[0], prompt_rows), multiples[0]), columns)
+    largest = Grid(shape, 1, *_largest_block(m, n, limits, multiples, costs))
     _, down, across = largest.counts
     if down == across == 1 and total >= 8 * (threads - 1):
         items = min(total // (8 * threads) if threads > 1 else total, int(_TASK_CYCLES / costs.of(m, n)))

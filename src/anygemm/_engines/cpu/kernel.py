@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from ..._core.problem import Problem
 from ..._core.protocols import Launch
+from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from ..._runtime import llvm
 from ..._runtime.ir import I64, POINTER, Function, Module, Value
@@ -130,14 +131,6 @@ def batched(problem: Problem) -> Problem:
     if product:
         product = product._replace(a=widen(product.a), b=tuple(map(widen, product.b)))
     return problem.with_views(widen)._replace(product=product)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
 
 
 def even_block(count: int, limit: int, multiple: int) -> int:

@@ -1,4 +1,4 @@
-"""Code that fetches the next block of b from memory while the micro-kernel works on this one.
+"""Code that fetches an operand's next block from memory while the micro-kernel works on this one.
 
 A burst of prefetches would stall like the loads that it replaces, so a cursor walks over the block a few
 bytes at each turn of the innermost loop. It lives in memory between calls of the micro-kernel.
@@ -9,6 +9,7 @@ from __future__ import annotations
 from ..._runtime.ir import I64, POINTER, Function, Value, Variable
 
 LINE = 64
+_SLACK = LINE // 2  # a run may start anywhere in a line
 _RUN, _OFFSET, _RUN_BYTES, _RUN_STRIDE, _PACE, _SIZE = range(0, 48, 8)
 
 
@@ -19,9 +20,20 @@ def allocate(f: Function) -> Value:
 def aim(cursor: Value, first: Value, run_bytes: Value, run_stride: Value) -> None:
     """Put the cursor, at rest, on the start of a block that is made of contiguous runs."""
     zero = cursor.function.index(0)
-    fields = {_RUN: first, _OFFSET: zero, _RUN_BYTES: run_bytes, _RUN_STRIDE: run_stride, _PACE: zero}
+    fields = {
+        _RUN: first,
+        _OFFSET: zero,
+        _RUN_BYTES: run_bytes + _SLACK,
+        _RUN_STRIDE: run_stride,
+        _PACE: zero,
+    }
     for field, value in fields.items():
         (cursor + field).store(value)
+
+
+def pace(runs: Value, run_bytes: Value, prefetches: Value) -> Value:
+    """The bytes from one prefetch to the next, if so many are to cover a block."""
+    return (runs * (run_bytes + _SLACK) + prefetches) // (prefetches + 1)
 
 
 def set_pace(cursor: Value, bytes_per_prefetch: Value) -> None:

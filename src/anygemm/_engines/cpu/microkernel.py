@@ -24,7 +24,7 @@ class Arguments(NamedTuple):
     target: Value
     earlier: Value  # the sums of the blocks of K before this one, or null
     corrections: Value  # for a unit that flips `a`: the product of b and a row of the flipped bit; or null
-    b_cursor: Value  # see `lookahead`
+    cursor: Value  # see `lookahead`
     next_a: Value  # the next strip, to prefetch
     written: Value  # what these sums will be stored to, now or by the epilogue, to prefetch; or null
     next_a_stride: Value
@@ -56,7 +56,7 @@ class Strip:
         name = f"tile_{variant.tile}{'_masked' * variant.masked}"
         self.f = module.function(name, *PARAMETERS)
         self.layout, self.tile, self.given = layout, variant.tile, Arguments(*self.f.arguments)
-        self._walk, self._next_row = Walk(self.given.b_cursor), Variable(self.f.index(0))
+        self._walk, self._next_row = Walk(self.given.cursor), Variable(self.f.index(0))
 
     def tiles(self) -> Iterator[tuple[Value, Value]]:
         """A loop that gives each tile's first column and its b."""
@@ -71,7 +71,7 @@ class Strip:
     def prefetch(self, k: Value) -> None:
         """One turn's share of what later calls will read."""
         given = self.given
-        self._walk.turn(self.layout.b_prefetches)
+        self._walk.turn(self.layout.walk_prefetches)
         for row in range(self.layout.a_prefetches):
             line = given.next_a + (self._next_row.value + row) * given.next_a_stride
             (line + k * self.layout.a.dtype.size).prefetch(2)

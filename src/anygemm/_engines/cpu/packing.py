@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from ..._core.dtypes import FLOAT32
 from ..._runtime.ir import F32, I32, I64, POINTER, Function, Module, Type, Value
+from . import pieces
 from .blocked_spec import Layout, Source
 from .convert import restore, storage
 from .runs import Access
@@ -30,14 +31,14 @@ def read_panel(layout: Layout, address: Value) -> list[Value]:
         signed = stored.type.kind
         widened = stored.view(Type(signed, 8 * source.depth)).to(Type(signed, 32))
         widened = widened.function.pin([widened], layout.isa.register_class)[0]  # or LLVM narrows the shifts
-        return [(widened << 24 - 8 * piece >> 24).view(I32).to(F32) for piece in range(source.depth)]
-    pieces = [stored]
+        return [(widened << 24 - 8 * part >> 24).view(I32).to(F32) for part in range(source.depth)]
+    parts = [stored]
     if source.depth > unit.depth:
         bits = 8 * source.dtype.size * unit.depth
         words = stored.view(Type("uint", 8 * source.dtype.size * source.depth))
-        shifted = [words >> bits * piece for piece in range(source.depth // unit.depth)]
-        pieces = [piece.to(Type("uint", bits)).view(stored.type.scalar) for piece in shifted]
-    return [restore(piece, source.dtype, unit.b, layout.isa) for piece in pieces]
+        shifted = [words >> bits * part for part in range(source.depth // unit.depth)]
+        parts = [part.to(Type("uint", bits)).view(stored.type.scalar) for part in shifted]
+    return [restore(part, source.dtype, unit.b, layout.isa) for part in parts]
 
 
 class _Packer(ABC):
@@ -117,9 +118,11 @@ class _PackA(_Packer):
         return converted ^ 0x80 if self.unit.flips else converted
 
     def put(self, line: Value, k: Value, rows: Sequence[Value]) -> None:
-        address = self.target + line * self.target_stride + k * self.unit.a.size
+        unit = self.unit
+        address = self.target + line * self.target_stride + k * (unit.a.size * unit.arrangements)
         for row in rows:
-            address.store(row)
+            for index, words in enumerate(pieces.arrangements_of_a(row) if unit.arrangements > 1 else [row]):
+                (address + index * unit.vector_bytes).store(words)
             address += self.target_stride
 
 
@@ -166,7 +169,8 @@ class _PackB(_Packer):
         nr, unit = self.layout.nr, self.unit
         tile = self.target + line // nr * self.target_stride + line % nr * unit.word_bytes
         for index, word in enumerate(words):
-            (tile + k * (nr * unit.b.size) + index * nr * unit.word_bytes).store(word)
+            address = tile + k * (nr * unit.b.size) + index * nr * unit.word_bytes
+            address.store(pieces.of_b(word) if unit.arrangements > 1 else word)
 
 
 def packer_of_a(module: Module, layout: Layout) -> Function:

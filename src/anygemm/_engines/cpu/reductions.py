@@ -12,7 +12,7 @@ from ..._core.graph import passthrough
 from ..._core.problem import Output, Problem, Reduction
 from ..._core.protocols import Schedule
 from ..._core.view import View
-from ..._runtime.ir import I32, Module, Value
+from ..._runtime.ir import I32, Module, Value, Variable
 from ..._runtime.pool import Work
 from . import epilogue, grid, kernel, maps
 from .convert import arithmetic, decode, encode, storage
@@ -22,7 +22,7 @@ from .kernel import Frame, KernelStep, unravel
 from .render import maximum
 from .shuffles import fold
 
-_PARTIALS = 512  # running results that a task keeps; along a reduced row they also shorten the chains of sums
+_MAX_PARTIALS = 2048  # running results that a task keeps
 _LONG_ROW = 256
 
 
@@ -58,20 +58,22 @@ class ReductionSpec(NamedTuple):
         module = Module()
         f, parameters, _, task = kernel.begin(module)
         blocks = grid.blocks(f, parameters, task)
-        rows, m = parameters.words(2)
+        rows, m, period = parameters.words(3)
         code = Epilogue(f, self.epilogue, parameters)
         sizes, lanes, dtype = [*code.batch, m], self.epilogue.lanes, self.dtype
         identity = f.constant(arithmetic(dtype)[lanes], self.identity)
-        partials = f.stack(_PARTIALS * dtype.size)
+        partials = f.stack(_MAX_PARTIALS * dtype.size)
 
         def read(column: Value) -> Value:
-            return decode((partials + column * dtype.size).load(storage(dtype, lanes)), dtype, self.isa)
+            # Frozen, or LLVM would turn keeping a maximum into a masked store, which is slow on AMD.
+            stored = (partials + column * dtype.size).load(storage(dtype, lanes)).frozen()
+            return decode(stored, dtype, self.isa)
 
         def keep(column: Value, value: Value) -> None:
             (partials + column * dtype.size).store(encode(value, dtype, self.isa))
 
         for block in blocks:
-            kept, used = unravel(block.item, sizes[: self.kept]), block.columns.at_most(_PARTIALS)
+            kept, used = unravel(block.item, sizes[: self.kept]), block.columns.at_most(period)
             for column in f.range(0, used, lanes):
                 keep(column, identity)
             for row in f.range(rows):
@@ -81,12 +83,13 @@ class ReductionSpec(NamedTuple):
                     (value,) = code.evaluate(code.moved_across(starts, column), (), lanes, count)
                     if count is not None:
                         value = (f.vector(I32, range(lanes)) < count.to(I32)).where(value, identity)
-                    keep(column % _PARTIALS, self.combine(read(column % _PARTIALS), value))
+                    keep(column & period - 1, self.combine(read(column & period - 1), value))
             starts = code.moved_across([view.at(*kept) for view in code.views], block.column)
             if self.reduces_last:
+                total = Variable(read(f.index(0)))
                 for column in f.range(lanes, used, lanes):
-                    keep(f.index(0), self.combine(read(f.index(0)), read(column)))
-                code.store(starts, [fold(read(f.index(0)), self.combine)])
+                    total.value = self.combine(total.value, read(column))
+                code.store(starts, [fold(total.value, self.combine)])
             else:
                 for column, count in code.runs(block.columns):
                     code.store(code.moved_across(starts, column), [read(column)], count)
@@ -140,10 +143,15 @@ def _step(isa: Isa, problem: Problem) -> KernelStep:
     spec = ReductionSpec(EpilogueSpec.of(isa, problem), output.reduce, kept_rank, reduces_last)
     frame, total = Frame(problem), maps.cycles(isa, problem)
     shape, rows = (*problem.shape[:kept_rank], 1, problem.n), math.prod(problem.shape[kept_rank:-1])
-    limit, multiple = (problem.n, problem.n) if reduces_last else (_PARTIALS, 64)
+    limit, multiple, period = _MAX_PARTIALS, 64, _MAX_PARTIALS
+    if reduces_last:  # columns `period` apart share a running result; this many keeps every chain short
+        limit = multiple = problem.n
+        period = min(
+            period, spec.epilogue.lanes << (rows * problem.n // spec.epilogue.lanes).bit_length() // 2
+        )
 
     def divide(threads: int) -> Work:
         cut = grid.divide(shape, threads, (1, limit), (1, multiple), grid.Costs(total / math.prod(shape)))
-        return Work(cut.tasks, [*cut.words, rows, problem.m, *epilogue.words(problem, frame)])
+        return Work(cut.tasks, [*cut.words, rows, problem.m, period, *epilogue.words(problem, frame)])
 
     return KernelStep(f"cpu: {output.reduce} kernel ({isa.name})", spec, frame, divide, total)

@@ -11,8 +11,8 @@ from math import prod
 from ..._core.graph import passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule, Step
+from ..._core.sizes import round_up
 from ..._core.view import View
-from .kernel import round_up
 
 _MAX_ELEMENTS = 1 << 14  # of the output; a larger one divides among threads by itself
 _MIN_PIECE = 4096

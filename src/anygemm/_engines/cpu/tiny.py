@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from ..._core.dtypes import DType
 from ..._core.problem import Problem
+from ..._core.sizes import ceil_div
 from ..._runtime.ir import Module
 from ..._runtime.pool import Work
 from . import epilogue, grid, kernel, terms, units
 from .convert import restore, storage
 from .epilogue import Epilogue, EpilogueSpec
 from .isa import Isa
-from .kernel import Frame, KernelStep, ceil_div, unravel
+from .kernel import Frame, KernelStep, unravel
 from .lookahead import LINE
 from .runs import Access
 from .terms import Terms, TermsSpec

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ..._core.dtypes import BFLOAT16, BOOL, FLOAT8_MAX, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from ..._core.dtypes import BFLOAT16, BOOL, FLOAT8_MAX, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
 from ..._runtime.ir import U32, U64, Function, Type, Value
 from . import instructions
 from .convert import storage
@@ -30,6 +30,7 @@ class Unit(NamedTuple):
     states: int = 1  # registers that one vector of sums needs until it is totalled
     temporaries: int = 0  # further registers that a step needs
     flips: bool = False  # `a` has the wrong signedness, so packing flips its top bit; see `microkernel`
+    arrangements: int = 1  # of each packed word of `a`; with more, elements are cut up: see `pieces`
 
     @property
     def k_multiple(self) -> int:
@@ -53,8 +54,8 @@ class Unit(NamedTuple):
 
     @property
     def amx_instruction(self) -> str:
-        signs = "".join("s" if dtype.signed else "u" for dtype in (self.a, self.b))
-        return "tdpbf16ps" if self.a is BFLOAT16 else f"tdpb{signs}d"
+        signs = "".join("s" if dtype is INT8 else "u" for dtype in (self.a, self.b))
+        return "tdpbf16ps" if self.accumulator is FLOAT32 else f"tdpb{signs}d"
 
     def zero(self, f: Function) -> list[Value]:
         return [f.constant(self.sums_type, 0)] * self.states
@@ -129,6 +130,19 @@ def available(isa: Isa, a: DType, b: DType, accumulator: DType) -> tuple[Unit, .
     cycles = states * (0.5 if fused else 2.0 if accumulator.size == 8 else 1.0)
     plain = Unit("plain", accumulator, accumulator, accumulator, width, 1, cycles, states, int(not fused))
     return (*found, plain)
+
+
+def in_pieces(isa: Isa, a: DType, b: DType, accumulator: DType) -> tuple[Unit, ...]:
+    """The unit that multiplies these types on AMX though they are too wide for it, if there is one."""
+    if "amx" not in isa.units or available(isa, a, b, accumulator)[0].name == "amx":
+        return ()
+    if accumulator.kind == "int" and accumulator.size == 4:
+        count = 4
+    elif accumulator is FLOAT32 and all(dtype is FLOAT16 or dtype.size == 1 for dtype in (a, b)):
+        count = 2
+    else:
+        return ()
+    return (Unit("amx", accumulator, accumulator, accumulator, 16, cycles=count / 16, arrangements=count),)
 
 
 def _fits_bfloat16(dtype: DType) -> bool:
