@@ -236,3 +236,15 @@ def test_nothing_moves_between_devices():
     for other in (b, np.asarray(b)):
         with pytest.raises(ValueError, match="b is on cpu, but a is on cuda"):
             matmul(a, other)
+
+
+def test_lists_and_numpy_offsets_need_no_64_bit_types():
+    with jax.enable_x64(False):
+        a, b = jnp.ones((4, 8)), jnp.ones((2, 8, 3))
+        for ends in ([1, 4], np.array([1, 2**40])):
+            assert (grouped_matmul(a, b, ends, bias=[1.0, 2.0, 3.0]) == jnp.array([9, 10, 11])).all()
+
+
+def test_a_traced_array_cannot_be_packed():
+    with pytest.raises(TypeError, match="outside jax"):
+        jax.jit(lambda b: matmul(b, anygemm.pack(b)))(jnp.ones((4, 4)))

@@ -93,3 +93,16 @@ def test_first_calls_race_on_an_empty_cache_and_compile_each_kernel_once(device,
     """
     compiled, stored = map(int, run(script, ANYGEMM_CACHE_DIR=tmp_path).split())
     assert compiled == stored > 0
+
+
+def test_threads_race_to_load_nvrtc():
+    pytest.importorskip("cuda.pathfinder")
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        from anygemm._runtime.cuda import nvrtc
+        source = 'extern "C" __global__ void store(int* p) { *p = 1; }'
+        with ThreadPoolExecutor(8) as executor:
+            compiled = executor.map(nvrtc.compile_with_log, [source] * 8, [(9, 0)] * 8)
+        print(*{cubin[1:4] for cubin, _ in compiled})
+    """
+    assert run(script) == "b'ELF'"

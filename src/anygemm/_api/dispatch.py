@@ -24,7 +24,7 @@ MAX_CALLS = 4096
 Operands = Sequence[Any]
 _NAMES = ("a", "b", *TERMS)
 _BETA = _NAMES.index("beta")
-_NUMBER_TYPES: dict[type, type] = {float: float, int: int, bool: int, complex: complex}
+_NUMBER_TYPES: dict[type, type] = {float: float, bool: bool, int: int, complex: complex}
 
 _inspectors: dict[type, Callable[[Any], tuple[Hashable, int]]] = {Packed: Packed._inspect}
 
@@ -168,8 +168,9 @@ def _with_plain_b(operands: Operands) -> Operands:
     return [operands[0], operands[1]._plain, *operands[2:]]
 
 
-def operand_names(count: int) -> list[str]:
-    return [*_NAMES, *(f"args[{index}]" for index in range(count - len(_NAMES)))]
+def operand_names(count: int, is_grouped: bool = False) -> list[str]:
+    arguments = (f"args[{index}]" for index in range(count - len(_NAMES) - is_grouped))
+    return [*_NAMES, *arguments, *["offsets"] * is_grouped]
 
 
 def standardised(operands: Operands) -> list[Any]:
@@ -196,7 +197,7 @@ def standard(operand: Any, name: str) -> Any:
 
 def describe(operands: Operands, out: Any, options: Options) -> Request:
     described: dict[str, Operand] = {}
-    names = operand_names(len(operands) - options.is_grouped) + ["offsets"] * options.is_grouped
+    names = operand_names(len(operands), options.is_grouped)
     for name, operand in zip(names, operands, strict=True):
         if isinstance(operand, Packed):
             described[name] = operand._layout

@@ -19,7 +19,7 @@ from .pack import Packed
 default_dispatcher = Dispatcher(Choice())
 _run = default_dispatcher.run
 _shortcuts = default_dispatcher.shortcuts
-_find_guarded_calls = default_dispatcher.shortcuts.guarded.get
+_run_guarded = default_dispatcher.shortcuts.run_guarded
 _guarded_types = default_dispatcher.shortcuts.guarded_types
 _NONE_GIVEN = ()
 
@@ -57,7 +57,7 @@ def matmul(
         precision: "split" and "tf32" permit faster ways to multiply float32.
         invariant: make a row's bits independent of M, of its position and of the batch.
     """
-    # This and the block before the last line are the shortcuts: inline, as a call would cost too much.
+    # First of all, as the rest would take longer than a tiny product does.
     if (
         type(a) is type(b) is ndarray
         and c is alpha is beta is bias is epilogue is out is out_dtype is None
@@ -76,14 +76,8 @@ def matmul(
     options = (recorded, out_dtype, sum_batch, precision, invariant, False)
     if type(sum_batch) is not tuple or type(out_dtype) is list:
         options = with_tuples(options)
-    if type(a) in _guarded_types and type(b) in _guarded_types and c is alpha is beta is out is None:
-        try:
-            attempts = _find_guarded_calls((a.shape, b.shape, bias is None, options), ())
-        except (TypeError, RuntimeError):  # an option or a tensor that the general path will refuse
-            attempts = ()
-        for attempt in attempts:
-            if (result := attempt(a, b, bias)) is not None:
-                return result
+    if c is alpha is beta is out is None and (result := _run_guarded(a, b, bias, options)) is not None:
+        return result
     return _run((a, b, c, alpha, beta, bias, *args), out, options)
 
 
@@ -95,7 +89,11 @@ def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
         weight = weight.T
     elif type(weight) is not Packed:
         weight = transposed(weight, "weight")
-    return matmul(x, weight, bias=bias, **keywords)
+    try:
+        return matmul(x, weight, bias=bias, **keywords)
+    except ValueError as error:
+        error.add_note("In linear, a is x, and b is the transpose of the (N, K) weight.")
+        raise
 
 
 def while_compiling(*call: Any) -> Any:

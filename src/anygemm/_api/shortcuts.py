@@ -1,7 +1,7 @@
 """Quicker ways to a prepared call, for the commonest ones: a, b, perhaps a bias, and one new result.
 
 A tiny product takes a tenth of a microsecond on the CPU, and a launch under four on a GPU, so there the
-general key would be much of the cost.
+general key would be much of the cost. Each way returns None for operands that it does not know.
 """
 
 from __future__ import annotations
@@ -17,41 +17,60 @@ from .call import Call
 from .request import Options
 
 _DEFAULT_OPTIONS = Options(IDENTITY, None, (), "ieee", False)
-_MAX_LAYOUTS = 4  # for one pair of shapes, as they are tried in turn
+_MAX_LAYOUTS = 6  # under one key, as they are tried in turn
 
 
 class Shortcuts:
-    def __init__(self) -> None:
-        # For `matmul(a, b)` on NumPy arrays: by their layouts, the result's allocator and the native entry.
-        self.bare: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]] = {}
-        # Returns the product if `bare` has the layouts, else None. It is native once there is an entry.
-        self.run_bare: Callable[[Any, Any], Any] = lambda a, b: None
-        # By shapes and options, functions of (a, b, bias) that return None for arrays of other layouts.
+    def __init__(self, usual_options: Options = _DEFAULT_OPTIONS) -> None:
+        self._usual_options = usual_options
+        # For two NumPy arrays and the usual options: by their layouts, the allocator and the native entry.
+        self._bare: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]] = {}
+        self.run_bare: Callable[[Any, Any], Any] = lambda a, b: None  # native, once there is an entry
+        # For tensors: functions of (a, b, bias) that check the layouts. Counts are a cheaper key than shapes.
         self.guarded: dict[Hashable, list[Callable[[Any, Any, Any], Any]]] = {}
         self.guarded_types: set[type] = set()
 
+    def run(self, a: Any, b: Any, bias: Any) -> Any:
+        """The product under the usual options."""
+        if type(a) is type(b) is np.ndarray and bias is None:
+            return self.run_bare(a, b)
+        return self.run_guarded(a, b, bias, self._usual_options)
+
+    def run_guarded(self, a: Any, b: Any, bias: Any, options: tuple[Any, ...]) -> Any:
+        if type(a) not in self.guarded_types or type(b) not in self.guarded_types:
+            return None
+        try:
+            attempts = self.guarded.get((a.numel(), b.numel(), bias is None, options), ())
+        except TypeError:  # an option that the general path will refuse
+            return None
+        for attempt in attempts:
+            if (result := attempt(a, b, bias)) is not None:
+                return result
+        return None
+
     def clear(self) -> None:
-        self.bare.clear()
+        self._bare.clear()
         self.guarded.clear()
 
     def remember(self, operands: Sequence[Any], options: Options, call: Call) -> None:
         a, b, c, alpha, beta, bias, *args = operands
         if args or not (c is alpha is beta is None) or call.several or call.has_rank_zero:
             return
-        launches = call.program.launches
-        if len(launches) != 1 or call.program.allocate_workspace:
+        if len(call.program.launches) != 1 or call.program.allocate_workspace:
             return
-        entry = getattr(launches[0], "on_arrays", None)
-        if entry and type(a) is type(b) is np.ndarray and bias is None and options == _DEFAULT_OPTIONS:
+        (launch,), (allocate,) = call.program.launches, call.allocators
+        entry = getattr(launch, "on_arrays", None)
+        if entry and type(a) is type(b) is np.ndarray and bias is None and options == self._usual_options:
             from .._runtime import pool
 
-            self.bare[pool.layouts_key(a, b)] = call.allocators[0], entry
-            self.run_bare = pool.finder(self.bare)
+            self._bare[pool.layouts_key(a, b)] = allocate, entry
+            self.run_bare = pool.finder(self._bare)
         arrays = (a, b) if bias is None else (a, b, bias)
         guard = getattr(call.adapter, "guarded_call", None)
         if guard and all(adapter_for(array) is call.adapter for array in arrays):
-            attempts = self.guarded.setdefault((a.shape, b.shape, bias is None, options), [])
-            attempt = guard(arrays, call.allocators[0], launches[0], call.current_stream)
-            if attempt and len(attempts) < _MAX_LAYOUTS:
+            attempts = self.guarded.setdefault((a.numel(), b.numel(), bias is None, options), [])
+            if len(attempts) < _MAX_LAYOUTS and (
+                attempt := guard(arrays, allocate, launch, call.current_stream)
+            ):
                 attempts.append(attempt)
                 self.guarded_types.update((type(a), type(b)))

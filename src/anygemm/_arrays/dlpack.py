@@ -151,6 +151,8 @@ def to_bytes(array: Opened) -> bytes:
     low, high = View(0, dtype, shape, strides).extent
     if low == high:
         return b""
+    if not array.address:
+        raise TypeError("a traced array has no values to copy yet: call pack outside jax.jit")
     if device == CPU:
         memory = np.ctypeslib.as_array((ctypes.c_uint8 * (high - low)).from_address(array.address + low))
     else:

@@ -16,10 +16,11 @@ from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
 from .._core.protocols import OPENMP_THREADS, Launch
 from .._runtime import gpus
-from . import Layout
+from . import VECTOR_ALIGNMENT, Layout
 
-RESULT_ALIGNMENT = 16
+RESULT_ALIGNMENT = VECTOR_ALIGNMENT
 
+_functorch = torch._C._functorch
 address = torch.Tensor.data_ptr
 _grad_is_enabled = torch.is_grad_enabled
 _autocast_is_on = torch._C._is_any_autocast_enabled
@@ -35,13 +36,20 @@ def is_abstract(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__)
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is the stand-in of a `torch.func` transform that is running."""
+    return bool(
+        torch._C._are_functorch_transforms_active() and _functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def claims(tensor: torch.Tensor, is_first: bool) -> bool:
     needs_gradient = tensor.requires_grad and _grad_is_enabled()
-    is_watched = _autocast_is_on() or dispatch_modes()
+    is_watched = _autocast_is_on() or dispatch_modes() or is_transformed(tensor) or torch._C._is_tracing()
     return bool(needs_gradient or is_watched or is_abstract(tensor) or has_tangent(tensor))
 
 
@@ -92,9 +100,7 @@ def layout(tensor: torch.Tensor, name: str) -> Layout:
         raise TypeError(f"{name} is a {type(tensor).__name__}, with no memory to read; pass a plain tensor")
     key, pointer = inspect(tensor)
     if key is None or tensor.is_nested or (pointer == 0 and tensor.numel()):
-        raise TypeError(
-            f"{name} is not a dense tensor with memory of its own (its layout is {tensor.layout})"
-        )
+        raise TypeError(f"{name} is not a dense tensor with memory of its own: {_why_unreadable(tensor)}")
     if tensor.requires_grad and _grad_is_enabled():
         raise TypeError(
             f"{name} requires gradients, which neither a plan nor `out` can have: "
@@ -104,6 +110,16 @@ def layout(tensor: torch.Tensor, name: str) -> Layout:
     strides = tuple(stride * dtype.size for stride in tensor.stride())
     alignment = pointer | RESULT_ALIGNMENT
     return Layout(dtype, tuple(tensor.shape), strides, alignment & -alignment, device)
+
+
+def _why_unreadable(tensor: torch.Tensor) -> str:
+    if _functorch.is_legacy_batchedtensor(tensor):
+        return "vectorize=True and is_grads_batched=True are not supported, but torch.func.jacrev is"
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        return "it belongs to a torch.func transform"
+    if tensor.is_nested:
+        return "it is nested"
+    return "its storage is empty" if tensor.layout is torch.strided else f"its layout is {tensor.layout}"
 
 
 def _device(device: torch.device, name: str) -> Device:

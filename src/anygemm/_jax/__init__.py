@@ -12,6 +12,7 @@ from .._api.pack import Packed
 from .._api.request import TERMS, Options
 from .._arrays import to_array
 from .._arrays.jax import Transposed, device_of
+from .._core import dtypes
 from .._core.problem import CPU, Device
 from . import packed
 from .gradients import differentiable
@@ -24,10 +25,13 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
         raise TypeError("out cannot be used with JAX arrays, which are immutable")
     options = Options(*fields)
     check_hashable(options)
-    names = operand_names(len(operands) - options.is_grouped) + ["offsets"] * options.is_grouped
+    names = operand_names(len(operands), options.is_grouped)
     given = {name: x for name, x in zip(names, operands, strict=True) if x is not None or name not in TERMS}
     transposed = frozenset(name for name, x in given.items() if type(x) is Transposed)
     given |= {name: given[name].array for name in transposed}
+    given |= {name: jax.numpy.asarray(x) for name, x in given.items() if isinstance(x, list | tuple)}
+    if isinstance(ends := given.get("offsets"), np.ndarray) and ends.dtype == np.int64:
+        given["offsets"] = ends.clip(0, 2**31 - 1).astype(np.int32)  # they are clamped anyway
     is_traced = any(isinstance(x, jax.core.Tracer) for x in given.values())
     given |= {name: standard(x, name) for name, x in given.items() if not isinstance(x, jax.Array)}
     numbers = {name: x for name, x in given.items() if isinstance(x, int | float | complex)}
@@ -41,7 +45,7 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     packing = (b._layout, b._panels) if isinstance(b, Packed) else None
     spec = Spec(tuple(given), options, dispatcher.choice, numbers.get("beta") == 0, transposed, packing)
     held = {name: _as_array(x, name) for name, x in operands_by_name.items()}
-    is_integer = all(held[name].dtype.kind in "biu" for name in "ab")
+    is_integer = all(dtypes.parse(held[name].dtype, name).kind not in ("float", "complex") for name in "ab")
     arrays = [held[name] if name in held else _number(x, name, is_integer) for name, x in given.items()]
     if dispatcher.check:
         request = request_of(spec, arrays, _device(given["a"], "a"))
@@ -92,6 +96,8 @@ def _as_array(operand: Any, name: str) -> Any:
 
 
 def _number(number: complex, name: str, is_beside_integers: bool) -> Any:
+    if isinstance(number, bool) and (is_beside_integers or name not in TERMS):
+        return np.array(number)
     if isinstance(number, int) and is_beside_integers:
         dtype = jax.dtypes.canonicalize_dtype(np.int64)
         if dtype.itemsize == 4 and not -(2**31) <= number < 2**31:

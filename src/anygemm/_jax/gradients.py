@@ -15,15 +15,20 @@ from .._core import dtypes, grad
 from .._core.dtypes import DType
 from .._core.trace import IDENTITY, Trace, record, trace
 from .._planner.select import Choice
-from . import packed
+from . import meshes, packed
 from .primitive import product, results_of
 from .spec import Spec
 
 _INNER_PRODUCT = trace(lambda z, dz: record("sum", z * dz), 1)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
+@partial(jax.jit, static_argnums=0, inline=True)  # an eager `shard_map` takes no rule with symbolic zeros
 def differentiable(spec: Spec, *arrays: Any) -> list[Any]:
+    return list(_with_our_rule(spec, *meshes.alike(arrays)))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_our_rule(spec: Spec, *arrays: Any) -> list[Any]:
     return list(product(*arrays, spec=spec))
 
 
@@ -251,4 +256,4 @@ def _as_type(gradient: Any, dtype: Any) -> Any:
     return (gradient if jnp.issubdtype(dtype, jnp.complexfloating) else gradient.real).astype(dtype)
 
 
-differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+_with_our_rule.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -15,7 +15,8 @@ import jax
 
 from .._core.problem import Problem
 from .._core.protocols import OWN_THREADS, Launch
-from .._planner.kernel import WORKSPACE_ALIGNMENT, loaded_kernel
+from .._core.view import WORKSPACE_ALIGNMENT
+from .._planner.kernel import loaded_kernel
 from .._planner.select import Choice
 from .._runtime import gpus
 

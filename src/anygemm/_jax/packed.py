@@ -24,8 +24,9 @@ def memory_of(packed: Packed) -> Any:
         device = packed._layout.device
         devices = jax.local_devices(backend="cpu" if device == CPU else "gpu")
         place = next(each for each in devices if device == CPU or each.local_hardware_id == device.ordinal)
+        blocks = packed._geometry.arranged(packed._elements()).view(packed._layout.dtype.numpy)
         with jax.ensure_compile_time_eval():
-            _uploaded[packed] = jax.device_put(packed._blocks().view(packed._layout.dtype.numpy), place)
+            _uploaded[packed] = jax.device_put(blocks, place)
     return _uploaded[packed]
 
 

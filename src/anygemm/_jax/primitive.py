@@ -15,7 +15,7 @@ from jax.interpreters import batching, mlir
 from .._arrays.jax import described
 from .._core.problem import CPU
 from .._core.view import View
-from . import handler
+from . import handler, meshes
 from .spec import Mapped, Spec, translation_of
 
 _product = Primitive("anygemm_product")
@@ -23,7 +23,7 @@ _product.multiple_results = True
 
 
 def _bind(*arrays: Any, spec: Spec) -> list[Any]:
-    return list(_product.bind(*arrays, spec=spec))
+    return list(_product.bind(*meshes.alike(arrays), spec=spec))
 
 
 product = jax.jit(_bind, static_argnames="spec", inline=True)
@@ -40,7 +40,7 @@ def results_of(spec: Spec, arrays: Sequence[Any]) -> tuple[View, ...]:
 
 
 def _shapes(*arrays: Any, spec: Spec) -> list[Any]:
-    return [jax.core.ShapedArray(view.shape, view.dtype.numpy) for view in results_of(spec, arrays)]
+    return [meshes.result_type(arrays[0], view.shape, view.dtype.numpy) for view in results_of(spec, arrays)]
 
 
 def _call_handler(platform: str, *arrays: Any, spec: Spec) -> list[Any]:

@@ -10,7 +10,8 @@ from .._api.request import Options, Request, Translation, translate
 from .._arrays import Layout
 from .._arrays.jax import dense_layout
 from .._core import dtypes
-from .._core.problem import Device, Panels, Problem
+from .._core.panels import Panels
+from .._core.problem import Device, Problem
 from .._core.view import View
 from .._planner.select import Choice
 

@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar, cast
+
+Loader = TypeVar("Loader", bound=Callable[..., Any])
 
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
 
 # Held while importing or compiling: a child forked in the middle would wait for ever for the locks of
 # Python's importer or of LLVM. Nothing that waits for a GPU may hold it, as GPUs can wait for one another.
 postponed = threading.RLock()
+
+
+def once(load: Loader) -> Loader:
+    """`functools.cache`, for what two threads must not do together, nor a fork interrupt."""
+    cached = functools.cache(load)
+
+    def alone(*arguments: Any) -> Any:
+        with postponed:
+            return cached(*arguments)
+
+    return cast(Loader, functools.update_wrapper(functools.cache(alone), load))
 
 
 def _was_forked_before_this_import() -> bool:

@@ -25,7 +25,7 @@ class Machine(NamedTuple):
     far: bool = False  # whether the code calls libraries, which may lie anywhere in the address space
 
 
-@cache
+@forking.once
 def _binding() -> Any:
     import llvmlite.binding as binding
 
@@ -35,12 +35,12 @@ def _binding() -> Any:
     return binding
 
 
-@cache
+@forking.once
 def host_triple() -> str:
     return str(_binding().get_process_triple())
 
 
-@cache
+@forking.once
 def host_features() -> frozenset[str]:
     """What the processor has and the operating system saves. Empty where LLVM cannot tell."""
     try:

@@ -142,13 +142,8 @@ def _permanent(content: bytes) -> int:
     return int(address)
 
 
+@forking.once
 def _runtime() -> _Runtime:
-    with forking.postponed:  # also so that threads that race here get one pool
-        return _new_runtime()
-
-
-@cache
-def _new_runtime() -> _Runtime:
     triple = llvm.host_triple()
     python_names = (*pool_code.PYTHON_IMPORTS, *entry_code.PYTHON_IMPORTS)
     imports = {name: _address(ctypes.pythonapi, name) for name in python_names}

@@ -57,9 +57,9 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
 
 
 def called_modules(model: nn.Module) -> list[nn.Module]:
-    """All but the layers that only hold weights for their parent."""
+    """All but the layers that only hold weights for their parent, and those that TorchScript runs."""
     holders = {x.out_proj for x in model.modules() if type(x) is nn.MultiheadAttention}
-    return [module for module in model.modules() if module not in holders]
+    return [x for x in model.modules() if x not in holders and not isinstance(x, torch.jit.ScriptModule)]
 
 
 def is_patched(module: nn.Module, name: str) -> bool:
@@ -95,7 +95,7 @@ class _Replacement:
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__", "__self__", "__func__"):
             return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+        raise AttributeError(f"accelerate has replaced this method: it has no {name}, and cannot be scripted")
 
 
 class LayerForward(_Replacement):

@@ -17,7 +17,7 @@ from .._api.request import Options
 from .._core import grad
 from .._core.trace import IDENTITY, Trace
 from . import _shapes
-from ._op import compute
+from ._op import as_list, compute
 from ._shapes import Shape
 
 A, B, C, ALPHA, BETA, BIAS, ARGS = range(7)  # positions among the operands
@@ -29,30 +29,13 @@ def _inner_product(z: Any, other: Any) -> Any:
 
 
 class Product(torch.autograd.Function):  # type: ignore[misc]
-    """Returns the results, and then the sum `z` if the backward of the epilogue reads it."""
+    """Takes the options that `with_what_backward_reads` gives."""
 
     @staticmethod
     def forward(ctx: Any, options: Options, *operands: Any) -> tuple[Tensor, ...]:
-        recorded = options.epilogue
-        reads = frozenset() if recorded is IDENTITY else grad.values_needed(recorded)
-        running = _returning_the_sum(operands, options) if 0 in reads else options
-        results = compute(operands, None, running)
-        results = results if running.epilogue.several else (results,)
-
-        needs = ctx.needs_input_grad[1:]
-        is_read = [needs[B] or needs[ALPHA], needs[A] or needs[ALPHA], needs[BETA], True, True, False]
-        is_read += [position + 1 in reads for position in range(len(_shapes.arguments(operands, options)))]
-        is_read += [True] * options.is_grouped
-        tensors = [
-            x if read and isinstance(x, Tensor) else None for x, read in zip(operands, is_read, strict=True)
-        ]
-        z = results[-1] if 0 in reads else None
-        ctx.save_for_backward(z, *tensors)
-        ctx.forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in operands]
-        ctx.by_columns = [_is_stored_by_columns(x) for x in operands[:2]]
-        ctx.options = running
-        ctx.set_materialize_grads(False)
-        return tuple(results)
+        results = results_of(options, *operands)
+        save(ctx, options, operands, results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -69,9 +52,35 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
             return None, *backward.run(z, cotangents)
 
 
-def _returning_the_sum(operands: Sequence[Any], options: Options) -> Options:
-    recorded, named = options.epilogue, options.out_dtype
-    if named is None:
+def results_of(options: Options, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(as_list(compute(operands, None, options)))
+
+
+def save(ctx: Any, options: Options, operands: Sequence[Any], results: Sequence[Tensor]) -> None:
+    reads, needs = _inputs_read(options.epilogue), ctx.needs_input_grad[1:]
+    is_read = [needs[B] or needs[ALPHA], needs[A] or needs[ALPHA], needs[BETA], True, True, False]
+    is_read += [position + 1 in reads for position in range(len(_shapes.arguments(operands, options)))]
+    is_read += [True] * options.is_grouped
+    tensors = [
+        x if read and isinstance(x, Tensor) else None for x, read in zip(operands, is_read, strict=True)
+    ]
+    ctx.save_for_backward(results[-1] if 0 in reads else None, *tensors)
+    ctx.forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in operands]
+    ctx.by_columns = [_is_stored_by_columns(x) for x in operands[:2]]
+    ctx.options = options
+    ctx.set_materialize_grads(False)
+
+
+def _inputs_read(recorded: Trace) -> frozenset[int]:
+    return frozenset() if recorded is IDENTITY else grad.values_needed(recorded)
+
+
+def with_what_backward_reads(operands: Sequence[Any], options: Options) -> Options:
+    """The call, with the sum `z` as a last result if the backward of the epilogue reads it."""
+    recorded = options.epilogue
+    if 0 not in _inputs_read(recorded):
+        return options
+    if options.out_dtype is None:
         return options._replace(epilogue=grad.with_sum(recorded))
     types = _shapes.result_types(operands, options)
     # Someone who asks for other types than the default may need more of z than 16 bits.

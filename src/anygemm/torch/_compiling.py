@@ -9,15 +9,13 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._api.matmul import checked_args, default_dispatcher, with_tuples
-from .._api.pack import Packed
 from .._core.trace import IDENTITY, trace
 from . import _handoff, _op
 
 
 def _expanded(tensors: list[torch.Tensor], numbers: list[Any], text: str) -> list[torch.Tensor]:
     operands, options = _op.unflattened(tensors, numbers, text)
-    results = _handoff.run(default_dispatcher, operands, None, options)
-    return list(results) if options.epilogue.several else [results]
+    return _op.as_list(_handoff.run(default_dispatcher, operands, None, options))
 
 
 _op.library.define("matmul" + _op.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
@@ -39,7 +37,7 @@ def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: An
     recorded = IDENTITY if function is None else trace(function, len(args), settle=_settled)
     operands = [*operands, *args] if offsets is None else [*operands, *args, offsets]
     options = with_tuples((recorded, *options, offsets is not None))
-    if isinstance(operands[1], Packed) or not isinstance(operands[0], torch.Tensor):
+    if not (isinstance(operands[0], torch.Tensor) and _op.fits_the_operator(operands)):
         return _run_outside_the_graph(operands, out, options)
     if out is not None and options[1] is None:
         options = (recorded, _op.types_of(out), *options[2:])
@@ -47,5 +45,5 @@ def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: An
     text = _described(roles, (recorded.instructions, recorded.results, recorded.several), *options[1:])
     results = torch.ops.anygemm.matmul(tensors, numbers, text)
     if out is not None and any(x.requires_grad for x in results):
-        raise TypeError("out cannot be given where gradients are needed; use the result, or no_grad()")
+        raise TypeError(_handoff.NO_OUT)
     return _op.with_out(results, out, recorded.several)

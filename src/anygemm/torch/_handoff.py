@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -18,18 +17,24 @@ from .._api.request import Options
 from .._arrays import to_array
 from .._arrays import torch as adapter
 from .._core import dtypes, grad
-from ._autograd import Product
-from ._op import compute
+from ._autograd import Product, with_what_backward_reads
+from ._op import OPERAND_TYPES, compute
 from ._shapes import result_types
+from ._transforms import Transformed
+
+NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
+
+_is_transforming = torch._C._are_functorch_transforms_active
 
 
 def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[Any, ...]) -> Any:
     options = Options(*raw_options)
     outs = out if isinstance(out, tuple | list) else (out,)
     tensors = [x for x in (*operands, *outs) if isinstance(x, torch.Tensor)]
-    if any(map(adapter.has_tangent, tensors)):
-        raise TypeError("anygemm differentiates in reverse mode only, and a tensor has a forward tangent")
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    _refuse_what_cannot_follow(tensors)
+    # A transform's tensors do not show whether a transform further out needs their gradients.
+    is_transformed = any(map(adapter.is_transformed, tensors))
+    needs_gradient = is_transformed or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
     if dispatcher is not default_dispatcher:  # a plan, whose types are fixed
         if needs_gradient or any(map(adapter.is_abstract, tensors)):
             raise TypeError("a plan takes only plain tensors that need no gradients; use matmul")
@@ -44,14 +49,31 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
         if not needs_gradient:
             return compute(operands, out, options)
         if out is not None:
-            raise TypeError("out cannot be given where gradients are needed; use the result, or no_grad()")
+            raise TypeError("out cannot be given under torch.func" if is_transformed else NO_OUT)
         operands = [
             _as_tensor(x, name) for x, name in zip(operands, operand_names(len(operands)), strict=True)
         ]
         if grad.without_maxima(options.epilogue)[1]:
             return _with_maxima(operands, options)
-        results = Product.apply(options, *operands)
-        return results[: len(options.epilogue.results)] if options.epilogue.several else results[0]
+        results = _differentiable(operands, options)
+        return results if options.epilogue.several else results[0]
+
+
+def _refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
+    if any(map(adapter.has_tangent, tensors)):
+        raise TypeError("anygemm differentiates in reverse mode only, and a tensor has a forward tangent")
+    if torch._C._is_tracing():
+        raise TypeError(
+            "torch.jit.trace cannot record anygemm's products; torch.export and torch.compile can"
+        )
+    if any(x.is_nested for x in tensors):
+        raise TypeError("nested tensors are not supported: pass their values(), to matmul or grouped_matmul")
+
+
+def _differentiable(operands: Sequence[Any], options: Options) -> tuple[torch.Tensor, ...]:
+    function = Transformed if _is_transforming() else Product
+    results = function.apply(with_what_backward_reads(operands, options), *operands)
+    return tuple(results[: len(options.epilogue.results)])
 
 
 def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
@@ -68,7 +90,7 @@ def is_distributed(operand: Any) -> bool:
 
 def _as_tensor(operand: Any, name: str) -> Any:
     """Autograd saves only tensors, so another framework's array becomes one."""
-    if operand is None or isinstance(operand, torch.Tensor | Packed | Number | torch.SymInt | torch.SymFloat):
+    if operand is None or isinstance(operand, (*OPERAND_TYPES, Packed)):
         return operand
     array = operand.item() if isinstance(operand, np.generic) else operand
     if isinstance(array, np.ndarray | list | tuple):
@@ -87,7 +109,7 @@ def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
         for position, dtype in enumerate(types)
     ]
     running = options._replace(epilogue=unreduced._replace(several=True), out_dtype=tuple(stored))
-    results = list(Product.apply(running, *operands)[: len(types)])
+    results = list(_differentiable(operands, running))
     for position in maxima:
         values = results[position]
         if options.is_grouped and operands[1].ndim == 3:  # rows past the last end do not count

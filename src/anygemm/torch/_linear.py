@@ -35,8 +35,10 @@ class Linear(nn.Linear):  # type: ignore[misc]
     _anygemm_settings = Settings()
 
     def forward(self, input: Tensor) -> Tensor:
-        if (result := run_layer(self, input, True)) is not None:
-            return result
+        if not torch.jit.is_scripting():  # TorchScript skips this block, but must be able to parse it
+            result = run_layer(self, input, True)
+            if result is not None:
+                return result
         return functional.linear(input, self.weight, self.bias)
 
     forward.is_linear = True  # type: ignore[attr-defined]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Sequence
-from numbers import Number
 from typing import Any
 
 import torch
@@ -18,27 +17,39 @@ from .._core import dtypes
 from .._core.trace import Trace
 from ._shapes import empty_results
 
+OPERAND_TYPES = (torch.Tensor, int, float, complex, torch.SymInt, torch.SymFloat)
 _NUMBER_KINDS = {kind.__name__: kind for kind in (float, bool, int, complex)}
 
 
 def compute(operands: Sequence[Any], out: Any, options: Options) -> Any:
     """Run a call that needs no gradient, with autocast off."""
-    if not any(isinstance(x, torch.Tensor) and adapter.is_abstract(x) for x in operands):
-        if not adapter.dispatch_modes():
+    abstract = next((x for x in operands if isinstance(x, torch.Tensor) and adapter.is_abstract(x)), None)
+    if abstract is None and not adapter.dispatch_modes():
+        return default_dispatcher.run(operands, out, options)
+    if not fits_the_operator(operands):
+        if abstract is not None:
+            kind = "meta tensor" if abstract.is_meta else type(abstract).__name__
+            raise TypeError(f"beside a {kind}, which has no memory, operands must be tensors or numbers")
+        with _disable_current_modes():
             return default_dispatcher.run(operands, out, options)
-        if not all(isinstance(x, torch.Tensor | Number | None) for x in operands):  # no operator takes these
-            with _disable_current_modes():
-                return default_dispatcher.run(operands, out, options)
     if out is not None and options.out_dtype is None:
         options = options._replace(out_dtype=types_of(out))
     tensors, numbers, roles = separated(operands)
     # One meta tensor would send the call to the rule for shapes, and a real result would come back unwritten.
-    if len(devices := {str(x.device) for x in tensors}) > 1:
+    if len(devices := {str(x.device) for x in (*tensors, *as_list(out)) if isinstance(x, torch.Tensor)}) > 1:
         raise ValueError(
             f"the operands are on {' and '.join(sorted(devices))}; nothing moves between devices"
         )
     results = torch.ops.anygemm.product(tensors, numbers, described(roles, *options))
     return with_out(results, out, options.epilogue.several)
+
+
+def fits_the_operator(operands: Sequence[Any]) -> bool:
+    return all(x is None or isinstance(x, OPERAND_TYPES) for x in operands)
+
+
+def as_list(results: Any) -> list[torch.Tensor]:
+    return list(results) if isinstance(results, tuple) else [results]
 
 
 def types_of(out: Any) -> Any:
@@ -99,8 +110,7 @@ def _parse(text: str) -> tuple[str, Options]:
 def _product(tensors: list[torch.Tensor], numbers: list[Any], text: str) -> list[torch.Tensor]:
     operands, options = unflattened(tensors, numbers, text)
     with torch.no_grad(), torch._C._DisableAutocast():
-        results = default_dispatcher.run(operands, None, options)
-    return list(results) if options.epilogue.several else [results]
+        return as_list(default_dispatcher.run(operands, None, options))
 
 
 SCHEMA = "(Tensor[] tensors, Scalar[] numbers, str call) -> Tensor[]"

@@ -67,14 +67,15 @@ def unreduced_shapes(recorded: Trace, shapes: Sequence[Shape]) -> list[Shape]:
 
 
 def result_types(operands: Sequence[Any], options: Options) -> list[torch.dtype]:
-    """Found by translating the smallest call of this form, which also checks all but its sizes."""
+    """Found by translating the call, which also checks it: at its smallest, if any size is a symbol."""
+    has_symbols = any(type(size) is not int for x in operands for size in getattr(x, "shape", ()))
     exact = moves_columns(options.epilogue)
     has_columns = len(operands[1].shape) > 1
-    names = operand_names(len(operands) - options.is_grouped) + ["offsets"] * options.is_grouped
+    names = operand_names(len(operands), options.is_grouped)
     described: dict[str, Operand] = {}
     for name, operand in zip(names, operands, strict=True):
         if hasattr(operand, "shape"):
-            shape = [1] * len(operand.shape)
+            shape = [1 if has_symbols else size for size in operand.shape]
             axis = -2 if name == "a" else -1
             is_width = {"a": not has_columns, "b": has_columns, "offsets": False}.get(name, True)
             if exact and is_width and len(shape) >= -axis:
@@ -82,8 +83,8 @@ def result_types(operands: Sequence[Any], options: Options) -> list[torch.dtype]
             dtype = dtypes.parse(operand.dtype, name)
             described[name] = Layout(dtype, tuple(shape), dense_strides(shape, dtype.size), 16, CPU)
         elif operand is not None:
-            is_integer = isinstance(operand, int | torch.SymInt)
-            described[name] = complex if isinstance(operand, complex) else int if is_integer else float
+            kinds = (kind for kind in (bool, int, complex) if isinstance(operand, kind))
+            described[name] = next(kinds, int if isinstance(operand, torch.SymInt) else float)
     translation = translate(Request(described, (), options, False, 16))
     return [getattr(torch, view.dtype.name) for view in translation.results]
 

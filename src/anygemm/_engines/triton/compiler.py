@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ..._core.errors import UnsupportedError
 from ..._runtime import cache as disk
+from .no_cache import throwaway_cache
 from .targets import Target
 from .writer import ENTRY, Source
 
@@ -79,7 +80,7 @@ def compiled(source: Source, target: Target) -> Any:
 
 def binary(source: Source, target: Target) -> Binary:
     def compile_it() -> bytes:
-        with _compiling:
+        with _compiling, throwaway_cache():
             kernel = compiled(source, target)
         facts = kernel.metadata
         descriptors = getattr(facts, "tensordesc_meta", None) or ()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from functools import cache
 
 from ..._core.errors import UnsupportedError
+from .. import forking
 
 _ADVICE = 'run `pip install ".[cuda]"` in the anygemm checkout'
 
 
-@cache
+@forking.once  # pathfinder would hand a second thread the library before what it depends on
 def load(name: str) -> ctypes.CDLL:
     try:
         from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib

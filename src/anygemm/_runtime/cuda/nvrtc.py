@@ -36,7 +36,8 @@ def compile(source: str, capability: tuple[int, int]) -> bytes:
 
 def compile_with_log(source: str, capability: tuple[int, int]) -> tuple[bytes, str]:
     """A fresh cubin, and the compiler's warnings with its report of registers and spills."""
-    options = [option.encode() for option in _options(capability)]
+    has_own_cache = tuple(map(int, version().split("."))) >= (12, 9)  # which would hold a second copy
+    options = [option.encode() for option in _options(capability) + ["--no-cache"] * has_own_cache]
     program = c_void_p()
     _call("nvrtcCreateProgram", byref(program), source.encode(), b"generated.cu", 0, None, None)
     try:
