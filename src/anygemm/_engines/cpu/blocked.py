@@ -14,17 +14,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._runtime.ir import BOOL, POINTER, U8, VOID, Function, Module, Value, Variable
-from . import amx, epilogue, grid, instructions, kernel, lookahead, microkernel, packing
+from . import amx, epilogue, grid, instructions, kernel, microkernel, packing
 from .blocked_spec import Layout, Sizes, Tile
 from .grid import Block
 from .isa import Isa
 from .kernel import unravel
+from .lookahead import Lookahead
 from .microkernel import Variant
 from .runs import Access
 from .terms import Terms, TermsSpec
 from .units import AMX_WORDS
 
-_PREFETCH_STRIPS = 16  # the next block of b is fetched during the last so many strips
 _LONG_RUN_BYTES = 4096  # along rows of `a` as long as this, the hardware prefetches better
 
 
@@ -50,7 +50,6 @@ class _Pass(NamedTuple):
     ks: Value
     sums: Value
     corrections: Value
-    pace: Value  # of the cursor
     is_first: Value
     is_last: Value  # of its part of b
     is_last_part: Value
@@ -88,11 +87,12 @@ class _Nest:
         self.pack_a = packing.packer_of_a(self.module, layout)
         self.pack_b = packing.packer_of_b(self.module, layout) if layout.feed == "packed" else None
         self.microkernels: dict[Variant, Function] = {}
-        self.null, self.cursor = f.constant(POINTER, 0), lookahead.allocate(f)
+        self.null = f.constant(POINTER, 0)
 
         blocks = grid.blocks(f, self.parameters, task)
         self.sizes = Sizes(*self.parameters.words(len(Sizes._fields)))
         self.terms = Terms(self.parameters, spec.terms)
+        self.lookahead = Lookahead(layout, self.terms)
         self.out = self.parameters.view(spec.terms.batch_rank + 2)
         if self.unit.name == "amx":
             instructions.configure_tiles(f)
@@ -114,12 +114,9 @@ class _Nest:
                     is_spread = k < sizes.k_spacing * sizes.kc
                     first, spacing = is_spread.where(k // sizes.kc, k), is_spread.where(sizes.k_spacing, 1)
                 b, b_k_stride = term.b + first * terms.b_k_stride, spacing * terms.b_k_stride
-                ends_k, pace = (k + ks).equals(sizes.k), f.index(0)
-                if self.layout.walk == "a":
-                    pace = self.pace_over_a(block, ks)
-                elif self.layout.walk_prefetches:
-                    next_b = ends_k.where(term.b + sizes.next_b, b + ks * b_k_stride)
-                    pace = (ends_k & sizes.next_b.equals(0)).where(0, self.aim_at_b(block, next_b, ks))
+                ends_k = (k + ks).equals(sizes.k)
+                next_b = ends_k.where(term.b + sizes.next_b, b + ks * b_k_stride)
+                self.lookahead.begin_pass(block, ks, next_b, ~ends_k | sizes.next_b.differs(0))
                 if self.pack_b:
                     source = b, terms.b_column_stride, b_k_stride, block.columns, ks
                     f.call(self.pack_b, VOID, *source, self.workspace, sizes.b_tile_stride)
@@ -132,7 +129,6 @@ class _Nest:
                     ks=ks,
                     sums=self.workspace + sizes.sums_offset + term.part * sizes.sums_part_stride,
                     corrections=self.corrections(block, b, b_k_stride, ks) if self.unit.flips else self.null,
-                    pace=pace,
                     is_first=term.is_first & k.equals(0),
                     is_last=term.is_last & ends_k,
                     is_last_part=term.part.equals(terms.spec.parts - 1),
@@ -159,19 +155,14 @@ class _Nest:
                 source = a, row_stride, this.a_k_stride, rest.at_most(sizes.a_rows), this.ks
                 f.call(self.pack_a, VOID, *source, packed, sizes.a_stride)
                 packed_row.value = f.index(0)
-            if self.layout.walk == "a":
-                lookahead.aim(
-                    self.cursor, a + row_stride * rows, this.ks * self.layout.a.dtype.size, row_stride
-                )
-                lookahead.set_pace(self.cursor, this.pace)
-            else:
-                lookahead.set_pace(self.cursor, (rest <= _PREFETCH_STRIPS * mr).where(this.pace, 0))
+            next_a = a + row_stride * rows
+            self.lookahead.begin_strip(this.ks, next_a, rest)
             yield _Strip(
                 row=row,
                 rows=rows,
                 a=packs.where(packed + packed_row.value * sizes.a_stride, a),
                 a_stride=packs.where(sizes.a_stride, row_stride),
-                next_a=a + row_stride * rows,
+                next_a=next_a,
                 sums_offset=row * sizes.keeps_sums * sizes.sums_stride,
                 out=out + row * self.out.strides[-2],
                 direct=is_partial.where(0, direct),
@@ -193,7 +184,7 @@ class _Nest:
                 target=goes_out.where(out, sums),
                 earlier=this.is_first.where(self.null, sums),
                 corrections=this.corrections + span.column * sum_size if self.unit.flips else self.null,
-                cursor=self.cursor,
+                cursor=self.lookahead.cursor,
                 next_a=next_stride.equals(0).where(strip.a, strip.next_a),
                 written=written,
                 next_a_stride=next_stride,
@@ -201,6 +192,7 @@ class _Nest:
                 written_step=this.is_last.where(out_step, sum_size),
                 a_stride=strip.a_stride,
                 b_k_stride=this.b_k_stride,
+                b_row_stride=self.terms.b_k_stride,
                 b_column_stride=self.terms.b_column_stride,
                 b_tile_stride=span.b_tile_stride,
                 target_stride=goes_out.where(out_stride, sizes.sums_stride),
@@ -219,27 +211,6 @@ class _Nest:
         rest = Block(block.item, row, column, strip.rows, block.columns - strip.direct)
         epilogue.call(self.parameters, rest, sums, sizes.sums_stride, sizes.sums_part_stride)
 
-    def aim_at_b(self, block: Block, b: Value, ks: Value) -> Value:
-        """Aim the cursor at a block like this one at `b`, and return the pace that will cover it."""
-        layout, terms, size = self.layout, self.terms, self.layout.b.dtype.size
-        if layout.b.order in ("k", "panels"):
-            lines = self.unit.width if layout.b.order == "panels" else 1
-            runs, run_bytes = block.columns // lines, ks * (lines * size)
-            stride = terms.b_column_stride * lines
-        else:
-            runs, run_bytes, stride = ks, block.columns * size, terms.b_k_stride
-        lookahead.aim(self.cursor, b, run_bytes, stride)
-        strips = ((block.rows + (layout.tile.rows - 1)) // layout.tile.rows).at_most(_PREFETCH_STRIPS)
-        return lookahead.pace(runs, run_bytes, strips * self.prefetches_in_strip(block, ks))
-
-    def pace_over_a(self, block: Block, ks: Value) -> Value:
-        runs, run_bytes = self.f.index(self.layout.tile.rows), ks * self.layout.a.dtype.size
-        return lookahead.pace(runs, run_bytes, self.prefetches_in_strip(block, ks))
-
-    def prefetches_in_strip(self, block: Block, ks: Value) -> Value:
-        tiles = (block.columns // self.layout.nr).at_least(1)
-        return tiles * (ks // self.layout.k_turn) * self.layout.walk_prefetches
-
     def corrections(self, block: Block, b: Value, b_k_stride: Value, ks: Value) -> Value:
         """Flipping the top bit of a byte adds 0x80 to it, so multiply b by a row of 0x80, to subtract."""
         f, sizes = self.f, self.sizes
@@ -253,7 +224,7 @@ class _Nest:
                 a=row,
                 b=span.b,
                 target=target,
-                cursor=self.cursor,
+                cursor=self.lookahead.cursor,
                 next_a=row,
                 b_k_stride=b_k_stride,
                 b_column_stride=self.terms.b_column_stride,

@@ -11,8 +11,7 @@ from .blocked_spec import Layout, Sizes, Source, Tile
 from .convert import conversion_cycles
 from .epilogue import EpilogueSpec
 from .isa import l2_bytes
-from .kernel import L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, even_block
-from .lookahead import LINE
+from .kernel import L2_BYTES_PER_CYCLE, LINE, MEMORY_BYTES_PER_CYCLE, even_block
 from .units import AMX_WORDS, Unit
 
 FEW = 64  # with no more rows or columns than this, reading the other operand takes much of the time
@@ -25,7 +24,8 @@ def step_cycles(unit: Unit, tile: Tile, conversions: float = 0.0) -> float:
     """For one word of K: bound by arithmetic, by loads, or by the latency of one sum."""
     arithmetic = (tile.rows * unit.cycles + conversions) * tile.vectors
     if unit.name == "amx":  # both operands' tiles come from the L2 cache
-        loads = (tile.rows // AMX_WORDS + tile.vectors) * unit.arrangements
+        b_loads = tile.vectors * (unit.arrangements if unit.accumulator.kind == "int" else 1)
+        loads = tile.rows // AMX_WORDS * unit.arrangements + b_loads
         return max(arithmetic, loads * unit.vector_bytes / L2_BYTES_PER_CYCLE)
     return max(arithmetic, 0.6 * (tile.rows * unit.states + tile.vectors), 4.0)
 
@@ -79,6 +79,11 @@ class Blocking:
         if accumulator.kind == "complex":
             return len(views) == 2 and views[0].dtype is accumulator.real and epilogue.alternate(*views)
         return len(views) == 1 and views[0].dtype is accumulator and views[0].is_contiguous_along(-1)
+
+    @property
+    def calls_epilogue(self) -> bool:
+        """Sums that fill only part of a vector, or of an AMX tile, always go through it."""
+        return not self.stores_directly or self.problem.n % self.unit.width > 0 or self.unit.name == "amx"
 
     def sizes(self, cut: grid.Grid, threads: int) -> tuple[Sizes[int], int]:
         """The kernel's sizes, and the bytes of workspace that they span."""
@@ -166,7 +171,7 @@ class Blocking:
         is_cached = lines * line_bytes <= l2_bytes() // 2
         memory = len(self.product.b) * line_bytes / MEMORY_BYTES_PER_CYCLE * (0.15 if is_cached else 1.0)
         if not packs:
-            return memory / 2
+            return memory * (0.3 if source is self.layout.a and self.layout.walk == "a" else 0.5)
         if source is self.layout.b and self.layout.streams:
             memory *= 0.7  # it was prefetched
         elif transposes and source.order == "lines":

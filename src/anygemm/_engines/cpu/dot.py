@@ -19,8 +19,7 @@ from . import epilogue, grid, kernel, terms, units
 from .convert import conversion_cycles, restore
 from .epilogue import EpilogueSpec
 from .isa import Isa, l2_bytes
-from .kernel import L1_BYTES, L2_BYTES_PER_CYCLE, Frame, KernelStep
-from .lookahead import LINE
+from .kernel import L1_BYTES, L2_BYTES_PER_CYCLE, LINE, STREAM_PREFETCH_BYTES, Frame, KernelStep
 from .microkernel import accumulate
 from .runs import Access
 from .shuffles import fold, interleave
@@ -31,7 +30,6 @@ _MAX_ROWS = 32
 _MAX_COLUMNS = 240
 _SUMS_STRIDE = 16 * (_MAX_COLUMNS + 4)
 _PART_STRIDE = _MAX_ROWS * _SUMS_STRIDE
-_PREFETCH_BYTES = 256
 
 
 class _Arguments(NamedTuple):
@@ -131,7 +129,7 @@ class _Tile:
     def prefetch(self, k: Value, elements: int) -> None:
         """Near the end of these columns, go on to the start of the next ones."""
         size = self.spec.b.dtype.size
-        ahead, length = k * size + _PREFETCH_BYTES, self.given.k * size
+        ahead, length = k * size + STREAM_PREFETCH_BYTES, self.given.k * size
         ahead = (ahead < length).where(ahead, ahead - length + self.given.b_column_stride)
         for column in self.b:
             for line in range(0, elements * size, LINE):

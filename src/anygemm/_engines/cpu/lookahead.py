@@ -6,42 +6,68 @@ bytes at each turn of the innermost loop. It lives in memory between calls of th
 
 from __future__ import annotations
 
-from ..._runtime.ir import I64, POINTER, Function, Value, Variable
+from ..._runtime.ir import I64, POINTER, Value, Variable
+from .blocked_spec import Layout
+from .grid import Block
+from .kernel import LINE
+from .terms import Terms
 
-LINE = 64
-_SLACK = LINE // 2  # a run may start anywhere in a line
 _RUN, _OFFSET, _RUN_BYTES, _RUN_STRIDE, _PACE, _SIZE = range(0, 48, 8)
+_SLACK = LINE // 2  # a run may start anywhere in a line
+_STRIPS = 16  # the next block of b is fetched during the last so many strips
 
 
-def allocate(f: Function) -> Value:
-    return f.stack(_SIZE)
+class Lookahead:
+    """The loop nest's side: it aims the cursor at a block of contiguous runs, and sets its pace."""
+
+    def __init__(self, layout: Layout, terms: Terms) -> None:
+        self.layout, self.terms, self.cursor = layout, terms, terms.f.stack(_SIZE)
+        self._pace = terms.f.index(0)
+        self._aim(terms.a.first, self._pace, self._pace)
+
+    def begin_pass(self, block: Block, ks: Value, next_b: Value, has_next: Value) -> None:
+        """`next_b` is the corner of a block of b like this one."""
+        layout, terms, mr = self.layout, self.terms, self.layout.tile.rows
+        if not layout.walk_prefetches:
+            return
+        prefetches = (block.columns // layout.nr).at_least(1) * (ks // layout.k_turn) * layout.walk_prefetches
+        if layout.walk == "a":
+            self._pace = _pace(terms.f.index(mr), ks * layout.a.dtype.size, prefetches)
+            return
+        size = layout.b.dtype.size
+        if layout.b.order in ("k", "panels"):
+            lines = layout.unit.width if layout.b.order == "panels" else 1
+            runs, run_bytes = block.columns // lines, ks * (lines * size)
+            self._aim(next_b, run_bytes, terms.b_column_stride * lines)
+        else:
+            runs, run_bytes = ks, block.columns * size
+            self._aim(next_b, run_bytes, terms.b_k_stride)
+        strips = ((block.rows + (mr - 1)) // mr).at_most(_STRIPS)
+        self._pace = has_next.where(_pace(runs, run_bytes, strips * prefetches), 0)
+
+    def begin_strip(self, ks: Value, next_a: Value, rows_left: Value) -> None:
+        layout = self.layout
+        if layout.walk == "a":
+            self._aim(next_a, ks * layout.a.dtype.size, self.terms.a_row_stride)
+            (self.cursor + _PACE).store(self._pace)
+        elif layout.walk_prefetches:
+            (self.cursor + _PACE).store((rows_left <= _STRIPS * layout.tile.rows).where(self._pace, 0))
+
+    def _aim(self, first: Value, run_bytes: Value, run_stride: Value) -> None:
+        """The cursor rests until a strip begins."""
+        zero = first.function.index(0)
+        fields = first, zero, run_bytes + _SLACK, run_stride, zero
+        for field, value in zip((_RUN, _OFFSET, _RUN_BYTES, _RUN_STRIDE, _PACE), fields, strict=True):
+            (self.cursor + field).store(value)
 
 
-def aim(cursor: Value, first: Value, run_bytes: Value, run_stride: Value) -> None:
-    """Put the cursor, at rest, on the start of a block that is made of contiguous runs."""
-    zero = cursor.function.index(0)
-    fields = {
-        _RUN: first,
-        _OFFSET: zero,
-        _RUN_BYTES: run_bytes + _SLACK,
-        _RUN_STRIDE: run_stride,
-        _PACE: zero,
-    }
-    for field, value in fields.items():
-        (cursor + field).store(value)
-
-
-def pace(runs: Value, run_bytes: Value, prefetches: Value) -> Value:
+def _pace(runs: Value, run_bytes: Value, prefetches: Value) -> Value:
     """The bytes from one prefetch to the next, if so many are to cover a block."""
-    return (runs * (run_bytes + _SLACK) + prefetches) // (prefetches + 1)
-
-
-def set_pace(cursor: Value, bytes_per_prefetch: Value) -> None:
-    (cursor + _PACE).store(bytes_per_prefetch.at_most(LINE))
+    return ((runs * (run_bytes + _SLACK) + prefetches) // (prefetches + 1)).at_most(LINE)
 
 
 class Walk:
-    """The cursor, in registers."""
+    """The micro-kernel's side: the cursor, in registers."""
 
     def __init__(self, cursor: Value) -> None:
         self.cursor = cursor

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._runtime.ir import I64, POINTER, Function, Module, Value, Variable
 from .blocked_spec import Layout, Tile
 from .convert import restore
 from .isa import Isa
-from .lookahead import LINE, Walk
+from .kernel import LINE, STREAM_PREFETCH_BYTES
+from .lookahead import Walk
 from .packing import read_panel
 from .runs import Access
 from .shuffles import interleave
@@ -32,6 +33,7 @@ class Arguments(NamedTuple):
     written_step: Value  # from one column to the next
     a_stride: Value
     b_k_stride: Value
+    b_row_stride: Value  # less than `b_k_stride` where a block's rows lie far apart
     b_column_stride: Value
     b_tile_stride: Value
     target_stride: Value
@@ -41,7 +43,7 @@ class Arguments(NamedTuple):
     columns: Value
 
 
-PARAMETERS = (POINTER,) * 8 + (I64,) * 12
+PARAMETERS = (POINTER,) * 8 + (I64,) * 13
 
 
 class Variant(NamedTuple):
@@ -104,11 +106,13 @@ class _VectorStrip(Strip):
         unrolls = is_common and tile.vectors == layout.tile.vectors and not self.masked
         whole = given.ks - given.ks % layout.k_turn if unrolls else f.index(0)
 
+        ahead = self.prefetch_distances() if layout.spreads else None
         for column, b in self.tiles():
             sums = [
                 [[Variable(zero) for zero in unit.zero(f)] for _ in range(tile.vectors)] for _ in self.rows
             ]
             self.prefetch_sums(column)
+            self.ahead = ahead(column) if ahead else None
             if unrolls:
                 for k in f.range(0, whole, layout.k_turn):
                     self.prefetch(k)
@@ -119,6 +123,16 @@ class _VectorStrip(Strip):
             self.store(
                 [[Variable(unit.total([x.value for x in states])) for states in row] for row in sums], column
             )
+
+    def prefetch_distances(self) -> Callable[[Value], Value]:
+        """By column, how far ahead to prefetch b: along its row, or near the end of that, in the next."""
+        given, width, size = self.given, self.layout.unit.width, self.layout.b.dtype.size
+        length, wanted = (given.columns + (width - 1) & -width) * size, self.f.index(STREAM_PREFETCH_BYTES)
+        across = wanted % length
+        near = wanted // length * given.b_row_stride + across
+        return lambda column: (column * size + across < length).where(
+            near, near + given.b_row_stride - length
+        )
 
     def prefetch_sums(self, column: Value) -> None:
         given, unit = self.given, self.layout.unit
@@ -163,6 +177,9 @@ class _VectorStrip(Strip):
             rows = [
                 b + (k + depth) * given.b_k_stride + start * source.dtype.size for depth in range(unit.depth)
             ]
+            if self.ahead is not None and start * source.dtype.size % LINE == 0:
+                for row in rows:
+                    (row + self.ahead).prefetch()
             runs = [access.load(layout.isa, row, source.dtype.size, unit.width, count) for row in rows]
             result.append([interleave([restore(run, source.dtype, unit.b, layout.isa) for run in runs])])
         return result

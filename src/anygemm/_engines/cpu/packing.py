@@ -31,7 +31,10 @@ def read_panel(layout: Layout, address: Value) -> list[Value]:
         signed = stored.type.kind
         widened = stored.view(Type(signed, 8 * source.depth)).to(Type(signed, 32))
         widened = widened.function.pin([widened], layout.isa.register_class)[0]  # or LLVM narrows the shifts
-        return [(widened << 24 - 8 * part >> 24).view(I32).to(F32) for part in range(source.depth)]
+        *low, top = range(0, 8 * source.depth, 8)
+        return [
+            part.view(I32).to(F32) for part in (*(widened << 24 - bit >> 24 for bit in low), widened >> top)
+        ]
     parts = [stored]
     if source.depth > unit.depth:
         bits = 8 * source.dtype.size * unit.depth

@@ -35,7 +35,9 @@ def piece_length(problem: Problem) -> int:
 def build(problem: Problem, schedule: Schedule, step_for: Callable[[Problem], Step]) -> None:
     """`step_for` gives the kernel of a product that is not split further."""
     length = piece_length(problem)
-    bare, finish = schedule.unfuse(problem, "K is split among threads")
+    bare, finish = problem, None
+    if problem.reduces or not problem.graph.is_identity:
+        bare, finish = schedule.unfuse(problem, "K is split among threads")
     product = bare.product
     assert product
     whole, rest = divmod(product.k, length)
@@ -55,4 +57,5 @@ def build(problem: Problem, schedule: Schedule, step_for: Callable[[Problem], St
     for partial, total in zip(partials, bare.outputs, strict=True):
         graph, summed = passthrough("operand", [real]), Output(total.view.broadcast(partial.shape), "sum")
         schedule.solve(Problem(problem.device, partial.shape, None, graph, (partial,), (summed,)))
-    schedule.solve(finish)
+    if finish:
+        schedule.solve(finish)

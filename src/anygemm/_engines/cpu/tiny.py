@@ -15,8 +15,7 @@ from . import epilogue, grid, kernel, terms, units
 from .convert import restore, storage
 from .epilogue import Epilogue, EpilogueSpec
 from .isa import Isa
-from .kernel import Frame, KernelStep, unravel
-from .lookahead import LINE
+from .kernel import LINE, Frame, KernelStep, unravel
 from .runs import Access
 from .terms import Terms, TermsSpec
 from .units import Unit

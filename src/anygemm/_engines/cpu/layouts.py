@@ -1,0 +1,110 @@
+"""Chooses what the blocked kernel is compiled for: how it reads b, its tile, and what it prefetches.
+
+Problems here are in the orientation that the kernel runs in. In a transposed one the columns are the
+caller's M, so nothing may depend on their exact number: a new M must not compile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..._core.problem import Problem, Product
+from ..._core.sizes import ceil_div
+from .blocked_spec import Feed, Layout, Source, Tile
+from .blocking import FEW, step_cycles
+from .isa import Isa
+from .kernel import L1_BYTES, LINE
+from .runs import Access
+from .units import Unit
+
+# By the number of vector registers, best first. The last suit outputs with few columns.
+_TILES = {32: (Tile(8, 3), Tile(6, 4), Tile(8, 2), Tile(8, 1)), 16: (Tile(6, 2), Tile(4, 3), Tile(8, 1))}
+
+
+def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterator[Layout]:
+    product = problem.product
+    assert product
+    a, b = Source.of(product.a, -1), Source.of(product.b[0], -2)
+    if product.panels:
+        b = Source(b.dtype, "panels", product.panels.depth)
+    for feed in _feeds(isa, unit, problem, b):
+        tile = _tile(isa, unit, feed, problem, transposed)
+        fits_edge = tile.rows > 2 and not transposed
+        edge_vectors = max(1, ceil_div(problem.n % (tile.vectors * unit.width), unit.width) * fits_edge)
+        layout = Layout(isa, unit, a, b, feed, tile, edge_vectors)
+        if problem.m <= tile.rows and feed != "packed":
+            # One strip reads b as it arrives, and leaves no time to fetch the next block in.
+            if reads_many_rows(layout, product):
+                layout = layout._replace(a=Source(a.dtype, "strided"), spreads=True)
+        elif problem.m <= FEW < problem.n and not _is_small(product):
+            layout = layout._replace(streams=True)
+        yield _with_prefetches(layout, problem, transposed)
+
+
+def reads_many_rows(layout: Layout, product: Product) -> bool:
+    """Whether each row of b in a block of K is a stream of its own from memory."""
+    return layout.feed == "rows" and not _is_small(product) and product.b[0].shape[-1] > layout.nr
+
+
+def _is_small(product: Product) -> bool:
+    b = product.b[0]
+    return product.k * b.shape[-1] * b.dtype.size <= L1_BYTES
+
+
+def _feeds(isa: Isa, unit: Unit, problem: Problem, b: Source) -> list[Feed]:
+    product = problem.product
+    assert product
+    if panels := product.panels:
+        if panels.width != unit.width or panels.depth % unit.depth or panels.k_multiple % unit.k_multiple:
+            return []
+        must_convert = unit.name == "amx" and (b.dtype is not unit.b or unit.arrangements > 1)
+        return ["packed"] if must_convert else ["packed", "panels"]
+    if b.order != "lines" or unit.name == "amx" or product.k % unit.depth:
+        return ["packed"]
+    is_readable = problem.n % unit.width == 0 or Access(b.dtype, "contiguous").is_maskable(isa)
+    # More strips would come back to b so often that packing it is faster.
+    most_rows = FEW if _is_small(product) else 0 if problem.invariant else 2 * _TILES[isa.registers][0].rows
+    return ["packed", "rows"] if is_readable and problem.m <= most_rows else ["packed"]
+
+
+def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) -> Tile:
+    assert problem.product
+    if unit.name == "amx":
+        return Tile(32, 2)
+    vectors = ceil_div(problem.n, unit.width)
+    if feed != "packed" and problem.m <= 2 and vectors >= 8:
+        return Tile(2 // unit.states, isa.registers // 4)
+    converts = feed == "panels" and problem.product.b[0].dtype is not unit.b
+    if converts and problem.m <= 8 and isa.registers <= 16:  # one strip, so that b is converted once
+        return Tile(8 // unit.states, 1) if problem.m > 4 else Tile(4 // unit.states, 2)
+    tiles = [Tile(tile.rows // unit.states, tile.vectors) for tile in _TILES[isa.registers]]
+    spare = isa.registers - 1 - unit.temporaries  # one holds a word of `a`
+    tiles = [tile for tile in tiles if tile.vectors <= min(vectors, spare // (tile.rows * unit.states + 1))]
+    if transposed and vectors > max(tile.vectors for tile in tiles):
+        return tiles[0]
+
+    def row_cycles(tile: Tile) -> float:
+        whole, rest = divmod(vectors, tile.vectors)
+        strip = whole * step_cycles(unit, tile) + (step_cycles(unit, Tile(tile.rows, rest)) if rest else 0)
+        return strip / tile.rows * (1 + 0.02 * tiles.index(tile))
+
+    return min(tiles, key=row_cycles)
+
+
+def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layout:
+    """Each costs an issue slot in the innermost loop, so there are only as many as pay."""
+    assert problem.product
+    if layout.unit.name == "amx":
+        rows = 4
+    elif problem.batch and _is_small(problem.product) and not transposed:
+        # The next matrix is fetched during this one's few tiles.
+        rows = min(4, ceil_div(layout.tile.rows, ceil_div(problem.n, layout.nr)))
+        return layout._replace(walk_prefetches=layout.isa.vector_bytes // 32, a_prefetches=rows)
+    elif problem.n <= FEW < problem.m and layout.a.order == "k":
+        turn_bytes = layout.tile.rows * layout.k_turn * layout.a.dtype.size
+        tiles = 1 if transposed else max(1, problem.n // layout.nr)
+        return layout._replace(walk="a", walk_prefetches=ceil_div(turn_bytes, tiles * LINE))
+    else:
+        rows = int(layout.feed != "rows" and not layout.streams)
+    lines_read = layout.k_turn * layout.nr * layout.b.dtype.size // LINE
+    return layout._replace(walk_prefetches=max(1, lines_read // 2) * layout.streams, a_prefetches=rows)
