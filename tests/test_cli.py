@@ -22,6 +22,7 @@ from anygemm._cli.bench.worker import Worker, WorkerError
 from anygemm._cli.case import Case
 from anygemm._cli.fusions import FUSIONS
 from anygemm._cli.main import main
+from anygemm._core import dtypes
 
 COMMAND = [sys.executable, "-m", "anygemm"]
 SAMPLE = Path(__file__).with_name("samples") / "shapes.csv"
@@ -200,6 +201,23 @@ def test_every_contender_computes_its_case(device, case):
     for peer in contenders.peers(case, where, compiled=False):
         verdict = reference.judge(peer.function(*peer.prepare(*given)))
         assert verdict.relative_error < PEER_RELATIVE_ERROR, peer.name
+
+
+@pytest.mark.parametrize("dtype", dtypes.BY_NAME)
+@pytest.mark.parametrize("where", ["cpu", "cpu:0"], ids=["numpy", "torch"])
+def test_the_check_knows_every_type_that_a_shape_file_can_name(dtype, where):
+    case = Case(6, 5, 300, dtype)
+    (given,) = operands.operand_sets(case, where)
+    result = anygemm.plan(*given, engine="reference", **operands.call_keywords(case, ()))(*given)
+    assert Reference(case, given).judge(result).fault is None
+    result[2, 3] = result[2, 3].conj() * 1 if "complex" in dtype else 0
+    assert Reference(case, given).judge(result).fault.startswith("1 of 30")
+
+
+def test_a_shape_that_cannot_fit_is_a_failed_case(capsys, tmp_path, without_torch):
+    (tmp_path / "huge.csv").write_text("m,n,k\n1e9,1e9,1e9")
+    assert main(["bench", "--device", "cpu", "--shapes", str(tmp_path / "huge.csv")]) == 1
+    assert "FAILED: MemoryError" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)

@@ -44,10 +44,13 @@ class Case(NamedTuple):
         return self.batch * (self.m + max(self.groups, 1) * self.n) * self.k * dtypes.BY_NAME[self.dtype].size
 
     @property
+    def result_dtype(self) -> str:
+        """Of the plain product. float8 has no default, so the commands ask for bfloat16."""
+        if self.dtype.startswith("float8"):
+            return "bfloat16"
+        return "int32" if self.dtype in ("int8", "uint8") else self.dtype
+
+    @property
     def moved_bytes(self) -> int:
-        """Of `a`, `b` and a plain product, each moved once. float8 is taken to give bfloat16."""
-        dtype = dtypes.BY_NAME[self.dtype]
-        result_size = (
-            4 if self.dtype in ("int8", "uint8") else 2 if dtype in dtypes.FLOAT8_MAX else dtype.size
-        )
-        return self.input_bytes + self.batch * self.m * self.n * result_size
+        """Of `a`, `b` and the plain product, each moved once."""
+        return self.input_bytes + self.batch * self.m * self.n * dtypes.BY_NAME[self.result_dtype].size

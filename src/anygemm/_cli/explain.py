@@ -6,11 +6,11 @@ from argparse import Namespace
 
 from .. import plan
 from .case import DEFAULT_DTYPES, Case
-from .operands import call_keywords, default_device, empty_operands
+from .operands import call_keywords, empty_operands, usable_device
 
 
 def run(options: Namespace) -> int:
-    device = options.device or default_device()
+    device = usable_device(options.device)
     case = Case(
         options.m,
         options.n,

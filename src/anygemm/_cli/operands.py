@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -67,15 +68,20 @@ def empty_operands(case: Case, device: str) -> Operands:
     return a, pack(b) if case.packed else b, *extras
 
 
-def default_device() -> str:
-    return "cuda" if driver.device_count() else "cpu"
+def usable_device(asked: str | None) -> str:
+    """The GPU by default, where there is one and PyTorch to hold its arrays."""
+    has_gpu = driver.device_count() and importlib.util.find_spec("torch")
+    device = asked or ("cuda" if has_gpu else "cpu")
+    if device != "cpu":
+        gpu_torch()
+    return device
 
 
 def call_keywords(case: Case, extras: Sequence[Any]) -> dict[str, Any]:
     """The keywords of `matmul` that the case needs, and no others."""
     keywords = FUSIONS[case.fusion].keywords(*extras)
     if case.dtype.startswith("float8"):
-        keywords.setdefault("out_dtype", "bfloat16")
+        keywords.setdefault("out_dtype", case.result_dtype)
     if case.precision != "ieee":
         keywords["precision"] = case.precision
     if case.invariant:
@@ -134,6 +140,8 @@ def _host_copies(stored: _Stored, device: str, count: int, seed: int) -> list[An
     else:
         wide = stored.dtype.real.size == 8
         values = generator.standard_normal(stored.shape, np.float64 if wide else np.float32) * stored.scale
+        if stored.dtype.kind == "complex":
+            values = values * np.exp(2j * np.pi * generator.random(stored.shape))
     # Each copy starts on a cache line, as PyTorch's own tensors do.
     size = math.prod(stored.shape) * stored.dtype.size
     pitch = -(-size // 64) * 64
@@ -152,6 +160,7 @@ def _tensor_copies(stored: _Stored, device: str, count: int, seed: int) -> list[
         values = torch.randint(*_integer_range(stored.dtype), stored.shape, dtype=torch.int16, device=device)
     else:
         drawn = torch.float64 if stored.dtype.real.size == 8 else torch.float32
+        drawn = drawn.to_complex() if stored.dtype.kind == "complex" else drawn
         values = torch.randn(stored.shape, dtype=drawn, device=device).mul_(stored.scale)
     # One block for all, in which each copy is aligned as a tensor of its own would be.
     size = values.numel()

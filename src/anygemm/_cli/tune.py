@@ -11,11 +11,11 @@ from .._planner import wisdom
 from .._planner.tune import TIMING_SECONDS, Race
 from . import shapes, terminal
 from .case import DEFAULT_DTYPES, Case
-from .operands import call_keywords, default_device, empty_operands
+from .operands import call_keywords, empty_operands, usable_device
 
 
 def run(options: Namespace) -> int:
-    device = options.device or default_device()
+    device = usable_device(options.device)
     listed = shapes.read(options.shapes, options.dtype or [DEFAULT_DTYPES[device]])
     cases = [
         case._replace(fusion=options.epilogue, precision=options.precision, packed=options.pack)

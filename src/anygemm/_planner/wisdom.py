@@ -22,7 +22,7 @@ from .._core.version import VERSION
 from .._core.view import View
 from .._runtime import cache as disk
 from .._runtime import files
-from .._runtime.cache import warn
+from .._runtime.cache import warn as warn
 
 FORMAT = 1
 MAX_FILE_BYTES = 32 << 20

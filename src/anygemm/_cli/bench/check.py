@@ -23,12 +23,13 @@ class Verdict(NamedTuple):
 
 class Reference:
     def __init__(self, case: Case, operands: Operands) -> None:
-        a, b, *extras = map(_float64, operands)
+        a, b, *extras = map(_widest, operands)
         exact, magnitude = _exact_product(a, b[0] if case.groups else b)
         if case.groups:
             ends = [int(end) for end in extras.pop().tolist()]
             for begin, end, matrix in zip([0, *ends], ends, b, strict=False):
                 exact[begin:end], magnitude[begin:end] = _exact_product(a[begin:end], matrix)
+        exact = _as_summed(exact, _accumulator(case))
         self._outputs = FUSIONS[case.fusion].exact(exact, magnitude * _sum_error(case), *extras)
         self._activated = case.fusion not in ("none", "bias", "scaled")
 
@@ -42,31 +43,52 @@ class Reference:
             rounding = max(dtype.eps, 8 * dtypes.FLOAT32.eps * self._activated)
             underflow = 2.0**-24 if dtype is dtypes.FLOAT16 else 0.0
             bound = bound + rounding * abs(exact).clip(min=float(self._activated)) + underflow
-            difference = abs(_float64(result, on_host=isinstance(exact, np.ndarray)) - exact)
+            difference = abs(_widest(result, on_host=isinstance(exact, np.ndarray)) - exact)
             wrong = int((~(difference <= bound)).sum())  # written so that NaN is wrong
             if wrong:
                 faults.append(f"{wrong} of {math.prod(exact.shape)} elements are out of bounds")
-            error = math.sqrt(float((difference * difference).sum()) / (float((exact * exact).sum()) or 1.0))
+            error = math.sqrt(float(_squares(difference).sum()) / (float(_squares(exact).sum()) or 1.0))
             errors.append(math.inf if math.isnan(error) else error)
         return Verdict("; ".join(faults) or None, max(errors))
 
 
 def _exact_product(a: Any, b: Any) -> tuple[Any, Any]:
     # By Cauchy-Schwarz, these norms bound the sum of the terms' magnitudes.
-    return a @ b, ((a * a).sum(-1) ** 0.5)[..., :, None] * ((b * b).sum(-2) ** 0.5)[..., None, :]
+    return a @ b, (_squares(a).sum(-1) ** 0.5)[..., :, None] * (_squares(b).sum(-2) ** 0.5)[..., None, :]
+
+
+def _squares(array: Any) -> Any:
+    return (array * array.conj()).real
+
+
+def _accumulator(case: Case) -> dtypes.DType:
+    dtype = dtypes.BY_NAME[case.dtype]
+    return dtypes.product_typing(dtype, dtype).accumulator
+
+
+def _as_summed(exact: Any, accumulator: dtypes.DType) -> Any:
+    """Sums of truth values are logical, and those of integers wrap."""
+    if accumulator is dtypes.BOOL:
+        return exact.clip(max=1)
+    if accumulator.kind != "int" or accumulator.size == 8:  # the operands are too small to wrap 64 bits
+        return exact
+    span = 1 << 8 * accumulator.size
+    lowest = -span // 2 if accumulator.signed else 0
+    return (exact - lowest) % span + lowest
 
 
 def _sum_error(case: Case) -> float:
     """The error allowed in a sum, as a share of its terms' magnitudes."""
-    dtype = dtypes.BY_NAME[case.dtype]
     # On random data errors grow as the root of K. The classical bound, K itself, would hide faults.
-    share = (2 * math.sqrt(case.k) + 2) * dtypes.product_typing(dtype, dtype).accumulator.eps
-    if case.precision == "tf32" or dtype in dtypes.FLOAT8_MAX:
+    share = (2 * math.sqrt(case.k) + 2) * _accumulator(case).eps
+    if case.precision == "tf32" or dtypes.BY_NAME[case.dtype] in dtypes.FLOAT8_MAX:
         share += 2.0**-9 / min(math.sqrt(case.k), 8)
     return share
 
 
-def _float64(array: Any, on_host: bool = False) -> Any:
+def _widest(array: Any, on_host: bool = False) -> Any:
+    """In float64 or complex128."""
     if isinstance(array, np.ndarray):
-        return array.astype(np.float64)
-    return array.double().numpy() if on_host else array.double()
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    wide = array.cdouble() if array.is_complex() else array.double()
+    return wide.numpy() if on_host else wide

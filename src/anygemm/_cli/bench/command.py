@@ -24,6 +24,8 @@ from .measure import Outcome, Settings
 from .report import Report
 from .worker import Worker, WorkerError
 
+_DAY = 24 * 3600
+
 
 def run(options: Namespace) -> int:
     _check_options(options)
@@ -124,7 +126,9 @@ def _run_device(
         try:
             report.start_device(settings, worker.call(measure.describe_machine, settings.device, timeout=60))
         except WorkerError as error:
-            raise UnsupportedError(f"cannot run on {settings.device}: {error}") from None
+            raise UnsupportedError(
+                f"cannot run on {settings.device}: {str(error).removeprefix('UnsupportedError: ')}"
+            ) from None
         task = progress.add_task("", total=len(cases))
         for name, group in groups.items():
             report.start_group(name, group)
@@ -165,7 +169,7 @@ def _patience(case: Case, settings: Settings) -> float:
     """The seconds after which a case is taken to hang."""
     seconds = 120 + case.operations / 1e8 if settings.device == "cpu" else 20 + case.operations / 1e11
     seconds *= max(1, (settings.rounds or 0) / 30) * (5 if settings.against_tuned else 1)
-    return seconds + 600 * settings.torch_compile
+    return min(seconds + 600 * settings.torch_compile, _DAY)
 
 
 def _compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, progress: Progress) -> None:

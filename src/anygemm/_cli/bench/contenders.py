@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import Plan, grouped_matmul, matmul, pack, plan
+from ..._core import dtypes
 from ..case import Case
 from ..operands import Operands, call_keywords
 
@@ -70,13 +71,13 @@ def peers(case: Case, device: str, compiled: bool) -> list[Contender]:
 def _numpy_peers(case: Case, has_torch: bool) -> Iterator[Contender]:
     if case.fusion != "none":
         return
-    if case.dtype in ("float32", "float64", "complex64", "complex128", "int32", "int64"):
+    dtype = dtypes.BY_NAME[case.dtype]
+    if dtype.real.size >= 4 or case.dtype in ("int16", "uint16", "bool"):
         yield Contender("numpy", np.matmul)
-    elif not has_torch:
+    elif not has_torch or case.dtype == "uint8" or dtype in dtypes.FLOAT8_MAX:
         # NumPy has no usable kernel for the narrow types, so its users widen them.
         def widened(a: Any, b: Any) -> Any:
-            product = a.astype(np.float32) @ b.astype(np.float32)
-            return product.astype(np.int32 if a.dtype.kind in "iu" else a.dtype)
+            return (a.astype(np.float32) @ b.astype(np.float32)).astype(case.result_dtype)
 
         yield Contender("numpy via float32", widened)
 
@@ -112,6 +113,8 @@ def _torch_peers(case: Case, device: str) -> Iterator[Contender]:
             yield Contender("torch._grouped_mm", torch._grouped_mm)
         case "none" if case.dtype == "int8":
             yield Contender("torch._int_mm", torch._int_mm)
+        case "none" if case.result_dtype != case.dtype:  # PyTorch would round or wrap at 8 bits
+            pass
         case "none" if case.precision == "tf32":
             yield Contender("torch.mm tf32", tf32)
         case "none":
