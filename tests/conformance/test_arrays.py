@@ -18,6 +18,11 @@ def test_byte_swapped_arrays():
         np.testing.assert_array_equal(anygemm.matmul(VALUES, VALUES), SQUARE)
     np.testing.assert_array_equal(anygemm.matmul(swapped, VALUES), SQUARE)
     np.testing.assert_array_equal(anygemm.matmul(VALUES, swapped, c=swapped), SQUARE + VALUES)
+    keywords = dict(alpha=np.array(2, swapped.dtype), bias=swapped[0], epilogue=lambda z, x: z * x)
+    result = anygemm.matmul(swapped, anygemm.pack(swapped), args=(swapped,), **keywords)
+    np.testing.assert_array_equal(result, (2 * SQUARE + VALUES[0]) * VALUES)
+    ends = np.array([1, 40], np.dtype(np.int32).newbyteorder())
+    np.testing.assert_array_equal(anygemm.grouped_matmul(VALUES, VALUES, ends)[1], VALUES[:, 1:] @ VALUES[1:])
     out = np.zeros_like(swapped)
     assert anygemm.matmul(VALUES, VALUES, out=out) is out
     np.testing.assert_array_equal(out, SQUARE)
@@ -32,10 +37,15 @@ def test_arrays_at_an_odd_address_or_stride(strides):
         np.testing.assert_array_equal(plan(odd, odd, c=odd, out=out), SQUARE + VALUES, plan.algorithm)
 
 
-def test_masked_arrays_are_refused():
-    anygemm.matmul(VALUES, VALUES)
+@pytest.mark.parametrize("name", ["a", "b", "c", "bias", "out"])
+def test_masked_arrays_are_refused(name):
+    def call(array):
+        keywords = {"a": VALUES, "b": VALUES, name: array}
+        return anygemm.matmul(keywords.pop("a"), keywords.pop("b"), **keywords)
+
+    call(VALUES.copy())
     with pytest.raises(TypeError, match="masked"):
-        anygemm.matmul(np.ma.masked_less(VALUES, 0), VALUES)
+        call(np.ma.masked_less(VALUES, 0))
 
 
 def test_nothing_is_cached_on_an_address():
@@ -60,6 +70,11 @@ def test_lazy_conjugation_and_negation(backend):
     negated = x.conj().imag
     assert negated.is_neg()
     np.testing.assert_array_equal(backend.to_numpy(anygemm.matmul(negated, x.real)), -VALUES.T @ VALUES)
+    keywords = dict(c=negated, bias=negated[0], alpha=negated[0, 1], epilogue=lambda z, y: z * y)
+    result = anygemm.matmul(x.real, anygemm.pack(negated), args=(negated,), **keywords)
+    logical = -VALUES.T
+    expected = (logical[0, 1] * (VALUES @ logical) + logical + logical[0]) * logical
+    np.testing.assert_array_equal(backend.to_numpy(result), expected)
     out = backend.array(values).conj()
     np.testing.assert_array_equal(backend.to_numpy(anygemm.matmul(x, x, out=out)), values @ values)
 

@@ -107,3 +107,44 @@ def test_maxima_when_every_row_is_past_the_groups(rows, groups):
     plan = anygemm.plan(*arrays, engine="reference", epilogue=lambda z: (ops.max(z, -1), ops.max(z, -2)))
     of_rows, of_columns = plan(*arrays)
     assert (of_rows.tolist(), of_columns.tolist()) == ([0] * rows, [-np.inf] * 2)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "args"), [(lambda z: ops.leaky_relu(z, 0), ()), (ops.leaky_relu, (0.0,))]
+)
+def test_a_slope_of_zero_closes_on_minus_infinity(epilogue, args):
+    result = anygemm.matmul([[1.0]], [[-np.inf, -2, 3, np.inf, np.nan]], epilogue=epilogue, args=args)
+    np.testing.assert_array_equal(result, [[0, 0, 3, np.inf, np.nan]])
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"alpha": 10**400},
+        {"epilogue": lambda z: z + 10**400},
+        {"epilogue": ops.minimum, "args": (-(10**400),)},
+    ],
+    ids=["a scale", "a constant", "an argument"],
+)
+def test_an_integer_beyond_every_float(keywords):
+    with pytest.raises(ValueError, match="too large to be a float"):
+        anygemm.matmul(ONES, ONES, **keywords)
+
+
+@every_device
+@pytest.mark.parametrize("flag", [True, False, np.True_])
+def test_a_bool_in_args_is_a_bool(backend, flag):
+    def gated(z, flag):
+        return ops.where(~flag | (z > 2), z, z * flag + 1), flag & (z > 0)
+
+    values, mask = anygemm.matmul(backend.array(ONES), backend.array(ONES), epilogue=gated, args=(flag,))
+    np.testing.assert_array_equal(backend.to_numpy(values), ONES * (2 + flag))
+    np.testing.assert_array_equal(backend.to_numpy(mask), np.full((2, 2), flag), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "float32", "int64"])
+@pytest.mark.parametrize("exponent", [0, 0.0])
+def test_a_power_of_zero_has_numpys_type(dtype, exponent):
+    a = ONES.astype(dtype)
+    result = anygemm.matmul(a, a, epilogue=lambda z: z**exponent)
+    np.testing.assert_array_equal(result, (a @ a) ** exponent, strict=True)

@@ -69,6 +69,13 @@ def test_a_reduction_over_all_but_the_columns(backend):
 
 
 @every_device
+@pytest.mark.parametrize("name", ["row statistics", "column statistics", "totals"])
+def test_the_padding_of_a_tile_is_not_reduced_with_its_bias(backend, name):
+    bias = Array((77,), "bfloat16", fill=3)
+    check(product(131, 77, 64, "bfloat16", bias=bias, epilogue=name, whole=True), backend, most=2)
+
+
+@every_device
 def test_a_maximum_keeps_nan(backend):
     a, b = np.ones((150, 8), np.float32), np.ones((8, 72), np.float32)
     b[3, 70] = np.nan

@@ -63,6 +63,7 @@ def test_a_plan_made_with_a_beta_of_zero_reads_c_for_another():
         ({"b": B[:, :8], "bias": BIAS[:8]}, "N is 8.*72"),
         ({"a": A[:, :8], "b": B[:8]}, "K is 8.*64"),
         ({"args": (BIAS,)}, "args"),
+        ({"out": np.empty((136, 72))}, "out is float64.*float32"),
     ],
 )
 def test_a_plan_refuses_another_problem(changes, message):
@@ -70,6 +71,25 @@ def test_a_plan_refuses_another_problem(changes, message):
     keywords = {"a": A, "b": B, "bias": BIAS} | changes
     with pytest.raises(ValueError, match=message):
         plan(keywords.pop("a"), keywords.pop("b"), **keywords)
+
+
+def test_a_new_number_cannot_change_the_type_of_a_plans_result():
+    a, b = A.astype(np.int8), B.astype(np.int8)
+    exact, scaled = anygemm.plan(a, b, alpha=2), anygemm.plan(a, b, alpha=0.5)
+    with pytest.raises(ValueError, match=r"alpha is a float.*an integer"):
+        exact(a, b, alpha=0.5)
+    np.testing.assert_array_equal(exact(a, b, alpha=3), (3 * A @ B).astype(np.int32), strict=True)
+    np.testing.assert_array_equal(scaled(a, b, alpha=2**40), 2**40 * A @ B, strict=True)
+    np.testing.assert_array_equal(anygemm.plan(A, B, alpha=2)(A, B, alpha=0.5), 0.5 * A @ B, strict=True)
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_a_plan_takes_the_names_that_it_reports_and_no_others(rows):
+    plan = anygemm.plan(A[:rows], B)
+    assert anygemm.plan(A[:rows], B, engine=plan.engine, algorithm=plan.algorithm).algorithm == plan.algorithm
+    for choice in ({"engine": "nonsense"}, {"engine": ""}, {"algorithm": "nonsense:fast"}):
+        with pytest.raises(ValueError, match="names no engine"):
+            anygemm.plan(A[:rows], B, **choice)
 
 
 def test_planning_writes_nothing_and_keeps_no_array():

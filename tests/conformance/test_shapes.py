@@ -8,7 +8,7 @@ import pytest
 
 import anygemm
 
-from .backends import CUDA, NUMPY, Placed, every_backend, every_device
+from .backends import CUDA, NUMPY, Placed, every_backend, every_device, tensor_backends
 from .harness import check, every_algorithm
 from .scenario import COLUMNS, Array, Layout, Scenario, product
 
@@ -93,16 +93,21 @@ def test_a_beta_of_zero_does_not_read_c(backend, beta):
 
 @every_device
 @pytest.mark.parametrize("stride", [0, 1, 77])
-def test_the_stride_of_an_axis_of_size_one_means_nothing(backend, stride):
-    values, weights = whole_numbers(1, 16), whole_numbers(16, 16)
-    row, b = backend.array(values, main_dtype(backend)), backend.array(weights, main_dtype(backend))
-    if backend.is_gpu:
-        row = row.as_strided((1, 16), (stride, 1))
-    else:
-        row = np.lib.stride_tricks.as_strided(row, (1, 16), (4 * stride, 4))
-    for x, y, expected in ((row, b, values @ weights), (b, row.T, weights @ values.T)):
-        for plan in every_algorithm(x, y):
-            np.testing.assert_array_equal(backend.to_numpy(plan(x, y)).astype(F32), expected, plan.algorithm)
+@pytest.mark.parametrize("sizes", [(1, 1, 16, 16), (1, 16, 1, 16), (1, 16, 16, 1), (3, 1, 1, 16)], ids=str)
+def test_the_stride_of_an_axis_of_size_one_means_nothing(backend, stride, sizes):
+    def placed(values):
+        array = backend.array(values, main_dtype(backend))
+        own, unit = (array.stride(), 1) if backend.is_gpu else (array.strides, array.itemsize)
+        strides = [stride * unit if size == 1 else step for size, step in zip(values.shape, own, strict=True)]
+        restride = type(array).as_strided if backend.is_gpu else np.lib.stride_tricks.as_strided
+        return restride(array, values.shape, strides)
+
+    batch, m, n, k = sizes
+    values = whole_numbers(batch, m, k), whole_numbers(batch, k, n, seed=1), whole_numbers(batch, m, n)
+    a, b, c = map(placed, values)
+    for plan in every_algorithm(a, b, most=3, c=c):
+        result = backend.to_numpy(plan(a, b, c=c, out=placed(np.full((batch, m, n), np.nan))))
+        np.testing.assert_array_equal(result.astype(F32), values[0] @ values[1] + values[2], plan.algorithm)
 
 
 @every_device
@@ -232,18 +237,23 @@ def test_out_as_c_needs_no_copy():
         tracemalloc.stop()
 
 
-def test_more_than_two_to_the_31_elements():
-    torch = pytest.importorskip("torch")
-    # Only the two matrices are ever touched, so the memory between them is never allocated.
-    span = 2**31 + 4096
-    a, b, out = (
-        torch.empty(span + 64 * 64, dtype=torch.bfloat16).as_strided((2, 64, 64), (span, 64, 1))
-        for _ in "abc"
-    )
-    a[:], b[:] = (torch.from_numpy(whole_numbers(2, 64, 64, seed=seed)) for seed in (0, 1))
-    for plan in every_algorithm(a, b, out=out):
-        out[:] = torch.nan
-        assert torch.equal(plan(a, b, out=out).float(), a.float() @ b.float()), plan.algorithm
+@tensor_backends
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_strides_of_more_than_two_to_the_31_elements(backend, axis):
+    torch, shape, strides = backend.torch, [16, 16, 16], [256, 16, 1]
+    shape[axis], strides[axis] = 2, 2**31 + 16384
+    if axis == 2:
+        strides[:2] = 16, 1
+    # On the CPU, the memory between the two halves is never touched, and so never allocated.
+    memory = torch.empty(strides[axis] + 16384, dtype=torch.bfloat16, device=backend.device)
+    far = memory.as_strided(shape, strides)
+    far[:] = torch.from_numpy(whole_numbers(*shape))
+    left, right = (backend.array(whole_numbers(size, size, seed=1), BF16) for size in shape[1:])
+    out = memory.as_strided(shape, strides, 8192)
+    for a, b in ((far, right), (left, far)):
+        for plan in every_algorithm(a, b, most=2, out=out):
+            out[:] = torch.nan
+            assert torch.equal(plan(a, b, out=out).float(), a.float() @ b.float()), plan.algorithm
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import anygemm
 
 from .backends import CUDA, NUMPY, every_device
 from .harness import check
-from .scenario import COLUMNS, Array, Scenario, numpy_dtype, product
+from .scenario import COLUMNS, ROWS, Array, Scenario, numpy_dtype, product
 from .test_drawn import BF16, E4M3, E5M2, F16, F32, F64, TYPES
 
 
@@ -56,8 +56,9 @@ def test_out_dtype_is_a_name_or_any_frameworks_type():
 @pytest.mark.parametrize(
     ("dtype", "k", "out_dtype"), [(BF16, 1024, BF16), (F16, 4096, F16), (E4M3, 32768, F32)]
 )
-def test_a_sum_of_ones_is_not_kept_in_the_input_type(backend, dtype, k, out_dtype):
-    a, b = Array((144, k), dtype, fill=1), Array((k, 32), dtype, COLUMNS, fill=1)
+@pytest.mark.parametrize("m", [2, 144])
+def test_a_sum_of_ones_is_not_kept_in_the_input_type(backend, m, dtype, k, out_dtype):
+    a, b = Array((m, k), dtype, fill=1), Array((k, 32), dtype, COLUMNS, fill=1)
     check(Scenario(a, b, out_dtype=out_dtype, whole=True), backend, most=4)
 
 
@@ -67,7 +68,9 @@ def test_a_sum_of_ones_is_not_kept_in_the_input_type(backend, dtype, k, out_dtyp
     ("dtype", "a", "b"), [("int8", 127, 127), ("int8", -128, -128), ("uint8", 255, -128)]
 )
 def test_byte_products_do_not_saturate(backend, m, dtype, a, b):
-    check(Scenario(Array((m, 64), dtype, fill=a), Array((64, 48), "int8", COLUMNS, fill=b)), backend, most=4)
+    for layout, packed in ((COLUMNS, False), (ROWS, False), (ROWS, True)):
+        factors = Array((m, 64), dtype, fill=a), Array((64, 48), "int8", layout, fill=b)
+        check(Scenario(*factors, packed=packed), backend, most=4 if layout is COLUMNS else 1)
 
 
 @every_device
@@ -93,10 +96,13 @@ def test_a_float_alpha_is_not_truncated(backend):
 
 
 @every_device
-@pytest.mark.parametrize("dtype", [F32, F64])
-def test_the_identity_is_exact(backend, dtype):
-    counting = np.arange(46 * 46, dtype=dtype).reshape(46, 46)
-    check(product(46, 46, 46, dtype, layout="nn", whole=True), backend, a=np.eye(46, dtype=dtype), b=counting)
+@pytest.mark.parametrize("dtype", [F32, F64, "complex64"])
+@pytest.mark.parametrize(("size", "layout"), [(46, "nn"), (256, "nt")])  # tensor cores would take the second
+def test_the_identity_is_exact(backend, dtype, size, layout):
+    counting, identity = np.arange(size * size).astype(dtype).reshape(size, size), np.eye(size, dtype=dtype)
+    scenario = product(size, size, size, dtype, layout=layout, whole=True)
+    check(scenario, backend, most=4, a=identity, b=counting)
+    check(scenario, backend, most=4, a=counting, b=identity)
 
 
 @every_device
@@ -135,6 +141,25 @@ def test_stores_round_half_to_even_and_saturate(backend, out_dtype):
     values = np.array([[*halves, *(-x for x in halves), np.nan]], np.float32)
     scenario = product(3, values.size, 1, F32, layout="nn", out_dtype=out_dtype, whole=True)
     check(scenario, backend, most=1, a=np.ones((3, 1), np.float32), b=values)
+
+
+@every_device
+@pytest.mark.parametrize(("out_dtype", "bits"), [(F16, 11), (BF16, 8), (E4M3, 4), (E5M2, 3)])
+def test_a_float64_beside_a_tie_is_rounded_once(backend, out_dtype, bits):
+    values = np.array([[1 + 2.0**-bits + 2.0**-40, 1 + 3 * 2.0**-bits - 2.0**-40]])
+    scenario = product(1, 2, 1, F64, out_dtype=out_dtype, whole=True)
+    check(scenario, backend, most=1, a=np.ones((1, 1)), b=values)
+
+
+@every_device
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "power", "bits"),
+    [("int32", BF16, 30, 8), ("int64", BF16, 62, 8), ("int64", F32, 62, 24)],
+)
+def test_an_integer_beside_a_tie_is_rounded_once(backend, dtype, out_dtype, power, bits):
+    half = 2 ** (power - bits)
+    values = np.array([[2**power + half + 1, -(2**power) - 3 * half + 1]], dtype)
+    check(product(1, 2, 1, dtype, out_dtype=out_dtype), backend, most=1, a=np.ones((1, 1), dtype), b=values)
 
 
 @every_device

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from .._core import limits
 from .._core.trace import IDENTITY, Epilogue, Trace, trace
 
 _MANY_GRAPHS = 16
@@ -39,6 +40,7 @@ def trace_of(function: Any, arguments: int) -> Trace:
 def _checked_trace(function: Any, arguments: int) -> Trace:
     if not callable(function):
         raise TypeError(f"epilogue must be a function such as anygemm.ops.relu, not {function!r}")
+    limits.check(arguments, limits.MAX_ARGUMENTS, "entries in args")
     try:
         return trace(function, arguments)
     except (TypeError, AttributeError) as error:

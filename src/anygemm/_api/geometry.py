@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core.dtypes import INT32, INT64
+from .._core.limits import MAX_RANK
 from .._core.problem import Groups
 from .._core.view import View
-
-MAX_RANK = 32
 
 
 class Geometry:

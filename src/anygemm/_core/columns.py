@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
+from . import limits
+from .limits import MAX_PIECES
 from .trace import Trace
-
-MAX_PIECES = 64
 
 
 class Span(NamedTuple):
@@ -60,8 +60,7 @@ class Columns:
                 if source not in found:
                     found.add(source)
                     pending.append(source)
-            if len(found) > MAX_PIECES * len(self.widths):
-                raise _too_tangled()
+            limits.check(len(found), limits.MAX_OPERATIONS, "operations, counting those of each piece")
         return sorted(found)
 
     def pieces(self) -> tuple[int, list[list[Span]]]:
@@ -91,6 +90,8 @@ class Columns:
 
     def _cut(self, index: int, width: int) -> list[tuple[Span, int]]:
         """Spans that cover a value, each of which takes a single side of every join."""
+        if all(op != "join" for op, _, _ in self.trace.instructions):
+            return [(Span(0, 1), width)]
         done, pending = [], [(Span(0, 1), width)]
         while pending:
             span, count = pending.pop()

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from . import limits
 from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
 from .columns import BROADCAST, Columns, Place, Span
 from .dtypes import BOOL, INT64, DType, Typing
-from .graph import Graph, Node
+from .graph import FLOAT_ONLY, Graph, Node
 from .problem import Reduction
 from .trace import Trace, constant_value, replay, trace
 
@@ -115,6 +116,14 @@ def lower(
 
     graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)
     parts, operands = tuple(evaluator.parts), tuple(evaluator.operands)
+    limits.check(
+        len(graph.nodes),
+        limits.MAX_OPERATIONS,
+        "operations, once conversions and complex numbers are spelled out",
+    )
+    functions = sum(node.op in FLOAT_ONLY for node in graph.nodes)
+    limits.check(functions, limits.MAX_FUNCTIONS, "divisions and functions such as sqrt and exp")
+    limits.check(len(operands) + len(outputs), limits.MAX_WINDOWS, "pieces of arrays and results")
     return Lowered(graph, common_width, parts, operands, tuple(outputs), tuple(results))
 
 
@@ -167,6 +176,7 @@ class _Evaluator:
 
     def _product(self, span: Span) -> Scalar:
         part = _position(self.parts, span)
+        limits.check(part + 1, limits.MAX_PIECES, "pieces of the product")
         indices = (2 * part, 2 * part + 1) if self.accumulator.kind == "complex" else (part,)
         return _scalar([Node("acc", self.accumulator.real, value=index) for index in indices])
 

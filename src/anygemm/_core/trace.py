@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-MAX_INSTRUCTIONS = 4096
+from . import limits
+from .limits import MAX_OPERATIONS
 
 Instruction = tuple[str, tuple[int, ...], Any]  # operation, earlier instructions, attribute
 Tape = list[Instruction]
@@ -128,8 +129,8 @@ def record(op: str, *operands: Any, attribute: Any = None) -> Value:
         )
     inputs = [x.index if type(x) is Value and x.tape is tape else _constant(tape, x) for x in operands]
     index = len(tape)
-    if index >= MAX_INSTRUCTIONS:
-        raise ValueError(f"epilogue has more than {MAX_INSTRUCTIONS} operations")
+    if index >= MAX_OPERATIONS:
+        raise ValueError(f"epilogue has more than {MAX_OPERATIONS} operations")
     tape.append((op, tuple(inputs), attribute))
     return Value(tape, index)
 
@@ -177,6 +178,7 @@ def trace(function: Callable[..., Any], arguments: int, settle: Callable[[Any], 
         results.append(value.index)
     if not results:
         raise ValueError("epilogue returned an empty tuple")
+    limits.check(len(results), limits.MAX_RESULTS, "results")
     return Trace(tuple(tape), tuple(results), several)
 
 

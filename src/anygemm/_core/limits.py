@@ -1,0 +1,16 @@
+"""The largest calls that are taken. Each limit is far above real use, and keeps compiling to seconds."""
+
+MAX_RANK = 32
+MAX_ARGUMENTS = 64
+MAX_RESULTS = 32
+MAX_PIECES = 64  # that splits and joins cut the product or a result into
+
+# These count each piece, and each component of a complex value, apart.
+MAX_OPERATIONS = 1024
+MAX_FUNCTIONS = 128  # divisions, roots, exp and the like: each is dozens of instructions
+MAX_WINDOWS = 256  # on arrays and results: a GPU kernel's parameters hold the strides of each
+
+
+def check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"epilogue has more than {limit} {what}")
