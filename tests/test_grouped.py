@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conformance.oracle import group_spans
 
 from anygemm import epilogue, grouped_matmul, ops, pack, plan
 
@@ -21,18 +22,10 @@ def whole(*shape, dtype=torch.bfloat16, device="cpu"):
     return torch.randint(-2, 3, shape, generator=generator).to(dtype).to(device)
 
 
-def spans(ends, length):
-    begin = 0
-    for end in ends:
-        end = min(max(end, begin), length)
-        yield slice(begin, end)
-        begin = end
-
-
 def over_rows(a, b, ends, bias=None):
     """The product in float64, and how many rows lie in a group."""
     z = torch.zeros(len(a), b.shape[-1], dtype=torch.float64, device=a.device)
-    for group, rows in enumerate(spans(ends, len(a))):
+    for group, rows in enumerate(group_spans(ends, len(a))):
         z[rows] = a[rows].double() @ b[group].double() + (0 if bias is None else bias[group].double())
     return z, rows.stop
 
@@ -76,7 +69,7 @@ def test_k_keeps_each_group_from_its_neighbours_nan(device, transposed):
     a[:, 140], b[141] = torch.nan, torch.inf
     for name, ends in ENDS.items():
         offsets = torch.tensor(ends, device=device)
-        expected = torch.stack([a[:, terms].double() @ b[terms].double() for terms in spans(ends, 500)])
+        expected = torch.stack([a[:, terms].double() @ b[terms].double() for terms in group_spans(ends, 500)])
         for planned in plans(a, b, offsets, None if transposed else 1, out_dtype="float32"):
             result = planned(a, b, offsets).double()
             torch.testing.assert_close(
@@ -166,7 +159,7 @@ def test_a_graph_replays_with_new_offsets_in_one_launch():
     ("b_shape", "offsets", "keywords", "error", "message"),
     [
         ((2, 4, 3), [1.0, 2.0], {}, TypeError, "offsets must be int32 or int64"),
-        ((2, 4, 3), [1, 2, 3], {}, ValueError, r"\(2, 4, 3\).*\(3,\)"),
+        ((2, 4, 3), [1, 2, 3], {}, ValueError, r"\(2, 4, 3\).*\(3,\).*no leading 0"),
         ((2, 5, 3), [1, 2], {}, ValueError, "inner sizes"),
         ((4,), [1, 2], {}, ValueError, r"\(M, K\) by"),
         ((2, 4, 3), [1, 2], {"bias": torch.ones(6, 3)}, ValueError, "a row for each group"),

@@ -1,5 +1,6 @@
 """What a Plan and a Packed promise."""
 
+import copy
 import gc
 import pickle
 import sys
@@ -90,6 +91,14 @@ def test_a_plan_takes_the_names_that_it_reports_and_no_others(rows):
     for choice in ({"engine": "nonsense"}, {"engine": ""}, {"algorithm": "nonsense:fast"}):
         with pytest.raises(ValueError, match="names no engine"):
             anygemm.plan(A[:rows], B, **choice)
+
+
+def test_a_plan_can_be_copied_with_its_owner_but_not_pickled():
+    plan = anygemm.plan(A, B)
+    for _ in range(3):  # the later calls take a shortcut
+        np.testing.assert_array_equal(copy.deepcopy([plan])[0](A, B), A @ B)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(plan)
 
 
 def test_planning_writes_nothing_and_keeps_no_array():

@@ -44,11 +44,12 @@ def _checked_trace(function: Any, arguments: int) -> Trace:
     try:
         return trace(function, arguments)
     except (TypeError, AttributeError) as error:
-        error.add_note(
-            f"The epilogue is called with the product and the {arguments} entries of `args`, as traced "
-            "values. It can use Python's operators and anygemm.ops on them."
-        )
-        raise
+        if "ops." in str(error) or "`args`" in str(error):  # it says what to do already
+            raise
+        raise TypeError(
+            f"{error}: an epilogue is called with the product and the {arguments} entries of `args`, "
+            "and can use only operators and the functions of anygemm.ops on them, such as ops.relu(z)"
+        ) from error
 
 
 def _watch(function: Any, recorded: Trace) -> None:

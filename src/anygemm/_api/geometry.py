@@ -26,7 +26,8 @@ class Geometry:
         a_is_vector, b_is_vector = len(a.shape) == 1, len(b.shape) == 1
         k_of_a, k_of_b = a.shape[-1], b.shape[-1 if b_is_vector else -2]
         if k_of_a != k_of_b:
-            raise ValueError(f"the inner sizes differ ({k_of_a} and {k_of_b}): {shapes}")
+            hint = "; is b transposed?" * (b.shape[-1] == k_of_a)
+            raise ValueError(f"the inner sizes differ ({k_of_a} and {k_of_b}): {shapes}{hint}")
         self.has_rows = not (a_is_vector or b_is_vector)
         self.swapped = b_is_vector and not a_is_vector
         if a_is_vector:
@@ -103,8 +104,9 @@ def grouped_geometry(a: View, b: View, ends: View) -> tuple[Geometry, Groups]:
         Geometry(a, b, ())  # reports a mismatch in the caller's own shapes
         return Geometry(a.broadcast((*ends.shape, *a.shape)), b, ()), Groups(ends, "k")
     if b.shape[0] != ends.shape[0]:
+        hint = "; it holds the end of each group, with no leading 0" * (ends.shape[0] == b.shape[0] + 1)
         raise ValueError(
-            f"b has shape {b.shape}, a matrix for each group, but offsets has shape {ends.shape}"
+            f"b has shape {b.shape}, a matrix for each group, but offsets has shape {ends.shape}{hint}"
         )
     return RowGroups(a, b), Groups(ends, "rows")
 

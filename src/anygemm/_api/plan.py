@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from .._arrays import Layout
-from .._core.dtypes import FLOAT64, as_float
+from .._core.dtypes import as_float
 from .._core.problem import Precision
 from .._engines import DEVICE_KINDS
 from .._planner.explain import explain
 from .._planner.select import Choice, engine_of
-from .call import Call
-from .dispatch import Dispatcher, Operands, describe, operand_names, standardised
+from .dispatch import Operands, operand_names, standardised
 from .epilogue import trace_of
 from .grouped import checked_offsets
 from .matmul import checked_args, forget_prepared_calls, with_tuples
-from .pack import Packed
-from .request import Options, Request
+from .plan_dispatch import PlanDispatcher
+from .request import Options
 
 if TYPE_CHECKING:
     from .._planner.tune import Race
@@ -70,10 +68,8 @@ def _checked_choice(engine: Any, algorithm: Any, tune: bool) -> Choice:
     for name, value in (("engine", engine), ("algorithm", algorithm)):
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be a string, not {value!r}")
-        if (
-            value not in (None, NOTHING)
-            and (value if name == "engine" else engine_of(value)) not in DEVICE_KINDS
-        ):
+        named = engine_of(value) if value and name == "algorithm" else value
+        if named not in (None, NOTHING, *DEVICE_KINDS):
             raise ValueError(f"{name}={value!r} names no engine; the engines are {', '.join(DEVICE_KINDS)}")
     if tune and algorithm is not None:
         raise ValueError(
@@ -92,13 +88,9 @@ class Plan:
         from .._planner import wisdom  # not at the top, where it would slow `import anygemm` by a third
 
         choice = choice._replace(races=wisdom.race_count())  # later tuning must not change what it runs
-        self._dispatcher = _PlanDispatcher(operands, out, options, choice)
+        self._dispatcher = PlanDispatcher(operands, out, options, choice)
         call = self._dispatcher.planned_call
-        self._problem, self._kernel, self._adapter = (
-            call.translation.problem,
-            call.program.kernel,
-            call.adapter,
-        )
+        self._problem, self._kernel = call.translation.problem, call.program.kernel
         self._options, self._is_grouped = tuple(self._dispatcher.options), options.is_grouped
         self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
         if options.is_grouped:
@@ -120,6 +112,9 @@ class Plan:
         out: Any = None,
     ) -> Any:
         """Numbers that are left out keep their planned values; planned arrays must be passed again."""
+        is_bare = offsets is c is alpha is beta is out is None and type(args) is tuple and not args
+        if is_bare and (result := self._dispatcher.shortcuts.run(a, b, bias)) is not None:
+            return result
         given = [a, b, c, alpha, beta, bias, *checked_args(args)]
         planned = self._numbers
         if len(args) == 0:
@@ -172,68 +167,22 @@ class Plan:
     def __repr__(self) -> str:
         return f"<Plan {self.algorithm}>"
 
+    def __deepcopy__(self, memo: Any = None) -> Plan:
+        return self  # nothing that a caller can see ever changes
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Plan cannot be pickled: call plan() again, with its `algorithm` if need be")
+
     def _tune(self, seconds: float | None = None, again: bool = False) -> Race | None:
         """Store the fastest algorithm for the planned problem. Later plans and plain calls use it."""
         from .._planner.tune import TIMING_SECONDS, tune
 
         engine = self._dispatcher.choice.engine
-        race = tune(self._problem, self._adapter, engine, seconds or TIMING_SECONDS, again)
+        race = tune(
+            self._problem, self._dispatcher.planned_call.adapter, engine, seconds or TIMING_SECONDS, again
+        )
         if race:
             forget_prepared_calls()
         return race
-
-
-class _PlanDispatcher(Dispatcher):
-    """Keeps calls to the planned types, N and K. The planned layouts are not planned a second time."""
-
-    def __init__(self, operands: Operands, out: Any, options: Options, choice: Choice) -> None:
-        super().__init__(choice._replace(is_strict=False), self._check)
-        self.planned_call, used = Dispatcher(choice).prepare(operands, out, options)
-        translation, self._needs_plain_b = self.planned_call.translation, used is not operands
-        self._result_types = tuple(view.dtype for view in translation.results)
-        names = tuple(dtype.name for dtype in self._result_types)
-        self.options = options._replace(out_dtype=names if options.epilogue.several else names[0])
-        request = describe(used, out, self.options)
-        self._planned = request, _classes(used, out)
-        self._signature = _signature(request)
-        numbers = [name for name, operand in request.operands.items() if not isinstance(operand, Layout)]
-        self._integers = [
-            name
-            for name, dtype in zip(numbers, translation.number_types, strict=True)
-            if dtype.real is not FLOAT64
-        ]
-
-    def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
-        if self._needs_plain_b and isinstance(b := operands[1], Packed) and b._panels:
-            operands = [operands[0], b._plain, *operands[2:]]
-        if (describe(operands, out, options), _classes(operands, out)) == self._planned:
-            return self.planned_call, operands
-        return super().prepare(operands, out, options)
-
-    def _check(self, request: Request) -> None:
-        signature = _signature(request)
-        for name in [*self._signature, *signature]:
-            planned, given = self._signature.get(name, "no array"), signature.get(name, "no array")
-            if planned != given:
-                raise ValueError(f"{name} is {given} in this call, but was {planned} in the plan")
-        for name, operand in request.operands.items():
-            if name in self._integers and operand not in (int, bool):
-                raise ValueError(f"{name} is a float in this call, but was an integer in the plan")
-        for out, dtype in zip(request.outs, self._result_types, strict=False):
-            if out and out.dtype is not dtype:
-                raise ValueError(f"out is {out.dtype} in this call, but was {dtype} in the plan")
-
-
-def _classes(operands: Operands, out: Any) -> list[type]:
-    """These decide which frameworks allocate the results and order the streams."""
-    return [type(x) for x in (*operands, *(out if isinstance(out, tuple | list) else [out]))]
-
-
-def _signature(request: Request) -> dict[str, str]:
-    """All that a plan fixes, in words."""
-    arrays = {name: operand for name, operand in request.operands.items() if isinstance(operand, Layout)}
-    signature = {name: f"{layout.dtype} on {layout.device}" for name, layout in arrays.items()}
-    if "b" in arrays and (shape := arrays["b"].shape):
-        k, n = (shape[0], 1) if len(shape) == 1 else shape[-2:]
-        signature |= {"K": str(k), "N": str(n)}
-    return signature

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class View(NamedTuple):
 
     @property
     def stored_bytes(self) -> int:
-        return prod(self.stored_shape) * self.dtype.size
+        return 0 if 0 in self.shape else prod(compress(self.shape, self.strides)) * self.dtype.size
 
     @property
     def axes(self) -> tuple[tuple[int, int], ...]:
