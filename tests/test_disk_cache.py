@@ -1,10 +1,13 @@
 """Compiled kernels are reused across processes, and no state of the cache can break a call."""
 
+import errno
 import os
 import pwd
 import re
+import resource
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -181,13 +184,24 @@ def test_triton_keeps_nothing_of_ours_in_its_own_cache(tmp_path, monkeypatch):
     assert not ours.exists() and theirs == put() and list(tmp_path.glob("*/*")) == [theirs]
 
 
-def test_a_full_or_read_only_disk_leaves_no_partial_entry(kernels, monkeypatch):
-    def refuse(*paths):
-        raise OSError("No space left on device")
+def test_a_write_that_runs_out_of_room_leaves_no_partial_entry(kernels):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
+    try:
+        fetched = fetch("a", bytes(5000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert fetched == bytes(5000) and not list(kernels.iterdir())
 
-    monkeypatch.setattr(os, "replace", refuse)
-    assert fetch("a", b"first") == b"first"
-    assert not list(kernels.iterdir())
+
+def test_a_read_only_cache_is_still_read(kernels, monkeypatch):
+    def refuse(*given, **keywords):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    fetch("a", b"first")
+    for module, name in ((os, "mkdir"), (tempfile, "mkstemp")):
+        monkeypatch.setattr(module, name, refuse)
+    assert [fetch("a", b"second"), fetch("b", b"third")] == [b"first", b"third"]
 
 
 def test_the_oldest_entries_go_when_the_cache_is_full(kernels, monkeypatch):

@@ -6,10 +6,7 @@ import contextlib
 import importlib.util
 import json
 import math
-import os
-import queue
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
 
 from rich.console import Console
 from rich.progress import Progress
@@ -17,14 +14,13 @@ from rich.progress import Progress
 from ..._core.errors import UnsupportedError
 from ..._runtime.cuda import driver
 from .. import shapes, terminal
-from ..case import DEFAULT_DTYPES, Case
+from ..case import DEFAULT_DTYPES
 from . import measure, models, plot, results, startup
 from .groups import GROUPS, SHAPE_FILE_TARGETS, Group
 from .measure import Outcome, Settings
+from .precompile import compile_in_parallel
 from .report import Report
 from .worker import Worker, WorkerError
-
-_DAY = 24 * 3600
 
 
 def run(options: Namespace) -> int:
@@ -122,7 +118,7 @@ def _run_device(
     cases = [case for group in groups.values() for case in group.cases]
     with Worker(settings.threads) as worker:
         if settings.device == "cuda" and cases and driver.device_count():
-            _compile_in_parallel(cases, settings, worker, progress)
+            compile_in_parallel(cases, settings, worker, progress)
         try:
             report.start_device(settings, worker.call(measure.describe_machine, settings.device, timeout=60))
         except WorkerError as error:
@@ -135,7 +131,7 @@ def _run_device(
             for case in group.cases:
                 progress.update(task, description=f"{name}: {case.label}", refresh=True)
                 try:
-                    timeout = _patience(case, settings)
+                    timeout = settings.patience(case)
                     outcome = worker.call(
                         measure.measure, case, group._replace(cases=()), settings, timeout=timeout
                     )
@@ -163,46 +159,3 @@ def _run_models(settings: Settings, worker: Worker, report: Report) -> None:
             report.add_model(name, model, worker.call(models.measure, name, settings, timeout=900))
         except WorkerError as error:
             report.fail_model(model, str(error))
-
-
-def _patience(case: Case, settings: Settings) -> float:
-    """The seconds after which a case is taken to hang."""
-    seconds = 120 + case.operations / 1e8 if settings.device == "cpu" else 20 + case.operations / 1e11
-    seconds *= max(1, (settings.rounds or 0) / 30) * (5 if settings.against_tuned else 1)
-    return min(seconds + 600 * settings.torch_compile, _DAY)
-
-
-def _compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, progress: Progress) -> None:
-    """NVRTC takes a second or two a kernel, so several processes fill the disk cache before the timing."""
-    waiting: queue.SimpleQueue[Case] = queue.SimpleQueue()
-    for case in cases:
-        waiting.put(case)
-    task = progress.add_task("compiling", total=len(cases))
-
-    def compile_next(worker: Worker) -> bool:
-        case = waiting.get_nowait()
-        progress.advance(task)
-        try:
-            return worker.call(measure.compile_kernels, case, settings, timeout=_patience(case, settings))
-        except WorkerError:  # it fails again when it is timed, and is reported then
-            return True
-
-    def drain(worker: Worker) -> None:
-        with contextlib.suppress(queue.Empty):
-            while True:
-                compile_next(worker)
-        if worker is not first:
-            worker.close()
-
-    # A process takes seconds to start, so there is one alone until a kernel is found missing.
-    while not waiting.empty() and not compile_next(first):
-        pass
-    count = max(1, min(8, (os.cpu_count() or 1) // 2, waiting.qsize() // 4))
-    with ThreadPoolExecutor(count) as threads:
-        try:
-            list(threads.map(drain, [first, *(Worker(1) for _ in range(count - 1))]))
-        finally:  # after Ctrl-C, leave the threads nothing to do
-            with contextlib.suppress(queue.Empty):
-                while True:
-                    waiting.get_nowait()
-    progress.remove_task(task)

@@ -30,6 +30,12 @@ class Settings(NamedTuple):
     torch_compile: bool = False
     against_tuned: bool = False
 
+    def patience(self, case: Case) -> float:
+        """The seconds after which a case is taken to hang: a day at most."""
+        seconds = 120 + case.operations / 1e8 if self.device == "cpu" else 20 + case.operations / 1e11
+        seconds *= max(1, (self.rounds or 0) / 30) * (5 if self.against_tuned else 1)
+        return min(seconds + 600 * self.torch_compile, 24 * 3600)
+
 
 @dataclass
 class Outcome:

@@ -81,9 +81,8 @@ class Report:
                 f"and {max(gains) - 1:.0%} at worst"
             )
         if not ratios:
-            self._output.print(
-                f"{name}: {f'{failed} FAILED' if failed else 'no peer ran; PyTorch has most (pip install torch)'}"
-            )
+            why = f"{failed} FAILED" if failed else "no peer ran; most come from PyTorch (pip install torch)"
+            self._output.print(f"{name}: {why}")
             return
         mean, lowest = statistics.geometric_mean(ratios), min(ratios)
         met = not failed and mean >= group["target"] and lowest >= group["floor"]
