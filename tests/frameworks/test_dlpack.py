@@ -20,7 +20,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 class Legacy:
     """Writes its own capsule for a row-major array: null strides, and a byte offset."""
 
-    NAME, header, device, type = b"dltensor", b"", (1, 0), (2, 32, 1)
+    NAME, header, device, type, offset = b"dltensor", b"", (1, 0), (2, 32, 1), 24
 
     def __init__(self, array, **changes):
         self.array, self.sizes = array, np.array(array.shape)
@@ -30,8 +30,8 @@ class Legacy:
         return self.device
 
     def __dlpack__(self, stream=None):
-        described = *self.device, self.array.ndim, *self.type, self.sizes.ctypes.data, 0, 24
-        tensor = struct.pack("PiiiBBHPPQ", self.array.ctypes.data - 24, *described)
+        described = *self.device, self.array.ndim, *self.type, self.sizes.ctypes.data, 0, self.offset
+        tensor = struct.pack("PiiiBBHPPQ", self.array.ctypes.data - self.offset, *described)
         self.memory = ctypes.create_string_buffer(self.header + tensor + bytes(16))
         return _new_capsule(self.memory, self.NAME, None)
 
@@ -85,6 +85,7 @@ def test_an_export_that_is_a_temporary_lives_through_the_call():
         (VALUES, Versioned(VALUES, flags=2), ValueError, "a copy"),
         (Versioned(VALUES, major=2), None, TypeError, "a exports DLPack 2.0"),
         (Legacy(VALUES, type=(2, 32, 4)), None, TypeError, "a has .* 4 lanes"),
+        (Legacy(VALUES, offset=VALUES.ctypes.data), None, TypeError, "a exports no memory"),
         (Legacy(VALUES, type=(17, 4, 1)), None, TypeError, "code 17"),
         (Legacy(VALUES, NAME=b"used_dltensor"), None, TypeError, "not an unused DLPack capsule"),
         (Legacy(VALUES, device=(8, 1)), None, anygemm.UnsupportedError, "a is on the device Metal:1"),

@@ -1,4 +1,5 @@
 import copy
+import io
 import math
 import pickle
 
@@ -214,6 +215,22 @@ def test_parameters_are_kept_and_copies_are_independent():
     for one in copies:
         assert products(one) == 2
         assert_same(one, plain)
+
+
+def test_a_pickled_model_names_only_classes_that_stay_where_they_are():
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    names = set()
+    Recorder(io.BytesIO(pickle.dumps(accelerate(nn.Sequential(Gated(), nn.LazyLinear(2)))))).load()
+    assert {name for name in names if name.startswith("anygemm")} == {
+        "anygemm.torch.Linear",
+        "anygemm.torch._linear.Settings",
+        "anygemm.torch._accelerate.FusedMethod",
+        "anygemm.torch._accelerate.LayerForward",
+    }
 
 
 def test_functorch_transforms_get_pytorchs_own_layers():

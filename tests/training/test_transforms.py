@@ -1,4 +1,4 @@
-"""`torch.func` and TorchScript."""
+"""`torch.func`, TorchScript and `torch.export`."""
 
 import itertools
 
@@ -96,7 +96,9 @@ A, B = torch.ones(4, 5), torch.ones(5, 6)
         (lambda: torch.autograd.functional.jacobian(lambda x: matmul(x, B), A, vectorize=True), "jacrev"),
         (lambda: torch.jit.trace(lambda x: matmul(x, B), A), "torch.export"),
         (lambda: matmul(torch.nested.nested_tensor([A, A[:2]], layout=torch.jagged), B), "nested"),
-        (lambda: linear(A, B), "transpose of the"),
+        (lambda: linear(A, B), r"x has shape \(4, 5\) and weight \(5, 6\)"),
+        (lambda: linear(A, pack(B.T)), r"packed weight \(6, 5\)"),
+        (lambda: matmul(A, [[1, 2], [3]]), "b is a list that makes no array"),
     ],
 )
 def test_what_cannot_work_says_why(call, words):
@@ -114,3 +116,13 @@ def test_torchscript_gets_pytorchs_own_layers():
     assert_close(accelerate(nn.Sequential(scripted))(x), expected)
     with pytest.raises(AttributeError, match="accelerate has replaced"):
         torch.jit.script(accelerate(model))
+
+
+def test_an_exported_graph_has_gradients():
+    class Layer(nn.Module):
+        def forward(self, x, weight):
+            return linear(x, weight, epilogue=ops.tanh)
+
+    operands = randn(4, 5), randn(6, 5)
+    exported = torch.export.export(Layer(), operands, strict=False).module()
+    check_against(exported, lambda x, weight: (x @ weight.T).tanh(), *operands)

@@ -223,11 +223,11 @@ def describe(operands: Operands, out: Any, options: Options) -> Request:
 def _adapted_outs(out: Any, several: bool) -> list[tuple[Any, Adapter] | None]:
     if several != isinstance(out, tuple | list) or (several and not out):
         form = "a tuple of arrays, with None for one to allocate," if several else "one array,"
-        raise TypeError(f"out must be {form} like what the epilogue returns, not a {type(out).__name__}")
+        raise TypeError(f"out must be {form} like what the epilogue returns, not {type(out).__name__}")
     adapted: list[tuple[Any, Adapter] | None] = []
     for array in out if several else (out,):
         adapter = adapter_for(array)
         if adapter is None and array is not None:
-            raise TypeError(f"out must be {KINDS}, not a {type(array).__name__}")
+            raise TypeError(f"out must be {KINDS}, not {type(array).__name__}")
         adapted.append((array, adapter) if adapter else None)
     return adapted

@@ -86,14 +86,24 @@ def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
     is_compiling = (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling()
     has_views = is_compiling or type(weight) is ndarray or type(weight) in _guarded_types
     if has_views and getattr(weight, "ndim", None) == 2:
-        weight = weight.T
-    elif type(weight) is not Packed:
-        weight = transposed(weight, "weight")
+        b = weight.T
+    else:
+        b = weight if type(weight) is Packed else transposed(weight, "weight")
     try:
-        return matmul(x, weight, bias=bias, **keywords)
-    except ValueError as error:
-        error.add_note("In linear, a is x, and b is the transpose of the (N, K) weight.")
+        return matmul(x, b, bias=bias, **keywords)
+    except ValueError:
+        _check_inner_sizes(x, weight)
         raise
+
+
+def _check_inner_sizes(x: Any, weight: Any) -> None:
+    """In the terms of `linear`, whose caller never saw the transpose that `matmul` speaks of."""
+    of_x, of_weight = (tuple(getattr(array, "shape", ())) for array in (x, weight))
+    if of_x and of_weight and of_x[-1] != of_weight[0 if type(weight) is Packed else 1]:
+        raise ValueError(
+            "linear takes x as (..., K), and weight as (N, K) or pack(weight.T), but x has shape "
+            f"{of_x} and {'the packed ' * (type(weight) is Packed)}weight {of_weight}"
+        ) from None
 
 
 def while_compiling(*call: Any) -> Any:
@@ -110,7 +120,7 @@ def forget_prepared_calls() -> None:
 
 def checked_args(args: Any) -> tuple[Any, ...]:
     if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, as in args=(x,), not a {type(args).__name__}")
+        raise TypeError(f"args must be a tuple, as in args=(x,), not {type(args).__name__}")
     return tuple(args)
 
 

@@ -112,9 +112,12 @@ def to_array(operand: Any, name: str) -> tuple[Any, Adapter]:
     """An array whose memory holds its values, and its adapter. As in NumPy, lists are taken."""
     adapter = adapter_for(operand)
     if adapter is None and isinstance(operand, list | tuple):
-        return to_array(np.asarray(operand), name)
+        try:
+            return to_array(np.asarray(operand), name)
+        except ValueError as error:
+            raise ValueError(f"{name} is a list that makes no array: {error}") from None
     if adapter is None:
-        raise TypeError(f"{name} must be {KINDS}, or a list, not a {type(operand).__name__}")
+        raise TypeError(f"{name} must be {KINDS}, or a list, not {type(operand).__name__}")
     if opened := getattr(adapter, "opened", None):
         operand = opened(operand, name)
         adapter = cast(Adapter, adapter_for(operand))

@@ -80,6 +80,8 @@ def export(producer: Any, name: str) -> Export:
         if steps
         else dense_strides(shape, dtype.size)
     )
+    if not data and 0 not in shape:
+        raise TypeError(f"{name} exports no memory for its shape {shape}")
     address = data + offset
     if device == CPU:
         layout = Layout(dtype, shape, strides, 1, CPU)

@@ -38,7 +38,11 @@ def library() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(library(), name)(*arguments):
+    _check(getattr(library(), name)(*arguments), name)
+
+
+def _check(status: int, name: str) -> None:
+    if status:
         library().hipGetLastError()  # or the framework's next check would report it as its own
         describe = library().hipGetErrorString
         describe.restype = c_char_p
@@ -153,8 +157,9 @@ def make_wait(ordinal: int, stream: int, event: int) -> None:
 
 def has_passed(ordinal: int, event: int) -> bool:
     with _loading(ordinal):
-        if library().hipEventQuery(c_void_p(event)) == _NOT_READY:
+        if (status := library().hipEventQuery(c_void_p(event))) == _NOT_READY:
             return False
+        _check(status, "hipEventQuery")
         _call("hipEventDestroy", c_void_p(event))
     return True
 

@@ -33,7 +33,7 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
         invariant: make the layers' bits for a row independent of the other rows.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if weights not in (None, "int8"):
         raise ValueError(f'weights must be None or "int8", not {weights!r}')
     if not isinstance(invariant, bool):
@@ -81,7 +81,10 @@ def candidate_methods(module: nn.Module) -> Iterator[str]:
 
 
 class _Replacement:
-    """Stands in an instance's attributes for a method of its class, which stays the definition."""
+    """Stands in an instance's attributes for a method of its class, which stays the definition.
+
+    Pickled models name the subclasses, so they cannot be moved or renamed.
+    """
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.stands_for = module, name

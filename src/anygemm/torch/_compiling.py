@@ -12,14 +12,8 @@ from .._api.matmul import checked_args, default_dispatcher, with_tuples
 from .._core.trace import IDENTITY, trace
 from . import _handoff, _op
 
-
-def _expanded(tensors: list[torch.Tensor], numbers: list[Any], text: str) -> list[torch.Tensor]:
-    operands, options = _op.unflattened(tensors, numbers, text)
-    return _op.as_list(_handoff.run(default_dispatcher, operands, None, options))
-
-
 _op.library.define("matmul" + _op.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-_op.library.impl("matmul", _expanded, "CompositeImplicitAutograd")
+_op.library.impl("matmul", _handoff.run_flattened, "CompositeImplicitAutograd")
 _described = torch.compiler.assume_constant_result(_op.described)
 _run_outside_the_graph = torch.compiler.disable(default_dispatcher.run)
 
@@ -37,7 +31,8 @@ def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: An
     recorded = IDENTITY if function is None else trace(function, len(args), settle=_settled)
     operands = [*operands, *args] if offsets is None else [*operands, *args, offsets]
     options = with_tuples((recorded, *options, offsets is not None))
-    if not (isinstance(operands[0], torch.Tensor) and _op.fits_the_operator(operands)):
+    fits = isinstance(operands[0], torch.Tensor) and _op.fits_the_operator(operands)
+    if not fits or torch._C._are_functorch_transforms_active():
         return _run_outside_the_graph(operands, out, options)
     if out is not None and options[1] is None:
         options = (recorded, _op.types_of(out), *options[2:])

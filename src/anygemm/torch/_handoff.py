@@ -18,7 +18,7 @@ from .._arrays import to_array
 from .._arrays import torch as adapter
 from .._core import dtypes, grad
 from ._autograd import Product, with_what_backward_reads
-from ._op import OPERAND_TYPES, compute
+from ._op import OPERAND_TYPES, as_list, compute, library, unflattened
 from ._shapes import result_types
 from ._transforms import Transformed
 
@@ -57,6 +57,25 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
             return _with_maxima(operands, options)
         results = _differentiable(operands, options)
         return results if options.epilogue.several else results[0]
+
+
+def run_flattened(*flat: Any) -> list[torch.Tensor]:
+    """`run`, for the arguments of an operator."""
+    operands, options = unflattened(*flat)
+    return as_list(run(default_dispatcher, operands, None, options))
+
+
+def _product_with_autograd(tensors: list[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
+    """A graph that was exported holds the bare operator, and may still be trained."""
+    with torch._C._DisableAutocast():
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return run_flattened(tensors, *rest)
+        operands, options = unflattened(tensors, *rest)
+        with torch._C._AutoDispatchBelowAutograd():
+            return as_list(compute(operands, None, options))
+
+
+library.impl("product", _product_with_autograd, "Autograd")
 
 
 def _refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:

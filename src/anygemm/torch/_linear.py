@@ -25,6 +25,8 @@ _BARE_LINKS = {transposed: Link(stage(IDENTITY), transposed) for transposed in (
 
 
 class Settings(NamedTuple):
+    """Pickled models name this class, so it cannot be moved or renamed."""
+
     weights: str | None = None
     invariant: bool = False
 
@@ -42,6 +44,9 @@ class Linear(nn.Linear):  # type: ignore[misc]
         return functional.linear(input, self.weight, self.bias)
 
     forward.is_linear = True  # type: ignore[attr-defined]
+
+
+Linear.__module__ = "anygemm.torch"  # pickles name the class, so they use the name that cannot move
 
 
 def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:

@@ -24,7 +24,7 @@ _NAMED = {trace_of(getattr(ops, name), 0): name for name in ("gelu", "gelu_tanh"
 def report(model: nn.Module) -> str:
     """What is fused in a model as it is now, what is not, and why. Repeated blocks share a line."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     names = {module: name or "the model" for name, module in model.named_modules()}
     fused, covered, reasons = list[str](), set[nn.Module](), dict[nn.Module, str]()
     for module, name, program in _programs(model):

@@ -15,6 +15,8 @@ from ..._core.problem import Problem
 from ..._core.view import View
 from .matrices import is_row_major
 
+_MOST_NODES = 11  # three scaled terms and two sums; a long graph would take `_terms` exponential time
+
 
 class Affine(NamedTuple):
     """`out = alpha * product + beta * c + bias`."""
@@ -38,7 +40,9 @@ def match(problem: Problem) -> Affine | None:
     if problem.graph.is_identity:
         return Affine(out)
     (result, *others), nodes = problem.graph.results, problem.graph.nodes
-    if others or product.accumulator.kind != "float" or nodes[result].dtype is not product.accumulator:
+    if others or len(nodes) > _MOST_NODES:
+        return None
+    if product.accumulator.kind != "float" or nodes[result].dtype is not product.accumulator:
         return None
     terms = _terms(problem.graph, result)
     scales = [scale for scale, node in terms if node.op == "acc"]

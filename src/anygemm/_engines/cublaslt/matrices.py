@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import gcd
 
+from ..._core.sizes import round_up
 from ..._core.view import View
 
 _PITCH_LIMIT = 1 << 31  # bytes: wider pitches give wrong results before cuBLAS 13.2
@@ -12,7 +13,7 @@ _PITCH_LIMIT = 1 << 31  # bytes: wider pitches give wrong results before cuBLAS 
 def pitch(view: View) -> int:
     """The bytes from one row to the next. A single row gets a pitch that spoils no alignment."""
     row_bytes = view.shape[-1] * view.dtype.size
-    return view.strides[-2] if view.shape[-2] > 1 else row_bytes + -row_bytes % 16
+    return view.strides[-2] if view.shape[-2] > 1 else round_up(row_bytes, 16)
 
 
 def alignment(view: View) -> int:

@@ -87,9 +87,8 @@ class MatmulStep(NamedTuple):
         return b, a, self.target.c or self.target.out, self.target.out
 
     def _b_as_stored(self) -> View:
-        return as_stored(
-            self.b.transposed()
-        )  # 8-bit factors must be contiguous along K, so that is tried first
+        """8-bit factors must be contiguous along K, so that is tried first."""
+        return as_stored(self.b.transposed())
 
     def _batch_axis(self) -> int | None:
         """The one that the library loops over."""

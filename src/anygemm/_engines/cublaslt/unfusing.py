@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._core.graph import Node
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
+from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from .affine import Affine
 from .matrices import is_row_major
@@ -57,8 +58,8 @@ def _band_height(problem: Problem, axis: int) -> int:
     most = max(size * MOST_SUMS_BYTES // sums_bytes, 1)
     multiples = (1,) if axis < len(problem.batch) else _BAND_MULTIPLES
     multiple = next((each for each in multiples if each <= most), multiples[-1])
-    count = -(-size // max(most - most % multiple, multiple))
-    return min(-(-size // (count * multiple)) * multiple, size)
+    count = ceil_div(size, max(most - most % multiple, multiple))
+    return min(round_up(ceil_div(size, count), multiple), size)
 
 
 def _band(problem: Problem, axis: int, start: int, count: int) -> Problem:

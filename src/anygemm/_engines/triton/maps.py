@@ -9,6 +9,7 @@ from ..._core.dtypes import BOOL, INT32, DType
 from ..._core.graph import Node, constant, passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from . import targets
 from .render import converted, evaluate, literal, stored, type_name
@@ -87,7 +88,7 @@ def _reduce(problem: Problem, axes: tuple[int, ...], schedule: Schedule) -> None
     largest = max(_read(problem), key=lambda view: view.stored_bytes, default=problem.outputs[0].view)
     is_across = 0 < abs(largest.strides[count - 1]) < abs(largest.strides[-1]) and not problem.invariant
     tile, share = ((64, 16), _SHORT_SHARE) if is_across else ((4, 256), _LONG_SHARE)
-    shares = -(-prod(problem.shape[count:]) // share)
+    shares = ceil_div(prod(problem.shape[count:]), share)
     if shares == 1:
         schedule.emit(_MapKernel(problem, count, tile, share).reduce([view for view, _ in problem.outputs]))
         return
@@ -117,8 +118,8 @@ class _MapKernel:
         self.problem, self.count, self.tile, self.share = problem, count, tile, share
         self.target = targets.target_of(problem.device)
         height, width = prod(problem.shape[:count]), prod(problem.shape[count:])
-        shares = -(-width // share)
-        self.tiles = -(-height // tile[0]) * shares
+        shares = ceil_div(width, share)
+        self.tiles = ceil_div(height, tile[0]) * shares
         self.writer = writer = Writer(is_wide=max(height, width, self.tiles) >= NARROW_LIMIT)
         # The order of a reduction follows the layout that Triton gives the tile.
         self.is_general = problem.invariant and problem.reduces

@@ -7,6 +7,7 @@ from math import prod
 
 from ..._core.graph import Node
 from ..._core.problem import Problem, Product
+from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from .arithmetic import Arithmetic
 from .render import converted, evaluate, loaded, stored, type_name
@@ -54,7 +55,7 @@ class _ProductKernel:
             writer.wait_for_previous_kernel()
         writer.size("tiles", tile_count(problem, tile))
         writer.size("tiles_m", tiles_down(problem, tile))
-        writer.size("tiles_n", -(-problem.n // tile.n))
+        writer.size("tiles_n", ceil_div(problem.n, tile.n))
         writer.size("m", problem.m)
         n_divisor = vector_divisor(problem.n, problem.elementwise_views, -1)
         writer.size("n", problem.n, n_divisor)
@@ -63,10 +64,8 @@ class _ProductKernel:
         with writer.block(f"for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0){flatten})"):
             self._locate()
             self._multiply(problem.product)
-            if (
-                self.stores_with_tma
-            ):  # located afresh, so that nothing ties the epilogue to the next tile's loads
-                self._locate()
+            if self.stores_with_tma:
+                self._locate()  # afresh, so that nothing ties the epilogue to the next tile's loads
             self._finish([len(problem.shape) - 1] if n_divisor > 1 else [])
 
     def _locate(self) -> None:
@@ -112,7 +111,7 @@ class _ProductKernel:
                 loops.enter_context(writer.block(f"for matrix in range({count})"))
                 outer = outer + writer.unravel("matrix", "summed", product.summed)
             if tile.uses_tma:
-                steps = writer.size("steps", -(-product.k // (tile.k * tile.splits)))
+                steps = writer.size("steps", ceil_div(product.k, tile.k * tile.splits))
                 with writer.block(f"for step in range({steps})"):
                     writer.write(f"first_term = k_begin + step * {tile.k}")
                     self._accumulate(product, self._load_with_tma(product))
@@ -132,7 +131,7 @@ class _ProductKernel:
         if self.grouping == "k":
             writer.write(f"k_begin, k_end = terms_of_group({self._ends()}, batch0, k)")
         elif tile.splits > 1:
-            share = writer.size("share", -(-product.k // (tile.k * tile.splits)) * tile.k, tile.k)
+            share = writer.size("share", ceil_div(product.k, tile.k * tile.splits) * tile.k, tile.k)
             writer.write(f"k_begin = batch0 * {share}")
             writer.write(f"k_end = tl.maximum(tl.minimum(k_begin + {share}, k), k_begin)")
         elif self.grouping == "rows":
@@ -155,7 +154,7 @@ class _ProductKernel:
                 if axis == (-2 if is_a else -1) and not (is_a and self.grouping == "rows"):
                     # The rest of the last vector lies in the same page, and reaches no stored element.
                     width, size = lanes(view.dtype), view.shape[axis]
-                    mask = f"({indices[axis]} < {writer.size(f'{name}_limit', size + -size % width, width)})"
+                    mask = f"({indices[axis]} < {writer.size(f'{name}_limit', round_up(size, width), width)})"
                 mask += f" & ({terms} < k_end)" if is_masked else ""
                 pointers = writer.addresses(f"{name}_start", view, indices, axis, axis is not None)
                 value = f"tl.load({pointers}, mask={mask}, other=0)"

@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..._core.problem import Problem
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from .arithmetic import Arithmetic
 from .targets import LAUNCH_SECONDS, Target
@@ -111,28 +112,28 @@ def _may_split(problem: Problem, tile: Tile, splits: int, target: Target) -> boo
 def tiles_down(problem: Problem, tile: Tile) -> int:
     """Groups of rows each start a new tile, and so do the rows after them."""
     is_grouped = problem.groups is not None and problem.groups.axis == "rows"
-    return -(-problem.m // tile.m) + (problem.batch[0] if is_grouped else 0)
+    return ceil_div(problem.m, tile.m) + (problem.batch[0] if is_grouped else 0)
 
 
 def tile_count(problem: Problem, tile: Tile) -> int:
     matrices = 1 if problem.groups and problem.groups.axis == "rows" else prod(problem.batch)
-    return matrices * tiles_down(problem, tile) * -(-problem.n // tile.n)
+    return matrices * tiles_down(problem, tile) * ceil_div(problem.n, tile.n)
 
 
 def seconds(problem: Problem, arithmetic: Arithmetic, tile: Tile, target: Target) -> float:
     product = problem.product
-    streaming = problem.traffic / (0.8 * target.bandwidth)
     assert product is not None
+    streaming = problem.traffic / (0.8 * target.bandwidth)
     parts, real_products = len(product.b), 4 if product.accumulator.kind == "complex" else 1
     k = product.k // problem.batch[0] if problem.groups and problem.groups.axis == "k" else product.k
-    terms = -(-k // (tile.k * tile.splits)) * tile.k * prod(product.summed)
+    terms = ceil_div(k, tile.k * tile.splits) * tile.k * prod(product.summed)
     rate = target.matrix_rate * (1.0 if tile.uses_tma else 0.85)
     multiplying = 2 * tile.m * tile.n * parts * real_products / (rate * arithmetic.speed)
     loaded = tile.m * product.a.dtype.size + tile.n * parts * product.b[0].dtype.size
     is_streamed = all(vector_axis(view) is not None for view in (product.a, *product.b))
     feeding = loaded / (rate * _FEED_BYTES_PER_FLOP) * (1 if is_streamed else 4)
     finishing = 0.3e-6 + tile.m * tile.n * (100 + 10 * len(problem.graph.nodes)) * 3 / target.matrix_rate
-    waves = -(-tile_count(problem, tile) * tile.splits // target.multiprocessors)
+    waves = ceil_div(tile_count(problem, tile) * tile.splits, target.multiprocessors)
     total = LAUNCH_SECONDS + max(waves * (terms * max(multiplying, feeding) + finishing), streaming)
     if tile.splits > 1 or problem.reduces:
         sums_bytes = tile.splits * prod(problem.shape) * product.accumulator.size * parts

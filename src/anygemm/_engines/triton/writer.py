@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..._core import dtypes
 from ..._core.dtypes import DType
+from ..._core.sizes import round_up
 from ..._core.view import View
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
 
@@ -102,7 +103,7 @@ class Writer:
     def descriptor(self, name: str, view: View, block: tuple[int, int]) -> str:
         """TMA's view of a row-major matrix. Triton picks the box and the swizzle as it compiles."""
         (rows, columns), size = view.shape[-2:], view.dtype.size
-        pitch = view.strides[-2] or -(-columns * size // VECTOR_BYTES) * VECTOR_BYTES
+        pitch = view.strides[-2] or round_up(columns * size, VECTOR_BYTES)
         return self._add(
             Parameter(name, f"tensordesc<{_stored_type(view.dtype)}[{block[0]}, {block[1]}]>", 1),
             TensorMap(view, size, (columns, rows), (pitch,), block[::-1]),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._core.dtypes import DType
+from ..._core.sizes import round_up
 from ..._core.view import View
 
 TENSOR_MAP_BYTES = 128
@@ -68,8 +69,8 @@ def layout(fields: Sequence[Field]) -> tuple[list[int], int]:
             alignment, size = struct.calcsize("=" + field.format), len(field.packed)
         else:
             alignment = size = TENSOR_MAP_BYTES if isinstance(field, TensorMap) else 8
-        end += -end % alignment
+        end = round_up(end, alignment)
         offsets.append(end)
         end += size
         widest = max(widest, alignment)
-    return offsets, end + -end % widest
+    return offsets, round_up(end, widest)

@@ -45,9 +45,8 @@ class Stopwatch(ExitStack):
         runnable = self._create("cuGraphInstantiateWithFlags", "cuGraphExecDestroy", graph, c_ulonglong(0))
 
         def seconds() -> float:
-            driver.call(
-                "cuGraphLaunch", runnable, self._stream
-            )  # keeps the GPU busy while the rest is queued
+            # The first replay keeps the GPU busy while the rest is queued.
+            driver.call("cuGraphLaunch", runnable, self._stream)
             driver.call("cuEventRecord", self._start, self._stream)
             driver.call("cuGraphLaunch", runnable, self._stream)
             driver.call("cuEventRecord", self._end, self._stream)
