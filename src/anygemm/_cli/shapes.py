@@ -12,7 +12,7 @@ from pathlib import Path
 from .._core import dtypes
 from .case import Case
 
-MAX_FILE_BYTES = 16 << 20
+MAX_FILE_BYTES = 2 << 20  # some 50,000 shapes
 MAX_SIZE = 1 << 40
 MAX_TITLE_LINES = 1000
 
