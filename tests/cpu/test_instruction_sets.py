@@ -11,7 +11,7 @@ from anygemm._engines.cpu import isa, kernel
 from anygemm._runtime import llvm
 from anygemm._runtime.ir import F32, Module
 
-from .support import check_product, draw, numpy_type
+from .support import check_product, draw, exact_product, guarded, numpy_type
 
 # Each has edges along M, N and K.
 BLOCKS, FEW_ROWS, ONE_ROW, SMALL = (71, 117, 1101), (7, 203, 300), (1, 150, 333), (3, 21, 35, 24)
@@ -77,6 +77,16 @@ def test_epilogues(level, out_type):
     assert y.dtype == numpy_type(out_type)
     np.testing.assert_allclose(y.astype(float), exact, rtol=2.0**-8, atol=0.5 if out_type == "int8" else 1e-5)
     np.testing.assert_array_equal(largest, exact_largest)
+
+
+@pytest.mark.parametrize("level", ["amx"], indirect=True)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_amx_reads_an_aligned_operand_in_place_and_packs_another(level, offset):
+    """Guarded memory ends on a page, so the slice starts on a cache line or one element after."""
+    a, b = guarded(draw((71, 128), "int8"))[:, offset : offset + 64], draw((64, 117), "int8")
+    plan = anygemm.plan(a, b)
+    assert "unit=amx" in plan.algorithm
+    np.testing.assert_array_equal(plan(a, b), exact_product(a, b))
 
 
 SIGNATURES = {

@@ -81,13 +81,23 @@ def test_an_invariant_row_has_the_same_bits_in_every_algorithm(dtype, n, k):
     assert len(rows) == 1
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex128", "int8"])
+@pytest.mark.parametrize("row", [isa.TABLE[0], isa.host()], ids=repr)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex128", "int8", "int64"])
 @pytest.mark.parametrize(
-    "shape", [(10**6, 10**6, 10**6), (1, 10**6, 10**6), (10**7, 3, 10**5), (10**6, 10**6, 3)]
+    "shape",
+    [
+        (10**6, 10**6, 10**6),
+        (1, 10**6, 10**6),
+        (10**7, 3, 10**5),
+        (10**6, 10**6, 3),
+        (10**6, 32, 10**5),
+        (250, 10**6, 10**5),
+    ],
 )
-def test_workspace_is_bounded(monkeypatch, shape, dtype):
+def test_workspace_is_bounded(monkeypatch, shape, dtype, row):
     m, n, k = shape
     works = []
+    monkeypatch.setattr(isa, "host", lambda: row)
     monkeypatch.setattr(kernel, "address", lambda spec: 0)
     monkeypatch.setattr(kernel.KernelStep, "load", lambda step: works.extend(map(step.divide, (1, 16))))
     a, b = (np.broadcast_to(np.zeros((), numpy_type(dtype)), sizes) for sizes in ((m, k), (k, n)))
@@ -122,7 +132,7 @@ def test_few_kernels_serve_every_m(monkeypatch, row):
     for dtype, n, k, order in (
         ("float32", 3072, 768, "F"),
         ("float32", 3000, 768, "C"),
-        ("float16", 3072, 768, "F"),
+        ("float16", 512, 20_000, "F"),
         ("int8", 200, 4096, "F"),
         ("bfloat16", 8, 20_000, "F"),
     ):

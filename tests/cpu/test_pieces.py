@@ -1,4 +1,4 @@
-"""Float16 and 32-bit integers on AMX, which multiplies them in narrower pieces."""
+"""Float16 and wide integers on AMX, which multiplies them in narrower pieces."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,12 @@ def on_amx(a, b, **keywords):
 
 @pytest.mark.parametrize(
     ("a_type", "b_type", "orders"),
-    [("int32", "int32", "FC"), ("uint32", "uint16", "CP"), ("float16", "int8", "CP")],
+    [
+        ("int32", "int32", "FC"),
+        ("uint32", "uint16", "CP"),
+        ("int64", "int64", "CF"),
+        ("float16", "int8", "CP"),
+    ],
 )
 def test_products_are_exact(level, a_type, b_type, orders):
     a, b = draw((71, 501), a_type, 1), draw((501, 85), b_type, 2)

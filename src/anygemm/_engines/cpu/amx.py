@@ -8,11 +8,13 @@ from itertools import product
 from ..._runtime.ir import Function, Module, Value
 from . import instructions
 from .blocked_spec import Layout
+from .kernel import LINE
 from .microkernel import Strip, Variant
 from .units import AMX_WORDS
 
 _FIRST_A, _FIRST_B = 4, 6  # the tile registers after the sums'
 _ROW_BYTES = 64
+_TILE_BYTES = AMX_WORDS * _ROW_BYTES
 
 
 def write(module: Module, layout: Layout, variant: Variant) -> Function:
@@ -60,8 +62,11 @@ class _TileStrip(Strip):
                     # b passes through once for each strip, and should not push `a` out of the L1 cache.
                     words = b + k * b_k_stride + b_vector_stride * across
                     instructions.load_tile(f, b_tile, words, b_k_stride * unit.depth, streaming=True)
+                    if layout.prefetches_along:
+                        for line in range(0, _TILE_BYTES, LINE):
+                            (words + 2 * _TILE_BYTES + line).prefetch(2)
                 if across == 0:
-                    rows = a + given.a_stride * (down * AMX_WORDS) + k * (unit.a.size * unit.arrangements)
+                    rows = a + given.a_stride * (down * AMX_WORDS) + k * unit.packed_a_size
                     instructions.load_tile(f, a_tile, rows, given.a_stride)
                 instructions.multiply_tiles(f, unit.amx_instruction, 2 * down + across, a_tile, b_tile)
             self.prefetch(k)

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..._runtime.ir import BOOL, POINTER, U8, VOID, Function, Module, Value, Variable
+from ..._runtime.ir import BOOL, I64, POINTER, U8, VOID, Function, Module, Value, Variable
 from . import amx, epilogue, grid, instructions, kernel, microkernel, packing
 from .blocked_spec import Layout, Sizes, Tile
 from .grid import Block
@@ -150,7 +150,7 @@ class _Nest:
             following.value += rows
             # AMX reads and writes whole tiles, so a partial one goes through workspace.
             is_partial = (rows % (AMX_WORDS if self.unit.name == "amx" else 1)).differs(0)
-            packs = sizes.packs_a.differs(0) | is_partial
+            packs = (sizes.packs_a | a.view(I64) & sizes.a_misalignment).differs(0) | is_partial
             with f.when(packs & (packed_row.value + rows > sizes.a_rows)):
                 source = a, row_stride, this.a_k_stride, rest.at_most(sizes.a_rows), this.ks
                 f.call(self.pack_a, VOID, *source, packed, sizes.a_stride)

@@ -99,8 +99,14 @@ def _k_blocks(layout: Layout, problem: Problem) -> list[int]:
     kc = row_bytes // max(unit.word_bytes, 4) * unit.depth
     if problem.invariant:
         return [kc]
-    if layouts.reads_many_rows(layout, product):
+    if layout.spreads:
         return [8, 16]  # each row of b is a stream for the hardware to prefetch, and it follows only so many
+    if layouts.reads_many_rows(layout, product):
+        # Rows a power of two apart evict one another, so take only as many as repay a pass over the sums.
+        rows = 32 if problem.m > 16 else 16 if problem.n < 1024 else 8
+        return [rows, 8 if rows == 16 else 16]
+    if layout.streams and problem.m > FEW:
+        return [256 * unit.depth, kc]
     if layout.streams and layout.b.order == "lines" and unit.name != "amx":
         # A shallow, wide block reads b in long runs.
         return [(32 if problem.m <= 16 else 64) * unit.depth, kc]
@@ -110,5 +116,5 @@ def _k_blocks(layout: Layout, problem: Problem) -> list[int]:
         budget = l2_bytes() // (4 if max(problem.m, problem.n) <= FEW else 2)
         longest = 1 << (budget // (lines * unit.b.size)).bit_length() - 1
         is_revisited = layout.streams and unit.name != "amx"
-        kc = max(kc, min(longest, 1024 * unit.depth if is_revisited else _MAX_KC))
+        kc = max(kc, min(longest, 1024 * unit.depth if is_revisited else _MAX_KC // unit.arrangements))
     return [kc, kc // 2] if product.k > kc // 2 else [kc]

@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     tile: Tile
     edge_vectors: int = 1  # the width of the tiles that cover the last columns
     streams: bool = False  # whether there are so few rows that fetching b takes much of the time
-    spreads: bool = False  # whether each block of K takes rows of b that lie far apart: see `Sizes.k_spacing`
+    prefetches_along: bool = False  # whether b is read once, where it lies, in long streams
     walk: Literal["a", "b"] = "b"  # what the cursor fetches: a's next strip, or b's next block
     walk_prefetches: int = 0  # the cursor's, in each turn of the innermost loop
     a_prefetches: int = (
@@ -61,6 +61,11 @@ class Layout(NamedTuple):
     @property
     def nr(self) -> int:
         return self.tile.vectors * self.unit.width
+
+    @property
+    def spreads(self) -> bool:
+        """Whether each block of K takes rows of b that lie far apart: see `Sizes.k_spacing`."""
+        return self.prefetches_along and self.feed == "rows"
 
     @property
     def heights(self) -> tuple[int, ...]:
@@ -97,6 +102,7 @@ class Sizes(NamedTuple, Generic[T]):
     b_tile_stride: T  # from one NR columns of packed b to the next
     next_b: T  # from a block's corner of b to that of the block that its thread takes next; 0 if unknown
     packs_a: T
+    a_misalignment: T  # a strip whose address has any of these bits is packed in any case
     a_rows: T  # how many rows of a are packed at a time
     a_offset: T
     a_stride: T

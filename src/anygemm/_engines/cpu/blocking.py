@@ -49,10 +49,11 @@ class Blocking:
             return True
         if self.product.k % self.layout.k_step or unit.arrangements > 1:
             return True
-        # A strip that many tiles read is worth a copy that is aligned, and spread over the cache's sets.
+        # A strip that many tiles read is worth a copy that is spread over the cache's sets.
+        stride = self.product.a.strides[-2]
         if unit.name == "amx":
-            return n > FEW
-        collides = self.product.a.strides[-2] % _L1_WAY_BYTES == 0 and self.layout.isa.registers <= 16
+            return n > FEW and (stride % LINE > 0 or stride % (_L1_WAY_BYTES // 2) == 0)
+        collides = stride % _L1_WAY_BYTES == 0 and self.layout.isa.registers <= 16
         return collides and n > 4 * FEW and self.problem.m > FEW
 
     def _limits(self) -> tuple[int, int]:
@@ -61,7 +62,10 @@ class Blocking:
         sum_bytes = self.unit.accumulator.size * len(self.product.b)
         # When b streams, the next block shares the cache with this one.
         nc = min(_MAX_NC, l2_bytes() // (4 if layout.streams else 2) // (self.kc * self.unit.b.size))
-        if layout.feed == "rows":
+        if layout.streams and (layout.feed == "rows" or m > FEW):
+            block_bytes = 64 << 10 if layout.feed == "rows" else 256 << 10
+            nc = min(nc, block_bytes // (self.kc * self.unit.b.size))
+        elif layout.feed == "rows":
             nc = l2_bytes() // 4 // (min(m, FEW) * sum_bytes)
         elif layout.feed == "panels" and m <= layout.tile.rows:
             nc = l2_bytes() // 8 // (layout.tile.rows * sum_bytes)  # b is read once: only the sums need room
@@ -93,7 +97,7 @@ class Blocking:
         # Column-major a is packed many rows at a time, to use whole cache lines of it.
         a_rows = mr if layout.a.order == "k" else round_up(96, mr)
         a_offset = tiles * b_tile_stride if layout.feed == "packed" else 0
-        a_stride = _odd_lines(self.kc * unit.a.size * unit.arrangements)
+        a_stride = _odd_lines(self.kc * unit.packed_a_size)
         corrections_offset = a_offset + a_rows * a_stride * (self.packs_a or unit.name == "amx")
         sums_stride = _odd_lines(tiles * layout.nr * unit.accumulator.size)
         part_stride = (round_up(min(cut.rows, self.problem.m), mr) if self.keeps_sums else mr) * sums_stride
@@ -104,6 +108,7 @@ class Blocking:
             b_tile_stride=b_tile_stride,
             next_b=self._next_b(cut, threads),
             packs_a=int(self.packs_a),
+            a_misalignment=(LINE - 1) * (unit.name == "amx" and self.problem.n > FEW),
             a_rows=a_rows,
             a_offset=a_offset,
             a_stride=a_stride,

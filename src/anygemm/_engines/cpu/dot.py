@@ -19,7 +19,7 @@ from . import epilogue, grid, kernel, terms, units
 from .convert import conversion_cycles, restore
 from .epilogue import EpilogueSpec
 from .isa import Isa, l2_bytes
-from .kernel import L1_BYTES, L2_BYTES_PER_CYCLE, LINE, STREAM_PREFETCH_BYTES, Frame, KernelStep
+from .kernel import L1_BYTES, L2_BYTES_PER_CYCLE, LINE, Frame, KernelStep
 from .microkernel import accumulate
 from .runs import Access
 from .shuffles import fold, interleave
@@ -129,7 +129,7 @@ class _Tile:
     def prefetch(self, k: Value, elements: int) -> None:
         """Near the end of these columns, go on to the start of the next ones."""
         size = self.spec.b.dtype.size
-        ahead, length = k * size + STREAM_PREFETCH_BYTES, self.given.k * size
+        ahead, length = k * size + self.spec.isa.prefetch_bytes, self.given.k * size
         ahead = (ahead < length).where(ahead, ahead - length + self.given.b_column_stride)
         for column in self.b:
             for line in range(0, elements * size, LINE):
@@ -227,7 +227,7 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
     loads = rows * loading(spec.a, unit.a) + ceil_div(rows, spec.heights[0]) * spec.columns * loading(
         spec.b, unit.b
     )
-    step = max(loads, 1.15 * rows * spec.columns * unit.cycles + 0.3 * loads)
+    step = max(loads, 1.25 * rows * spec.columns * unit.cycles + 0.3 * loads)
     # Long rows come from an outer cache for each tile: a's every time, and b's after the first.
     a_bytes, b_bytes = (spec.run * access.dtype.size for access in (spec.a, spec.b))
     all_of_a = problem.m * product.k * spec.a.dtype.size

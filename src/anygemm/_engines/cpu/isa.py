@@ -32,6 +32,11 @@ class Isa(NamedTuple):
         return "w" if self.architecture == "aarch64" else ""
 
     @property
+    def prefetch_bytes(self) -> int:
+        """How far ahead to prefetch each of a few streams that are read at the speed of memory."""
+        return 1024 if self.vector_bytes == 64 else 256
+
+    @property
     def machine(self) -> llvm.Machine:
         triple = llvm.host_triple()
         if self.architecture not in ("", _architecture()):

@@ -25,7 +25,6 @@ MEMORY_BYTES_PER_CYCLE = 5.0
 L2_BYTES_PER_CYCLE = 24.0
 L1_BYTES = 32 << 10
 LINE = 64  # the bytes of a cache line
-STREAM_PREFETCH_BYTES = 256  # how far ahead in each of several streams that are read at memory's speed
 
 
 class Spec(Protocol):

@@ -19,6 +19,7 @@ from .units import Unit
 
 # By the number of vector registers, best first. The last suit outputs with few columns.
 _TILES = {32: (Tile(8, 3), Tile(6, 4), Tile(8, 2), Tile(8, 1)), 16: (Tile(6, 2), Tile(4, 3), Tile(8, 1))}
+_ROWS_IN_PLACE = {32: 32, 16: 12}  # more would come back to a large b so often that packing it is faster
 
 
 def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterator[Layout]:
@@ -27,6 +28,7 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
     a, b = Source.of(product.a, -1), Source.of(product.b[0], -2)
     if product.panels:
         b = Source(b.dtype, "panels", product.panels.depth)
+    streaming_rows = FEW if unit.name == "amx" else 4 * FEW
     for feed in _feeds(isa, unit, problem, b):
         tile = _tile(isa, unit, feed, problem, transposed)
         fits_edge = tile.rows > 2 and not transposed
@@ -35,8 +37,10 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
         if problem.m <= tile.rows and feed != "packed":
             # One strip reads b as it arrives, and leaves no time to fetch the next block in.
             if reads_many_rows(layout, product):
-                layout = layout._replace(a=Source(a.dtype, "strided"), spreads=True)
-        elif problem.m <= FEW < problem.n and not _is_small(product):
+                layout = layout._replace(a=Source(a.dtype, "strided"), prefetches_along=True)
+            elif feed == "panels" and not _is_small(product):
+                layout = layout._replace(prefetches_along=True)
+        elif problem.m <= streaming_rows and problem.n > FEW and not _is_small(product):
             layout = layout._replace(streams=True)
         yield _with_prefetches(layout, problem, transposed)
 
@@ -62,8 +66,7 @@ def _feeds(isa: Isa, unit: Unit, problem: Problem, b: Source) -> list[Feed]:
     if b.order != "lines" or unit.name == "amx" or product.k % unit.depth:
         return ["packed"]
     is_readable = problem.n % unit.width == 0 or Access(b.dtype, "contiguous").is_maskable(isa)
-    # More strips would come back to b so often that packing it is faster.
-    most_rows = FEW if _is_small(product) else 0 if problem.invariant else 2 * _TILES[isa.registers][0].rows
+    most_rows = FEW if _is_small(product) else 0 if problem.invariant else _ROWS_IN_PLACE[isa.registers]
     return ["packed", "rows"] if is_readable and problem.m <= most_rows else ["packed"]
 
 
@@ -80,12 +83,13 @@ def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) 
     tiles = [Tile(tile.rows // unit.states, tile.vectors) for tile in _TILES[isa.registers]]
     spare = isa.registers - 1 - unit.temporaries  # one holds a word of `a`
     tiles = [tile for tile in tiles if tile.vectors <= min(vectors, spare // (tile.rows * unit.states + 1))]
-    if transposed and vectors > max(tile.vectors for tile in tiles):
-        return tiles[0]
+    if transposed:  # each is one more kernel for some M to compile
+        tiles = [tile for tile in tiles if tile.vectors <= _TILES[isa.registers][0].vectors]
 
     def row_cycles(tile: Tile) -> float:
         whole, rest = divmod(vectors, tile.vectors)
-        strip = whole * step_cycles(unit, tile) + (step_cycles(unit, Tile(tile.rows, rest)) if rest else 0)
+        edges, edge_vectors = (rest, 1) if transposed else (rest > 0, rest)
+        strip = whole * step_cycles(unit, tile) + edges * step_cycles(unit, Tile(tile.rows, edge_vectors))
         return strip / tile.rows * (1 + 0.02 * tiles.index(tile))
 
     return min(tiles, key=row_cycles)
@@ -96,8 +100,8 @@ def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layo
     assert problem.product
     if layout.unit.name == "amx":
         rows = 4
-    elif problem.batch and _is_small(problem.product) and not transposed:
-        # The next matrix is fetched during this one's few tiles.
+    elif (problem.batch or problem.m <= FEW) and _is_small(problem.product) and not transposed:
+        # A strip has only a few tiles in which to fetch the next one, and the next matrix.
         rows = min(4, ceil_div(layout.tile.rows, ceil_div(problem.n, layout.nr)))
         return layout._replace(walk_prefetches=layout.isa.vector_bytes // 32, a_prefetches=rows)
     elif problem.n <= FEW < problem.m and layout.a.order == "k":
@@ -105,6 +109,6 @@ def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layo
         tiles = 1 if transposed else max(1, problem.n // layout.nr)
         return layout._replace(walk="a", walk_prefetches=ceil_div(turn_bytes, tiles * LINE))
     else:
-        rows = int(layout.feed != "rows" and not layout.streams)
+        rows = int(layout.feed == "packed" or not (layout.feed == "rows" or layout.streams))
     lines_read = layout.k_turn * layout.nr * layout.b.dtype.size // LINE
     return layout._replace(walk_prefetches=max(1, lines_read // 2) * layout.streams, a_prefetches=rows)

@@ -9,7 +9,7 @@ from ..._runtime.ir import I64, POINTER, Function, Module, Value, Variable
 from .blocked_spec import Layout, Tile
 from .convert import restore
 from .isa import Isa
-from .kernel import LINE, STREAM_PREFETCH_BYTES
+from .kernel import LINE
 from .lookahead import Walk
 from .packing import read_panel
 from .runs import Access
@@ -127,7 +127,8 @@ class _VectorStrip(Strip):
     def prefetch_distances(self) -> Callable[[Value], Value]:
         """By column, how far ahead to prefetch b: along its row, or near the end of that, in the next."""
         given, width, size = self.given, self.layout.unit.width, self.layout.b.dtype.size
-        length, wanted = (given.columns + (width - 1) & -width) * size, self.f.index(STREAM_PREFETCH_BYTES)
+        length = (given.columns + (width - 1) & -width) * size
+        wanted = self.f.index(self.layout.isa.prefetch_bytes)
         across = wanted % length
         near = wanted // length * given.b_row_stride + across
         return lambda column: (column * size + across < length).where(
@@ -169,7 +170,11 @@ class _VectorStrip(Strip):
             ]
         if layout.feed == "panels":
             first = b + k * (unit.width * source.dtype.size)
-            return [read_panel(layout, first + given.b_column_stride * start) for start in starts]
+            addresses = [first + given.b_column_stride * start for start in starts]
+            if layout.prefetches_along:
+                for address in addresses:
+                    (address + layout.isa.prefetch_bytes).prefetch()
+            return [read_panel(layout, address) for address in addresses]
 
         access, result = Access(source.dtype, "contiguous"), []
         for start in starts:

@@ -16,6 +16,7 @@ from .blocked_spec import Layout, Source
 from .convert import restore, storage
 from .runs import Access
 from .shuffles import interleave, transpose
+from .units import AMX_WORDS
 
 # Row-major operands are read from several rows in turn, which keeps more cache misses in flight.
 _ROWS_AT_ONCE = 4  # of b
@@ -121,12 +122,15 @@ class _PackA(_Packer):
         return converted ^ 0x80 if self.unit.flips else converted
 
     def put(self, line: Value, k: Value, rows: Sequence[Value]) -> None:
-        unit = self.unit
-        address = self.target + line * self.target_stride + k * (unit.a.size * unit.arrangements)
+        unit, start = self.unit, self.target + line * self.target_stride
         for row in rows:
-            for index, words in enumerate(pieces.arrangements_of_a(row) if unit.arrangements > 1 else [row]):
-                (address + index * unit.vector_bytes).store(words)
-            address += self.target_stride
+            if unit.arrangements == 1:
+                (start + k * unit.a.size).store(row)
+            else:  # a row of an AMX tile for each arrangement
+                first = start + (k - k % AMX_WORDS) * unit.packed_a_size + k % AMX_WORDS * 4
+                for index, words in enumerate(pieces.arrangements_of_a(row)):
+                    (first + index * 4 * AMX_WORDS).store(words)
+            start += self.target_stride
 
 
 class _PackB(_Packer):

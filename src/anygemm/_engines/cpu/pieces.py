@@ -1,18 +1,18 @@
 """Code that cuts elements too wide for AMX into narrow pieces, whose products add up to the exact product.
 
-An element becomes one 32-bit word of pieces. Each word of `b` is multiplied by several arrangements of a
-word of `a`, so that each piece meets every other that matters.
+Each 32-bit word of `b` is multiplied by several arrangements of the pieces of `a`, so that each piece meets
+every other that matters. The two words of a 64-bit integer are two columns to AMX, and so are its sums.
 """
 
 from __future__ import annotations
 
-from ..._runtime.ir import F32, U8, U32, Value
+from ..._runtime.ir import F32, U8, U32, Type, Value
 
 _TOP_HALF = 0xFFFF0000
 
 
 def of_b(elements: Value) -> Value:
-    """An integer is four bytes already. A float32 that holds a float16 is the sum of two bfloat16."""
+    """An integer is bytes already. A float32 that holds a float16 is the sum of two bfloat16."""
     if elements.type.is_integer:
         return elements
     bits = elements.view(U32)
@@ -23,9 +23,10 @@ def of_b(elements: Value) -> Value:
 
 
 def arrangements_of_a(elements: Value) -> list[Value]:
-    """Of floats: the pieces in both orders. Of integers: the i-th gives the terms that count 256**i."""
-    words = of_b(elements).view(U32)
+    """Of floats: the pieces in both orders. Of integers: byte i and those below it, to count 256**i."""
     if not elements.type.is_integer:
+        words = of_b(elements).view(U32)
         return [words, words << 16 | words >> 16]
-    backwards = words.view(U8).shuffle(lane ^ 3 for lane in range(4 * words.lanes)).view(U32)
-    return [backwards >> shift for shift in (24, 16, 8, 0)]
+    size = elements.type.scalar.size
+    backwards = elements.view(U8).shuffle(lane ^ size - 1 for lane in range(elements.type.size))
+    return [(backwards.view(Type("uint", 8 * size)) >> 8 * byte).to(U32) for byte in reversed(range(size))]

@@ -45,6 +45,11 @@ class Unit(NamedTuple):
         return self.depth * self.a.size
 
     @property
+    def packed_a_size(self) -> int:
+        """The bytes that one element of `a` takes once it is packed."""
+        return self.a.size if self.arrangements == 1 else 4 * self.arrangements
+
+    @property
     def sums_type(self) -> Type:
         return storage(self.accumulator, self.width)
 
@@ -136,13 +141,14 @@ def in_pieces(isa: Isa, a: DType, b: DType, accumulator: DType) -> tuple[Unit, .
     """The unit that multiplies these types on AMX though they are too wide for it, if there is one."""
     if "amx" not in isa.units or available(isa, a, b, accumulator)[0].name == "amx":
         return ()
-    if accumulator.kind == "int" and accumulator.size == 4:
-        count = 4
+    if accumulator.kind == "int" and accumulator.size >= 4:
+        count = accumulator.size
     elif accumulator is FLOAT32 and all(dtype is FLOAT16 or dtype.size == 1 for dtype in (a, b)):
         count = 2
     else:
         return ()
-    return (Unit("amx", accumulator, accumulator, accumulator, 16, cycles=count / 16, arrangements=count),)
+    width = isa.vector_bytes // accumulator.size
+    return (Unit("amx", accumulator, accumulator, accumulator, width, cycles=count / 16, arrangements=count),)
 
 
 def _fits_bfloat16(dtype: DType) -> bool:

@@ -170,7 +170,8 @@ class Value:
         """The same bits as lanes of another type."""
         lanes = self.type.size // element.scalar.size
         new = element[lanes if self.lanes or lanes > 1 else 0]
-        return self.function.emit(new, f"bitcast {self} to {new}")
+        opcode = "ptrtoint" if self.type.kind == "ptr" else "bitcast"
+        return self.function.emit(new, f"{opcode} {self} to {new}")
 
     def frozen(self) -> Value:
         """Some fixed value in each lane that an out-of-range conversion left undefined."""
