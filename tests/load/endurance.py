@@ -27,6 +27,7 @@ ALLOWED_GROWTH = 1.05
 
 class Host:
     usual_size, largest_shape = 512, (96, 96, 96)
+    step = 1  # of N and K
 
     def whole_numbers(self, *shape):
         return np.random.default_rng(shape).integers(-1, 2, shape, np.int8).astype(np.float32)
@@ -47,6 +48,7 @@ class Host:
 
 class Gpu(Host):
     usual_size, largest_shape = 4096, (384, 384, 4096)  # long sums take workspace
+    step = 8  # ragged sizes would add a minute of compiling
 
     def __init__(self):
         import torch
@@ -74,9 +76,11 @@ def memory(device, calls, shapes):
     """Visits each shape for a run of calls, and checks the last. Returns whether memory stayed flat."""
     most_m, most_n, most_k = device.largest_shape
     a, b, bias = (device.whole_numbers(*shape) for shape in ((most_m, most_k), (most_n, most_k), (most_n,)))
-    samples, start = [], time.perf_counter()
-    for index, number in enumerate(random.Random(0).sample(range(most_m * most_n * most_k), shapes), 1):
-        m, n, k = (1 + int(size) for size in np.unravel_index(number, device.largest_shape))
+    counts = most_m, most_n // device.step, most_k // device.step
+    samples, wrong, start = [], 0, time.perf_counter()
+    for index, number in enumerate(random.Random(0).sample(range(np.prod(counts)), shapes), 1):
+        m, n, k = (1 + int(size) for size in np.unravel_index(number, counts))
+        n, k = n * device.step, k * device.step
         x, y = a[:m, :k], b[:n, :k].T
         expected, keywords = device.exact_product(x, y), {}
         if index % 4 == 1:
@@ -88,11 +92,12 @@ def memory(device, calls, shapes):
             keywords = {"out": anygemm.matmul(x, y)}
         for _ in range(calls // shapes):
             result = anygemm.matmul(x, y, **keywords)
-        if not (result == device.rounded(expected)).all():
-            raise AssertionError(f"the product of {m}x{n}x{k} is wrong")
+        wrong += (result != device.rounded(expected)).sum()  # read later, so that no call waits for a GPU
         if index % max(1, shapes // (5 * REPORTS)) == 0:
             samples.append(device.memory())
         if index % (shapes // REPORTS) == 0:
+            if wrong:
+                raise AssertionError(f"{int(wrong)} elements are wrong")
             shown = samples[-1] | ({"whole card": device.whole_card()} if isinstance(device, Gpu) else {})
             sizes = ", ".join(f"{name} {size / MIB:.1f} MiB" for name, size in shown.items())
             done = f"{index} shapes, {index * (calls // shapes)} calls, {time.perf_counter() - start:.0f} s"

@@ -29,7 +29,7 @@ NO_RESERVES = {"MALLOC_ARENA_MAX": 1, "MALLOC_MMAP_THRESHOLD_": 1 << 16}
 @every_backend
 def test_a_result_too_large_to_allocate(backend):
     product = Product(backend, 1, 1 << 14, 8)
-    shape = (1 << 16, 1 << 18, 8)
+    shape = (1 << (6 if backend.is_gpu else 16), 1 << 18, 8)  # a host may promise more than it has
     tall = product.a.expand(shape) if hasattr(product.a, "expand") else np.broadcast_to(product.a, shape)
     with pytest.raises((MemoryError, RuntimeError), match="allocate"):
         anygemm.matmul(tall, product.b)

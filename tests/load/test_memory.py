@@ -27,7 +27,8 @@ USUAL_SHAPES = [(4096, 4096, 4096), (8192, 768, 768), (16, 4096, 4096), (128, 12
 def test_calls_and_shapes_leave_no_objects_behind(device, monkeypatch):
     monkeypatch.setattr(dispatch, "MAX_CALLS", 16)
     monkeypatch.setattr(endurance.Host, "memory", lambda self: {})  # collecting takes long among the tests
-    monkeypatch.setattr(device, "largest_shape", (384, 2, 2))  # so that few kernels serve them all
+    monkeypatch.setattr(device, "step", 1)
+    monkeypatch.setattr(device, "largest_shape", (768, 2, 2))  # so that few kernels serve them all
     device = device()
 
     def blocks_after(calls, shapes):
@@ -36,8 +37,8 @@ def test_calls_and_shapes_leave_no_objects_behind(device, monkeypatch):
         gc.collect()
         return sys.getallocatedblocks()
 
-    few = blocks_after(1000, 200)
-    assert blocks_after(20_000, 1000) - few < 800  # less than one for each further shape
+    few = blocks_after(1000, 1000)
+    assert blocks_after(10_000, 2500) - few < 1500  # less than one for each further shape
 
 
 @linux_only

@@ -1,10 +1,10 @@
-"""The functions that Python calls, as IR. They follow CPython's C conventions, so no extension is needed."""
+"""The functions through which Python starts a CPU kernel, as IR."""
 
 from __future__ import annotations
 
-from .ir import I32, I64, POINTER, VOID, Function, Module, Value
+from .ir import I32, I64, POINTER, VOID, Function, Module
+from .native import BYTES_CONTENT, METH_FASTCALL, METH_O, call_python, fast_call
 
-METH_O, METH_FASTCALL = 0x8, 0x80
 ENTRIES = {
     "launch_frame": METH_O,
     "launch_arrays": METH_FASTCALL,
@@ -12,13 +12,12 @@ ENTRIES = {
     "find": METH_FASTCALL,
 }
 PYTHON_IMPORTS = (
-    *("Py_IncRef", "Py_DecRef", "PyErr_BadArgument", "PyBytes_FromStringAndSize", "PyDict_GetItem"),
+    *("Py_IncRef", "Py_DecRef", "PyBytes_FromStringAndSize", "PyDict_GetItem"),
     *("PyTuple_GetItem", "PyObject_CallNoArgs", "PyObject_Vectorcall", "_Py_NoneStruct"),
 )
 ARRAYS = 3  # that launch_arrays takes
 
-# What the C macros compile to: PyBytes_AS_STRING, and those that read the fields fixed by NumPy's ABI.
-_BYTES_CONTENT = bytes.__basicsize__ - 1
+# The fields of an array that NumPy's ABI fixes.
 _DATA, _RANK, _SHAPE, _STRIDES, _, _DESCRIPTOR = range(object.__basicsize__, object.__basicsize__ + 48, 8)
 _TYPE_CODES = object.__basicsize__ + 8  # in a descriptor: the kind, byte order and type number
 _MAX_RANK = 64
@@ -33,22 +32,22 @@ def write(module: Module, launch: Function) -> None:
 def _launch_frame(module: Module, launch: Function) -> None:
     """Bound to a job, it takes the frame. Both are bytes objects."""
     f = module.function("launch_frame", POINTER, POINTER, result=POINTER, exported=True)
-    job, frame = (argument + _BYTES_CONTENT for argument in f.arguments)
+    job, frame = (argument + BYTES_CONTENT for argument in f.arguments)
     f.return_(f.call(launch, POINTER, job, frame))
 
 
 def _launch_arrays(module: Module, launch: Function) -> None:
     """Bound to a job, it takes NumPy arrays, whose addresses are the frame."""
-    f, job, arrays = _fast_call(module, "launch_arrays", ARRAYS)
+    f, job, arrays = fast_call(module, "launch_arrays", ARRAYS)
     frame = f.stack(8 * ARRAYS)
     for index, array in enumerate(arrays):
         (frame + 8 * index).store((array + _DATA).load(POINTER))
-    f.return_(f.call(launch, POINTER, job + _BYTES_CONTENT, frame))
+    f.return_(f.call(launch, POINTER, job + BYTES_CONTENT, frame))
 
 
 def _layouts(module: Module) -> Function:
     """Takes two NumPy arrays, and returns bytes that stand for their types, shapes and strides."""
-    f, _, arrays = _fast_call(module, "layouts", 2)
+    f, _, arrays = fast_call(module, "layouts", 2)
     key, size = f.stack(2 * 16 * (1 + _MAX_RANK)), f.index(0)
     for array in arrays:
         rank = (array + _RANK).load(I32).to(I64)
@@ -64,7 +63,7 @@ def _layouts(module: Module) -> Function:
 
 def _find(module: Module, layouts: Function) -> None:
     """Bound to a dict of (allocate, launch) by `layouts`, it returns the product of two arrays, or None."""
-    f, table, arrays = _fast_call(module, "find", 2)
+    f, table, arrays = fast_call(module, "find", 2)
     key = f.call(layouts, POINTER, *f.arguments)
     with f.when(key.equals(0)):
         f.return_(0)
@@ -79,10 +78,7 @@ def _find(module: Module, layouts: Function) -> None:
     allocate, launch = (f.call("PyTuple_GetItem", POINTER, found, index) for index in (0, 1))
     result = f.call("PyObject_CallNoArgs", POINTER, allocate)
     with f.when(result.differs(0)):
-        arguments = f.stack(8 * ARRAYS)
-        for index, array in enumerate([*arrays, result]):
-            (arguments + 8 * index).store(array)
-        status = f.call("PyObject_Vectorcall", POINTER, launch, arguments, ARRAYS, f.constant(POINTER, 0))
+        status = call_python(f, launch, *arrays, result)
         with f.when(status.equals(0)):
             f.call("Py_DecRef", VOID, result)
             f.call("Py_DecRef", VOID, found)
@@ -90,13 +86,3 @@ def _find(module: Module, layouts: Function) -> None:
         f.call("Py_DecRef", VOID, status)
     f.call("Py_DecRef", VOID, found)
     f.return_(result)
-
-
-def _fast_call(module: Module, name: str, count: int) -> tuple[Function, Value, list[Value]]:
-    """Start a function of `count` arguments. Gives it, the object that it is bound to, and the arguments."""
-    f = module.function(name, POINTER, POINTER, I64, result=POINTER, exported=True)
-    bound, arguments, given = f.arguments
-    with f.when(given.differs(count)):
-        f.call("PyErr_BadArgument", I32)
-        f.return_(0)
-    return f, bound, [(arguments + 8 * index).load(POINTER) for index in range(count)]

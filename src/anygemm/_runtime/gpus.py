@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from .._core.problem import Device
+from .._core.protocols import Launch
+
+if TYPE_CHECKING:
+    from .cuda.fields import Field
 
 _MODULES = {"cuda": "cuda.portable", "hip": "hip"}
+
+
+class Geometry(NamedTuple):
+    grid: int | tuple[int, ...]
+    block: int | tuple[int, ...]
+    shared_bytes: int  # dynamic
+    is_dependent: bool  # whether the kernel may start before the previous one ends
+    cluster: int = 1  # blocks along x
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The three of the grid, and the three of a block."""
+        given = [(sizes,) if isinstance(sizes, int) else sizes for sizes in (self.grid, self.block)]
+        return tuple(size for sizes in given for size in (*sizes, 1, 1)[:3])
 
 
 class Runtime(Protocol):
@@ -20,10 +38,10 @@ class Runtime(Protocol):
 
     def load_function(self, ordinal: int, image: bytes, entry: str) -> int: ...
 
-    def launcher(
-        self, ordinal: int, function: int, blocks: int, threads: int, shared_bytes: int, is_dependent: bool
-    ) -> Callable[[Any, int], None]:
-        """A function of an array of pointers to the arguments, and a stream."""
+    def prepare_launch(
+        self, ordinal: int, function: int, geometry: Geometry, fields: Sequence[Field]
+    ) -> Launch:
+        """For a kernel that takes each field as a parameter."""
 
     def allocate(self, ordinal: int, size: int, in_order: bool) -> int:
         """Memory taken `in_order` is for the default stream alone, and the host never waits for it."""

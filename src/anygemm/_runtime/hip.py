@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
@@ -14,6 +14,9 @@ from typing import Any
 
 from .._core.errors import UnsupportedError
 from .._core.problem import Device
+from .._core.protocols import Launch
+from .cuda.fields import Constant, Field, Number, layout
+from .gpus import Geometry
 
 _LIBRARY = "libamdhip64.so"
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
@@ -106,17 +109,35 @@ def load_function(ordinal: int, image: bytes, entry: str) -> int:
     return function.value or 0
 
 
-def launcher(
-    ordinal: int, function: int, blocks: int, threads: int, shared_bytes: int, is_dependent: bool
-) -> Callable[[Any, int], None]:
-    fixed = c_void_p(function), blocks, 1, 1, threads, 1, 1, shared_bytes
+def prepare_launch(ordinal: int, function: int, geometry: Geometry, fields: Sequence[Field]) -> Launch:
+    fixed = c_void_p(function), *geometry.sizes, geometry.shared_bytes
+    offsets, size = layout(fields)
+    template, addresses, values = bytearray(size), [], []
+    for offset, field in zip(offsets, fields, strict=True):
+        if isinstance(field, Constant):
+            template[offset : offset + len(field.packed)] = field.packed
+        elif isinstance(field, Number):
+            values.append(("=" + field.format, offset, field.position))
+        else:
+            addresses.append((offset, field.view.slot, field.view.offset))
+    spare: list[tuple[Any, Any]] = []  # each launch in progress has a buffer of its own
 
-    def launch(arguments: Any, stream: int) -> None:
+    def launch(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+        try:
+            buffer, arguments = spare.pop()
+        except IndexError:
+            buffer = (ctypes.c_char * size).from_buffer_copy(template)
+            arguments = (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + x for x in offsets))
+        for offset, slot, shift in addresses:
+            struct.pack_into("=Q", buffer, offset, pointers[slot] + shift)
+        for format, offset, position in values:
+            struct.pack_into(format, buffer, offset, numbers[position])
         _call("hipModuleLaunchKernel", *fixed, c_void_p(stream), arguments, None)
+        spare.append((buffer, arguments))
 
-    def launch_on_its_device(arguments: Any, stream: int) -> None:
+    def launch_on_its_device(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
         with _on(ordinal):
-            launch(arguments, stream)
+            launch(pointers, numbers, stream)
 
     return launch if device_count() == 1 else launch_on_its_device
 

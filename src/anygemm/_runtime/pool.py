@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .._core.protocols import OPENMP_THREADS, OWN_THREADS
-from . import entry_code, forking, llvm, pool_code, threads
+from . import entry_code, forking, llvm, native, pool_code, threads
 from .ir import Module
 from .pool_code import Pool
 
@@ -87,7 +87,7 @@ class NativeLaunch:
             *(poll_every, parallel, runtime.pool, *work.parameters),
         )
         job = struct.pack(f"{len(words)}q", *words)
-        return _Entries(runtime.bind("launch_frame", job), runtime.bind("launch_arrays", job))
+        return _Entries(runtime.binders["launch_frame"](job), runtime.binders["launch_arrays"](job))
 
 
 class _Entries(NamedTuple):
@@ -97,11 +97,7 @@ class _Entries(NamedTuple):
 
 class _Runtime(NamedTuple):
     pool: int
-    definitions: dict[str, int]  # the address of each entry's PyMethodDef
-
-    def bind(self, entry: str, bound: object) -> Callable[..., Any]:
-        function: Callable[..., Any] = _new_function(self.definitions[entry], bound, None)
-        return function
+    binders: dict[str, native.Binder]
 
     def reserve(self, workspace_bytes: int) -> None:
         """From its next launch on, every thread has this much workspace."""
@@ -112,7 +108,7 @@ class _Runtime(NamedTuple):
 
 def layouts_key(a: Any, b: Any) -> bytes:
     """Stands for the types, shapes and strides of two NumPy arrays."""
-    return bytes(_runtime().bind("layouts", None)(a, b))
+    return bytes(_runtime().binders["layouts"](None)(a, b))
 
 
 def finder(table: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]]) -> Callable[[Any, Any], Any]:
@@ -120,52 +116,30 @@ def finder(table: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]]) 
 
     By `layouts_key`, the table holds the allocator of the result and a launch's `on_arrays`.
     """
-    return _runtime().bind("find", table)
+    return _runtime().binders["find"](table)
 
 
 _libc = ctypes.CDLL(None)
-_calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", _libc))
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-def _address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
-
-
-def _permanent(content: bytes) -> int:
-    """A copy that outlives the interpreter, as the workers do."""
-    if not (address := _calloc(len(content), 1)):
-        raise MemoryError("no memory for the thread pool")
-    ctypes.memmove(address, content, len(content))
-    return int(address)
 
 
 @forking.once
 def _runtime() -> _Runtime:
     triple = llvm.host_triple()
-    python_names = (*pool_code.PYTHON_IMPORTS, *entry_code.PYTHON_IMPORTS)
-    imports = {name: _address(ctypes.pythonapi, name) for name in python_names}
-    imports |= {name: _address(_libc, name) for name in pool_code.C_IMPORTS}
+    imports = native.addresses(ctypes.pythonapi, *pool_code.PYTHON_IMPORTS, *entry_code.PYTHON_IMPORTS)
+    imports |= native.addresses(_libc, *pool_code.C_IMPORTS)
 
     def write() -> Module:
         module = Module()
         entry_code.write(module, pool_code.write(module, triple, time.CLOCK_MONOTONIC))
         return module
 
-    key = f"pool {object.__basicsize__} {bytes.__basicsize__}"
-    addresses = llvm.load(key, write, llvm.Machine(triple, far=True), list(entry_code.ENTRIES), imports)
-    definitions = {
-        name: _permanent(struct.pack("PPiP", _permanent(name.encode() + b"\0"), address, flags, 0))
-        for (name, flags), address in zip(entry_code.ENTRIES.items(), addresses, strict=True)
-    }
-    pool = _permanent(bytes(Pool.SIZE + 64)) + 63 & -64
+    binders = native.load("pool", write, entry_code.ENTRIES, imports)
+    pool = native.permanent(bytes(Pool.SIZE + 64)) + 63 & -64
     if _libc.pthread_key_create(ctypes.c_void_p(pool + Pool.WORKSPACE_KEY), _libc.free):
         raise MemoryError("no thread-local key is left for the workspace")
     _empty(pool)
     os.register_at_fork(after_in_child=lambda: _empty(pool))
-    return _Runtime(pool, definitions)
+    return _Runtime(pool, binders)
 
 
 def _empty(pool: int) -> None:
@@ -192,6 +166,6 @@ def _loaded_openmp() -> tuple[int, Callable[[], int]] | None:
         # Other packages bundle their own copies.
         path = max(sorted(paths), key=lambda path: "/torch" in path)
         library = ctypes.PyDLL(path, mode=os.RTLD_NOLOAD)
-        return _address(library, "GOMP_parallel"), library.omp_get_max_threads
+        return native.addresses(library, "GOMP_parallel")["GOMP_parallel"], library.omp_get_max_threads
     except (OSError, ValueError, AttributeError):
         return None

@@ -16,6 +16,7 @@ from . import libraries, nvrtc
 
 _OUT_OF_MEMORY = 2
 _RELAXED_CAPTURE = 2
+_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # CUfunction_attribute
 # CUdevice_attribute
 _MULTIPROCESSORS, _MEMORY_KILOHERTZ, _BUS_BITS, _MAJOR, _MINOR, _OPT_IN_SHARED_BYTES = 16, 36, 37, 75, 76, 97
 
@@ -68,6 +69,17 @@ def device(ordinal: int) -> Device:
         # Two transfers a clock. Integrated GPUs may report nothing, and estimates divide by this.
         bandwidth=2e3 * attribute(_MEMORY_KILOHERTZ) * attribute(_BUS_BITS) / 8 or 100e9,
     )
+
+
+def load_function(ordinal: int, image: bytes, entry: str) -> int:
+    """It stays loaded, and may use all the shared memory that a block can have."""
+    module, function = c_void_p(), c_void_p()
+    with loading(ordinal):
+        call("cuModuleLoadData", byref(module), image)
+        call("cuModuleGetFunction", byref(function), module, entry.encode())
+        room = device(ordinal).shared_bytes - _integer("cuFuncGetAttribute", _STATIC_SHARED_BYTES, function)
+        call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, room)
+    return function.value or 0
 
 
 def versions() -> dict[str, str]:

@@ -1,0 +1,101 @@
+"""The native side of a launch, as IR: it copies a job's frame, fills in the blanks and calls the driver."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from .. import native
+from ..ir import F64, I32, I64, POINTER, VOID, Function, Module, Value
+
+ENTRY = "launch_kernel"
+PYTHON_IMPORTS = (
+    *(
+        "PyTuple_GetItem",
+        "PySequence_GetItem",
+        "PyLong_AsLongLong",
+        "PyFloat_AsDouble",
+        "PyLong_FromLongLong",
+    ),
+    *("PyErr_Occurred", "Py_DecRef", "PyEval_SaveThread", "PyEval_RestoreThread", "PyObject_Vectorcall"),
+    "PyBool_FromLong",
+)
+LINE = 64  # a frame is whole lines
+
+
+class Job(IntEnum):
+    """Byte offsets in the description of a launch, which never changes. The blanks follow the frame."""
+
+    LAUNCH_KERNEL = 0  # the driver's cuLaunchKernelEx
+    FUNCTION = 8
+    PARAMETERS = 16  # where the frame, which starts with a CUlaunchConfig, has the pointers to the arguments
+    FRAME_BYTES = 24
+    BLANKS = 32  # how many
+    FRAME = 40
+
+
+class Source(IntEnum):
+    """A blank is three words: its place in the frame, its source, and an index. The source is added to it."""
+
+    FRAME = 0  # the address of the frame's copy
+    STREAM = 1
+    POINTER = 2
+    INTEGER = 3
+    FLOAT = 4
+
+
+def write() -> Module:
+    """A `Launch`, bound to a job and to a function that takes a failed launch's status and arguments."""
+    module = Module()
+    f, bound, call = native.fast_call(module, ENTRY, 3)
+    job = f.call("PyTuple_GetItem", POINTER, bound, 0) + native.BYTES_CONTENT
+    size = (job + Job.FRAME_BYTES).load(I64)
+    frame = f.emit(POINTER, f"alloca i8, {size}, align {LINE}")  # so threads share nothing
+    for offset in f.range(0, size, LINE):
+        (frame + offset).store((job + Job.FRAME + offset).load(I64[LINE // 8]))
+    for position in f.range((job + Job.BLANKS).load(I64)):
+        _fill(f, frame, job + Job.FRAME + size + position * 24, *call)
+
+    thread = f.call("PyEval_SaveThread", POINTER)  # the driver waits when its queue is full
+    function, parameters = (job + Job.FUNCTION).load(POINTER), frame + (job + Job.PARAMETERS).load(I64)
+    launch_kernel = (job + Job.LAUNCH_KERNEL).load(POINTER)
+    status = f.call(launch_kernel, I32, frame, function, parameters, f.constant(POINTER, 0))
+    f.call("PyEval_RestoreThread", VOID, thread)
+    with f.when(status.equals(0)):
+        f.return_(f.call("PyBool_FromLong", POINTER, 1))
+
+    number = f.call("PyLong_FromLongLong", POINTER, status.to(I64))
+    _leave_on_error(f)
+    result = native.call_python(f, f.call("PyTuple_GetItem", POINTER, bound, 1), number, *call)
+    f.call("Py_DecRef", VOID, number)
+    f.return_(result)
+    return module
+
+
+def _fill(f: Function, frame: Value, blank: Value, pointers: Value, numbers: Value, stream: Value) -> None:
+    offset, source, index = ((blank + 8 * word).load(I64) for word in range(3))
+    place = frame + offset
+
+    def add_integer(item: Value) -> None:
+        place.store(place.load(I64) + f.call("PyLong_AsLongLong", I64, item))
+
+    with f.when(source.equals(Source.FRAME)):
+        place.store(frame + place.load(I64))
+    with f.when(source.equals(Source.STREAM)):
+        add_integer(stream)
+    with f.when(source >= Source.POINTER):
+        item = f.call(
+            "PySequence_GetItem", POINTER, source.equals(Source.POINTER).where(pointers, numbers), index
+        )
+        _leave_on_error(f)
+        for is_float in f.either(source.equals(Source.FLOAT)):
+            if is_float:
+                place.store(f.call("PyFloat_AsDouble", F64, item))
+            else:
+                add_integer(item)
+        f.call("Py_DecRef", VOID, item)
+    _leave_on_error(f)
+
+
+def _leave_on_error(f: Function) -> None:
+    with f.when(f.call("PyErr_Occurred", POINTER).differs(0)):
+        f.return_(0)
