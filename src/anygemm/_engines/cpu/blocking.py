@@ -17,6 +17,7 @@ from .units import AMX_WORDS, Unit
 FEW = 64  # with no more rows or columns than this, reading the other operand takes much of the time
 _MAX_NC = 4096  # for packed b; in place, its rows are best read whole
 _SUMS_BYTES = 4 << 20  # the most that a task keeps between blocks of K
+_RUN_CYCLES = 60
 _L1_WAY_BYTES = 4096  # rows this far apart compete for the same sets of the L1 cache
 
 
@@ -155,7 +156,10 @@ class Blocking:
             element += EpilogueSpec.of(layout.isa, problem).cycles
         row = self._line_cycles(layout.a, problem.m, words, self.packs_a, layout.a.order == "lines")
         column = self._line_cycles(layout.b, problem.n, words, layout.feed == "packed", layout.b.order == "k")
-        return grid.Costs(element, row + 10 * self.passes, column + unit.flips * words / unit.width)
+        # A block reads a run of each row of a row-major b, and waits for the start of each.
+        waits = layout.b.order == "lines" and self.product.b[0].stored_bytes > l2_bytes() // 2
+        block = 200 + _RUN_CYCLES * self.product.terms * parts * waits
+        return grid.Costs(element, row + 10 * self.passes, column + unit.flips * words / unit.width, block)
 
     def _strip_cycles(self, rows: int) -> float:
         """For one word of K, across all of N."""

@@ -81,6 +81,9 @@ def encode(value: Value, dtype: DType, isa: Isa) -> Value:
         return _round_to_integer(value, dtype) if value.type.kind == "float" else _saturate(value, dtype)
     if dtype not in _FORMATS:
         return value.to(storage(dtype))
+    if value.type.is_integer and value.type.bits == 64:
+        # Bits that float64 would round away leave one sticky bit instead, so that there is one rounding.
+        value = (abs(value) >= 1 << 53).where((value | (value & 0x7FF) + 0x7FF) & ~0x7FF, value)
     if value.type.is_integer:
         value = value.to(F32 if value.type.bits <= 16 else F64)
     if value.type.bits == 32 and dtype is FLOAT16 and isa.converts_half:

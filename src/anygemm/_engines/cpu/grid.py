@@ -63,14 +63,15 @@ def blocks(f: Function, parameters: Parameters, task: Value) -> Iterator[Block]:
 
 
 class Costs(NamedTuple):
-    """Cycles that a block takes: for each element, and for each row and each column besides."""
+    """Cycles that a block takes: for each element, for each row and each column besides, and once."""
 
     element: float
     row: float = 0.0
     column: float = 0.0
+    block: float = 200.0
 
     def of(self, rows: int, columns: int) -> float:
-        return self.element * rows * columns + self.row * rows + self.column * columns + 200
+        return self.element * rows * columns + self.row * rows + self.column * columns + self.block
 
 
 def _largest_block(

@@ -76,7 +76,7 @@ def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) 
         return Tile(32, 2)
     vectors = ceil_div(problem.n, unit.width)
     if feed != "packed" and problem.m <= 2 and vectors >= 8:
-        return Tile(2 // unit.states, isa.registers // 4)
+        return Tile(2 // unit.states, 4 if feed == "rows" else isa.registers // 4)
     converts = feed == "panels" and problem.product.b[0].dtype is not unit.b
     if converts and problem.m <= 8 and isa.registers <= 16:  # one strip, so that b is converted once
         return Tile(8 // unit.states, 1) if problem.m > 4 else Tile(4 // unit.states, 2)
