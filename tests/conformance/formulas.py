@@ -12,6 +12,7 @@ from functools import cached_property
 
 import ml_dtypes
 import numpy as np
+from scipy.special import erf
 
 from .scenario import kind_of, numpy_dtype
 
@@ -112,18 +113,17 @@ def _gated(x, gate):
     return np.where(gate == 0, 0.0, x * gate)  # the limit at minus infinity
 
 
-_erf = np.vectorize(math.erf, otypes=[float])
 _MONOTONIC = {
     "exp": np.exp,
     "log": np.log,
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": erf,
     "sigmoid": _sigmoid,
 }
 _GATED = {
-    "gelu": lambda x: _gated(x, 0.5 + 0.5 * _erf(x / math.sqrt(2))),
+    "gelu": lambda x: _gated(x, 0.5 + 0.5 * erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: _gated(x, 0.5 + 0.5 * np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: _gated(x, _sigmoid(x)),
 }

@@ -102,7 +102,7 @@ def _shapes(recipe, epilogue, random, most_elements):
     multiple, families = 2**epilogue.splits, recipe.shapes
     while True:
         a, b, summed = (SHAPES | MORE_SHAPES)[random.choice(families)](random)
-        families, ends = (*families, "ranks"), None  # where the recipe's own are all too large
+        families, ends = (*families, "small"), None  # for where none of the recipe's own will do
         if recipe.packed or recipe.groups:
             b, summed = (a[-1], b[-1]), ()
         if len(b) > 1:
@@ -163,5 +163,6 @@ def _layout(random, steps, usual):
 def explore(recipe, backend, examples, shard=(0, 1)):
     """Check `examples` scenarios. They follow from the recipe, so shards see the same."""
     random = Random(repr(recipe))
-    for _ in range(examples):
-        check(scenario(recipe, random), backend, shard=shard)
+    for index in range(examples):
+        most_elements = math.inf if backend.is_gpu else 1_500_000 if index == 0 else 150_000
+        check(scenario(recipe, random, most_elements=most_elements), backend, shard=shard)

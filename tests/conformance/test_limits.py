@@ -54,9 +54,9 @@ def pieces_of_a_result(count):
 
 
 def windows(count):
-    """Eight pieces of each of 31 arguments, and as many results as make up the count."""
-    args, outputs = (np.ones(256, np.float32),) * 31, count - 8 * 31
-    expected = [(Z + 31).reshape(5, 8, 32).sum(1)] * outputs
+    """Eight pieces of the product and of 17 arguments, and as many results as make up the count."""
+    args, outputs = (np.ones(256, np.float32),) * 17, count - 8 * 18
+    expected = [(Z + 17).reshape(5, 8, 32).sum(1)] * outputs
     return lambda z, *args: (folded(sum(args, z), 8),) * outputs, args, expected
 
 

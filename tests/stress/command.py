@@ -29,7 +29,7 @@ def parse(arguments):
     add("--log", type=Path, help="record finished seeds in this file, and resume from it")
     add("--only", default="", metavar="PREFIX", help="keep to the algorithms whose names start so")
     options = parser.parse_args(arguments)
-    options.index = None
+    options.index, options.deadline = None, time.time() + options.seconds
     if options.replay:
         seed, options.index = map(int, options.replay.split("."))
         options.seeds, options.algorithms, options.compile_share = str(seed), None, 1

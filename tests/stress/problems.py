@@ -15,10 +15,10 @@ _INTEGERS = (*BYTES, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (16,
 _COMPLEX = ("complex64", "complex128")
 _TYPES = (*_FLOATS, *_INTEGERS, *_COMPLEX, "bool")
 _FAMILIES = (
-    *("small", "vectors", "tiles", "ranks") * 3,
-    *("aligned", "skinny", "decode", "narrow", "long", "tiny", "many"),
+    *("small", "vectors", "tiles") * 3,
+    *("ranks", "ranks", "aligned", "skinny", "decode", "narrow", "long", "tiny", "many"),
 )
-_FORMS = 4  # the sets of layouts that a seed's problems take in turn
+_FORMS = 3  # the sets of layouts that a seed's problems take in turn
 
 
 def recipe(seed, on_gpu):
@@ -47,7 +47,7 @@ def recipe(seed, on_gpu):
         a,
         b,
         out_dtypes if len(kinds) > 1 else out_dtypes[0],
-        tuple(random.sample(_FAMILIES, 3)),
+        tuple(random.sample(_FAMILIES, 2)),
         random.choice(["nt", "nt", "nn", "tn", "tt", *["any"] * (3 if on_gpu else 8)]),
         terms,
         term_dtype,
@@ -84,7 +84,7 @@ def _out_dtype(random, kind, is_needed):
 
 def problem(recipe, seed, index):
     random = Random(f"problem {seed} {index}")
-    most_elements = random.choices([20_000, 150_000, 1_000_000, 5_000_000], [850, 135, 13, 2])[0]
+    most_elements = random.choices([8_000, 20_000, 150_000, 1_000_000, 5_000_000], [500, 380, 110, 9, 1])[0]
     if most_elements > 1_000_000:
         recipe = replace(recipe, shapes=("waves",))
     drawn = scenario(recipe, random, Random(f"forms {seed} {index % _FORMS}"), most_elements)

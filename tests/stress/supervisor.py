@@ -58,12 +58,11 @@ class _Process:
 
 
 def outcomes(options, seeds):
-    """Yields each seed's outcome as it arrives. Those unfinished at the deadline are dropped."""
-    seeds, deadline = iter(seeds), time.monotonic() + options.seconds
-    working = []
+    """Yields each seed's outcome as it arrives."""
+    seeds, working = iter(seeds), []
 
     def employ(process=None):
-        if (seed := next(seeds, None)) is not None:
+        if time.time() < options.deadline and (seed := next(seeds, None)) is not None:
             working.append(process or _Process(options))
             working[-1].give(seed)
         elif process:
@@ -72,7 +71,7 @@ def outcomes(options, seeds):
     try:
         for _ in range(options.processes):
             employ()
-        while working and time.monotonic() < deadline:
+        while working:
             wait([process.connection for process in working], timeout=0.25)
             for process in list(working):
                 if finished := process.outcome(options.patience):

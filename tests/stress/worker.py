@@ -72,6 +72,8 @@ class Worker:
         anygemm.set_num_threads(Random(seed).choice([1, 1, 1, 2, 3]))
         compiled = cache.compiled.total()
         for index in range(options.problems) if options.index is None else [options.index]:
+            if time.time() > options.deadline:
+                break
             self.announce(index)
             scenario = problems.problem(recipe, seed, index)
             random = Random(f"run {seed} {index}")

@@ -8,7 +8,7 @@ MAX_PIECES = 64  # that splits and joins cut the product or a result into
 # These count each piece, and each component of a complex value, apart.
 MAX_OPERATIONS = 1024
 MAX_FUNCTIONS = 128  # divisions, roots, exp and the like: each is dozens of instructions
-MAX_WINDOWS = 256  # on arrays and results: a GPU kernel's parameters hold the strides of each
+MAX_WINDOWS = 160  # on the product, arrays and results: NVRTC nests a template for each, at most 200 deep
 
 
 def check(count: int, limit: int, what: str) -> None:

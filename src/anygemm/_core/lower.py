@@ -123,7 +123,8 @@ def lower(
     )
     functions = sum(node.op in FLOAT_ONLY for node in graph.nodes)
     limits.check(functions, limits.MAX_FUNCTIONS, "divisions and functions such as sqrt and exp")
-    limits.check(len(operands) + len(outputs), limits.MAX_WINDOWS, "pieces of arrays and results")
+    windows = len(parts) * (1 + (typing.accumulator.kind == "complex")) + len(operands) + len(outputs)
+    limits.check(windows, limits.MAX_WINDOWS, "pieces of the product, arrays and results in all")
     return Lowered(graph, common_width, parts, operands, tuple(outputs), tuple(results))
 
 

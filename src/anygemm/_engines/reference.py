@@ -148,4 +148,16 @@ def _saturated(value: Array, dtype: DType) -> Array:
     elif dtype.kind == "int" and value.dtype.kind != "b":
         (low, high), own = dtype.limits, np.iinfo(value.dtype)
         value = np.clip(value, max(low, own.min), min(high, own.max))
+    if dtype.kind == "float" and dtype.size < 4:
+        value = _rounded_to_odd(value)
     return value.astype(dtype.numpy)
+
+
+def _rounded_to_odd(value: Array) -> Array:
+    """In float32, with an odd last bit where that is inexact. Older ml_dtypes would round twice."""
+    if value.dtype.kind in "iu" and value.dtype.itemsize == 8:  # the same step for float64
+        value = np.where(abs(value / 2**53) < 1, value, (value >> 11 | (value & 0x7FF != 0)) << 11)
+    exact = value.astype(np.float64)
+    nearest = exact.astype(np.float32)
+    towards_zero = nearest.view(np.uint32) - (abs(nearest) > abs(exact))
+    return np.asarray(towards_zero | (nearest != exact)).view(np.float32)
