@@ -141,6 +141,10 @@ class Value:
     def at_least(self, limit: Operand) -> Value:
         return (self < limit).where(limit, self)
 
+    def rounded_up(self, power_of_two: int) -> Value:
+        """The next multiple."""
+        return self + (power_of_two - 1) & -power_of_two
+
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """Call an intrinsic whose arguments and result all have this value's type."""
         return self.function.call(f"llvm.{name}.{self.type.suffix}", self.type, self, *map(self.like, others))
