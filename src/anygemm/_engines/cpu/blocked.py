@@ -197,7 +197,7 @@ class _Nest:
                 b_tile_stride=span.b_tile_stride,
                 target_stride=goes_out.where(out_stride, sizes.sums_stride),
                 earlier_stride=sizes.sums_stride,
-                ks=self.padded(this.ks),
+                ks=this.ks.rounded_up(layout.k_step),
                 rows=strip.rows,
                 columns=span.columns,
             )
@@ -229,7 +229,7 @@ class _Nest:
                 b_k_stride=b_k_stride,
                 b_column_stride=self.terms.b_column_stride,
                 b_tile_stride=span.b_tile_stride,
-                ks=self.padded(ks),
+                ks=ks.rounded_up(self.layout.k_step),
                 rows=f.index(1),
                 columns=span.columns,
             )
@@ -251,9 +251,6 @@ class _Nest:
         with self.f.when(whole < columns):
             edge = b + whole // layout.nr * tile_stride
             yield _Span(whole, columns - whole, edge, edge_stride, layout.edge_vectors, masked)
-
-    def padded(self, ks: Value) -> Value:
-        return ks + (self.layout.k_step - 1) & -self.layout.k_step
 
     def multiply(self, span: _Span, arguments: microkernel.Arguments) -> None:
         """Call the lowest micro-kernel that covers the rows."""

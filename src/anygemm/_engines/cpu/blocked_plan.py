@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ..._core.problem import Problem
 from ..._core.sizes import round_up
 from ..._runtime.pool import Work
-from . import epilogue, grid, kernel, layouts, terms, units
+from . import blocked_cost, epilogue, grid, kernel, layouts, terms, units
 from .blocked import BlockedSpec
-from .blocked_spec import Layout
-from .blocking import FEW, Blocking
+from .blocked_spec import FEW, Layout
+from .blocking import Blocking
 from .isa import Isa, l2_bytes
 from .kernel import Frame, KernelStep
 from .terms import TermsSpec
@@ -41,7 +41,9 @@ class Blocked(NamedTuple):
 
         def divide(threads: int) -> Work:
             blocking, multiples = Blocking(problem, layout, self.kc), (layout.tile.rows, layout.nr)
-            cut = grid.divide(problem.shape, threads, blocking.limits, multiples, blocking.costs)
+            cut = grid.divide(
+                problem.shape, threads, blocking.limits, multiples, blocked_cost.costs(blocking)
+            )
             sizes, workspace_bytes = blocking.sizes(cut, threads)
             words = [
                 *cut.words,
@@ -63,7 +65,7 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Blocked]:
         for unit in _units(isa, oriented):
             for layout in layouts.candidates(isa, unit, oriented, transposed):
                 kc, *others = _k_blocks(layout, oriented)
-                cycles = Blocking(oriented, layout, kc).cycles
+                cycles = blocked_cost.cycles(Blocking(oriented, layout, kc))
                 yield Blocked(layout, transposed, kc, cycles)
                 # The model cannot tell these apart, but tuning can.
                 yield from (Blocked(layout, transposed, other, 1.1 * cycles) for other in others)

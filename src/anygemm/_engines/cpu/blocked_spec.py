@@ -11,6 +11,8 @@ from .units import Unit
 
 T = TypeVar("T")
 
+FEW = 64  # with no more rows or columns than this, reading the other operand takes much of the time
+
 # How the micro-kernel reads b: packed into workspace, where it lies in rows, or in the panels of `pack(b)`.
 Feed = Literal["packed", "rows", "panels"]
 

@@ -1,4 +1,4 @@
-"""The block sizes of a blocked kernel on one problem, and a model of the cycles that it takes."""
+"""The block sizes of a blocked kernel on one problem."""
 
 from __future__ import annotations
 
@@ -7,28 +7,13 @@ from math import prod
 from ..._core.problem import Problem
 from ..._core.sizes import ceil_div, round_up
 from . import epilogue, grid, terms
-from .blocked_spec import Layout, Sizes, Source, Tile
-from .convert import conversion_cycles
-from .epilogue import EpilogueSpec
+from .blocked_spec import FEW, Layout, Sizes
 from .isa import l2_bytes
-from .kernel import L2_BYTES_PER_CYCLE, LINE, MEMORY_BYTES_PER_CYCLE, even_block
-from .units import AMX_WORDS, Unit
+from .kernel import LINE, even_block
 
-FEW = 64  # with no more rows or columns than this, reading the other operand takes much of the time
 _MAX_NC = 4096  # for packed b; in place, its rows are best read whole
 _SUMS_BYTES = 4 << 20  # the most that a task keeps between blocks of K
-_RUN_CYCLES = 60
 _L1_WAY_BYTES = 4096  # rows this far apart compete for the same sets of the L1 cache
-
-
-def step_cycles(unit: Unit, tile: Tile, conversions: float = 0.0) -> float:
-    """For one word of K: bound by arithmetic, by loads, or by the latency of one sum."""
-    arithmetic = (tile.rows * unit.cycles + conversions) * tile.vectors
-    if unit.name == "amx":  # both operands' tiles come from the L2 cache
-        b_loads = tile.vectors * (unit.arrangements if unit.accumulator.kind == "int" else 1)
-        loads = tile.rows // AMX_WORDS * unit.arrangements + b_loads
-        return max(arithmetic, loads * unit.vector_bytes / L2_BYTES_PER_CYCLE)
-    return max(arithmetic, 0.6 * (tile.rows * unit.states + tile.vectors), 4.0)
 
 
 class Blocking:
@@ -129,69 +114,6 @@ class Blocking:
         if cut.columns < self.problem.n:
             return cut.columns * b.strides[-1] if threads == 1 else 0
         return b.strides[-3] if cut.items > 1 else 0
-
-    @property
-    def cycles(self) -> float:
-        (*batch, m, n), costs = self.problem.shape, self.costs
-        down, across = ceil_div(m, self.limits[0]), ceil_div(n, self.limits[1])
-        if m <= FEW and not self.packs_a:
-            across = 1  # a few rows stay in some cache from one block to the next
-        return prod(batch) * (costs.element * m * n + costs.row * m * across + costs.column * n * down + 200)
-
-    @property
-    def costs(self) -> grid.Costs:
-        problem, layout, unit = self.problem, self.layout, self.unit
-        parts = len(self.product.b)
-        words = (
-            ceil_div(round_up(self.product.k, layout.k_step), unit.depth) * prod(self.product.summed) * parts
-        )
-        whole, rest = divmod(problem.m, layout.tile.rows)
-        strips = [(whole, layout.tile.rows), (int(rest > 0), rest)]
-        if whole and 0 < rest <= layout.lent_rows:
-            strips = [(whole - 1, layout.tile.rows), (2, layout.tile.rows - layout.lent_rows)]
-        element = words * sum(count * self._strip_cycles(rows) for count, rows in strips)
-        element /= problem.m * problem.n
-        element += self.passes * parts * (1.0 + 10 / (layout.tile.rows * layout.tile.vectors)) / unit.width
-        if not self.stores_directly:
-            element += EpilogueSpec.of(layout.isa, problem).cycles
-        row = self._line_cycles(layout.a, problem.m, words, self.packs_a, layout.a.order == "lines")
-        column = self._line_cycles(layout.b, problem.n, words, layout.feed == "packed", layout.b.order == "k")
-        # A block reads a run of each row of a row-major b, and waits for the start of each.
-        waits = layout.b.order == "lines" and self.product.b[0].stored_bytes > l2_bytes() // 2
-        block = 200 + _RUN_CYCLES * self.product.terms * parts * waits
-        return grid.Costs(element, row + 10 * self.passes, column + unit.flips * words / unit.width, block)
-
-    def _strip_cycles(self, rows: int) -> float:
-        """For one word of K, across all of N."""
-        layout, unit = self.layout, self.unit
-        height = min(height for height in layout.heights if height >= rows)
-        conversions = conversion_cycles(layout.b.dtype, unit.b) + 0.5 * (layout.b.depth > unit.depth)
-        conversions *= layout.feed != "packed"
-        if layout.feed == "rows":  # unaligned loads, and for a deep unit the interleaving of rows
-            conversions += unit.depth - 0.8
-        whole, rest = divmod(round_up(self.problem.n, unit.width), layout.nr)
-        edges = ceil_div(rest, layout.edge_vectors * unit.width)
-        counts = (whole, layout.tile.vectors), (edges, layout.edge_vectors)
-        return sum(count * step_cycles(unit, Tile(height, vectors), conversions) for count, vectors in counts)
-
-    def _line_cycles(self, source: Source, lines: int, words: int, packs: bool, transposes: bool) -> float:
-        """For reading one line of an operand. Packing waits for memory, while a micro-kernel hides half."""
-        line_bytes, elements = self.product.terms * source.dtype.size, words * self.unit.depth
-        is_cached = lines * line_bytes <= l2_bytes() // 2
-        memory = len(self.product.b) * line_bytes / MEMORY_BYTES_PER_CYCLE * (0.15 if is_cached else 1.0)
-        if not packs:
-            return memory * (0.3 if source is self.layout.a and self.layout.walk == "a" else 0.5)
-        if source is self.layout.b and self.layout.streams:
-            memory *= 0.7  # it was prefetched
-        elif transposes and source.order == "lines":
-            memory *= 1.5  # in short runs
-        gathered = 1.0 if source.order == "strided" else transposes * (lines % self.unit.width) / lines
-        vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, self.unit.b)
-        if not transposes and lines % self.unit.width:
-            vector += 6.0 * self.unit.width / lines  # the last, partial vector
-        if self.unit.arrangements > 1:
-            vector += 4.0
-        return memory + 2.0 * gathered * elements + vector * words / self.unit.width
 
 
 def _odd_lines(size: int) -> int:

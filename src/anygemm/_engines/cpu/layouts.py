@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from ..._core.problem import Problem, Product
 from ..._core.sizes import ceil_div
-from .blocked_spec import Feed, Layout, Source, Tile
-from .blocking import FEW, step_cycles
+from .blocked_cost import step_cycles
+from .blocked_spec import FEW, Feed, Layout, Source, Tile
 from .isa import Isa
 from .kernel import L1_BYTES, LINE
 from .runs import Access

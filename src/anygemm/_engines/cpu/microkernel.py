@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from ..._runtime.ir import I64, POINTER, Function, Module, Value, Variable
@@ -106,13 +107,11 @@ class _VectorStrip(Strip):
         unrolls = is_common and tile.vectors == layout.tile.vectors and not self.masked
         whole = given.ks - given.ks % layout.k_turn if unrolls else f.index(0)
 
-        ahead = self.prefetch_distances() if layout.spreads else None
         for column, b in self.tiles():
             sums = [
                 [[Variable(zero) for zero in unit.zero(f)] for _ in range(tile.vectors)] for _ in self.rows
             ]
             self.prefetch_sums(column)
-            self.ahead = ahead(column) if ahead else None
             if unrolls:
                 for k in f.range(0, whole, layout.k_turn):
                     self.prefetch(k)
@@ -124,17 +123,6 @@ class _VectorStrip(Strip):
                 [[Variable(unit.total([x.value for x in states])) for states in row] for row in sums], column
             )
 
-    def prefetch_distances(self) -> Callable[[Value], Value]:
-        """By column, how far ahead to prefetch b: along its row, or near the end of that, in the next."""
-        given, width, size = self.given, self.layout.unit.width, self.layout.b.dtype.size
-        length = (given.columns + (width - 1) & -width) * size
-        wanted = self.f.index(self.layout.isa.prefetch_bytes)
-        across = wanted % length
-        near = wanted // length * given.b_row_stride + across
-        return lambda column: (column * size + across < length).where(
-            near, near + given.b_row_stride - length
-        )
-
     def prefetch_sums(self, column: Value) -> None:
         given, unit = self.given, self.layout.unit
         if self.layout.feed != "rows":  # its blocks of K are too short for the sums to have left the cache
@@ -145,9 +133,8 @@ class _VectorStrip(Strip):
         with self.f.when(given.written.differs(0)):
             for row in self.rows:
                 for start in range(0, self.tile.vectors * unit.width, LINE // unit.accumulator.size):
-                    (
-                        given.written + row * given.written_stride + (column + start) * given.written_step
-                    ).prefetch()
+                    offset = row * given.written_stride + (column + start) * given.written_step
+                    (given.written + offset).prefetch()
 
     def multiply(self, sums: list[list[list[Variable]]], b: Sequence[Sequence[Value]], k: Value) -> None:
         unit = self.layout.unit
@@ -175,19 +162,27 @@ class _VectorStrip(Strip):
                 for address in addresses:
                     (address + layout.isa.prefetch_bytes).prefetch()
             return [read_panel(layout, address) for address in addresses]
+        return self.read_rows(b + k * given.b_k_stride, column)
 
-        access, result = Access(source.dtype, "contiguous"), []
-        for start in starts:
-            count = given.columns - column - start if self.masked and start == starts[-1] else None
-            rows = [
-                b + (k + depth) * given.b_k_stride + start * source.dtype.size for depth in range(unit.depth)
+    def read_rows(self, first: Value, column: Value) -> list[list[Value]]:
+        layout, given, unit, dtype = self.layout, self.given, self.layout.unit, self.layout.b.dtype
+        rows = [first + given.b_k_stride * depth for depth in range(unit.depth)]
+        if layout.spreads:  # prefetch along each row, and near the end of it, in the next
+            length = given.columns.rounded_up(unit.width) * dtype.size
+            ahead = length.at_most(layout.isa.prefetch_bytes)
+            ahead += (column * dtype.size + ahead < length).where(0, given.b_row_stride - length)
+            for row, line in product(rows, range(0, self.tile.vectors * unit.width * dtype.size, LINE)):
+                (row + ahead + line).prefetch()
+        access, words = Access(dtype, "contiguous"), []
+        for vector in range(self.tile.vectors):
+            start, is_partial = vector * unit.width, self.masked and vector == self.tile.vectors - 1
+            count = given.columns - column - start if is_partial else None
+            runs = [
+                access.load(layout.isa, row + start * dtype.size, dtype.size, unit.width, count)
+                for row in rows
             ]
-            if self.ahead is not None and start * source.dtype.size % LINE == 0:
-                for row in rows:
-                    (row + self.ahead).prefetch()
-            runs = [access.load(layout.isa, row, source.dtype.size, unit.width, count) for row in rows]
-            result.append([interleave([restore(run, source.dtype, unit.b, layout.isa) for run in runs])])
-        return result
+            words.append([interleave([restore(run, dtype, unit.b, layout.isa) for run in runs])])
+        return words
 
     def store(self, totals: list[list[Variable]], column: Value) -> None:
         given, unit = self.given, self.layout.unit

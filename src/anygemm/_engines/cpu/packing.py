@@ -59,7 +59,7 @@ class _Packer(ABC):
 
     @property
     def padded_ks(self) -> Value:
-        return self.ks + (self.layout.k_step - 1) & -self.layout.k_step
+        return self.ks.rounded_up(self.layout.k_step)
 
     def at(self, line: Value, k: Value) -> Value:
         size, order = self.source.dtype.size, self.source.order

@@ -29,7 +29,7 @@ class Unit(NamedTuple):
     cycles: float = 0.5  # for one vector step, all its states included
     states: int = 1  # registers that one vector of sums needs until it is totalled
     temporaries: int = 0  # further registers that a step needs
-    flips: bool = False  # `a` has the wrong signedness, so packing flips its top bit; see `microkernel`
+    flips: bool = False  # `a` has the wrong signedness, so packing flips its top bit; see `blocked`
     arrangements: int = 1  # of each packed word of `a`; with more, elements are cut up: see `pieces`
 
     @property

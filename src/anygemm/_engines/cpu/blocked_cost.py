@@ -1,0 +1,102 @@
+"""A model of the cycles that a blocked kernel takes."""
+
+from __future__ import annotations
+
+from math import prod
+
+from ..._core.sizes import ceil_div, round_up
+from . import grid
+from .blocked_spec import FEW, Source, Tile
+from .blocking import Blocking
+from .convert import conversion_cycles
+from .epilogue import EpilogueSpec
+from .isa import l2_bytes
+from .kernel import L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE
+from .units import AMX_WORDS, Unit
+
+_RUN_CYCLES = 60  # the wait at the start of a block's part of each row of a large row-major b
+
+
+def step_cycles(unit: Unit, tile: Tile, conversions: float = 0.0) -> float:
+    """For one word of K: bound by arithmetic, by loads, or by the latency of one sum."""
+    arithmetic = (tile.rows * unit.cycles + conversions) * tile.vectors
+    if unit.name == "amx":  # both operands' tiles come from the L2 cache
+        b_loads = tile.vectors * (unit.arrangements if unit.accumulator.kind == "int" else 1)
+        loads = tile.rows // AMX_WORDS * unit.arrangements + b_loads
+        return max(arithmetic, loads * unit.vector_bytes / L2_BYTES_PER_CYCLE)
+    return max(arithmetic, 0.6 * (tile.rows * unit.states + tile.vectors), 4.0)
+
+
+def cycles(blocking: Blocking) -> float:
+    """On one thread."""
+    (*batch, m, n), (mc, nc), each = blocking.problem.shape, blocking.limits, costs(blocking)
+    # A few rows stay in some cache from one block to the next.
+    across = 1 if m <= FEW and not blocking.packs_a else ceil_div(n, nc)
+    return prod(batch) * (
+        each.element * m * n + each.row * m * across + each.column * n * ceil_div(m, mc) + 200
+    )
+
+
+def costs(blocking: Blocking) -> grid.Costs:
+    problem, product, layout, unit = blocking.problem, blocking.product, blocking.layout, blocking.unit
+    parts, mr = len(product.b), layout.tile.rows
+    words = ceil_div(round_up(product.k, layout.k_step), unit.depth) * prod(product.summed) * parts
+    whole, rest = divmod(problem.m, mr)
+    strips = [(whole, mr), (int(rest > 0), rest)]
+    if whole and 0 < rest <= layout.lent_rows:
+        strips = [(whole - 1, mr), (2, mr - layout.lent_rows)]
+    element = words * sum(count * _strip_cycles(blocking, rows) for count, rows in strips)
+    element /= problem.m * problem.n
+    element += blocking.passes * parts * (1.0 + 10 / (mr * layout.tile.vectors)) / unit.width
+    if not blocking.stores_directly:
+        element += EpilogueSpec.of(layout.isa, problem).cycles
+
+    row, column = _memory_cycles(blocking, layout.a, problem.m), _memory_cycles(blocking, layout.b, problem.n)
+    # Packing waits for memory, while a micro-kernel hides half of it or more.
+    if blocking.packs_a:
+        transposes = layout.a.order == "lines"  # and then reads in short runs
+        row = row * (1.5 if transposes else 1.0) + words * _packing_cycles(
+            unit, layout.a, problem.m, transposes
+        )
+    else:
+        row *= 0.3 if layout.walk == "a" else 0.5
+    if layout.feed == "packed":
+        column *= 0.7 if layout.streams else 1.0
+        column += words * _packing_cycles(unit, layout.b, problem.n, layout.b.order == "k")
+    else:
+        column *= 0.5
+    waits = layout.b.order == "lines" and product.b[0].stored_bytes > l2_bytes() // 2
+    block = 200 + _RUN_CYCLES * product.terms * parts * waits
+    return grid.Costs(element, row + 10 * blocking.passes, column + unit.flips * words / unit.width, block)
+
+
+def _strip_cycles(blocking: Blocking, rows: int) -> float:
+    """For one word of K, across all of N."""
+    layout, unit = blocking.layout, blocking.unit
+    height = min(height for height in layout.heights if height >= rows)
+    conversions = conversion_cycles(layout.b.dtype, unit.b) + 0.5 * (layout.b.depth > unit.depth)
+    conversions *= layout.feed != "packed"
+    if layout.feed == "rows":  # unaligned loads, and for a deep unit the interleaving of rows
+        conversions += unit.depth - 0.8
+    whole, rest = divmod(round_up(blocking.problem.n, unit.width), layout.nr)
+    edges = ceil_div(rest, layout.edge_vectors * unit.width)
+    counts = (whole, layout.tile.vectors), (edges, layout.edge_vectors)
+    return sum(count * step_cycles(unit, Tile(height, vectors), conversions) for count, vectors in counts)
+
+
+def _memory_cycles(blocking: Blocking, source: Source, lines: int) -> float:
+    """For reading one of an operand's lines."""
+    line_bytes = blocking.product.terms * source.dtype.size
+    is_cached = lines * line_bytes <= l2_bytes() // 2
+    return len(blocking.product.b) * line_bytes / MEMORY_BYTES_PER_CYCLE * (0.15 if is_cached else 1.0)
+
+
+def _packing_cycles(unit: Unit, source: Source, lines: int, transposes: bool) -> float:
+    """For one word of one line."""
+    gathered = 1.0 if source.order == "strided" else transposes * (lines % unit.width) / lines
+    vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, unit.b)
+    if not transposes and lines % unit.width:
+        vector += 6.0 * unit.width / lines  # the last, partial vector
+    if unit.arrangements > 1:
+        vector += 4.0
+    return 2.0 * gathered * unit.depth + vector / unit.width
