@@ -11,6 +11,8 @@ from pathlib import Path
 
 from .supervisor import Outcome, outcomes
 
+_SHARE_HELP = "past this share of the time, pass over algorithms that need a new kernel; default: %(default)s"
+
 
 def parse(arguments):
     parser = argparse.ArgumentParser("stress", description=__doc__)
@@ -38,9 +40,6 @@ def parse(arguments):
     # The workers fill the cores. They inherit this, which holds NumPy and PyTorch to one thread.
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     return options
-
-
-_SHARE_HELP = "past this share of the time, what needs a new kernel is passed over and not counted"
 
 
 def main(arguments=None):

@@ -19,7 +19,7 @@ from anygemm._engines.cpu import isa
 from anygemm._planner.kernel import Kernel
 from anygemm._runtime import cache
 
-from . import problems
+from . import invariance, problems
 from .memory import GUARD_AFTER, GUARD_BEFORE, ODD, Workspaces
 
 _REFERENCE = "reference:numpy"
@@ -101,7 +101,8 @@ class Worker:
         values = operand_values(scenario)
         expected = expectations(scenario, values, backend.is_gpu)
         call = Call(scenario, values, expected, backend)
-        self.budget.review(is_needed=not counts["problems"])
+        # A CPU kernel costs less than the problems that would be drawn in vain for want of it.
+        self.budget.review(is_needed=not (backend.is_gpu and counts["problems"]))
         report, ran = [], []
         for name, choice in _choices(call, engine, random).items():
             if not name.startswith(self.options.only):
@@ -110,6 +111,8 @@ class Worker:
                 continue  # spares planning it
             try:
                 fault = call.fault(**choice) or self.workspaces.fault()
+                if scenario.invariant and name != _REFERENCE and not (fault or (engine and ran)):
+                    fault = invariance.fault(scenario, values, call, choice, random)
             except PassedOver:
                 continue
             ran.append(name)
