@@ -175,3 +175,23 @@ def test_exit_while_daemon_threads_launch():
         assert turn or (out.get() == 256).all()
     """
     assert run(EXIT.format(arrays=arrays, threads=4)) == "left"
+
+
+def test_fork_while_a_loader_needs_the_lock_of_logging():
+    script = """
+        import logging
+        from anygemm._runtime import forking
+
+        @forking.once
+        def load():
+            reached.set()
+            time.sleep(0.2)
+            logging.getLogger("a library")
+
+        signal.alarm(100)
+        reached = threading.Event()
+        threading.Thread(target=load).start()
+        reached.wait()
+        print(status_of_a_child(load))
+    """
+    assert run(script) == "0"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -41,8 +40,12 @@ def gpu_layout(
 class Adapter(Protocol):
     """A module with these functions. `inspect`, `address` and what the others return run on every call.
 
-    Where an array must be exported before it can be read, the module has `opened` too, whose result
-    stands in for it.
+    `check_class` is called once for each class of array, and may refuse it. An adapter may also have:
+
+    - `opened`, whose result stands in for an array that must be exported before it can be read;
+    - `claims` and `take_over`, for calls that its framework must see, to differentiate or trace them;
+    - `result_allocator`, where results are made like `a`, and `transposed`, where arrays have no views;
+    - `guarded_call`, for the shortcuts, and `from_host` and `dense_copy`, for memory on a GPU.
     """
 
     RESULT_ALIGNMENT: int
@@ -89,8 +92,7 @@ def adapter_for(array: Any) -> Adapter | None:
     if kind not in _known:
         module = None
         if name := _adapter_name(array):
-            with forking.postponed:
-                module = import_module(f"{__name__}.{name}")
+            module = forking.imported(f"{__name__}.{name}")
             module.check_class(kind)
         _known[kind] = cast(Adapter | None, module)
     return _known[kind]

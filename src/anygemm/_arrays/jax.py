@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, NoReturn
 
 import jax
@@ -16,7 +15,7 @@ from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
 from .._core.view import dense_strides
-from .._runtime import gpus
+from .._runtime import forking, gpus
 from . import VECTOR_ALIGNMENT, Layout, dlpack
 
 
@@ -36,7 +35,7 @@ def claims(operand: Any, is_first: bool) -> bool:
 
 
 def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
-    return import_module("anygemm._jax").run(dispatcher, operands, out, options)
+    return forking.imported("anygemm._jax").run(dispatcher, operands, out, options)
 
 
 def transposed(matrix: Any, name: str) -> Transposed:

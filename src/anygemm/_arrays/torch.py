@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
 from .._core.protocols import OPENMP_THREADS, Launch
-from .._runtime import gpus
+from .._runtime import forking, gpus
 from . import VECTOR_ALIGNMENT, Layout
 
 RESULT_ALIGNMENT = VECTOR_ALIGNMENT
@@ -54,7 +53,7 @@ def claims(tensor: torch.Tensor, is_first: bool) -> bool:
 
 
 def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
-    return import_module("anygemm.torch._handoff").run(dispatcher, operands, out, options)
+    return forking.imported("anygemm.torch._handoff").run(dispatcher, operands, out, options)
 
 
 def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:

@@ -29,11 +29,8 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     given = {name: x for name, x in zip(names, operands, strict=True) if x is not None or name not in TERMS}
     transposed = frozenset(name for name, x in given.items() if type(x) is Transposed)
     given |= {name: given[name].array for name in transposed}
-    given |= {name: jax.numpy.asarray(x) for name, x in given.items() if isinstance(x, list | tuple)}
-    if isinstance(ends := given.get("offsets"), np.ndarray) and ends.dtype == np.int64:
-        given["offsets"] = ends.clip(0, 2**31 - 1).astype(np.int32)  # they are clamped anyway
     is_traced = any(isinstance(x, jax.core.Tracer) for x in given.values())
-    given |= {name: standard(x, name) for name, x in given.items() if not isinstance(x, jax.Array)}
+    given |= {name: _standard(x, name) for name, x in given.items() if not isinstance(x, jax.Array)}
     numbers = {name: x for name, x in given.items() if isinstance(x, int | float | complex)}
     if misplaced := {"a", "b"} & numbers.keys():
         raise ValueError(f"{min(misplaced)} must be an array with at least one axis, not a number or None")
@@ -55,6 +52,15 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
         arrays[1], spec = packed.unpacked(spec, arrays[1]), spec._replace(packed=None)
     results = differentiable(spec, *arrays) if is_traced else product(*arrays, spec=spec)
     return tuple(results) if options.epilogue.several else results[0]
+
+
+def _standard(operand: Any, name: str) -> Any:
+    """Lists, and offsets, take JAX's default types, since it may have no 64-bit ones."""
+    if isinstance(operand, list | tuple):
+        return jax.numpy.asarray(operand)
+    if name == "offsets" and isinstance(operand, np.ndarray) and operand.dtype == np.int64:
+        return operand.clip(0, 2**31 - 1).astype(np.int32)  # they are clamped anyway
+    return standard(operand, name)
 
 
 def _device(operand: Any, name: str) -> Device:

@@ -196,12 +196,9 @@ def _factor_gradient(spec: Spec, named: dict[str, Any], name: str, dz: Any) -> A
     own = a if name == "a" else b
     dz = _Factor(jnp.expand_dims(dz, [axis % rank for axis in spec.options.sum_batch]))
     left, right = (dz, b.T) if name == "a" else (a.T, dz)
-    # Groups of rows need the matrices on the right.
-    is_turned = (
-        left.array.ndim == 3 or (own.is_transposed and right.array.ndim == 2)
-        if offsets is not None
-        else own.is_transposed
-    )
+    is_turned = own.is_transposed
+    if offsets is not None:  # groups of rows need the matrices on the right
+        is_turned = left.array.ndim == 3 or (is_turned and right.array.ndim == 2)
     if is_turned:
         left, right = right.T, left.T
     dtype = dtypes.parse(stored.dtype, name)
@@ -213,11 +210,8 @@ def _factor_gradient(spec: Spec, named: dict[str, Any], name: str, dz: Any) -> A
     if is_turned != own.is_transposed:
         result = result.mT
     # Along a summed axis that only this factor has, every matrix has the same gradient.
-    result = (
-        jnp.broadcast_to(jnp.expand_dims(result, summed), (*batch, *result.shape[-2:]))
-        if offsets is None
-        else result
-    )
+    if offsets is None:
+        result = jnp.broadcast_to(jnp.expand_dims(result, summed), (*batch, *result.shape[-2:]))
     return result.reshape(stored.shape)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import byref, c_int64
 from functools import cache
 from typing import Any
 
@@ -19,61 +19,11 @@ from .._core.view import WORKSPACE_ALIGNMENT
 from .._planner.kernel import loaded_kernel
 from .._planner.select import Choice
 from .._runtime import gpus
+from . import c_api
 
 TARGET = "anygemm_product"
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "hip": "ROCM"}
 _METADATA, _INTERNAL_ERROR = 1, 13
-
-
-def _struct(**members: Any) -> Any:
-    """A struct of xla/ffi/api/c_api.h, as far as its last member that we use. All start alike."""
-    fields = [("struct_size", c_size_t), ("extension", c_void_p), *members.items()]
-    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
-
-
-_Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)
-_Version = _struct(major=c_int, minor=c_int)
-_Buffer = _struct(dtype=c_int, data=c_size_t)
-_Buffers = _struct(count=c_int64, types=c_void_p, buffers=POINTER(POINTER(_Buffer)))
-_Query = _struct(context=c_void_p, answer=c_size_t)
-_NewError = _struct(message=c_char_p, code=c_int)
-_Api = _struct(
-    version=_Version,
-    internal=c_void_p,
-    create_error=_Function,
-    before_stream=c_void_p * 3,
-    get_stream=_Function,
-    before_ordinal=c_void_p * 12,
-    get_ordinal=_Function,
-)
-
-
-class _Scalar(ctypes.Structure):
-    _fields_ = (("dtype", c_int), ("value", POINTER(c_int64)))
-
-
-class _Metadata(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t), ("version", _Version), ("traits", c_uint32))
-
-
-class _Extension(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", c_size_t),
-        ("type", c_int),
-        ("next", c_void_p),
-        ("metadata", POINTER(_Metadata)),
-    )
-
-
-_Attributes = _struct(count=c_int64, types=c_void_p, names=c_void_p, values=POINTER(POINTER(_Scalar)))
-_Frame = _struct(
-    api=POINTER(_Api),
-    context=c_void_p,
-    stage=c_int,
-    inputs=_Buffers,
-    results=_Buffers,
-    attributes=_Attributes,
-)
 
 
 class Program:
@@ -121,7 +71,7 @@ def _keeping_subnormals() -> Iterator[None]:
 
 
 def _ask(function: Any, context: int) -> int:
-    query = _Query(ctypes.sizeof(_Query), None, context)
+    query = c_api.Query(ctypes.sizeof(c_api.Query), None, context)
     if function(byref(query)):
         raise RuntimeError("XLA gave no stream or no device for a GPU call")
     return int(query.answer)
@@ -146,24 +96,21 @@ def _execute(frame: Any) -> None:
 
 
 def _handle(address: int) -> int | None:
-    frame = _Frame.from_address(address)
-    if frame.extension and (extension := _Extension.from_address(frame.extension)).type == _METADATA:
+    frame = c_api.Frame.from_address(address)
+    if frame.extension and (extension := c_api.Extension.from_address(frame.extension)).type == _METADATA:
         metadata = extension.metadata[0]
-        metadata.version, metadata.traits = _Version(ctypes.sizeof(_Version), None, 0, 3), 0
+        metadata.version, metadata.traits = c_api.Version(ctypes.sizeof(c_api.Version), None, 0, 3), 0
         return None
     try:
         _execute(frame)
     except BaseException as error:  # ctypes would print it, and XLA would carry on with unwritten results
         message = f"anygemm: {type(error).__name__}: {error}".encode()
-        return int(
-            frame.api[0].create_error(
-                byref(_NewError(ctypes.sizeof(_NewError), None, message, _INTERNAL_ERROR))
-            )
-        )
+        described = c_api.NewError(ctypes.sizeof(c_api.NewError), None, message, _INTERNAL_ERROR)
+        return int(frame.api[0].create_error(byref(described)))
     return None
 
 
-_handler = _Function(_handle)
+_handler = c_api.Function(_handle)
 
 
 @cache

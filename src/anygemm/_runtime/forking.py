@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import logging  # noqa: F401  (see the hooks below)
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 Loader = TypeVar("Loader", bound=Callable[..., Any])
@@ -29,9 +30,15 @@ def once(load: Loader) -> Loader:
     return cast(Loader, functools.update_wrapper(functools.cache(alone), load))
 
 
+@once
+def imported(name: str) -> Any:
+    return importlib.import_module(name)
+
+
 def _was_forked_before_this_import() -> bool:
     try:
-        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        with open("/proc/self/stat", "rb") as status:
+            flags = status.read().rpartition(b")")[2].split()[6]
     except OSError:
         return False
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
@@ -44,6 +51,7 @@ def _start_child() -> None:
 
 
 is_a_child = _was_forked_before_this_import()  # if so, other libraries count on threads that are gone
+# Later hooks run first. A fork must not hold the lock of `logging` and wait for an import that needs it.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=postponed.acquire, after_in_parent=postponed.release, after_in_child=_start_child

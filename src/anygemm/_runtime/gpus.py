@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from .._core.problem import Device
 from .._core.protocols import Launch
+from . import forking
 
 if TYPE_CHECKING:
     from .cuda.fields import Field
@@ -62,4 +62,4 @@ class Runtime(Protocol):
 
 
 def runtime(kind: str) -> Runtime:
-    return cast(Runtime, import_module(f"{__package__}.{_MODULES[kind]}"))
+    return cast(Runtime, forking.imported(f"{__package__}.{_MODULES[kind]}"))

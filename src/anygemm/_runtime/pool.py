@@ -5,15 +5,13 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from .._core.protocols import OPENMP_THREADS, OWN_THREADS
-from . import entry_code, forking, llvm, native, pool_code, threads
+from . import entry_code, forking, llvm, native, openmp, pool_code, threads
 from .ir import Module
 from .pool_code import Pool
 
@@ -69,7 +67,7 @@ class NativeLaunch:
 
     def _entries_for(self, stream: int) -> _Entries:
         count = min(threads.get_num_threads(), self._useful_threads)
-        parallel = _openmp_team(count) if stream == OPENMP_THREADS and count > 1 else 0
+        parallel = openmp.team(count) if stream == OPENMP_THREADS and count > 1 else 0
         # Only the main thread runs signal handlers.
         polls = self._is_long and threading.current_thread() is threading.main_thread()
         key = count, parallel, polls
@@ -147,25 +145,3 @@ def _empty(pool: int) -> None:
     ctypes.memset(pool + Pool.STATE, 0, Pool.SIZE - Pool.STATE)
     _libc.pthread_mutex_init(ctypes.c_void_p(pool + Pool.MUTEX), None)
     _libc.pthread_cond_init(ctypes.c_void_p(pool + Pool.CONDITION), None)
-
-
-def _openmp_team(count: int) -> int:
-    """The address of GOMP_parallel, if the framework's team is alive and has `count` threads; else 0."""
-    openmp = None if forking.is_a_child else _loaded_openmp()
-    return openmp[0] if openmp and openmp[1]() >= count else 0
-
-
-@cache
-def _loaded_openmp() -> tuple[int, Callable[[], int]] | None:
-    """GOMP_parallel and omp_get_max_threads, from the libgomp that the process already has."""
-    if sys.platform != "linux":
-        return None
-    try:
-        with open("/proc/self/maps") as maps:
-            paths = {line.split(maxsplit=5)[-1].strip() for line in maps if "/libgomp" in line}
-        # Other packages bundle their own copies.
-        path = max(sorted(paths), key=lambda path: "/torch" in path)
-        library = ctypes.PyDLL(path, mode=os.RTLD_NOLOAD)
-        return native.addresses(library, "GOMP_parallel")["GOMP_parallel"], library.omp_get_max_threads
-    except (OSError, ValueError, AttributeError):
-        return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 import os
-from pathlib import Path
 
 MAX_THREADS = 1024
 
@@ -32,7 +31,7 @@ def set_num_threads(n: int) -> None:
     _count = count
 
 
-def available_processors(root: Path = Path("/")) -> int:
+def available_processors(root: os.PathLike[str] | str = "") -> int:
     """The affinity mask's size, or the cgroup's quota if that is less."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *(math.ceil(quota) for quota in _quotas(root))])
@@ -46,18 +45,18 @@ def _from_environment() -> int:
     return 0
 
 
-def _quotas(root: Path) -> list[float]:
+def _quotas(root: os.PathLike[str] | str) -> list[float]:
     """In processors, for this process's cgroup and each one above it, in versions 1 and 2."""
-    mount = root / "sys/fs/cgroup"
-    groups = {
-        Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(root / "proc/self/cgroup").splitlines()
-    }
+    mount, groups = f"{root}/sys/fs/cgroup", {""}
+    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+        names = line.split(":", 2)[-1].split("/")
+        groups.update("/".join(names[: depth + 1]) for depth in range(len(names)))
     quotas = []
-    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
-        old = mount / "cpu" / group
+    for group in groups:
+        old = f"{mount}/cpu{group}"
         for text in (
-            _read(mount / group / "cpu.max"),
-            f"{_read(old / 'cpu.cfs_quota_us')} {_read(old / 'cpu.cfs_period_us')}",
+            _read(f"{mount}{group}/cpu.max"),
+            _read(f"{old}/cpu.cfs_quota_us") + " " + _read(f"{old}/cpu.cfs_period_us"),
         ):
             words = text.split()
             if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
@@ -65,8 +64,9 @@ def _quotas(root: Path) -> list[float]:
     return quotas
 
 
-def _read(path: Path) -> str:
+def _read(path: str) -> str:
     try:
-        return path.read_text(errors="replace")
+        with open(path, errors="replace") as file:
+            return file.read()
     except OSError:
         return ""

@@ -18,9 +18,7 @@ from .._core import grad
 from .._core.trace import IDENTITY, Trace
 from . import _shapes
 from ._op import as_list, compute
-from ._shapes import Shape
-
-A, B, C, ALPHA, BETA, BIAS, ARGS = range(7)  # positions among the operands
+from ._shapes import ALPHA, ARGS, BETA, BIAS, A, B, C, Shape
 
 
 @epilogue

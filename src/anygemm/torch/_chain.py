@@ -62,6 +62,8 @@ def _aligned(dz: Tensor) -> Tensor:
 
 
 class _Chain(torch.autograd.Function):  # type: ignore[misc]
+    """Takes three tensors for each layer, and saves six: its input, those three, and its two slopes."""
+
     @staticmethod
     def forward(ctx: Any, links: Sequence[Link], invariant: bool, x: Tensor, *tensors: Any) -> Tensor:
         saved = []

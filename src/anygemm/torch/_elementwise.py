@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from .. import ops
-from ._recording import Node, call_method
+from ._nodes import Node, call_method
 
 _GELUS = {"none": ops.gelu, "tanh": ops.gelu_tanh}
 _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.imul: operator.mul}

@@ -11,7 +11,7 @@ from .._core.trace import IDENTITY, Trace, trace
 from . import _elementwise
 from ._chain import Link
 from ._layers import is_transposed
-from ._recording import Node, apply_layer, nodes_in, operands_of, read_tensor, substituted
+from ._nodes import Node, apply_layer, nodes_in, operands_of, read_tensor, substituted
 from ._stages import stage
 
 

@@ -23,8 +23,7 @@ from ._shapes import result_types
 from ._transforms import Transformed
 
 NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
-
-_is_transforming = torch._C._are_functorch_transforms_active
+AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[Any, ...]) -> Any:
@@ -42,7 +41,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
             return dispatcher.run(operands, out, options)
     operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
     with torch._C._DisableAutocast():
-        if any(map(is_distributed, tensors)):
+        if any(map(_is_distributed, tensors)):
             from ._sharding import run_sharded
 
             return run_sharded(operands, out, options)
@@ -90,7 +89,7 @@ def _refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _differentiable(operands: Sequence[Any], options: Options) -> tuple[torch.Tensor, ...]:
-    function = Transformed if _is_transforming() else Product
+    function = Transformed if torch._C._are_functorch_transforms_active() else Product
     results = function.apply(with_what_backward_reads(operands, options), *operands)
     return tuple(results[: len(options.epilogue.results)])
 
@@ -99,11 +98,11 @@ def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
     """The factors in autocast's type, if it is on. Other operands are read in the accumulator's anyway."""
     if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
         return list(factors)
-    dtype, eligible = torch.get_autocast_dtype(device_type), (torch.float32, torch.float16, torch.bfloat16)
-    return [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in eligible else x for x in factors]
+    dtype = torch.get_autocast_dtype(device_type)
+    return [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in AUTOCAST_TYPES else x for x in factors]
 
 
-def is_distributed(operand: Any) -> bool:
+def _is_distributed(operand: Any) -> bool:
     return isinstance(operand, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 

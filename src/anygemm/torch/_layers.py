@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ._recording import Node, Recording, Unrecordable, read_tensor
+from ._nodes import Node, Unrecordable, read_tensor
+from ._recording import Recording
 
 _WIDTH = object()  # stands for a layer's own output width
 

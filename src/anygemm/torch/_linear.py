@@ -13,14 +13,14 @@ from torch.nn import functional
 from .._api.matmul import matmul
 from .._core.trace import IDENTITY
 from ._chain import Link, run_chain
+from ._handoff import AUTOCAST_TYPES
 from ._int8 import run_quantised
 from ._stages import stage
 
 SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
-_AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-FLOAT_TYPES = (*_AUTOCAST_TYPES, torch.float64)
+FLOAT_TYPES = (*AUTOCAST_TYPES, torch.float64)
 _BARE_LINKS = {transposed: Link(stage(IDENTITY), transposed) for transposed in (False, True)}
 
 
@@ -68,8 +68,8 @@ def computing_type(x: Any, modules: Sequence[nn.Module]) -> torch.dtype | None:
         return None
     dtype = x.dtype
     allowed: tuple[torch.dtype, ...] = (dtype,)
-    if dtype in _AUTOCAST_TYPES and torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
-        dtype, allowed = torch.get_autocast_dtype(kind), _AUTOCAST_TYPES
+    if dtype in AUTOCAST_TYPES and torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
+        dtype, allowed = torch.get_autocast_dtype(kind), AUTOCAST_TYPES
     for module in modules:
         if is_parametrised(module):
             return None

@@ -22,7 +22,7 @@ _NUMBER_KINDS = {kind.__name__: kind for kind in (float, bool, int, complex)}
 
 
 def compute(operands: Sequence[Any], out: Any, options: Options) -> Any:
-    """Run a call that needs no gradient, with autocast off."""
+    """Run a call that needs no gradient. Autocast must be off."""
     abstract = next((x for x in operands if isinstance(x, torch.Tensor) and adapter.is_abstract(x)), None)
     if abstract is None and not adapter.dispatch_modes():
         return default_dispatcher.run(operands, out, options)

@@ -13,7 +13,8 @@ from ._chain import Link
 from ._fusion import Chain, Layer, find_chains
 from ._layers import is_transposed
 from ._linear import SETTINGS, computing_type, run_layers
-from ._recording import ABSENT, Node, Recording, Unrecordable, nodes_in, operands_of, substituted
+from ._nodes import Node, Unrecordable, nodes_in, operands_of, substituted
+from ._recording import ABSENT, Recording
 from ._stages import stage
 
 Values = dict[int, Any]

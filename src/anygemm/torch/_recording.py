@@ -18,62 +18,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ._nodes import Held, Node, Unrecordable, apply_layer, read_tensor
+
 _NAMESPACES = (torch, nn, functional)
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _STATE_CHANGES = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "PUSH_EXC_INFO"}
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 ABSENT = object()
-
-
-class Unrecordable(Exception):
-    """Its message says what the method does that cannot be recorded."""
-
-
-class Node:
-    """The result of `target(*args, **keywords)`; an argument of the method has no target."""
-
-    __slots__ = ("args", "keywords", "recording", "target")
-
-    def __init__(
-        self, recording: Recording, target: Any, args: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> None:
-        for name, value in zip(self.__slots__, (args, keywords, recording, target), strict=True):
-            object.__setattr__(self, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        if name in ("shape", "dtype", "device", "T"):
-            return self.recording.add(getattr, self, name)
-        if not callable(getattr(torch.Tensor, name, None)):
-            raise Unrecordable(f"it reads a tensor's {name}")
-        return lambda *args, **keywords: self.recording.add(call_method, self, name, *args, **keywords)
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise Unrecordable("it branches on, compares, unpacks or changes the result of a call")
-
-    __bool__ = __iter__ = __eq__ = __ne__ = __setattr__ = _refuse
-    __hash__ = object.__hash__
-
-
-def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
-    return getattr(value, name)(*args, **keywords)
-
-
-def _add_operator(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
-    def method(self: Node, *others: Any) -> Node:
-        recording: Recording = self.recording
-        return recording.add(function, *((*others, self) if swapped else (self, *others)))
-
-    setattr(Node, f"__{name}__", method)
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
-    _add_operator(_name, getattr(operator, _name))
-    _add_operator(f"i{_name}", getattr(operator, f"i{_name}"))
-    _add_operator(f"r{_name}", getattr(operator, _name), swapped=True)
-for _name in ("neg", "getitem"):
-    _add_operator(_name, getattr(operator, _name))
 
 
 class Recording:
@@ -186,21 +137,6 @@ class Recording:
         return copy
 
 
-class Held:
-    """A module as an argument of a recorded call."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-
-def apply_layer(held: Held, x: Any) -> Any:
-    return held.module.forward(x)
-
-
-def read_tensor(held: Held, name: str) -> Any:
-    return getattr(held.module, name)
-
-
 class _Namespace:
     def __init__(self, recording: Recording, namespace: types.ModuleType) -> None:
         self._parts = recording, namespace
@@ -271,21 +207,3 @@ def _checked(value: Any) -> Any:
     if isinstance(value, Node | Held) or _is_constant(value) or value is ...:
         return value
     raise Unrecordable(f"it passes on or returns a {type(value).__name__.lstrip('_').lower()}")
-
-
-def substituted(value: Any, replace: Callable[[Node], Any]) -> Any:
-    if type(value) is Node:
-        return replace(value)
-    if type(value) in (tuple, list):
-        return type(value)([substituted(item, replace) for item in value])
-    return value
-
-
-def nodes_in(*values: Any) -> list[Node]:
-    found: list[Node] = []
-    substituted(values, found.append)
-    return found
-
-
-def operands_of(node: Node) -> list[Node]:
-    return nodes_in(*node.args, *node.keywords.values())

@@ -14,8 +14,9 @@ from ._accelerate import FusedMethod, called_modules, candidate_methods, is_patc
 from ._fusion import Layer
 from ._layers import is_transposed
 from ._linear import FLOAT_TYPES, PLAIN_TYPES, SETTINGS, is_parametrised
+from ._nodes import Node, apply_layer, call_method, operands_of
 from ._program import Program
-from ._recording import HOOKS, Node, apply_layer, call_method, operands_of
+from ._recording import HOOKS
 from ._stages import RESIDUAL
 
 _NAMED = {trace_of(getattr(ops, name), 0): name for name in ("gelu", "gelu_tanh")} | {RESIDUAL: "residual"}

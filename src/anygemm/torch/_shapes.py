@@ -17,10 +17,12 @@ from .._core.view import dense_strides
 
 Shape = tuple[int, ...]
 
+A, B, C, ALPHA, BETA, BIAS, ARGS = range(7)  # positions among the operands
+
 
 def arguments(operands: Sequence[Any], options: Options) -> Sequence[Any]:
     """The epilogue's."""
-    return operands[6 : len(operands) - options.is_grouped]
+    return operands[ARGS : len(operands) - options.is_grouped]
 
 
 def shape_of(operand: Any) -> Shape:

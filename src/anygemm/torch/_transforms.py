@@ -12,8 +12,9 @@ from .._api.matmul import default_dispatcher
 from .._api.request import Options
 from .._core import grad
 from . import _shapes
-from ._autograd import ALPHA, BETA, Product, results_of, save
+from ._autograd import Product, results_of, save
 from ._op import as_list
+from ._shapes import ALPHA, BETA
 
 
 class Transformed(torch.autograd.Function):  # type: ignore[misc]

@@ -1,0 +1,97 @@
+"""The calls of a recorded method. A node stands in for a tensor, and records what is done to it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from ._recording import Recording
+
+
+class Unrecordable(Exception):
+    """Its message says what the method does that cannot be recorded."""
+
+
+class Node:
+    """The result of `target(*args, **keywords)`; an argument of the method has no target."""
+
+    __slots__ = ("args", "keywords", "recording", "target")
+
+    def __init__(
+        self, recording: Recording, target: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        for name, value in zip(self.__slots__, (args, keywords, recording, target), strict=True):
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name in ("shape", "dtype", "device", "T"):
+            return self.recording.add(getattr, self, name)
+        if not callable(getattr(torch.Tensor, name, None)):
+            raise Unrecordable(f"it reads a tensor's {name}")
+        return lambda *args, **keywords: self.recording.add(call_method, self, name, *args, **keywords)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Unrecordable("it branches on, compares, unpacks or changes the result of a call")
+
+    __bool__ = __iter__ = __eq__ = __ne__ = __setattr__ = _refuse
+    __hash__ = object.__hash__
+
+
+def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
+    return getattr(value, name)(*args, **keywords)
+
+
+def _add_operator(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
+    def method(self: Node, *others: Any) -> Node:
+        recording: Recording = self.recording
+        return recording.add(function, *((*others, self) if swapped else (self, *others)))
+
+    setattr(Node, f"__{name}__", method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
+    _add_operator(_name, getattr(operator, _name))
+    _add_operator(f"i{_name}", getattr(operator, f"i{_name}"))
+    _add_operator(f"r{_name}", getattr(operator, _name), swapped=True)
+for _name in ("neg", "getitem"):
+    _add_operator(_name, getattr(operator, _name))
+
+
+class Held:
+    """A module as an argument of a recorded call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+
+def apply_layer(held: Held, x: Any) -> Any:
+    return held.module.forward(x)
+
+
+def read_tensor(held: Held, name: str) -> Any:
+    return getattr(held.module, name)
+
+
+def substituted(value: Any, replace: Callable[[Node], Any]) -> Any:
+    if type(value) is Node:
+        return replace(value)
+    if type(value) in (tuple, list):
+        return type(value)([substituted(item, replace) for item in value])
+    return value
+
+
+def nodes_in(*values: Any) -> list[Node]:
+    found: list[Node] = []
+    substituted(values, found.append)
+    return found
+
+
+def operands_of(node: Node) -> list[Node]:
+    return nodes_in(*node.args, *node.keywords.values())
