@@ -4,7 +4,7 @@
     python tools/fit_hopper_costs.py fit times.jsonl                      # anywhere; needs SciPy
 
 `fit` prints the rates for `_engines/hopper/cost.py`. A file of times holds what the model knew of each
-configuration, so measure again after changing `cost.Load`.
+configuration, so measure again after changing `Load`.
 """
 
 import argparse
@@ -16,82 +16,67 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-import anygemm
+from anygemm._cli.bench import contenders, timing
 from anygemm._cli.case import Case
-from anygemm._cli.operands import call_keywords, operand_sets
-from anygemm._engines import hopper
-from anygemm._engines.hopper import cost
+from anygemm._cli.operands import operand_sets
+from anygemm._engines.hopper import cost, ranking
 from anygemm._engines.hopper.grid import grid_of
+from anygemm._engines.hopper.load import Load, load_of
+from anygemm._engines.hopper.workload import workload_of
 
-MOST_CONFIGURATIONS = 24
-ROTATED_BYTES = 120e6  # more than L2 holds
+MOST_CONFIGURATIONS = 16
+UNLIKELY = 1.45  # times the best estimate
+ROTATED_BYTES = 100e6  # more than L2 holds
+PACE = timing.Pace(rounds=3, host_seconds=0, graph_seconds=0.004)  # long enough to meet the power limit
 KINDS = [
-    *[("bfloat16", "none")] * 8,
-    *(("bfloat16", fusion) for fusion in ("bias+gelu", "bias+c+tanh", "gelu-gradient")),
+    *[("bfloat16", "none")] * 20,
+    *(
+        ("bfloat16", fusion)
+        for fusion in ("bias+gelu", "bias+gelu", "bias+c+tanh", "gelu-gradient", "swiglu")
+    ),
     *((dtype, "scaled") for dtype in ("int8", "float8_e4m3fn")),
 ]
 
 
 def drawn_cases(count, generator):
     while count:
-        unit = generator.choice((16, 256))
-        m, n, k = (int(2 ** generator.uniform(low, 14)) for low in (3, 6, 6))
-        n, k = (max(64, size // unit * unit) for size in (n, k))
-        if m * n * k < 2e11 and 3e5 < m * k + n * k + m * n < 1e8:
-            dtype, fusion = generator.choice(KINDS)
-            layout = generator.choice(("nt", "nt", "nn", "tn")) if fusion == "none" else "nt"
-            yield Case(m // 8 * 8, n, k, dtype, layout, fusion=fusion)
+        dtype, fusion = generator.choice(KINDS)
+        unit = generator.choice((8, 32, 128, 256, 512)) if fusion == "none" else 128
+        m = int(2 ** generator.uniform(3, 15.5)) // 8 * 8
+        n, k = (max(unit, int(2 ** generator.uniform(7, 14)) // unit * unit) for _ in range(2))
+        if m * n * k < 1.5e11 and 1e5 < m * k + n * k + m * n < 2e8:
+            layout = generator.choice(("nt", "nt", "nn", "nn", "tn")) if fusion == "none" else "nt"
+            yield Case(m, n, k, dtype, layout, fusion=fusion, engine="hopper")
             count -= 1
 
 
 def measure_case(case, generator):
     """For each likely configuration: its time in microseconds, its tile, and the model's view of it."""
-    import torch
-
-    sets = operand_sets(case, "cuda", min(16, 1 + math.ceil(ROTATED_BYTES / case.input_bytes)))
-    a, b, *extras = sets[0]
-    keywords = call_keywords(case, extras)
-    offered = anygemm.plan(a, b, engine="hopper", **keywords)._kernel.selection.candidates
-    likely = [entry for entry in offered if entry.seconds < 1.4 * offered[0].seconds]
-    others = likely[MOST_CONFIGURATIONS // 2 :]
-    chosen = likely[: MOST_CONFIGURATIONS // 2] + generator.sample(
-        others, min(len(others), MOST_CONFIGURATIONS // 2)
+    sets = operand_sets(case, "cuda", min(150, 1 + math.ceil(ROTATED_BYTES / case.input_bytes)))
+    offered = contenders.ours(case, sets[0])[1]._kernel.selection.candidates
+    likely, half = (
+        [one for one in offered if one.seconds < UNLIKELY * offered[0].seconds],
+        MOST_CONFIGURATIONS // 2,
     )
-    with ThreadPoolExecutor(8) as pool:
-        plans = list(pool.map(lambda entry: anygemm.plan(a, b, algorithm=entry.name, **keywords), chosen))
-
-    def run(planned):
-        for a, b, *extras in sets:
-            given = call_keywords(case, extras)
-            planned(a, b, **{name: given[name] for name in ("c", "bias", "args") if name in given})
-
-    graphs = [torch.cuda.CUDAGraph() for _ in plans]
-    for graph, planned in zip(graphs, plans, strict=True):
-        run(planned)
-        graph.capture_begin()
-        run(planned)
-        graph.capture_end()
-    times = [[] for _ in graphs]
-    for _ in range(4):
-        for index in generator.sample(range(len(graphs)), len(graphs)):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            graphs[index].replay(), start.record(), graphs[index].replay(), end.record(), end.synchronize()
-            times[index].append(1e3 * start.elapsed_time(end) / len(sets))
-    for entry, samples in zip(chosen, times, strict=True):
-        form, config = entry.config
-        tile = config.kernel.tile
+    chosen = likely[:half] + generator.sample(likely[half:], min(len(likely[half:]), half))
+    with ThreadPoolExecutor(8) as pool:  # they compile
+        forced = list(pool.map(lambda one: contenders.ours(case, sets[0], one.name)[0], chosen))
+    entries = [timing.Entry(one.function, [one.prepare(*operands) for operands in sets]) for one in forced]
+    for algorithm, timed in zip(chosen, timing.race_in_graphs(entries, PACE), strict=True):
+        form, config = algorithm.config
+        work, tile = workload_of(form).with_round_m(), config.kernel.tile
         yield {
-            "time": statistics.median(samples),
+            "time": 1e6 * statistics.median(timed.seconds),
             "preparation": 1e6 * cost.preparation_seconds(form),
             "tile": (tile.m, tile.n, tile.ping_pong),
-            "load": cost.Estimator(form).load(config, grid_of(form, config)),
+            "load": load_of(work, config, grid_of(work, config)),
         }
 
 
 def measure(path, count, seed):
     import torch
 
-    hopper._varied, hopper._HOPELESS = list, 1.4  # every configuration, not the short list
+    ranking.shortlist = lambda work: ranking.ranked(work, UNLIKELY)  # offer every configuration
     torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot capture
     generator = random.Random(seed)
     with open(path, "a") as file:
@@ -113,6 +98,8 @@ def fit(path):
     tile_of = np.array([tiles.index(tuple(row["tile"])) for row in rows])
     start, count = np.log([*cost.RATES, *cost.TILE_SLOWDOWNS.values()]), len(cost.RATES)
 
+    stiffness = np.where(np.arange(len(start)) < count, 0.04, 0.5)  # holds what the times say little about
+
     def above_least(values):
         least = np.full(len(cases), np.inf)
         np.minimum.at(least, owner, values)
@@ -122,17 +109,17 @@ def fit(path):
         return np.bincount(owner, values * weights) / np.bincount(owner, weights)
 
     def estimates(logs):
-        load = cost.Load(*loads.T)._replace(tile_slowdown=np.exp(logs[count:])[tile_of])
-        return np.log(cost.microseconds(load, cost.Rates(*np.exp(logs[:count]))) + preparation)
+        slowdowns, rates = np.exp(logs[count:])[tile_of], cost.Rates(*np.exp(logs[:count]))
+        return np.log(cost.microseconds(Load(*loads.T), slowdowns, rates) + preparation)
 
     regret = above_least(np.log(times))
     weights = np.exp(-2.5 * regret)  # slow configurations need only be known to be slow
 
     def residuals(logs):
         errors = estimates(logs) - np.log(times)
-        errors -= 0.5 * mean_by_case(errors, weights)[owner]  # an error common to a case misleads less
+        errors -= 0.3 * mean_by_case(errors, weights)[owner]  # an error common to a case misleads less
         return np.concatenate(
-            [errors * np.sqrt(weights / np.bincount(owner, weights)[owner]), 0.02 * (logs - start)]
+            [errors * np.sqrt(weights / np.bincount(owner, weights)[owner]), stiffness * (logs - start)]
         )
 
     def loss_by_choice(logs, softness):
@@ -140,7 +127,7 @@ def fit(path):
 
     logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.02, max_nfev=40).x
     logs = minimize(
-        lambda logs: loss_by_choice(logs, 0.012) + 1.2 * (residuals(logs) ** 2).sum() / len(cases),
+        lambda logs: loss_by_choice(logs, 0.012) + 2 * (residuals(logs) ** 2).sum() / len(cases),
         logs,
         method="L-BFGS-B",
         bounds=[(value - 2.5, value + 2.5) for value in logs],

@@ -8,12 +8,13 @@ from conformance.harness import Call, check, operand_values
 from conformance.oracle import expectations
 from conformance.scenario import Array, Layout, Scenario, product
 
-from anygemm._engines import hopper
-from anygemm._engines.hopper.kernels import TILES
+from anygemm import plan
+from anygemm._engines.hopper import ranking
+from anygemm._engines.hopper.kernels import TILES, kernels_of
 
 pytestmark = pytest.mark.gpu
 
-# Three tiles by three of the largest, so that a cluster overhangs both ways, and a ragged last step.
+# Several of the largest tiles each way, so that a cluster overhangs both ways, and a ragged last step.
 M, N, K = 300, 528, 1104
 BF16, E4M3 = "bfloat16", "float8_e4m3fn"
 
@@ -21,9 +22,11 @@ SCENARIOS = {
     "direct": {
         "nt": product(M, N, K, BF16, whole=True, out_dtype="float32"),
         "tn batched": product(304, N, 200, "float16", layout="tn", batch=(3,), whole=True),
+        "nn": product(M, N, K, BF16, layout="nn", whole=True, out_dtype="float32"),
         "short": product(13, 1001, K, BF16, whole=True, bias=Array((1001,), BF16)),
         "many waves": product(2100, 2304, 192, BF16, whole=True, c=Array((2100, 2304), BF16), out="c"),
         "narrow": product(1001, 21, K, BF16, whole=True, out_dtype="float32"),
+        "short lines": product(24, N, K, BF16, layout="tn", whole=True, out_dtype="float32"),
         "int8": product(M, N, K, "int8", "uint8"),
         "reduced": product(M, N, K, BF16, epilogue="relu backward", args=(Array((M, N), BF16),)),
     },
@@ -38,30 +41,63 @@ SCENARIOS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("loop", "name", "tile"),
-    [(loop, name, str(tile)) for loop, named in SCENARIOS.items() for name in named for tile in TILES[loop]],
-)
-def test_every_configuration(monkeypatch, loop, name, tile):
+def offer_all_of(monkeypatch, loop, tile):
     import torch
 
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
 
-    def of_this_tile(rated):
-        return [entry for entry in rated if entry[1].loop == loop and str(entry[2].kernel.tile) == tile]
+    def only_this_tile(work):
+        kernels = kernels_of(work.family, work.device.shared_bytes)
+        return [kernel for kernel in kernels if work.family.loop == loop and str(kernel.tile) == tile]
 
-    monkeypatch.setattr(hopper, "_varied", of_this_tile)
-    monkeypatch.setattr(hopper, "_HOPELESS", math.inf)
-    monkeypatch.setattr(hopper, "_MAX_KERNELS", math.inf)
-    monkeypatch.setattr(hopper, "_SPLITS", (3,))
+    monkeypatch.setattr(ranking, "usable_kernels", only_this_tile)
+    monkeypatch.setattr(ranking, "shortlist", lambda work: ranking.ranked(work, math.inf))
+    monkeypatch.setattr(ranking, "_SPLITS", (3,))
+
+
+@pytest.mark.parametrize(
+    ("loop", "name", "tile"),
+    [(loop, name, str(tile)) for loop, named in SCENARIOS.items() for name in named for tile in TILES[loop]],
+)
+def test_every_configuration(monkeypatch, loop, name, tile):
+    offer_all_of(monkeypatch, loop, tile)
     scenario = SCENARIOS[loop][name]
+    if int(tile.rpartition("x")[2]) % 32 and scenario.b.layout.order == "rows":
+        pytest.skip("a b that is contiguous along N needs tiles a multiple of 32 wide")
     values = operand_values(scenario)
     call = Call(scenario, values, expectations(scenario, values, True), CUDA)
     algorithms = call.plan(engine="hopper").algorithms
     assert any("cluster" in algorithm for algorithm in algorithms)
     faults = {algorithm: call.fault(algorithm=algorithm) for algorithm in algorithms}
     assert not {algorithm: fault for algorithm, fault in faults.items() if fault}
+
+
+@pytest.mark.parametrize(
+    ("loop", "dtype", "tile"),
+    [
+        (loop, dtype, str(tile))
+        for loop, dtype in (("direct", BF16), ("promoted", E4M3))
+        for tile in TILES[loop]
+        if tile.group_rows > 64
+    ],
+)
+def test_groups_that_end_in_each_slab_of_a_tile(monkeypatch, loop, dtype, tile):
+    import torch
+
+    offer_all_of(monkeypatch, loop, tile)
+    sizes = [1, 64, 65, 0, 128, 129, 192, 193, 256, 257, 320, 321]
+    generator = torch.Generator().manual_seed(0)
+    a, b = (
+        torch.randint(-2, 3, shape, generator=generator).to("cuda", torch.float64)
+        for shape in ((sum(sizes), 400), (len(sizes), N, 400))
+    )
+    expected = torch.cat([rows @ matrix.T for rows, matrix in zip(a.split(sizes), b, strict=True)])
+    factors = a.to(getattr(torch, dtype)), b.to(getattr(torch, dtype)).mT
+    operands = *factors, torch.tensor(sizes, device="cuda").cumsum(0)
+    for algorithm in plan(*operands, engine="hopper", out_dtype="float32").algorithms:
+        result = plan(*operands, algorithm=algorithm, out_dtype="float32")(*operands)
+        assert torch.equal(result.double(), expected), algorithm
 
 
 def test_more_batch_axes_than_a_tensor_map_has():

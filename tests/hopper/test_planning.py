@@ -9,8 +9,11 @@ from anygemm import UnsupportedError, ops
 from anygemm._core.protocols import Declined
 from anygemm._core.view import View
 from anygemm._engines import hopper
+from anygemm._engines.hopper import ranking
 from anygemm._engines.hopper.forms import forms_of
+from anygemm._engines.hopper.grid import grid_of
 from anygemm._engines.hopper.steps import stream_bytes
+from anygemm._engines.hopper.workload import workload_of
 from anygemm._planner.rewrites import copy_problem
 
 from .offline import H100, array, kernel, problem
@@ -21,8 +24,8 @@ def best(case):
 
 
 def every_configuration(case):
-    form = forms_of(case)[0]
-    return [entry for kernel in hopper.usable_kernels(form) for entry in hopper.configurations(form, kernel)]
+    work = workload_of(forms_of(case)[0])
+    return [entry for one in ranking.usable_kernels(work) for entry in ranking.configurations(work, one)]
 
 
 def drawn_problems(count):
@@ -52,6 +55,21 @@ def test_every_configuration_fits_the_card():
             assert ring <= config.kernel.warp_memory < H100.shared_bytes
             assert grid.clusters * config.cluster[0] * config.cluster[1] <= H100.multiprocessors
             assert stream_bytes(config, grid) <= 32 << 20
+
+
+def test_rounding_m_changes_no_grid():
+    for case in drawn_problems(25):
+        work = workload_of(forms_of(case)[0])
+        for config, grid in every_configuration(case):
+            rounded = grid_of(work.with_round_m(), config)
+            assert rounded._replace(a_rows=grid.a_rows, stages=grid.stages) == grid
+
+
+def test_neighbouring_values_of_m_are_ranked_once():
+    ranking.shortlist.cache_clear()
+    for m in range(1025, 1089):
+        hopper.algorithms(problem(m, 4096, 4096, bias=array((4096,)), c=array((m, 4096))))
+    assert ranking.shortlist.cache_info().misses == 1
 
 
 def test_algorithms_have_distinct_names_and_come_best_first():
@@ -91,6 +109,15 @@ def test_a_long_sum_into_a_small_result_is_split_unless_invariant():
 )
 def test_only_what_tma_cannot_read_is_copied(case, copies):
     assert len(kernel(case).copies) == copies
+
+
+def test_a_narrow_factor_may_be_transposed_first():
+    def names(case):
+        return " ".join(algorithm.name for algorithm in hopper.algorithms(case))
+
+    assert "transposing" in names(problem(8, 8192, 1024, layout="tn"))
+    assert "transposing" in names(problem(8192, 16, 1024, layout="nn"))
+    assert "transposing" not in names(problem(8, 8192, 1024, layout="nn"))
 
 
 def test_it_declines_with_a_reason():

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import prod, sqrt
 
 from ..._core.dtypes import FLOAT64, INT8
 from ..._core.problem import Problem
+from ..._core.sizes import round_up
 from .matrices import as_stored
 from .route import Route, is_aligned, uses_tensor_cores, uses_tf32
 
 _CALL_SECONDS = 4.5e-6
 _PASS_SECONDS = 2e-6
 _TILE_SECONDS = 0.3e-6  # the least that a multiprocessor spends on one matrix of a batch
-_ATTAINABLE_BANDWIDTH = 0.88
-_MISALIGNED_EFFICIENCY = 0.15
+_ATTAINABLE_BANDWIDTH = 0.87
+_MISALIGNED_RATE, _MISALIGNED_BANDWIDTH = 0.16, 0.3  # as shares of the aligned ones
+# Its aligned tensor-core kernels, as fitted to random products on an H100
+_QUICK_CALL_SECONDS = 2.3e-6
+_EPILOGUE_TERMS = 195  # take as long as storing an element
+_KEPT_BYTES = 6e6  # of the result, which stay in L2
+_BYTE_SECONDS = 12e-12  # into one multiprocessor
+_STEP_SECONDS = 0.1e-6  # for 128 bytes of K
+_SPLIT_SECONDS = 4.8e-6  # where more steps would take longer, it splits K
+# Both its estimate and ours are off by some 8%. Where they are close, the library is the safe choice.
+_PREFERENCE, _MOST_PREFERENCE_SECONDS = 0.04, 2e-6
 # Operations a second on one multiprocessor. Only sm_90's were measured; the rest follow datasheets.
-_HALF_RATES = {(8, 0): 2.4e12, (9, 0): 5.6e12, (10, 0): 9e12}
+_HALF_RATES = {(8, 0): 2.4e12, (9, 0): 5.47e12, (10, 0): 9e12}
 _DOUBLE_RATES = {(8, 0): 0.16e12, (9, 0): 0.45e12, (10, 0): 0.25e12}
 _OTHER_HALF_RATE, _OTHER_DOUBLE_RATE = 1e12, 6e9
 _SINGLE_RATE = 0.38e12
@@ -37,17 +47,55 @@ def seconds(problem: Problem, route: Route) -> float:
         sums_bytes = prod(problem.shape) * len(product.b) * product.accumulator.size
         extra += _PASS_SECONDS + 2 * sums_bytes / bandwidth
 
-    tile = 64 if uses_tensor_cores(problem, route) else 32
-    padding = (problem.m + -problem.m % tile) * (problem.n + -problem.n % tile) / (problem.m * problem.n)
-    arithmetic = problem.flops * padding / _rate(problem, route) + prod(problem.batch) * _TILE_SECONDS
     calls = len(product.b) * prod(problem.batch) // max(problem.batch, default=1)
-    return (
-        calls * _CALL_SECONDS + extra + max(arithmetic / device.multiprocessors, problem.traffic / bandwidth)
+    rate = _rate(problem, route) * device.multiprocessors
+    memory = problem.traffic / bandwidth
+    if not uses_tensor_cores(problem, route):
+        return extra + calls * _CALL_SECONDS + max(_padded_seconds(problem, 32, rate), memory)
+    if not _is_fast(problem, route):
+        arithmetic = _padded_seconds(problem, 64, _MISALIGNED_RATE * rate)
+        return extra + calls * _CALL_SECONDS + max(arithmetic, memory / _MISALIGNED_BANDWIDTH)
+    fast = calls * _QUICK_CALL_SECONDS + _fast_seconds(problem, route, rate)
+    return extra + fast - min(_PREFERENCE * fast, _MOST_PREFERENCE_SECONDS)
+
+
+def _padded_seconds(problem: Problem, tile: int, rate: float) -> float:
+    padding = round_up(problem.m, tile) * round_up(problem.n, tile) / (problem.m * problem.n)
+    matrices_each = prod(problem.batch) / problem.device.multiprocessors
+    return problem.flops * padding / rate + matrices_each * _TILE_SECONDS
+
+
+def _fast_seconds(problem: Problem, route: Route, rate: float) -> float:
+    """It has so many tiles that one of them nearly always fills the last wave."""
+    product, device = problem.product, problem.device
+    assert product is not None
+    short, long = sorted((problem.m, problem.n))
+    elements = round_up(long, 64) * round_up(short, 8) * prod(problem.batch) * len(product.b)
+    line_bytes = product.k * route.types[0].size
+    written = sum(output.view.stored_bytes for output in problem.outputs)
+    times = (
+        2 * elements * (product.k + _EPILOGUE_TERMS) / rate,
+        (problem.traffic - min(written / 2, _KEPT_BYTES)) / (_ATTAINABLE_BANDWIDTH * device.bandwidth),
+        sqrt(prod(problem.shape) / device.multiprocessors) * line_bytes * _BYTE_SECONDS,
+        min(line_bytes / 128 * _STEP_SECONDS, _SPLIT_SECONDS),
     )
+    overlapped: float = sum(time**2.65 for time in times) ** (1 / 2.65)
+    return overlapped
+
+
+def _is_fast(problem: Problem, route: Route) -> bool:
+    """Whether every row is aligned to 16 bytes and fills them. Padding the pitch is not enough."""
+    assert problem.product is not None
+    size, factors = route.types[0].size, (problem.product.a, problem.product.b[0])
+    if size == 1:
+        return True  # the route has copied whatever was not
+    in_place = [view for view, reason in zip(factors, route.copies, strict=True) if not reason]
+    rows = [as_stored(view).shape[-1] for view in factors] + [problem.n]
+    is_whole = not any(length * size % 16 for length in rows)
+    return is_whole and is_aligned(*in_place, *([route.fused.out] if route.fused else []))
 
 
 def _rate(problem: Problem, route: Route) -> float:
-    assert problem.product is not None
     dtype, capability = route.types[0], problem.device.capability
     if dtype.real is FLOAT64:
         return _DOUBLE_RATES.get(capability, _OTHER_DOUBLE_RATE)
@@ -56,10 +104,4 @@ def _rate(problem: Problem, route: Route) -> float:
     rate = _HALF_RATES.get(capability, _OTHER_HALF_RATE)
     if dtype.size == 1:
         return rate * (1.3 if dtype is INT8 else 1.9)
-    factors = (problem.product.a, problem.product.b[0])
-    in_place = [view for view, reason in zip(factors, route.copies, strict=True) if not reason]
-    rows = [as_stored(view).shape[-1] for view in factors] + [problem.n]
-    is_whole = not any(length * dtype.size % 16 for length in rows)  # padding the pitch is not enough
-    if not (is_whole and is_aligned(*in_place, *([route.fused.out] if route.fused else []))):
-        rate *= _MISALIGNED_EFFICIENCY
     return rate * (0.53 if uses_tf32(problem, dtype) else 1)

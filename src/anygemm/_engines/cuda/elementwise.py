@@ -19,9 +19,13 @@ from .sizes import WIDEST_ACCESS, aligned_width, integers
 
 Access = Literal["STRIDED", "BROADCAST", "ALIGNED", "SHIFTED"]
 
+_MOST_WIDE_PORTS = 16  # wide accesses to more would take NVRTC minutes
+
 
 def widest_vector(problem: Problem) -> int:
     """The most neighbours along the last axis that fit one access, in every port that varies along it."""
+    if len(problem.elementwise_views) > _MOST_WIDE_PORTS:
+        return 1
     sizes = [view.dtype.size for view in problem.elementwise_views if view.strides[-1]]
     return WIDEST_ACCESS // max(sizes, default=WIDEST_ACCESS)
 

@@ -61,6 +61,8 @@ def _layout(problem: Problem) -> _Layout:
     rows, parts = power_of_two(problem.m), len(product.b)
     down, right = map(abs, product.b[0].strides[-2:])
     interleaved = 0 < right < down
+    if rows == 2 and aligned_width(product.b[0], -1 if interleaved else -2) * product.b[0].dtype.size < 4:
+        rows = 4  # a kernel less, where other values of M need copies as well
     column_bytes = rows * parts * product.accumulator.size
     room = _MOST_SUM_BYTES // column_bytes
     if interleaved:
@@ -114,10 +116,10 @@ def _seconds(problem: Problem, layout: _Layout, lanes: int, splits: int) -> floa
 
     row_read = layout.threads // lanes * layout.columns * product.b[0].dtype.size
     reads_part_lines = layout.interleaved and row_read < _CACHE_LINE
-    memory = memory_seconds(device, problem.traffic) * (1.1 if reads_part_lines else 0.96)
+    memory = memory_seconds(device, problem.traffic) * (1.1 if reads_part_lines else 0.91)
     overlapped: float = sum(time**3 for time in (rounds * ROUND_TRIP_SECONDS, arithmetic, memory)) ** (1 / 3)
-    # The prefetches hide part of the launch.
-    return LAUNCH_SECONDS * (0.6 + _needs_copy(product.a, layout)) + overlapped
+    # The prefetches hide most of the launch, and each row lengthens the final sums.
+    return LAUNCH_SECONDS * (0.2 + 0.2 * layout.rows + _needs_copy(product.a, layout)) + overlapped
 
 
 def _has_adjacent_rows(a: View, layout: _Layout) -> bool:

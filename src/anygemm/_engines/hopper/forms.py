@@ -14,7 +14,7 @@ from . import tma
 MAX_PARTS = 4
 SPLIT_PRODUCTS = 6  # of the nine products of three pieces, those above float32's rounding
 _MIN_SPLIT_TERMS = 256  # in a shorter sum, the tensor cores' truncation outweighs float32's rounding
-_MIN_COPIED_LINE = 256  # elements
+_LINE = 64  # elements of a 16-bit factor in a line of a box
 
 Loop = Literal["direct", "promoted", "converted"]
 
@@ -34,6 +34,7 @@ class Form(NamedTuple):
     b: Factor
     loop: Loop
     is_split: bool  # float32 as bfloat16 pieces
+    label: str | None  # tells it from the problem's other forms
 
 
 def forms_of(problem: Problem) -> list[Form] | Declined:
@@ -69,7 +70,20 @@ def forms_of(problem: Problem) -> list[Form] | Declined:
             found.append(_form(problem.transposed(), b, a, True, is_split))
         elif a.size <= b.size:
             found.append(_form(problem, a, b, False, is_split))
-    return found
+    return found + [widened for form in found for widened in _without_short_lines(form)]
+
+
+def _without_short_lines(form: Form) -> list[Form]:
+    """The form with a narrow factor copied to lie along K, as TMA is slow to fill short lines with zeros."""
+    if form.loop != "direct" or form.problem.groups:
+        return []
+    for side, size in (("a", form.problem.m), ("b", form.problem.n)):
+        factor: Factor = getattr(form, side)
+        if size < _LINE and not factor.k_major:
+            copied = Factor(factor.dtype, True, "a narrow factor is transposed, which loads faster")
+            a, b = (copied, form.b) if side == "a" else (form.a, copied)
+            return [form._replace(a=a, b=b, label="transposing")]
+    return []
 
 
 def _tensor_core_types(problem: Problem, product: Product) -> list[tuple[DType, DType]] | Declined:
@@ -115,7 +129,9 @@ def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: b
         k_major = problem.groups.axis == "rows"
         factor_a = _reoriented(names[0], factor_a, k_major)
         factor_b = factor_b if k_major else _reoriented(names[1], factor_b, k_major)
-    return Form(problem, product, factor_a, factor_b, loop, is_split)
+    return Form(
+        problem, product, factor_a, factor_b, loop, is_split, "converting" if loop == "converted" else None
+    )
 
 
 def _reoriented(name: str, factor: Factor, k_major: bool) -> Factor:
@@ -138,5 +154,5 @@ def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_m
         reason = f"{name} is transposed, as the tensor cores read {dtype} only along K"
     across, along = (abs(stride) for stride in views[0].strides[-2:])
     # Short lines fit neither boxes nor cache lines. Not for a, where the kernel would then depend on M.
-    is_narrow = name == "b" and views[0].shape[-2] < _MIN_COPIED_LINE
+    is_narrow = name == "b" and views[0].shape[-2] < 4 * _LINE
     return Factor(dtype, is_narrow or not (any_major and 0 < across < along), reason)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from math import prod, sqrt
+from math import sqrt
 from typing import NamedTuple
 
 from ..._core.sizes import ceil_div, round_up
-from .forms import SPLIT_PRODUCTS, Form
 from .kernels import Kernel
+from .workload import Workload
 
 STREAM = 0  # as a split: deal out the steps of the last, partial wave evenly among all clusters
 
@@ -16,6 +16,10 @@ class Config(NamedTuple):
     kernel: Kernel
     cluster: tuple[int, int]  # blocks along M and N, 1 or 2 each
     split: int  # how many clusters share each tile's K, or STREAM
+
+    @property
+    def blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]
 
 
 class Grid(NamedTuple):
@@ -40,21 +44,29 @@ def resident_clusters(multiprocessors: int, blocks: int) -> int:
     return multiprocessors // blocks if blocks <= 2 else multiprocessors * 10 // 11 // blocks
 
 
-def grid_of(form: Form, config: Config) -> Grid:
-    problem, product = form.problem, form.product
+def read_once(work: Workload, kernel: Kernel) -> tuple[bool, bool]:
+    """For a and for b: whether it is most of the traffic, and no two tiles read the same part of it."""
+    most = 0.75 * work.traffic
+    return (
+        work.n <= kernel.width and work.m * work.a_bytes > most,
+        work.m <= kernel.tile.m and work.b_bytes > most,
+    )
+
+
+def grid_of(work: Workload, config: Config) -> Grid:
     kernel, (cluster_m, cluster_n), split = config
     tile = kernel.tile
-    tiles_m, tiles_n = ceil_div(problem.m, tile.m * cluster_m), ceil_div(problem.n, kernel.width * cluster_n)
-    tiles = tiles_m * tiles_n * prod(problem.batch)
-    steps_per_term = ceil_div(product.k, kernel.tile_k)
+    tiles_m, tiles_n = ceil_div(work.m, tile.m * cluster_m), ceil_div(work.n, kernel.width * cluster_n)
+    tiles = tiles_m * tiles_n * work.matrices
+    steps_per_term = ceil_div(work.k, kernel.tile_k)
     # Only the device knows the groups. These are estimates, for groups that end anywhere in a tile.
-    if problem.groups and problem.groups.axis == "rows":
-        tiles = max(tiles_m + problem.shape[0] // 2, min(problem.shape[0], problem.m)) * tiles_n
-    elif problem.groups:
-        steps_per_term = steps_per_term // problem.shape[0] + 1
-    steps = steps_per_term * (SPLIT_PRODUCTS if form.is_split else prod(product.summed))
+    if work.grouped_axis == "rows":
+        tiles = max(tiles_m + work.matrices // 2, min(work.matrices, work.m)) * tiles_n
+    elif work.grouped_axis:
+        steps_per_term = steps_per_term // work.matrices + 1
+    steps = steps_per_term * work.passes
 
-    resident = resident_clusters(problem.device.multiprocessors, cluster_m * cluster_n)
+    resident = resident_clusters(work.device.multiprocessors, config.blocks)
     clusters, streamed, share = min(tiles, resident), 0, 0
     if split != 1 and (streamed := tiles % resident):
         sharing = resident if split == STREAM else min(resident, streamed * split)
@@ -63,10 +75,10 @@ def grid_of(form: Form, config: Config) -> Grid:
 
     a_rows = tile.m
     if kernel.family.a_k_major and cluster_m == 1:
-        a_rows = min(tile.m, round_up(problem.m, 8 * cluster_n))
+        a_rows = min(tile.m, round_up(work.m, 8 * cluster_n))
     b_columns = kernel.width
     if kernel.family.b_k_major and cluster_n == 1:
-        b_columns = min(kernel.width, round_up(problem.n, 8 * cluster_m))
+        b_columns = min(kernel.width, round_up(work.n, 8 * cluster_m))
     # The tiles in flight cover a square, which shares the most of both factors.
     band = round(sqrt(resident * tile.n * cluster_n / (tile.m * cluster_m)))
     return Grid(

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ..._core.dtypes import BFLOAT16, DType
 from ..._core.graph import Graph
-from ..._core.sizes import round_up
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.render import output_eps
 from .forms import Form, Loop
@@ -45,8 +44,8 @@ class Tile(NamedTuple):
 
     @property
     def producers(self) -> int:
-        """A thread issues about ten boxes a microsecond: too few for a small tile. More slow a large one."""
-        return 3 if self.m * self.n < 64 * 128 else 1
+        """One thread cannot issue loads as fast as a small tile multiplies. Two slow a large tile."""
+        return 2 if self.m * self.n <= 64 * 128 else 1
 
     @property
     def sums(self) -> int:
@@ -60,8 +59,9 @@ TILES: dict[Loop, tuple[Tile, ...]] = {
         Tile(128, 256, 1, False),
         Tile(128, 192, 1, False),
         Tile(128, 128, 1, False),
-        Tile(128, 64, 1, False),
         Tile(128, 192, 1, True),
+        Tile(192, 128, 1, True),
+        Tile(128, 160, 1, True),
         Tile(128, 128, 1, True),
         Tile(64, 128, 1, True),
         Tile(64, 64, 1, True),
@@ -167,13 +167,19 @@ class Kernel(NamedTuple):
 
     @property
     def b_line_bytes(self) -> int:
-        return 64 if not self.family.b_k_major and self.width % 64 == 32 else LINE_BYTES
+        return 64 if not self.family.b_k_major and self.width % 64 else LINE_BYTES
 
     @property
     def b_bytes(self) -> int:
-        """Where its lines run along N, whole ones are loaded."""
-        line = 1 if self.family.b_k_major else self.b_line_bytes
-        return round_up(self.tile.n * self.family.b.size, line) * self.tile_k
+        return self.tile.n * self.tile_k * self.family.b.size
+
+    @property
+    def boxes(self) -> int:
+        """TMA's loads for one stage."""
+        family = self.family
+        along_a = self.tile_k if family.a_k_major else self.tile.m
+        along_b = self.tile_k * family.parts if family.b_k_major else self.tile.n
+        return along_a * family.a.size // LINE_BYTES + along_b * family.b.size // self.b_line_bytes
 
     def stages(self, rows: int) -> int:
         """How many fit, if `rows` of a's tile are loaded."""
@@ -191,7 +197,7 @@ def kernels_of(family: Family, shared_limit: int) -> tuple[Kernel, ...]:
 
 def _kernel(family: Family, tile: Tile, shared_limit: int) -> Kernel | None:
     width, remainder = divmod(tile.n, family.parts)
-    if remainder or width % (16 if family.b_k_major or family.parts == 1 else 32):
+    if remainder or width % (16 if family.b_k_major else 32):
         return None
     tile_k = tile.lines * LINE_BYTES // family.a.size
     per_column = family.instructions * tile.sums / tile.n

@@ -71,7 +71,6 @@ DEVICE void prefetch_first_steps(const Arguments& p) {
 
 DEVICE void produce(const Arguments& p, u32 first_stage) {
   Ring ring(p);
-  if (first_stage >= ring.stages) return;
   ring.stage = first_stage;
   const u32 unloaded_bytes = B_K_MAJOR ? FactorB::BOXES * PARTS * (WIDTH - p.b_columns) * 128 : 0;
   int step = first_stage;  // the next of its own, counted from the start of the item

@@ -18,7 +18,7 @@ DEVICE u32 shared_base() {
 // One stage of a factor is a row of boxes, each made of lines along the contiguous axis.
 template <class T, bool K_MAJOR, int ROWS, int LINE_BYTES> struct Factor {
   static constexpr int LINE = LINE_BYTES / sizeof(T);
-  static constexpr int BOXES = ((K_MAJOR ? TILE_K : ROWS) + LINE - 1) / LINE;
+  static constexpr int BOXES = (K_MAJOR ? TILE_K : ROWS) / LINE;
   static constexpr int LINES = K_MAJOR ? ROWS : TILE_K;
 
   // Of the slice of K that one wgmma takes, which is 32 bytes or 16 lines. Sizes are in units of 16 bytes.

@@ -17,10 +17,11 @@ from ..._runtime.cuda.nvrtc import header
 from ..._runtime.cuda.render import prelude
 from . import tma
 from .forms import Factor, Form
-from .grid import Config, Grid, grid_of
+from .grid import Config, Grid, grid_of, read_once
 from .kernels import LINE_BYTES, Kernel
 from .ports import PIECE_ROWS, Port
 from .source import source
+from .workload import workload_of
 
 _THREADS = 384
 _STREAMING_INTENSITY = 150  # operations a byte
@@ -30,7 +31,7 @@ _SPLIT_THREADS = 256
 
 def emit(form: Form, config: Config, schedule: Schedule) -> None:
     problem, kernel = form.problem, config.kernel
-    grid = grid_of(form, config)
+    grid = grid_of(workload_of(form), config)
     a = _readable(form, form.a, form.product.a, schedule)
     b = [_readable(form, form.b, part.transposed(), schedule) for part in form.product.b]
     ports = kernel.family.ports
@@ -49,7 +50,7 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
     fields.append(Pointer(schedule.scratch(UINT8, (partial_bytes,))) if partial_bytes else Constant("q", 0))
     fields += [*groups.fields(problem.groups), _sizes(form, config, grid)]
 
-    blocks = prod(config.cluster)
+    blocks = config.blocks
     description = (
         f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
         f"on {grid.clusters * blocks} blocks"
@@ -77,7 +78,7 @@ def stream_bytes(config: Config, grid: Grid) -> int:
     if not grid.streamed_tiles:
         return 0
     tile = config.kernel.tile
-    return grid.clusters * prod(config.cluster) * (4 * tile.m * tile.n + 8 * LINE_BYTES)
+    return grid.clusters * config.blocks * (4 * tile.m * tile.n + 8 * LINE_BYTES)
 
 
 def _maps(
@@ -104,20 +105,14 @@ def _maps(
 def _sizes(form: Form, config: Config, grid: Grid) -> Constant:
     """The integers at the end of the kernel's `Arguments`."""
     problem, product, kernel = form.problem, form.product, config.kernel
-    traffic = problem.traffic
     # Only a kernel that streams from memory gains by starting early; for others L2 is busy enough.
-    is_memory_bound = problem.flops < _STREAMING_INTENSITY * traffic and not problem.groups
+    is_memory_bound = problem.flops < _STREAMING_INTENSITY * problem.traffic and not problem.groups
     prefetch_steps = ceil_div(_PREFETCH_BYTES, kernel.a_bytes(grid.a_rows) + kernel.b_bytes) * is_memory_bound
-    a_share, b_share = (
-        product.a.stored_bytes / traffic,
-        sum(part.stored_bytes for part in product.b) / traffic,
-    )
-    read_once = (problem.n <= kernel.width and a_share > 0.75, problem.m <= kernel.tile.m and b_share > 0.75)
     sizes = (
         *(problem.m, problem.n, product.k, grid.steps, grid.steps_per_term, *_three(problem.batch, 1)),
         *(*config.cluster, grid.tiles_m, grid.tiles_n, grid.tiles, grid.band),
         *(grid.streamed_tiles, grid.stream_share, grid.stages, grid.a_rows, grid.b_columns),
-        *(prefetch_steps, *read_once),
+        *(prefetch_steps, *read_once(workload_of(form), kernel)),
     )
     return Constant("i", sizes)
 

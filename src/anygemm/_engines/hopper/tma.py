@@ -39,8 +39,7 @@ def tensor_map(view: View, box_width: int, box_lines: int, rounds_to_tf32: bool 
         strides=tuple(strides[axis] or _GRANULE for axis in order),
         box=(box_width, box_lines, *[1] * (len(sizes) - 2)),
         swizzle=line_bytes if line_bytes > _GRANULE else 0,
-        # Fetching ahead pays only where it cannot drag in a line that no box wants.
-        l2_promotion=256 if strides[-2] % 256 == 0 else 128,
+        l2_promotion=128,  # more would drag in lines that only another block wants, and at another time
         rounds_to_tf32=rounds_to_tf32,
     )
 
