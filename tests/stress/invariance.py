@@ -7,8 +7,8 @@ from conformance.harness import Call
 from conformance.scenario import Array
 
 
-def fault(scenario, values, call, choice, random):
-    """Compares the call, on one choice of algorithm, with the plain call on some of its rows."""
+def fault(scenario, values, call, choice, engine, random):
+    """Compares the call, on one choice of algorithm, with the default on some of its rows."""
     if scenario.offsets or len(scenario.a.shape) < 2 or len(scenario.b.shape) < 2 or scenario.a.shape[-2] < 2:
         return None
     m = scenario.a.shape[-2]
@@ -32,8 +32,8 @@ def fault(scenario, values, call, choice, random):
         with_out=False,
     )
     rank = max(len(scenario.a.shape), len(scenario.b.shape)) - len(scenario.sum_batch)
-    engine = {"engine": choice["engine"]} if "engine" in choice else {}
-    for index, pair in enumerate(zip(call.run(**choice), part.run(**engine), strict=True)):
+    default = {"engine": engine} if engine else {}
+    for index, pair in enumerate(zip(call.run(**choice), part.run(**default), strict=True)):
         whole, alone = map(call.backend.to_numpy, pair)
         if whole.ndim == rank and _bits(whole[rows]) != _bits(alone):
             return f"output {index}: rows {first} to {first + count - 1} have other bits on their own"

@@ -2,6 +2,7 @@
 
 import faulthandler
 import importlib.util
+import re
 import time
 from collections import Counter
 from random import Random
@@ -92,9 +93,9 @@ class Worker:
     def _backend(self, scenario, random):
         if not self.options.gpu:
             return random.choice([GUARD_AFTER, GUARD_BEFORE] * 4 + [ODD])
-        # Only CuPy has negative strides, and only PyTorch float8.
+        # Only CuPy has negative strides, and only PyTorch float8. The repr shows those of every array.
         text = repr(scenario)
-        needs_cupy = any("-" in steps.partition(")")[0] for steps in text.split("steps=")[1:])
+        needs_cupy = re.search(r"steps=[^)]*-", text)
         return CUPY if needs_cupy and "float8" not in text and importlib.util.find_spec("cupy") else CUDA
 
     def _check(self, scenario, backend, engine, random, counts):
@@ -111,8 +112,8 @@ class Worker:
                 continue  # spares planning it
             try:
                 fault = call.fault(**choice) or self.workspaces.fault()
-                if scenario.invariant and name != _REFERENCE and not (fault or (engine and ran)):
-                    fault = invariance.fault(scenario, values, call, choice, random)
+                if scenario.invariant and name != _REFERENCE and not fault:
+                    fault = invariance.fault(scenario, values, call, choice, engine, random)
             except PassedOver:
                 continue
             ran.append(name)

@@ -116,16 +116,16 @@ def lower(
 
     graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)
     parts, operands = tuple(evaluator.parts), tuple(evaluator.operands)
-    limits.check(
-        len(graph.nodes),
-        limits.MAX_OPERATIONS,
-        "operations, once conversions and complex numbers are spelled out",
-    )
-    functions = sum(node.op in FLOAT_ONLY for node in graph.nodes)
-    limits.check(functions, limits.MAX_FUNCTIONS, "divisions and functions such as sqrt and exp")
-    windows = len(parts) * (1 + (typing.accumulator.kind == "complex")) + len(operands) + len(outputs)
-    limits.check(windows, limits.MAX_WINDOWS, "pieces of the product, arrays and results in all")
+    accumulators = len(parts) * (2 if typing.accumulator.kind == "complex" else 1)
+    _check_size(graph, accumulators + len(operands) + len(outputs))
     return Lowered(graph, common_width, parts, operands, tuple(outputs), tuple(results))
+
+
+def _check_size(graph: Graph, windows: int) -> None:
+    functions = sum(node.op in FLOAT_ONLY for node in graph.nodes)
+    limits.check(len(graph.nodes), limits.MAX_OPERATIONS, "operations, with conversions and complex parts")
+    limits.check(functions, limits.MAX_FUNCTIONS, "divisions and functions such as sqrt and exp")
+    limits.check(windows, limits.MAX_WINDOWS, "pieces of the product, arrays and results in all")
 
 
 class _Evaluator:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from .dtypes import DType
 from .graph import Graph
-from .panels import Panels as Panels
+from .panels import Panels
 from .view import View
 
 Precision = Literal["ieee", "split", "tf32"]
