@@ -298,7 +298,7 @@ class Formulas:
 
     def leaky_relu(self, x, slope=0.01):
         x = self._float(x)
-        return self._activation(np.where(x.exact > 0, x.exact, _gated(x.exact, slope)), x.error, x)
+        return self._activation(np.where(x.exact < 0, _gated(x.exact, slope), x.exact), x.error, x)
 
     def elu(self, x, alpha=1.0):
         return self.monotonic(x, lambda x: np.where(x > 0, x, alpha * np.expm1(x)))

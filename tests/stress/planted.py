@@ -50,6 +50,11 @@ class Fault(NamedTuple):
     broken: str
     symptom: str = _WRONG
     suits: Callable = _is_plain  # picks the seeds whose recipes reach the code
+    further: tuple = ()  # edits, each a path, a sound text and a broken one
+
+    @property
+    def edits(self):
+        return [(self.path, self.sound, self.broken), *self.further]
 
     @property
     def on_gpu(self):
@@ -115,7 +120,15 @@ FAULTS = {
         f"{_STRAY}|{_WRONG}",
     ),
     "hopper-sums-not-zeroed": Fault(
-        "hopper", "_engines/hopper/loop_direct.cuh", "step > 0 || slice > 0", "true"
+        "hopper",
+        "_engines/hopper/loop_direct.cuh",
+        "step > 0 || slice > 0",
+        "true",
+        # Zeroed only before a block's first tile. The compiler is free to zero what is never written.
+        further=(
+            ("_engines/hopper/gemm.cuh", "Sums sums;", ""),
+            ("_engines/hopper/gemm.cuh", "int turn = 0;", "int turn = 0; Sums sums = {};"),
+        ),
     ),
     "hopper-padding-reduced": Fault(
         "hopper",
@@ -154,8 +167,8 @@ def stress_with(name, *arguments):
     command += ["--gpu"] * fault.on_gpu + ["--patience", "3"] * (name == "hang")
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(PACKAGE, Path(folder, "anygemm"))
-        source = (copy / fault.path).read_text()
-        (copy / fault.path).write_text(source.replace(fault.sound, fault.broken))
+        for path, sound, broken in fault.edits:
+            (copy / path).write_text((copy / path).read_text().replace(sound, broken))
         paths = os.pathsep.join([folder, str(Path(__file__).parents[1])])
         environment = os.environ | {"PYTHONPATH": paths, "ANYGEMM_CACHE_DIR": f"{folder}/cache"}
         return subprocess.run([*command, *arguments], env=environment, capture_output=True, text=True).stdout

@@ -19,7 +19,8 @@ def test_a_slice(tmp_path, device):
 
 def test_every_fault_can_still_be_planted():
     for name, fault in planted.FAULTS.items():
-        assert (planted.PACKAGE / fault.path).read_text().count(fault.sound) == 1, name
+        for path, sound, _ in fault.edits:
+            assert (planted.PACKAGE / path).read_text().count(sound) == 1, name
 
 
 @pytest.mark.parametrize("name", ["cpu-load-mask", "cpu-sums-not-zeroed", "hang"])

@@ -1,5 +1,6 @@
 """Runs the problems of one seed after another, in a process that may not survive them."""
 
+import contextlib
 import faulthandler
 import importlib.util
 import re
@@ -16,6 +17,8 @@ from conformance.oracle import expectations
 from cpu import emulation
 
 import anygemm
+from anygemm._api import dispatch
+from anygemm._api.request import translate
 from anygemm._engines.cpu import isa
 from anygemm._planner.kernel import Kernel
 from anygemm._runtime import cache
@@ -24,6 +27,7 @@ from . import invariance, problems
 from .memory import GUARD_AFTER, GUARD_BEFORE, ODD, Workspaces
 
 _REFERENCE = "reference:numpy"
+_FEW_MULTIPROCESSORS = 6
 _MOST_FAULTS = 2  # of one seed: the rest are likely to be the same
 
 
@@ -54,6 +58,19 @@ class CompileBudget:
             self.spent += time.monotonic() - began
 
 
+@contextlib.contextmanager
+def _on_part_of_the_gpu():
+    """Plans for a few multiprocessors, so that problems that are quick to check fill several waves."""
+
+    def translate_for_fewer(request):
+        whole = translate(request)
+        device = whole.problem.device._replace(multiprocessors=_FEW_MULTIPROCESSORS)
+        return whole._replace(problem=whole.problem._replace(device=device))
+
+    with mock.patch.object(dispatch, "translate", translate_for_fewer):
+        yield
+
+
 class Worker:
     def __init__(self, options, announce):
         """`announce(index)` is called before each problem."""
@@ -80,7 +97,8 @@ class Worker:
             random = Random(f"run {seed} {index}")
             backend = self._backend(scenario, random)
             try:
-                report = self._check(scenario, backend, _named_engine(seed, options), random, counts)
+                with _on_part_of_the_gpu() if options.gpu and index % 2 else contextlib.nullcontext():
+                    report = self._check(scenario, backend, _named_engine(seed, options), random, counts)
             except Exception as error:
                 report = [f"{type(error).__name__}: {error}"[:1500]]
             if report:
