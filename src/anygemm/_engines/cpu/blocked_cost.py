@@ -98,5 +98,5 @@ def _packing_cycles(unit: Unit, source: Source, lines: int, transposes: bool) ->
     if not transposes and lines % unit.width:
         vector += 6.0 * unit.width / lines  # the last, partial vector
     if unit.arrangements > 1:
-        vector += 4.0
+        vector += 3.0 * unit.arrangements
     return 2.0 * gathered * unit.depth + vector / unit.width

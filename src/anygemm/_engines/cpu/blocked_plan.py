@@ -99,6 +99,8 @@ def _k_blocks(layout: Layout, problem: Problem) -> list[int]:
     assert product
     row_bytes = 1536 if unit.name == "amx" or l2_bytes() <= 512 << 10 else 3072
     kc = row_bytes // max(unit.word_bytes, 4) * unit.depth
+    if unit.arrangements > 1 and unit.accumulator.kind == "float":
+        kc //= unit.arrangements  # as large a strip of `a` as for bfloat16
     if problem.invariant:
         return [kc]
     if layout.spreads:

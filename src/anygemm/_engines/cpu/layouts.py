@@ -47,7 +47,9 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
 
 def reads_many_rows(layout: Layout, product: Product) -> bool:
     """Whether each row of b in a block of K is a stream of its own from memory."""
-    return layout.feed == "rows" and not _is_small(product) and product.b[0].shape[-1] > layout.nr
+    n = product.b[0].shape[-1]
+    is_wide = n > layout.nr or n * layout.b.dtype.size >= 4 * LINE
+    return layout.feed == "rows" and is_wide and not _is_small(product)
 
 
 def _is_small(product: Product) -> bool:
@@ -66,7 +68,11 @@ def _feeds(isa: Isa, unit: Unit, problem: Problem, b: Source) -> list[Feed]:
     if b.order != "lines" or unit.name == "amx" or product.k % unit.depth:
         return ["packed"]
     is_readable = problem.n % unit.width == 0 or Access(b.dtype, "contiguous").is_maskable(isa)
-    most_rows = FEW if _is_small(product) else 0 if problem.invariant else _ROWS_IN_PLACE[isa.registers]
+    most_rows = FEW
+    if not _is_small(product):
+        most_rows = (
+            0 if problem.invariant else _ROWS_IN_PLACE[isa.registers] // (2 if problem.n <= FEW else 1)
+        )
     return ["packed", "rows"] if is_readable and problem.m <= most_rows else ["packed"]
 
 
@@ -98,17 +104,19 @@ def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) 
 def _with_prefetches(layout: Layout, problem: Problem, transposed: bool) -> Layout:
     """Each costs an issue slot in the innermost loop, so there are only as many as pay."""
     assert problem.product
-    if layout.unit.name == "amx":
-        rows = 4
-    elif (problem.batch or problem.m <= FEW) and _is_small(problem.product) and not transposed:
+    mr, is_amx = layout.tile.rows, layout.unit.name == "amx"
+    if (problem.batch or problem.m <= FEW) and _is_small(problem.product) and not (transposed or is_amx):
         # A strip has only a few tiles in which to fetch the next one, and the next matrix.
-        rows = min(4, ceil_div(layout.tile.rows, ceil_div(problem.n, layout.nr)))
+        rows = min(4, ceil_div(mr, ceil_div(problem.n, layout.nr)))
         return layout._replace(walk_prefetches=layout.isa.vector_bytes // 32, a_prefetches=rows)
-    elif problem.n <= FEW < problem.m and layout.a.order == "k":
-        turn_bytes = layout.tile.rows * layout.k_turn * layout.a.dtype.size
+    if problem.n <= FEW < problem.m and layout.a.order == "k":
+        turn_bytes = mr * layout.k_turn * layout.a.dtype.size
         tiles = 1 if transposed else max(1, problem.n // layout.nr)
         return layout._replace(walk="a", walk_prefetches=ceil_div(turn_bytes, tiles * LINE))
-    else:
-        rows = int(layout.feed == "packed" or not (layout.feed == "rows" or layout.streams))
-    lines_read = layout.k_turn * layout.nr * layout.b.dtype.size // LINE
-    return layout._replace(walk_prefetches=max(1, lines_read // 2) * layout.streams, a_prefetches=rows)
+    if layout.streams:
+        lines_read = layout.k_turn * layout.nr * layout.b.dtype.size // LINE
+        layout = layout._replace(walk_prefetches=max(1, lines_read // 2))
+    elif layout.feed == "panels" and problem.m > FEW and not is_amx:
+        layout = layout._replace(walk_prefetches=1)  # or the first strip of each block would wait for memory
+    is_brief = layout.feed == "rows" or (layout.feed == "panels" and layout.streams)
+    return layout._replace(a_prefetches=4 if is_amx else 0 if is_brief else 1)
