@@ -103,3 +103,13 @@ def test_groups_that_end_in_each_slab_of_a_tile(monkeypatch, loop, dtype, tile):
 def test_more_batch_axes_than_a_tensor_map_has():
     a, b = Array((2, 1, 3, 1, 2, 40, 64), BF16), Array((1, 2, 1, 2, 1, 64, 72), BF16)
     check(Scenario(a, b, whole=True), CUDA, most=1)
+
+
+def test_tensor_maps_whose_axes_overlap_or_shrink():
+    import torch
+
+    signal = torch.randint(-2, 3, (2, 3, 2000), generator=torch.Generator().manual_seed(0))
+    windows = signal.to("cuda", torch.bfloat16).unfold(-1, 128, 8).transpose(0, 1)
+    planned = plan(windows, windows.mT, engine="hopper", out_dtype="float32")
+    assert len(planned._kernel.steps) == 1  # nothing is copied
+    assert torch.equal(planned(windows, windows.mT).double(), windows.double() @ windows.double().mT)

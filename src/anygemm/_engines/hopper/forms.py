@@ -14,6 +14,7 @@ from . import tma
 MAX_PARTS = 4
 SPLIT_PRODUCTS = 6  # of the nine products of three pieces, those above float32's rounding
 _MIN_SPLIT_TERMS = 256  # in a shorter sum, the tensor cores' truncation outweighs float32's rounding
+_MOST_OPTIONAL_COPY = 16 << 20  # bytes of workspace
 _LINE = 64  # elements of a 16-bit factor in a line of a box
 
 Loop = Literal["direct", "promoted", "converted"]
@@ -77,12 +78,16 @@ def _without_short_lines(form: Form) -> list[Form]:
     """The form with a narrow factor copied to lie along K, as TMA is slow to fill short lines with zeros."""
     if form.loop != "direct" or form.problem.groups:
         return []
-    for side, size in (("a", form.problem.m), ("b", form.problem.n)):
-        factor: Factor = getattr(form, side)
-        if size < _LINE and not factor.k_major:
-            copied = Factor(factor.dtype, True, "a narrow factor is transposed, which loads faster")
-            a, b = (copied, form.b) if side == "a" else (form.a, copied)
-            return [form._replace(a=a, b=b, label="transposing")]
+    copied = Factor(form.a.dtype, True, "a narrow factor is transposed, which loads faster")
+
+    def gains(factor: Factor, size: int, views: Sequence[View]) -> bool:
+        is_small = sum(view.stored_bytes for view in views) <= _MOST_OPTIONAL_COPY
+        return size < _LINE and not factor.k_major and is_small
+
+    if gains(form.a, form.problem.m, [form.product.a]):
+        return [form._replace(a=copied, label="transposing")]
+    if gains(form.b, form.problem.n, form.product.b):
+        return [form._replace(b=copied, label="transposing")]
     return []
 
 

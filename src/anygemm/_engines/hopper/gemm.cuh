@@ -85,16 +85,9 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
     if constexpr (PING_PONG) sync_threads(TURN_BARRIER + group, 256);
     else __syncwarp();  // lets the compiler keep the loop's state in uniform registers
     const Origin origin = {u32(row_in_tile + min(c.place.a_shift, TILE_M - 8)), u32(min(c.place.b_shift, WIDTH - 8))};
-    const auto pass_turn = [&] {
+    multiply(sums, ring, work, origin, lane, [&] {
       if constexpr (PING_PONG) signal_threads(TURN_BARRIER + 1 - group, 256);
-    };
-    // Each group of rows may end in a tile whose last slab is empty.
-    constexpr int FEWER_SLABS = GROUPING == GROUPED_ROWS && SLABS > 1 ? SLABS - 1 : SLABS;
-    if (FEWER_SLABS < SLABS && c.place.row + 64 * FEWER_SLABS >= c.place.end_row) {
-      multiply<FEWER_SLABS>(sums, ring, work, origin, lane, pass_turn);
-    } else {
-      multiply<SLABS>(sums, ring, work, origin, lane, pass_turn);
-    }
+    });
     if (!finishes) {
       if (has_rows) hand_over(sums, work, warp, lane);
       continue;

@@ -1,5 +1,5 @@
-// What the main loops share. Each defines `multiply`, in which a warpgroup sums an item's steps into its first
-// USED_SLABS slabs, and calls issued() once the tensor cores have all of that work. A kernel includes one of them.
+// What the main loops share. Each defines `multiply`, in which a warpgroup sums an item's steps into its
+// registers, and calls issued() once the tensor cores have all of that work. A kernel includes one of them.
 
 constexpr int SLICES = TILE_K * sizeof(B) / 32;  // of K, one wgmma each
 
