@@ -132,7 +132,8 @@ def test_few_kernels_serve_every_m(monkeypatch, row):
     for dtype, n, k, order in (
         ("float32", 3072, 768, "F"),
         ("float32", 3000, 768, "C"),
-        ("float16", 512, 20_000, "F"),
+        ("bfloat16", 512, 20_000, "F"),
+        ("float16", 512, 20_000, "C"),
         ("int8", 200, 4096, "F"),
         ("bfloat16", 8, 20_000, "F"),
     ):

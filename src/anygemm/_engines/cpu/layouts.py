@@ -90,7 +90,8 @@ def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) 
     spare = isa.registers - 1 - unit.temporaries  # one holds a word of `a`
     tiles = [tile for tile in tiles if tile.vectors <= min(vectors, spare // (tile.rows * unit.states + 1))]
     if transposed:  # each is one more kernel for some M to compile
-        tiles = [tile for tile in tiles if tile.vectors <= _TILES[isa.registers][0].vectors]
+        widest = 2 if problem.n <= FEW else _TILES[isa.registers][0].vectors
+        tiles = [tile for tile in tiles if tile.vectors <= widest]
 
     def row_cycles(tile: Tile) -> float:
         whole, rest = divmod(vectors, tile.vectors)
