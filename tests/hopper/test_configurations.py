@@ -9,7 +9,7 @@ from conformance.oracle import expectations
 from conformance.scenario import Array, Layout, Scenario, product
 
 from anygemm import plan
-from anygemm._engines.hopper import ranking
+from anygemm._engines.hopper import grid, ranking
 from anygemm._engines.hopper.kernels import TILES, kernels_of
 
 pytestmark = pytest.mark.gpu
@@ -98,6 +98,18 @@ def test_groups_that_end_in_each_slab_of_a_tile(monkeypatch, loop, dtype, tile):
     for algorithm in plan(*operands, engine="hopper", out_dtype="float32").algorithms:
         result = plan(*operands, algorithm=algorithm, out_dtype="float32")(*operands)
         assert torch.equal(result.double(), expected), algorithm
+
+
+def test_a_product_in_several_launches(monkeypatch):
+    offer_all_of(monkeypatch, "direct", "pingpong,tile=64x64")
+    monkeypatch.setattr(grid, "_CACHED_STEPS", 0)
+    monkeypatch.setattr(grid, "_STRETCH_STEPS", 16)
+    scenario = product(1500, 1608, 500, BF16, whole=True, c=Array((1500, 1608), BF16), out="c")
+    values = operand_values(scenario)
+    call = Call(scenario, values, expectations(scenario, values, True), CUDA)
+    planned = call.plan(engine="hopper")
+    assert planned.explain().count("wgmma") > 1
+    assert not any(call.fault(algorithm=algorithm) for algorithm in planned.algorithms)
 
 
 def test_more_batch_axes_than_a_tensor_map_has():

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -11,7 +12,7 @@ from anygemm._core.view import View
 from anygemm._engines import hopper
 from anygemm._engines.hopper import ranking
 from anygemm._engines.hopper.forms import forms_of
-from anygemm._engines.hopper.grid import grid_of
+from anygemm._engines.hopper.grid import grid_of, stretches
 from anygemm._engines.hopper.steps import stream_bytes
 from anygemm._engines.hopper.workload import workload_of
 from anygemm._planner.rewrites import copy_problem
@@ -55,6 +56,15 @@ def test_every_configuration_fits_the_card():
             assert ring <= config.kernel.warp_memory < H100.shared_bytes
             assert grid.clusters * config.cluster[0] * config.cluster[1] <= H100.multiprocessors
             assert stream_bytes(config, grid) <= 32 << 20
+
+
+def test_a_long_run_is_cut_into_launches_that_take_each_tile_once():
+    for _, grid in every_configuration(problem(20000, 30000, 40000)):
+        launches = stretches(grid)
+        assert 1 < len(launches) <= 256
+        assert launches[0].streamed_tiles == grid.streamed_tiles and launches[-1].tiles == grid.tiles
+        for earlier, later in pairwise(launches):
+            assert (later.streamed_tiles, later.stream_share) == (earlier.tiles, 0)
 
 
 def test_rounding_m_changes_no_grid():

@@ -10,6 +10,8 @@ from .kernels import Kernel
 from .workload import Workload
 
 STREAM = 0  # as a split: deal out the steps of the last, partial wave evenly among all clusters
+_CACHED_STEPS = 64  # L2 holds what a wave of tiles reads in about this many
+_STRETCH_STEPS, _MOST_STRETCHES = 4096, 256
 
 
 class Config(NamedTuple):
@@ -85,3 +87,21 @@ def grid_of(work: Workload, config: Config) -> Grid:
         *(tiles_m, tiles_n, tiles, steps_per_term, steps, clusters, streamed, share),
         *(a_rows, b_columns, kernel.stages(a_rows), min(band, tiles_m)),
     )
+
+
+def stretches(grid: Grid) -> list[Grid]:
+    """The grid as successive launches, each of which starts all blocks in step again.
+
+    Over a long run blocks drift apart, until one's part of a factor has left L2 when another wants it.
+    """
+    waves = ceil_div(grid.tiles - grid.streamed_tiles, grid.clusters)
+    if grid.steps <= _CACHED_STEPS or waves * grid.steps <= _STRETCH_STEPS:
+        return [grid]
+    launches = min(ceil_div(waves * grid.steps, _STRETCH_STEPS), _MOST_STRETCHES)
+    tiles = ceil_div(waves, launches) * grid.clusters
+    # With no share of them, a later launch passes over its "streamed" tiles.
+    later = [
+        grid._replace(streamed_tiles=first, stream_share=0, tiles=min(first + tiles, grid.tiles))
+        for first in range(grid.streamed_tiles + tiles, grid.tiles, tiles)
+    ]
+    return [grid._replace(tiles=min(grid.streamed_tiles + tiles, grid.tiles)), *later]

@@ -17,7 +17,7 @@ from ..._runtime.cuda.nvrtc import header
 from ..._runtime.cuda.render import prelude
 from . import tma
 from .forms import Factor, Form
-from .grid import Config, Grid, grid_of, read_once
+from .grid import Config, Grid, grid_of, read_once, stretches
 from .kernels import LINE_BYTES, Kernel
 from .ports import PIECE_ROWS, Port
 from .source import source
@@ -48,26 +48,27 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
         fields += [Pointer(view), Constant("q", (*view.strides[-2:], *_three(view.strides[:-2], 0)))]
     fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [Constant("q", 0)]
     fields.append(Pointer(schedule.scratch(UINT8, (partial_bytes,))) if partial_bytes else Constant("q", 0))
-    fields += [*groups.fields(problem.groups), _sizes(form, config, grid)]
+    fields += groups.fields(problem.groups)
 
     blocks = config.blocks
     description = (
         f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
         f"on {grid.clusters * blocks} blocks"
     )
-    schedule.emit(
-        KernelStep(
-            description,
-            problem.device,
-            source(kernel),
-            "gemm",
-            (blocks, grid.clusters),
-            _THREADS,
-            kernel.shared_limit,
-            fields,
-            blocks,
+    for stretch in [grid] if problem.groups else stretches(grid):
+        schedule.emit(
+            KernelStep(
+                description,
+                problem.device,
+                source(kernel),
+                "gemm",
+                (blocks, grid.clusters),
+                _THREADS,
+                kernel.shared_limit,
+                [*fields, _sizes(form, config, stretch)],
+                blocks,
+            )
         )
-    )
     for output, partial in zip(problem.outputs, targets, strict=True):
         if output.reduce:
             schedule.solve(_second_pass(problem, output, partial))
