@@ -37,7 +37,8 @@ DEVICE u32 load_pair(u32 first, int slice, int i) {
 }
 
 // Half of a step is converted while the tensor cores work on the half before.
-template <class Issued> DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {
+template <class Issued>
+DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {
   constexpr int HALF = SLICES / 2;
   const u32 first = first_element(origin.row);
   u32 fragments[2][HALF][4] = {};

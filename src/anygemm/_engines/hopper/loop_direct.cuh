@@ -1,6 +1,7 @@
 // The plain main loop. Both operands come from shared memory, and one step is in flight behind the next.
 
-template <class Issued> DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {
+template <class Issued>
+DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {
   Barrier previous = ring.empty();
   _Pragma("unroll 1") for (int step = 0; step < work.steps(); step++) {
     const Slices slices(ring, origin);

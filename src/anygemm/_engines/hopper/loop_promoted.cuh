@@ -2,7 +2,8 @@
 // float8. So each step starts from zero, and is added by the ordinary units while the other warpgroup has
 // the tensor cores.
 
-template <class Issued> DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {
+template <class Issued>
+DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {
   UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int i = 0; i < TILE_N / 2; i++) sums[slab][i] = 0;
   Sum partial[TILE_N / 2];
   _Pragma("unroll 1") for (int step = work.first_step; step < work.end_step; step++) {

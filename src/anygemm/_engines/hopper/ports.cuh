@@ -28,11 +28,12 @@ struct Context {
   DEVICE int column(Piece piece, int i) const { return place.column + piece.column() + column_in_piece(i); }
 
   DEVICE u32 group_memory() const { return shared_base() + GROUP_MEMORY + warp / 4 * GROUP_BYTES; }
+  DEVICE u32 warp_memory() const { return shared_base() + WARP_MEMORY + warp * WARP_BYTES; }
   DEVICE u32 load_buffer(Piece piece) const {
-    return shared_base() + WARP_MEMORY + warp * WARP_BYTES + (pieces_done + piece.index()) % 2 * LOAD_BYTES;
+    return warp_memory() + (pieces_done + piece.index()) % 2 * LOAD_BYTES;
   }
   DEVICE u32 store_buffer(Piece piece) const {
-    return shared_base() + WARP_MEMORY + warp * WARP_BYTES + 2 * LOAD_BYTES + (pieces_done + piece.index()) % STORE_BUFFERS * STORE_BYTES;
+    return warp_memory() + 2 * LOAD_BYTES + (pieces_done + piece.index()) % STORE_BUFFERS * STORE_BYTES;
   }
   DEVICE Barrier load_barrier(Piece piece) const {
     return {shared_base() + OPERAND_BARRIERS + 16 * warp + (pieces_done + piece.index()) % 2 * 8};
@@ -98,7 +99,8 @@ PORT struct PerColumn : Port {
   DEVICE void publish(const Context& c) {
     UNROLL for (int j = 0; j < EACH; j++) {
       const int column = 128 * j + c.group_thread();
-      if (column < WIDTH) shared_at<Value>(c.group_memory() + OFFSET + column * sizeof(Value)) = convert<Value>(loaded[j]);
+      const u32 address = c.group_memory() + OFFSET + column * sizeof(Value);
+      if (column < WIDTH) shared_at<Value>(address) = convert<Value>(loaded[j]);
     }
   }
   DEVICE Value get(const Context& c, Piece piece, int i) const {
@@ -111,7 +113,8 @@ PORT struct PerColumn : Port {
 // A full operand with aligned rows, fetched two pieces ahead.
 PORT struct TmaLoad : Port {
   DEVICE void request(const Context& c, Piece piece) {
-    tma_load<2 + BATCH_AXES>(c.load_buffer(piece) + OFFSET, c.p.maps[MAP], c.corner(MEMORY, piece), c.load_barrier(piece));
+    const u32 buffer = c.load_buffer(piece) + OFFSET;
+    tma_load<2 + BATCH_AXES>(buffer, c.p.maps[MAP], c.corner(MEMORY, piece), c.load_barrier(piece));
   }
   DEVICE T get(const Context& c, Piece piece, int i) const {
     const u32 offset = buffer_offset<T>(c.row_in_piece(i), c.column_in_piece(i & ~1));
@@ -132,7 +135,9 @@ PORT struct Gather : Port {
 template <class T, class Value, int OFFSET> struct Staged : Port {
   Value values[VALUES];
 
-  DEVICE void put(const Context& c, Piece, int i, Value value) { values[i] = c.place.is_past_the_groups ? Value(0) : value; }
+  DEVICE void put(const Context& c, Piece, int i, Value value) {
+    values[i] = c.place.is_past_the_groups ? Value(0) : value;
+  }
   DEVICE void stage(const Context& c, Piece piece) {
     const u32 buffer = c.store_buffer(piece) + OFFSET;
     if constexpr (sizeof(T) == 2) {
@@ -155,7 +160,8 @@ PORT struct TmaStore : Staged<T, Value, OFFSET> {
   DEVICE void send(const Context& c, Piece piece) {
     Coordinates corner = c.corner(MEMORY, piece);
     if constexpr (GROUPING == GROUPED_ROWS) corner = clipped(corner.at[0], corner.at[1], c.place.end_row);
-    tma_store<GROUPING == GROUPED_ROWS ? CLIPPED_RANK : 2 + BATCH_AXES>(c.p.maps[MAP], corner, c.store_buffer(piece) + OFFSET);
+    constexpr int RANK = GROUPING == GROUPED_ROWS ? CLIPPED_RANK : 2 + BATCH_AXES;
+    tma_store<RANK>(c.p.maps[MAP], corner, c.store_buffer(piece) + OFFSET);
   }
 };
 
@@ -165,7 +171,8 @@ template <class T, class Value, int MEMORY, int OFFSET, bool ALONG_ROWS> struct 
     constexpr int LANES_ACROSS = !ALONG_ROWS ? 2 : PIECE_N < 32 ? PIECE_N : 32, LANES_DOWN = 32 / LANES_ACROSS;
     const int lane_row = ALONG_ROWS ? c.lane / LANES_ACROSS : c.lane % LANES_DOWN;
     const int lane_column = ALONG_ROWS ? c.lane % LANES_ACROSS : c.lane / LANES_DOWN;
-    const int first_row = c.warp_row(piece.slab) + lane_row, first_column = c.place.column + piece.column() + lane_column;
+    const int first_row = c.warp_row(piece.slab) + lane_row;
+    const int first_column = c.place.column + piece.column() + lane_column;
     const Memory& view = c.p.memories[MEMORY];
     char* const first = reinterpret_cast<char*>(&c.element<T>(MEMORY, first_row, first_column));
     // Reading everything first keeps each store from waiting for its own load.

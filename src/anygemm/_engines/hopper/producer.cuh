@@ -22,14 +22,17 @@ struct Boxes {
   Place place;
   Sharing a, b;
 
-  DEVICE Boxes(const Work& work, const Ring& ring) : p(work.p), work(work), a_box_bytes(ring.a_box_bytes), place(work.place()) {
+  DEVICE Boxes(const Work& work, const Ring& ring)
+      : p(work.p), work(work), a_box_bytes(ring.a_box_bytes), place(work.place()) {
     const u32 rank_m = work.rank_m(), rank_n = work.rank_n(), b_lines = B_K_MAJOR ? p.b_columns : TILE_K;
-    a = {rank_n * (a_box_bytes / 256), u16(p.cluster_n == 1 ? 0 : (1 | 1 << p.cluster_m) << rank_m), p.a_is_read_once != 0};
-    b = {rank_m * b_lines / 2, u16(p.cluster_m == 1 ? 0 : 3 << 2 * rank_n), p.b_is_read_once != 0};
+    const u16 same_rows = (1 | 1 << p.cluster_m) << rank_m, same_columns = 3 << 2 * rank_n;
+    a = {rank_n * (a_box_bytes / 256), p.cluster_n == 1 ? u16(0) : same_rows, p.a_is_read_once != 0};
+    b = {rank_m * b_lines / 2, p.cluster_m == 1 ? u16(0) : same_columns, p.b_is_read_once != 0};
   }
 
   // `across` is the tile's first row or column of `size`, and `shift` moves along the contiguous axis.
-  DEVICE Coordinates corner(const Memory& memory, bool k_major, int k, int across, int size, int shift, Sharing sharing) const {
+  DEVICE Coordinates corner(const Memory& memory, bool k_major, int k, int across, int size, int shift,
+                            Sharing sharing) const {
     Coordinates at = GROUPING == GROUPED_K ? clipped(across, work.begin + k, work.end)
                                            : coordinates(memory, k_major ? k : across, k_major ? across : k, place);
     at.at[0] += shift, at.at[1] += sharing.first_line;
@@ -43,16 +46,18 @@ struct Boxes {
     constexpr u32 PART_BYTES = B_K_MAJOR ? WIDTH * 128 : B_BOXES * B_BOX_BYTES;
     const int term = HAS_SUMMED_AXIS ? (work.first_step + step) / p.steps_per_term : 0;
     const int k = (work.first_step + step - term * p.steps_per_term) * TILE_K;
+    const int row = place.row - place.a_shift, column = place.column - place.b_shift;
+    const u32 first_of_b = FactorA::BOXES * a_box_bytes + b.first_line * B_LINE_BYTES;
     if constexpr (HAS_SUMMED_AXIS) place.outer[BATCH_AXES] = SPLIT_PRECISION ? PIECES_OF_A >> 2 * term & 3 : term;
     UNROLL for (int box = 0; box < FactorA::BOXES; box++) {
       const u32 offset = box * a_box_bytes + a.first_line * 128;
-      visit(p.maps[0], corner(p.memories[0], A_K_MAJOR, k, place.row - place.a_shift, p.m, box * FactorA::LINE, a), offset, a);
+      visit(p.maps[0], corner(p.memories[0], A_K_MAJOR, k, row, p.m, box * FactorA::LINE, a), offset, a);
     }
     if constexpr (SPLIT_PRECISION) place.outer[BATCH_AXES] = PIECES_OF_B >> 2 * term & 3;
     UNROLL for (int part = 0; part < PARTS; part++) {
       UNROLL for (int box = 0; box < B_BOXES; box++) {
-        const u32 offset = FactorA::BOXES * a_box_bytes + part * PART_BYTES + box * B_BOX_BYTES + b.first_line * B_LINE_BYTES;
-        visit(p.maps[1 + part], corner(p.memories[1], B_K_MAJOR, k, place.column - place.b_shift, p.n, box * FactorB::LINE, b), offset, b);
+        const u32 offset = first_of_b + part * PART_BYTES + box * B_BOX_BYTES;
+        visit(p.maps[1 + part], corner(p.memories[1], B_K_MAJOR, k, column, p.n, box * FactorB::LINE, b), offset, b);
       }
     }
   }

@@ -6,11 +6,17 @@ DEVICE bool elect_one() {
   return elected;
 }
 
-template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-DEVICE void sync_threads(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
-DEVICE void signal_threads(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+DEVICE void signal_threads(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 // Relaxed: only the barriers' initialisation must be seen, and `publish_barriers` has fenced that.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
@@ -66,7 +72,8 @@ template <int RANK> DEVICE void tma_load_once(u32 to, const TensorMap& map, Coor
                      map, c, "r"(to), "r"(barrier.address), "l"(policy));
 }
 
-template <int RANK> DEVICE void tma_multicast(u32 to, const TensorMap& map, Coordinates c, Barrier barrier, u16 blocks) {
+template <int RANK>
+DEVICE void tma_multicast(u32 to, const TensorMap& map, Coordinates c, Barrier barrier, u16 blocks) {
   TENSOR_INSTRUCTION(RANK, "cp.async.bulk.tensor",
                      ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ", ", [%7], %8;",
                      map, c, "r"(to), "r"(barrier.address), "h"(blocks));
@@ -103,7 +110,9 @@ template <int ROW_BYTES> DEVICE u32 swizzled(u32 offset) { return offset ^ (offs
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // The compiler does not know that wgmma is asynchronous: this keeps uses of a register on their side of a wait.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
@@ -122,7 +131,9 @@ template <int LINE_BYTES> DEVICE u64 matrix_descriptor(u32 low) {
   return descriptor;
 }
 
-DEVICE void store_release(u64* to, u64 value) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory"); }
+DEVICE void store_release(u64* to, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
 
 DEVICE u64 load_acquire(const u64* from) {
   u64 value;

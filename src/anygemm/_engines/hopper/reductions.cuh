@@ -26,7 +26,9 @@ template <class Reduction, class Value, int MEMORY> struct AlongRows : Port {
   Value running[SLABS][2];
 
   DEVICE void before_sums(const Context&) {
-    UNROLL for (int slab = 0; slab < SLABS; slab++) running[slab][0] = running[slab][1] = Reduction::template neutral<Value>();
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      running[slab][0] = running[slab][1] = Reduction::template neutral<Value>();
+    }
   }
   DEVICE void put(const Context& c, Piece piece, int i, Value value) {
     Value& result = running[piece.slab][i / 2 % 2];
@@ -37,7 +39,9 @@ template <class Reduction, class Value, int MEMORY> struct AlongRows : Port {
       UNROLL for (int half = 0; half < 2; half++) {
         const Value result = across_lanes<Reduction>(running[slab][half], 1, 4);
         const int row = c.row({slab}, 2 * half);
-        if (c.lane % 4 == 0 && row < c.p.m && c.place.column < c.p.n) c.element<Value>(MEMORY, row, c.place.column / WIDTH) = result;
+        if (c.lane % 4 == 0 && row < c.p.m && c.place.column < c.p.n) {
+          c.element<Value>(MEMORY, row, c.place.column / WIDTH) = result;
+        }
       }
     }
   }

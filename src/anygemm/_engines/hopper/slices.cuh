@@ -4,7 +4,9 @@
 constexpr int SLICES = TILE_K * sizeof(B) / 32;  // of K, one wgmma each
 
 // Tells the producers of every block in the cluster that this warp has read a stage.
-DEVICE void release(Barrier empty, int lane, bool condition = true) { empty.arrive_in_block(lane, condition & lane < gridDim.x); }
+DEVICE void release(Barrier empty, int lane, bool condition = true) {
+  empty.arrive_in_block(lane, condition & lane < gridDim.x);
+}
 
 // For a warpgroup whose half of the tile lies past the last row: it leaves the tensor cores to the other.
 DEVICE void stand_by(Ring& ring, const Work& work, int lane) {
@@ -27,7 +29,9 @@ struct Slices {
     first_of_a = stage + FactorA::offset(origin.row, 0, a_box) + (1 << 16);
     first_of_b = stage + FactorA::BOXES * a_box + origin.column * 8 + ((B_K_MAJOR ? 1 : B_BOX_BYTES / 16) << 16);
   }
-  DEVICE u64 a(int slab, int slice) const { return matrix_descriptor<128>(first_of_a + FactorA::offset(64 * slab, slice, a_box)); }
+  DEVICE u64 a(int slab, int slice) const {
+    return matrix_descriptor<128>(first_of_a + FactorA::offset(64 * slab, slice, a_box));
+  }
   DEVICE u64 b(int slice) const {
     return matrix_descriptor<B_LINE_BYTES>(first_of_b + FactorB::offset(0, slice, B_BOX_BYTES / 16));
   }

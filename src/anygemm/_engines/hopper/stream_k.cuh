@@ -36,7 +36,8 @@ DEVICE void collect(Sums& sums, const Work& work, int warp, int lane) {
     flag = 0;
   }
   __syncwarp();
-  constexpr int TOGETHER = SLABS * TILE_N <= 32 ? 4 : SLABS * TILE_N <= 64 ? 2 : 1;  // loads in flight, as registers allow
+  // As many blocks' loads in flight as registers allow.
+  constexpr int TOGETHER = SLABS * TILE_N <= 32 ? 4 : SLABS * TILE_N <= 64 ? 2 : 1;
   _Pragma("unroll TOGETHER") for (u32 cluster = first; cluster < work.cluster; cluster++) {
     const Partial& partial = partial_of(work, cluster, warp);
     UNROLL for (int slab = 0; slab < SLABS; slab++) {

@@ -55,7 +55,9 @@ DEVICE Coordinates clipped(int inner, int line, int end) {
 
 DEVICE Coordinates coordinates(const Memory& memory, int inner, int line, const Place& place) {
   Coordinates c = {{inner, line}};
-  UNROLL for (int axis = 0; axis < FACTOR_RANK - 2; axis++) c.at[2 + axis] = memory.outer_strides[axis] ? place.outer[axis] : 0;
+  UNROLL for (int axis = 0; axis < FACTOR_RANK - 2; axis++) {
+    c.at[2 + axis] = memory.outer_strides[axis] ? place.outer[axis] : 0;
+  }
   return c;
 }
 
@@ -101,7 +103,9 @@ struct Work {
       if (++group == p.batch_sizes[0] + (GROUPING == GROUPED_ROWS)) return false;
       begin = end;
       end = is_past_the_groups() ? p.m : p.ends.end_of(group, begin, GROUPING == GROUPED_K ? p.k : p.m);
-      if constexpr (GROUPING == GROUPED_ROWS) tiles_m = u32(end - begin + TILE_M * p.cluster_m - 1) / TILE_M >> (p.cluster_m - 1);
+      if constexpr (GROUPING == GROUPED_ROWS) {
+        tiles_m = u32(end - begin + TILE_M * p.cluster_m - 1) / TILE_M >> (p.cluster_m - 1);
+      }
       first_tile = end_tile;
       end_tile += tiles_m * p.tiles_n;
     }
