@@ -57,6 +57,21 @@ def test_a_short_last_strip_of_a_column_major_operand(m):
     check_product((m, 80, 40), "float32", "float32", "FCC")
 
 
+@pytest.mark.parametrize(("dtype", "shape"), [("float32", (2, 3, 10)), ("int16", (1, 1, 2 * 2100))])
+def test_split_k_under_an_epilogue_with_two_parts(threads, dtype, shape):
+    batch, m, n = shape
+    k = 70_001
+    a, b = draw((batch, m, k), dtype), draw((batch, k + n), dtype)
+    b = np.lib.stride_tricks.sliding_window_view(b, n, axis=-1)[:, :k]  # overlapping rows, to stay small
+    bias = draw((n,), dtype)
+    first, second = np.split(np.einsum("imk,ikn->imn", a, b) + bias, 2, axis=-1)
+    plan = anygemm.plan(a, b, bias=bias, epilogue=lambda z: ops.split(z)[0] - ops.split(z)[1])
+    assert plan.algorithm == "cpu:split-k"
+    for count in (1, 3):
+        threads(count)
+        np.testing.assert_array_equal(plan(a, b, bias=bias), first - second)
+
+
 @pytest.mark.parametrize("m", [2, 70])
 def test_two_parts_summed_over_a_batch_axis(m):
     a, b = draw((3, 2, m, 530), "float32"), draw((3, 2, 90, 530), "float32").mT
@@ -132,6 +147,7 @@ def test_few_kernels_serve_every_m(monkeypatch, row):
     for dtype, n, k, order in (
         ("float32", 3072, 768, "F"),
         ("float32", 3000, 768, "C"),
+        ("float32", 512, 20_000, "F"),
         ("bfloat16", 512, 20_000, "F"),
         ("float16", 512, 20_000, "C"),
         ("int8", 200, 4096, "F"),

@@ -38,12 +38,12 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     if algorithm.name == _MAP:
         reductions.build(isa.host(), problem, schedule)
-    elif algorithm.name == _SPLIT:
-        split.build(problem, schedule, lambda piece: _kernels(piece)[0].step(piece))
     elif problem.reduces:
         bare, rest = schedule.unfuse(problem, "the epilogue has a reduction")
-        schedule.emit(algorithm.config.step(bare))
+        build(bare, algorithm, schedule)
         schedule.solve(rest)
+    elif algorithm.name == _SPLIT:
+        split.build(isa.host(), problem, schedule, lambda piece: _kernels(piece)[0].step(piece))
     else:
         schedule.emit(algorithm.config.step(problem))
 

@@ -48,9 +48,9 @@ def address(spec: Spec) -> int:
 class Frame:
     """Where a problem's pointers and numbers are in the frame of a launch."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, *others: View) -> None:
         factors = (problem.product.a, *problem.product.b) if problem.product else ()
-        self.slots = sorted({view.slot for view in (*factors, *problem.elementwise_views)})
+        self.slots = sorted({view.slot for view in (*factors, *problem.elementwise_views, *others)})
         self.number_codes = "".join("d" if dtype.kind == "float" else "q" for dtype in problem.numbers)
         self.numbers_offset = 8 * len(self.slots)
 

@@ -7,17 +7,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
+from typing import NamedTuple
 
+from ..._core.dtypes import DType
 from ..._core.graph import passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule, Step
 from ..._core.sizes import round_up
 from ..._core.view import View
+from ..._runtime.ir import Module, Variable
+from ..._runtime.pool import Work
+from . import epilogue, grid, kernel
+from .convert import storage
+from .epilogue import EpilogueSpec
+from .isa import Isa
+from .kernel import LINE, Frame, KernelStep
+from .runs import Access
 
 _MAX_ELEMENTS = 1 << 14  # of the output; a larger one divides among threads by itself
 _MIN_PIECE = 4096
 _MIN_MULTIPLIES = 1 << 17  # in a piece
 _MAX_PIECES = 64
+_RUN_BYTES = 4096  # of totals, for each call of the epilogue
 
 
 def piece_length(problem: Problem) -> int:
@@ -32,17 +43,15 @@ def piece_length(problem: Problem) -> int:
     return length if product.k >= max(4 * length, 32 * max(problem.m, problem.n)) else 0
 
 
-def build(problem: Problem, schedule: Schedule, step_for: Callable[[Problem], Step]) -> None:
+def build(isa: Isa, problem: Problem, schedule: Schedule, step_for: Callable[[Problem], Step]) -> None:
     """`step_for` gives the kernel of a product that is not split further."""
-    length = piece_length(problem)
-    bare, finish = problem, None
-    if problem.reduces or not problem.graph.is_identity:
-        bare, finish = schedule.unfuse(problem, "K is split among threads")
-    product = bare.product
+    product, length = problem.product, piece_length(problem)
     assert product
     whole, rest = divmod(product.k, length)
-    pieces, real = whole + bool(rest), product.accumulator.real
-    partials = [schedule.scratch(real, (pieces, *problem.shape)) for _ in bare.outputs]
+    partials = schedule.scratch(product.accumulator, (len(product.b), whole + bool(rest), *problem.shape))
+    parts = [partials.sliced(0, part, 1).with_axes(partials.axes[1:]) for part in range(len(product.b))]
+    views = [part.component(index) for part in parts for index in range(product.accumulators // len(parts))]
+    bare = problem._replace(graph=passthrough("acc", [view.dtype for view in views]), operands=())
 
     def cut(view: View, axis: int, first: int, count: int, size: int) -> View:
         one = view.sliced(axis, first * length, size)
@@ -51,11 +60,50 @@ def build(problem: Problem, schedule: Schedule, step_for: Callable[[Problem], St
     for first, count, size in [(0, whole, length), (whole, 1, rest)][: 1 + bool(rest)]:
         a = cut(product.a, -1, first, count, size)
         b = tuple(cut(part, -2, first, count, size) for part in product.b)
-        outputs = tuple(Output(partial.sliced(0, first, count)) for partial in partials)
+        outputs = tuple(Output(view.sliced(0, first, count)) for view in views)
         batch = bare._replace(shape=(count, *problem.shape), outputs=outputs)
         schedule.emit(step_for(batch._replace(product=product._replace(a=a, b=b))))
-    for partial, total in zip(partials, bare.outputs, strict=True):
-        graph, summed = passthrough("operand", [real]), Output(total.view.broadcast(partial.shape), "sum")
-        schedule.solve(Problem(problem.device, partial.shape, None, graph, (partial,), (summed,)))
-    if finish:
-        schedule.solve(finish)
+    schedule.emit(_total_step(isa, kernel.batched(problem), partials))
+
+
+class _TotalSpec(NamedTuple):
+    """Adds the pieces' sums, a run of a row at a time, and hands the totals to the epilogue."""
+
+    isa: Isa
+    accumulator: DType
+    parts: int
+
+    def write(self) -> Module:
+        module, size = Module(), self.accumulator.size
+        f, parameters, workspace, task = kernel.begin(module)
+        blocks = grid.blocks(f, parameters, task)
+        (pieces,), partials = parameters.words(1), parameters.view(5)
+        access, width = Access(self.accumulator, "contiguous"), self.isa.vector_bytes // size
+        for block in blocks:
+            for part in f.range(self.parts):
+                for column in f.range(0, block.columns, width):
+                    total = Variable(f.constant(storage(self.accumulator, width), 0))
+                    for piece in f.range(pieces):
+                        address = partials.at(part, piece, block.item, block.row, block.column + column)
+                        total.value += access.load(self.isa, address, size, width, block.columns - column)
+                    (workspace + part * _RUN_BYTES + column * size).store(total.value)
+            epilogue.call(parameters, block, workspace, 0, f.index(_RUN_BYTES))
+        return module
+
+
+def _total_step(isa: Isa, problem: Problem, partials: View) -> KernelStep:
+    (parts, pieces), size = partials.shape[:2], partials.dtype.size
+    items = prod(problem.batch), problem.m * problem.n * size
+    partials = partials.with_axes([*partials.axes[:2], items, *partials.axes[-2:]])
+    frame = Frame(problem, partials)
+    costs = grid.Costs(
+        parts * pieces * size / kernel.MEMORY_BYTES_PER_CYCLE + EpilogueSpec.of(isa, problem).cycles
+    )
+
+    def divide(threads: int) -> Work:
+        cut = grid.divide(problem.shape, threads, (1, _RUN_BYTES // size), (1, LINE), costs)
+        words = [*cut.words, pieces, *frame.words([partials]), *epilogue.call_words(isa, problem, frame)]
+        return Work(cut.tasks, words, parts * _RUN_BYTES + epilogue.SUMS_PADDING)
+
+    spec, cycles = _TotalSpec(isa, partials.dtype, parts), costs.element * prod(problem.shape)
+    return KernelStep(f"cpu: sum of {pieces} pieces of K ({isa.name})", spec, frame, divide, cycles)
