@@ -141,6 +141,22 @@ def test_empty_sizes_and_many_parts(device):
     ]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_listed_algorithm_runs_a_product_in_four_parts(device):
+    def quarters(z):
+        (w, x), (y, v) = map(ops.split, ops.split(z))
+        return w + x + y + v
+
+    ends = [20, 90]
+    a, b = whole(64, 96, device=device).T, whole(2, 64, 128, device=device)
+    expected = over_rows(a, b, ends)[0].reshape(96, 4, 32).sum(1)
+    offsets = torch.tensor(ends, device=device)
+    for planned in plans(
+        a, b, offsets, 2 if device == "cuda" else None, epilogue=quarters, out_dtype="float32"
+    ):
+        assert torch.equal(planned(a, b, offsets).double(), expected), planned
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_with_new_offsets_in_one_launch():
     a, b = whole(500, 64, device="cuda"), whole(2, 64, 64, device="cuda")

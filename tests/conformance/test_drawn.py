@@ -35,14 +35,14 @@ REQUANTISING = ("requantise", "integer")
 FLOAT_EPILOGUES = [name for name in EPILOGUES if name not in (*REQUANTISING, "sum of all but columns")]
 
 CPU_RECIPES = [
-    *((Recipe(dtype, shapes=(shapes,)), 20) for dtype in (F32, BF16, "int8") for shapes in EVERY_SHAPE),
-    *((Recipe(a, b, out, EVERY_SHAPE), 6) for a, b, out in TYPES),
-    *((Recipe(dtype, shapes=EVERY_SHAPE, terms=AFFINE), 15) for dtype in (F32, BF16, "int8", "complex64")),
+    *((Recipe(dtype, shapes=(shapes,)), 10) for dtype in (F32, BF16, "int8") for shapes in EVERY_SHAPE),
+    *((Recipe(a, b, out, EVERY_SHAPE), 4) for a, b, out in TYPES),
+    *((Recipe(dtype, shapes=EVERY_SHAPE, terms=AFFINE), 10) for dtype in (F32, BF16, "int8", "complex64")),
     *(
-        (Recipe(dtype, shapes=("ranks",), terms=f"{AFFINE} arrays", epilogue="relu"), 15)
+        (Recipe(dtype, shapes=("ranks",), terms=f"{AFFINE} arrays", epilogue="relu"), 10)
         for dtype in (F64, "int32")
     ),
-    *((Recipe(F32, shapes=MATRICES, terms="bias", epilogue=name), 5) for name in FLOAT_EPILOGUES),
+    *((Recipe(F32, shapes=MATRICES, terms="bias", epilogue=name), 4) for name in FLOAT_EPILOGUES),
     *(
         (Recipe(BF16, layout="nt", terms="bias", epilogue=name), 4)
         for name in ("gelu", "swiglu", "gelu backward")

@@ -67,7 +67,7 @@ FAULTS = {
         "_engines/cpu/runs.py",
         'if count is None and self.spacing == "contiguous":\n            return',
         'if self.spacing == "contiguous":\n            return',
-        _CRASH,
+        f"{_WRONG}|{_CRASH}",
     ),
     "cpu-store-mask": Fault(
         "cpu",

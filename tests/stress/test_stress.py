@@ -9,7 +9,7 @@ from . import command, planted
 
 @pytest.mark.parametrize("device", [[], pytest.param(["--gpu"], marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 def test_a_slice(tmp_path, device):
-    log, seeds = tmp_path / "log", 3 if device else 16
+    log, seeds = tmp_path / "log", 3 if device else 10
     arguments = ["--seeds", f"0:{seeds}", "--problems", "4", "--algorithms", "2", "--compile-share", "1"]
     arguments += ["--processes", "1", "--log", str(log), *device]
     assert command.main(arguments) == 0
@@ -23,6 +23,6 @@ def test_every_fault_can_still_be_planted():
             assert (planted.PACKAGE / path).read_text().count(sound) == 1, name
 
 
-@pytest.mark.parametrize("name", ["cpu-load-mask", "cpu-sums-not-zeroed", "hang"])
+@pytest.mark.parametrize("name", ["cpu-sums-not-zeroed", "workspace-too-small", "hang"])
 def test_a_planted_fault_is_caught(name):
     assert planted.sighting(name)

@@ -36,9 +36,13 @@ class Kernel:
         if stage_outputs and 0 not in problem.shape:
             problem, copies = rewrites.stage_outputs(self, problem)
         cases = [simple for case in self._cases(problem) for simple in simplified(case)]
-        chosen = [self._build(simple, choice if simple.product else self._helper_choice) for simple in cases]
-        products = [selection for selection, simple in zip(chosen, cases, strict=True) if simple.product]
-        self.selection = next(iter(products + chosen), None)
+        first = next((simple for simple in cases if simple.product), cases[0] if cases else None)
+        for simple in cases:
+            if simple is first:
+                self.selection = self._build(simple, choice if simple.product else self._helper_choice)
+            else:  # the algorithms on offer are those of the first, and may not suit another part of b
+                is_a_part = simple.product and first and first.product and simple.product.a == first.product.a
+                self._build(simple, choice._replace(is_strict=False) if is_a_part else self._helper_choice)
         for copy in copies:
             self.solve(copy)
 
