@@ -182,6 +182,20 @@ def test_a_plan_tuned_on_aligned_tensors_takes_unaligned_ones(tuning_file):
         plan(a[:, :128], b[:128])
 
 
+@every_backend
+@pytest.mark.parametrize("over_rows", [True, False])
+@pytest.mark.parametrize("epilogue", [None, lambda z: (z, ops.sum(z, axis=-2))])
+def test_a_grouped_product_is_tuned(backend, last_wins, over_rows, epilogue):
+    a = backend.array(np.ones((48, 64)), "bfloat16")
+    b = backend.array(np.ones((2, 64, 40) if over_rows else (64, 40)), "bfloat16")
+    offsets = backend.array(np.array([24, 48] if over_rows else [32, 64]), "int32")
+    with warnings.catch_warnings(action="error"):
+        tuned = anygemm.plan(a, b, offsets, epilogue=epilogue, tune=True)
+    assert tuned.algorithm == last_wins[0][-1]
+    result = tuned(a, b, offsets)
+    assert (backend.to_numpy(result[0] if epilogue else result) == (64 if over_rows else 32)).all()
+
+
 def odd_calls():
     def swiglu(z):
         gate, up = ops.split(z)
@@ -193,6 +207,7 @@ def odd_calls():
     yield "complex", A.astype(np.complex64), B, {"alpha": 1j}
     yield "summed", np.stack([A, A]), np.stack([B, B]), {"sum_batch": (0,)}
     yield "split", NUMPY.array(A, "bfloat16"), NUMPY.array(B, "bfloat16"), {"epilogue": swiglu}
+    yield "cut two ways", A, B, {"epilogue": lambda z: ops.split(z)[0] * ops.split(z, interleaved=True)[1]}
     yield "reduced", A, B, {"epilogue": lambda z: (z > 0, ops.sum(ops.tanh(z), axis=-2))}
     yield "requantised", bytes_a, bytes_b, {"alpha": 0.01, "out_dtype": "int8"}
     yield "unread c", A, B, {"c": A @ B, "beta": 0.0}

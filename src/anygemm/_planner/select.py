@@ -28,6 +28,7 @@ class Choice(NamedTuple):
 
 
 class Selection(NamedTuple):
+    problem: Problem  # as the engines saw it, after the planner's rewrites
     algorithm: Algorithm
     candidates: tuple[Algorithm, ...]  # best first
     declined: dict[str, str]  # each other engine's reason
@@ -57,16 +58,16 @@ def select(problem: Problem, choice: Choice) -> Selection:
         )
     for candidate in candidates:
         if candidate.name == choice.algorithm:
-            return Selection(candidate, tuple(candidates), declined)
+            return Selection(problem, candidate, tuple(candidates), declined)
     if (
         choice.algorithm is None
         and choice.is_tuned
         and (winner := _stored_winner(problem, choice, candidates))
     ):
         others = (candidate for candidate in candidates if candidate is not winner)
-        return Selection(winner, (winner, *others), declined, is_tuned=True)
+        return Selection(problem, winner, (winner, *others), declined, is_tuned=True)
     if choice.algorithm is None or not choice.is_strict:
-        return Selection(candidates[0], tuple(candidates), declined)
+        return Selection(problem, candidates[0], tuple(candidates), declined)
     offered = ", ".join(repr(candidate.name) for candidate in candidates)
     raise UnsupportedError(f"algorithm {choice.algorithm!r} cannot run this problem; these can: {offered}")
 

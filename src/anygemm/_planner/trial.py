@@ -82,8 +82,10 @@ class Trial:
         pointers = [0] * self._slots
         for slot, block in blocks.items():
             pointers[slot] = block.ctypes.data + self._origins[slot]
-        for launch in Kernel(problem._replace(device=CPU), Choice("reference")).load():
-            launch(pointers, self.numbers, 0)
+        kernel = Kernel(problem._replace(device=CPU), Choice("reference"))
+        workspace = _aligned_copy(np.zeros(kernel.workspace_bytes, np.uint8))
+        for launch in kernel.load():
+            launch([*pointers, workspace.ctypes.data], self.numbers, 0)
         return [self._array(view, blocks[view.slot]) for view in self._outputs]
 
     def agree(self, results: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> bool:

@@ -21,8 +21,7 @@ from .._core.problem import CPU, Problem
 from .._core.protocols import Launch
 from . import wisdom
 from .kernel import Kernel
-from .select import Choice, select
-from .simplify import simplified
+from .select import Choice
 from .trial import Trial
 
 TIMING_SECONDS = 0.5
@@ -46,12 +45,11 @@ def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float,
 
     Returns None where there is nothing to choose, or where a winner is stored already and `again` is off.
     """
-    products = [simple for simple in simplified(problem) if simple.product]
-    if not products or problem.invariant:
+    selection = Kernel(problem, Choice(engine, is_tuned=False)).selection
+    if selection is None or selection.problem.product is None or problem.invariant:
         return None
-    (problem,) = products
-    names = [candidate.name for candidate in select(problem, Choice(engine, is_tuned=False)).candidates]
-    stored = wisdom.lookup(problem, engine)
+    names = [candidate.name for candidate in selection.candidates]
+    stored = wisdom.lookup(selection.problem, engine)
     if len(names) == 1 or (stored and stored.algorithm in names and not again):
         return None
 
@@ -82,7 +80,7 @@ def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float,
     fastest = max(gains, key=gains.__getitem__)
     winner = fastest if gains[fastest] > _MARGIN else default
     medians = {name: statistics.median(samples) for name, samples in times.items()}
-    wisdom.store(problem, engine, wisdom.Winner(winner, problem.shape, medians[winner]))
+    wisdom.store(selection.problem, engine, wisdom.Winner(winner, selection.problem.shape, medians[winner]))
     return Race(winner, default, medians, gains[winner])
 
 
