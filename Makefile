@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
-# The release that the figures were measured with. The extras themselves accept others.
+# The release that the tests are run with. The extras themselves accept others.
 TORCH := torch==2.13.0
 
 .PHONY: bench test stress lint package clean

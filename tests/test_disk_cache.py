@@ -172,6 +172,27 @@ def test_a_user_with_no_home_gets_no_folder_in_the_working_directory(monkeypatch
     assert str(cache.directory()) == f"/tmp/anygemm-{os.geteuid()}"
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_nothing_is_made_in_another_users_home(tmp_path, monkeypatch):
+    os.chown(tmp_path, 12345, 12345)
+    for name in ("XDG_CACHE_HOME", "ANYGEMM_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert str(cache.directory()) == "/tmp/anygemm-0"
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    assert_refused(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_home_that_cannot_be_written_is_passed_over(tmp_path, monkeypatch):
+    for name in ("XDG_CACHE_HOME", "ANYGEMM_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache.directory() == tmp_path / ".cache" / "anygemm"
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # no mode would stop root
+    assert str(cache.directory()) == f"/tmp/anygemm-{os.geteuid()}"
+
+
 def test_triton_keeps_nothing_of_ours_in_its_own_cache(tmp_path, monkeypatch):
     caches = pytest.importorskip("triton.runtime.cache")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

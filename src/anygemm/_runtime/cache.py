@@ -31,9 +31,10 @@ def directory() -> Path:
     if chosen := os.environ.get("ANYGEMM_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
-        if os.path.isabs(base):
-            return Path(base, "anygemm")
-    return Path(f"/tmp/anygemm-{os.geteuid()}")  # for a user with no home, as in some containers
+        folder = Path(base, "anygemm")
+        if folder.is_absolute() and (os.path.exists(folder) or files.can_make(folder)):
+            return folder
+    return Path(f"/tmp/anygemm-{os.geteuid()}")  # for a user with no home of their own, as in containers
 
 
 def kernel_folder() -> Path:

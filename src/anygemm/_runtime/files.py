@@ -17,9 +17,26 @@ class NotPrivateError(OSError):
 
 def make_folder(folder: Path) -> None:
     """Unlike `mkdir(parents=True)`, this makes the missing parents private too."""
+    # Under sudo, a private folder in the user's home would lock that user out of it.
+    if _is_another_users((existing := _nearest_existing(folder)).stat()):
+        raise NotPrivateError(f"{existing} is another user's")
     for path in reversed([folder, *folder.parents]):
         if not path.is_dir():
             path.mkdir(mode=0o700, exist_ok=True)
+
+
+def can_make(folder: Path) -> bool:
+    existing = _nearest_existing(folder)
+    return os.access(existing, os.W_OK | os.X_OK) and not _is_another_users(existing.stat())
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(filter(os.path.exists, (path, *path.absolute().parents)))
+
+
+def _is_another_users(status: os.stat_result) -> bool:
+    """Root is trusted. In a user namespace its files have another number, which the top folder shows."""
+    return hasattr(os, "geteuid") and status.st_uid not in (os.geteuid(), 0, os.stat("/").st_uid)
 
 
 def check_private(folder: Path) -> None:
@@ -31,11 +48,9 @@ def check_private(folder: Path) -> None:
 
 
 def _check_path(end: Path) -> None:
-    # In a user namespace root's files have another number, which the top folder shows.
-    trusted = os.geteuid(), 0, os.stat("/").st_uid
     for path in [end, *end.parents]:
         status = path.lstat()
-        if status.st_uid not in trusted:
+        if _is_another_users(status):
             raise NotPrivateError(f"{path} is another user's")
         if stat.S_ISLNK(status.st_mode):
             _check_path(path.parent / path.readlink())
