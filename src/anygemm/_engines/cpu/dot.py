@@ -227,7 +227,7 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
     loads = rows * loading(spec.a, unit.a) + ceil_div(rows, spec.heights[0]) * spec.columns * loading(
         spec.b, unit.b
     )
-    step = max(loads, 1.25 * rows * spec.columns * unit.cycles + 0.3 * loads)
+    step = max(loads, 1.2 * rows * spec.columns * unit.cycles + 0.3 * loads)
     # Long rows come from an outer cache for each tile: a's every time, and b's after the first.
     a_bytes, b_bytes = (spec.run * access.dtype.size for access in (spec.a, spec.b))
     all_of_a = problem.m * product.k * spec.a.dtype.size
@@ -237,7 +237,7 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
             step, (rows * a_bytes + (ceil_div(rows, spec.heights[0]) - 1) * spec.columns * b_bytes) / speed
         )
     is_staged = product.k % spec.run != 0 and not spec.b.is_maskable(spec.isa)
-    tile = ceil_div(product.k, spec.run) * step + 10 * rows + 30 + 30 * (rows + spec.columns) * is_staged
+    tile = ceil_div(product.k, spec.run) * step + 6 * rows + 15 + 30 * (rows + spec.columns) * is_staged
     element = products * tile * ceil_div(problem.n, spec.columns) / (problem.m * problem.n)
     memory = products * product.k * spec.b.dtype.size / kernel.MEMORY_BYTES_PER_CYCLE
     is_cached = product.b[0].stored_bytes <= l2_bytes() // 2
