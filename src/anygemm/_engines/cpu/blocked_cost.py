@@ -87,7 +87,10 @@ def _strip_cycles(blocking: Blocking, rows: int) -> float:
 def _memory_cycles(blocking: Blocking, source: Source, lines: int) -> float:
     """For reading one of an operand's lines."""
     line_bytes = blocking.product.terms * source.dtype.size
-    is_cached = lines * line_bytes <= l2_bytes() // 2
+    # A row-major b under one strip is usually one of many weights, which no cache holds together.
+    layout = blocking.layout
+    is_cold = source is layout.b and source.order == "lines" and blocking.problem.m <= layout.tile.rows
+    is_cached = lines * line_bytes <= l2_bytes() // 2 and not is_cold
     return len(blocking.product.b) * line_bytes / MEMORY_BYTES_PER_CYCLE * (0.15 if is_cached else 1.0)
 
 

@@ -50,7 +50,8 @@ class _PeakSpec(NamedTuple):
 def peak_rate(dtype: DType) -> float | None:
     """Operations a second on one core, counted as `Problem.flops` counts them, by the type's best unit."""
     host = isa.host()
-    unit = units.available(host, dtype, dtype, dtypes.product_typing(dtype, dtype).accumulator)[0]
+    types = dtype, dtype, dtypes.product_typing(dtype, dtype).accumulator
+    unit = (units.in_pieces(host, *types) + units.available(host, *types))[0]
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(kernel.address(_PeakSpec(host, unit)))
     memory = ctypes.create_string_buffer(64 * (_CHAINS + 1))
     best = float("inf")
@@ -58,5 +59,5 @@ def peak_rate(dtype: DType) -> float | None:
         start = time.perf_counter()
         run(ctypes.addressof(memory) + 63 & -64, _REPEATS)
         best = min(best, time.perf_counter() - start)
-    steps = _AMX_CHAINS * AMX_WORDS**2 if unit.name == "amx" else _CHAINS / unit.states
+    steps = _AMX_CHAINS * AMX_WORDS**2 / unit.arrangements if unit.name == "amx" else _CHAINS / unit.states
     return (8 if dtype.kind == "complex" else 2) * steps * unit.width * unit.depth * _REPEATS / best
