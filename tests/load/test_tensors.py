@@ -2,10 +2,12 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import anygemm
 from anygemm import ops
+from anygemm._arrays import to_array
 
 from .support import every_engine
 
@@ -102,3 +104,53 @@ def test_meta_tensors_are_checked_as_real_ones_are():
         anygemm.matmul(a, b, out=torch.empty(4, 6))
     with pytest.raises(TypeError, match="beside a meta tensor"):
         anygemm.matmul(a, anygemm.pack(torch.ones(8, 6)))
+
+
+@pytest.mark.parametrize("name", ["c", "bias", "alpha"])
+def test_a_tensor_without_storage_is_not_taken_for_an_absent_operand(name):
+    a, b, operand = torch.ones(4, 6), torch.ones(6, 8), torch.ones(() if name == "alpha" else 8)
+
+    def total(x):
+        return anygemm.matmul(a, b, **{name: x}).sum()
+
+    anygemm.matmul(a, b)
+    assert (torch.func.grad(total)(operand) == (192 if name == "alpha" else 4)).all()
+    assert (torch.vmap(total)(torch.stack([operand, operand])) == total(operand)).all()
+    with pytest.raises(TypeError, match="not a dense tensor"):
+        total(operand.to_sparse())
+
+
+def test_nor_for_an_out_to_allocate():
+    a, twice = torch.ones(4, 4), anygemm.epilogue(lambda z: (z, z))
+    anygemm.matmul(a, a, epilogue=twice, out=(None, None))
+    with pytest.raises(TypeError, match="not a dense tensor"):
+        anygemm.matmul(a, a, epilogue=twice, out=(None, a.to_sparse()))
+
+
+def test_only_the_stored_part_of_a_broadcast_operand_is_converted():
+    shape, b = (1 << 42, 4, 8), torch.ones(8, 2)  # no machine holds a whole copy
+    rows = torch.arange(32.0).view(4, 8)
+    for array in (np.broadcast_to(rows.numpy().astype(">f4"), shape), torch._neg_view(-rows).expand(shape)):
+        plain, _ = to_array(array, "a")
+        assert plain.shape == shape and np.array_equal(anygemm.matmul(plain[-1], b), rows @ b)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert anygemm.matmul(rows.expand(shape), b[:, :0]).shape == (*shape[:-1], 0)
+        leaf = rows.expand(2, 4, 8).requires_grad_()
+        anygemm.matmul(leaf, b).sum().backward()
+    assert (leaf.grad == 2).all()
+
+
+def test_autocast_rounds_neither_factor_if_it_cannot_round_both():
+    a, b = torch.full((2, 2), 1.001), torch.eye(2)
+    with torch.autocast("cpu", torch.bfloat16):
+        for wide in (anygemm.pack(b), b.numpy(), b.double()):
+            assert anygemm.matmul(a, wide).float().equal(a)
+        for narrow in (anygemm.pack(b.bfloat16()), b.to(torch.int8)):
+            assert anygemm.matmul(a, narrow).dtype == torch.bfloat16
+
+
+def test_a_float_is_no_axis_even_once_the_call_is_warm():
+    a = torch.ones(2, 3, 3)
+    anygemm.matmul(a, a, sum_batch=(0,))
+    with pytest.raises(TypeError, match="sum_batch"):
+        anygemm.matmul(a, a, sum_batch=(0.0,))

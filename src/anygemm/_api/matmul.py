@@ -74,7 +74,7 @@ def matmul(
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
     options = (recorded, out_dtype, sum_batch, precision, invariant, False)
-    if type(sum_batch) is not tuple or type(out_dtype) is list:
+    if sum_batch is not _NONE_GIVEN or type(out_dtype) is list:
         options = with_tuples(options)
     if c is alpha is beta is out is None and (result := _run_guarded(a, b, bias, options)) is not None:
         return result
@@ -128,4 +128,6 @@ def with_tuples(options: tuple[Any, ...]) -> tuple[Any, ...]:
     """The options with lists, and a lone axis, as tuples."""
     recorded, out_dtype, sum_batch, *rest = options
     axes = tuple(sum_batch) if isinstance(sum_batch, tuple | list | range) else (sum_batch,)
+    if not all(hasattr(axis, "__index__") for axis in axes):  # here, as 0.0 would find the call of 0
+        raise TypeError(f"sum_batch must hold integers, but is {sum_batch!r}")
     return recorded, tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype, axes, *rest

@@ -52,7 +52,9 @@ def is_plain(array: NDArray[Any]) -> bool:
 
 
 def plain(array: NDArray[Any]) -> NDArray[Any]:
-    return array.astype(array.dtype.newbyteorder("="))
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    native = stored.astype(array.dtype.newbyteorder("="))
+    return native if native.shape == array.shape else np.broadcast_to(native, array.shape)
 
 
 def detached(array: NDArray[Any]) -> NDArray[Any]:

@@ -19,6 +19,8 @@ from . import VECTOR_ALIGNMENT, Layout
 
 RESULT_ALIGNMENT = VECTOR_ALIGNMENT
 
+_UNREADABLE = object()  # a key under which no call is kept. None would be that of an absent operand.
+
 _functorch = torch._C._functorch
 address = torch.Tensor.data_ptr
 _grad_is_enabled = torch.is_grad_enabled
@@ -60,7 +62,7 @@ def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
     try:
         pointer, strides = tensor.data_ptr(), tensor.stride()
     except RuntimeError:  # it has no storage or no strides, which `layout` reports
-        return None, 0
+        return _UNREADABLE, 0
     key = (
         tensor.shape,
         strides,
@@ -82,7 +84,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.resolve_conj().resolve_neg()
+    return converted(tensor, lambda stored: stored.resolve_conj().resolve_neg())
+
+
+def converted(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Broadcast axes stay broadcast, unless each element needs a gradient of its own."""
+    is_ordinary = tensor.layout is torch.strided and not (is_abstract(tensor) or is_transformed(tensor))
+    if not is_ordinary or 0 not in tensor.stride() or (tensor.requires_grad and _grad_is_enabled()):
+        return convert(tensor)
+    stored = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return convert(stored).expand(tensor.shape)
 
 
 def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,12 +109,12 @@ def layout(tensor: torch.Tensor, name: str) -> Layout:
     if is_abstract(tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, with no memory to read; pass a plain tensor")
     key, pointer = inspect(tensor)
-    if key is None or tensor.is_nested or (pointer == 0 and tensor.numel()):
+    if key is _UNREADABLE or tensor.is_nested or (pointer == 0 and tensor.numel()):
         raise TypeError(f"{name} is not a dense tensor with memory of its own: {_why_unreadable(tensor)}")
     if tensor.requires_grad and _grad_is_enabled():
         raise TypeError(
-            f"{name} requires gradients, which neither a plan nor `out` can have: "
-            "use the result of matmul, or torch.no_grad(), or a detached tensor"
+            f"{name} requires gradients, which a plan, `out` and a call on JAX arrays cannot give: "
+            "use the result of matmul on tensors, or torch.no_grad(), or a detached tensor"
         )
     dtype = dtypes.parse(tensor.dtype, name)
     strides = tuple(stride * dtype.size for stride in tensor.stride())

@@ -24,6 +24,7 @@ from ._transforms import Transformed
 
 NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
 AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ONE_BYTE_TYPES = [name for name, dtype in dtypes.BY_NAME.items() if dtype.size == 1]
 
 
 def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[Any, ...]) -> Any:
@@ -95,11 +96,22 @@ def _differentiable(operands: Sequence[Any], options: Options) -> tuple[torch.Te
 
 
 def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
-    """The factors in autocast's type, if it is on. Other operands are read in the accumulator's anyway."""
+    """The factors in autocast's type, if it is on. Other operands are read in the accumulator's anyway.
+
+    Beside a factor that stays in another wide type, as a packed one does, rounding would gain nothing.
+    """
     if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
         return list(factors)
     dtype = torch.get_autocast_dtype(device_type)
-    return [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in AUTOCAST_TYPES else x for x in factors]
+    follows = [isinstance(x, torch.Tensor) and x.dtype in AUTOCAST_TYPES for x in factors]
+    staying = [x for x, is_cast in zip(factors, follows, strict=True) if not is_cast]
+    names = {str(getattr(x, "dtype", "float64")).removeprefix("torch.") for x in staying}
+    if names - {str(dtype).removeprefix("torch."), *_ONE_BYTE_TYPES}:
+        return list(factors)
+    return [
+        adapter.converted(x, lambda stored: stored.to(dtype)) if is_cast else x
+        for x, is_cast in zip(factors, follows, strict=True)
+    ]
 
 
 def _is_distributed(operand: Any) -> bool:
