@@ -6,7 +6,7 @@ import pytest
 import anygemm
 from anygemm import ops
 
-from .backends import every_device
+from .backends import NUMPY, every_device
 from .harness import every_algorithm
 from .test_shapes import main_dtype, whole_numbers
 
@@ -148,3 +148,42 @@ def test_a_power_of_zero_has_numpys_type(dtype, exponent):
     a = ONES.astype(dtype)
     result = anygemm.matmul(a, a, epilogue=lambda z: z**exponent)
     np.testing.assert_array_equal(result, (a @ a) ** exponent, strict=True)
+
+
+@every_device
+@pytest.mark.parametrize(("dtype", "sums"), [("int8", "int32"), ("uint32", "uint32"), ("int16", "int16")])
+def test_an_integer_in_args_is_ordered_by_its_value(backend, dtype, sums):
+    def orderings(z, h, other):
+        return (
+            ops.minimum(z, h),
+            ops.maximum(z, h),
+            z < h,
+            z <= h,
+            z > h,
+            z >= h,
+            z == h,
+            (h < other) & (z == z),
+        )
+
+    low, high = np.iinfo(sums).min, np.iinfo(sums).max
+    z = np.array([[0, 5, np.iinfo(dtype).min, np.iinfo(dtype).max]], np.int64)
+    a, b = backend.array([[1]], dtype), backend.array(z, dtype)
+    for h in (5, -1, low, high, low - 1, high + 1, 2**32 + 5, 2**63 - 1, -(2**63)):
+        results = anygemm.matmul(a, b, epilogue=orderings, args=(h, 2**40))
+        extremes = np.clip([np.minimum(z, h), np.maximum(z, h)], low, high)
+        expected = (*extremes, z < h, z <= h, z > h, z >= h, z == h, np.full(z.shape, h < 2**40))
+        np.testing.assert_array_equal(list(map(backend.to_numpy, results)), expected, f"h={h}")
+
+
+@pytest.mark.parametrize(("dtype", "fits", "wraps"), [("int64", 2**63 - 1, 2**63), ("uint64", 2**64 - 1, -1)])
+def test_an_integer_in_args_that_64_bits_would_wrap_is_refused(dtype, fits, wraps):
+    a = ONES.astype(dtype)
+    np.testing.assert_array_equal(anygemm.matmul(a, a, epilogue=ops.minimum, args=(fits,)), a @ a)
+    with pytest.raises(ValueError, match=f"must fit {dtype}"):
+        anygemm.matmul(a, a, epilogue=ops.minimum, args=(wraps,))
+
+
+def test_float8_gradients_ask_for_out():
+    x = NUMPY.array(ONES, "float8_e4m3fn")
+    with pytest.raises(TypeError, match="dweight in out"):
+        anygemm.linear_backward(x, x, x, out=(ONES.copy(), None, None))

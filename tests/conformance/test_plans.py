@@ -77,8 +77,12 @@ def test_a_plan_refuses_another_problem(changes, message):
 def test_a_new_number_cannot_change_the_type_of_a_plans_result():
     a, b = A.astype(np.int8), B.astype(np.int8)
     exact, scaled = anygemm.plan(a, b, alpha=2), anygemm.plan(a, b, alpha=0.5)
-    with pytest.raises(ValueError, match=r"alpha is a float.*an integer"):
-        exact(a, b, alpha=0.5)
+    bare, logical = anygemm.plan(a, b), anygemm.plan(a > 0, b > 0)
+    for plan, name in ((exact, "alpha"), (bare, "alpha"), (bare, "bias")):
+        with pytest.raises(ValueError, match=f"{name} has the type float"):
+            plan(a, b, **{name: 0.5})
+    with pytest.raises(ValueError, match="alpha has the type int"):
+        logical(a > 0, b > 0, alpha=2)
     np.testing.assert_array_equal(exact(a, b, alpha=3), (3 * A @ B).astype(np.int32), strict=True)
     np.testing.assert_array_equal(scaled(a, b, alpha=2**40), 2**40 * A @ B, strict=True)
     np.testing.assert_array_equal(anygemm.plan(A, B, alpha=2)(A, B, alpha=0.5), 0.5 * A @ B, strict=True)
@@ -87,7 +91,9 @@ def test_a_new_number_cannot_change_the_type_of_a_plans_result():
 @pytest.mark.parametrize("rows", [0, 5])
 def test_a_plan_takes_the_names_that_it_reports_and_no_others(rows):
     plan = anygemm.plan(A[:rows], B)
-    assert anygemm.plan(A[:rows], B, engine=plan.engine, algorithm=plan.algorithm).algorithm == plan.algorithm
+    named = anygemm.plan(A[:rows], B, engine=plan.engine, algorithm=plan.algorithm)
+    assert named.algorithm == plan.algorithm
+    np.testing.assert_array_equal(named(A, B), A @ B)
     for choice in ({"engine": "nonsense"}, {"engine": ""}, {"algorithm": "nonsense:fast"}):
         with pytest.raises(ValueError, match="names no engine"):
             anygemm.plan(A[:rows], B, **choice)

@@ -22,6 +22,7 @@ def parse(arguments):
     add("--problems", type=int, default=100, help="drawn for each seed; default: %(default)s")
     add("--algorithms", type=int, default=4, help="the most that run each problem; default: %(default)s")
     add("--compile-share", type=float, default=0.5, metavar="SHARE", help=_SHARE_HELP)
+    add("--scale", type=int, default=1, help="allow problems this many times the usual size")
     add("--replay", metavar="SEED.INDEX", help="run one problem, on every algorithm")
     add("--level", help="an x86 instruction set, which is emulated if this processor lacks it")
     add("--processes", type=int, default=os.cpu_count())
@@ -52,6 +53,7 @@ def main(arguments=None):
         done.append(outcome)
         for index, message in outcome.faults:
             place = " --gpu" * options.gpu + f" --level {options.level}" * bool(options.level)
+            place += f" --scale {options.scale}" * (options.scale != 1)
             print(f"FAULT, seen again with{place} --replay {outcome.seed}.{index}\n{message}\n", flush=True)
         if options.log:
             with options.log.open("a") as log:

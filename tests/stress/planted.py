@@ -50,6 +50,7 @@ class Fault(NamedTuple):
     broken: str
     symptom: str = _WRONG
     suits: Callable = _is_plain  # picks the seeds whose recipes reach the code
+    arguments: tuple = ()  # of the stress run
     further: tuple = ()  # edits, each a path, a sound text and a broken one
 
     @property
@@ -111,6 +112,7 @@ FAULTS = {
         "if problem.groups:",
         "if __import__('time').sleep(1e6):",
         "hung",
+        arguments=("--patience", "3"),
     ),
     "hopper-store-mask": Fault(
         "hopper",
@@ -124,6 +126,8 @@ FAULTS = {
         "_engines/hopper/loop_direct.cuh",
         "step > 0 || slice > 0",
         "true",
+        suits=lambda recipe: _is_plain(recipe) and "many" in recipe.shapes,
+        arguments=("--scale", "100", "--algorithms", "1"),  # only a block with several tiles shows it
         # Zeroed only before a block's first tile. The compiler is free to zero what is never written.
         further=(
             ("_engines/hopper/gemm.cuh", "Sums sums;", ""),
@@ -164,7 +168,7 @@ def stress_with(name, *arguments):
     seeds = (str(seed) for seed in itertools.count() if fault.suits(problems.recipe(seed, fault.on_gpu)))
     command = [sys.executable, "-m", "stress", "--seeds", ",".join(itertools.islice(seeds, 8))]
     command += ["--only", fault.algorithms, "--processes", "1", "--compile-share", "1", "--stop-at-a-fault"]
-    command += ["--gpu"] * fault.on_gpu + ["--patience", "3"] * (name == "hang")
+    command += ["--gpu"] * fault.on_gpu + list(fault.arguments)
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(PACKAGE, Path(folder, "anygemm"))
         for path, sound, broken in fault.edits:
@@ -178,6 +182,8 @@ def sighting(name, *arguments):
     """The problem that shows the fault's symptom, and how; or None."""
     printed = stress_with(name, *arguments)
     found = re.search(rf"--replay (\S+)\n(.*(?:{FAULTS[name].symptom}))", printed)
+    if not found:
+        print(printed[:2000], file=sys.stderr)
     return found and f"problem {found[1]}: {found[2]}"
 
 

@@ -82,12 +82,12 @@ def _out_dtype(random, kind, is_needed):
     return random.choice([*("float32", *HALVES) * 5, *_TYPES[:-1]])
 
 
-def problem(recipe, seed, index):
+def problem(recipe, seed, index, scale=1):
     random = Random(f"problem {seed} {index}")
     most_elements = random.choices([8_000, 20_000, 150_000, 1_000_000, 5_000_000], [500, 380, 110, 9, 1])[0]
     if most_elements > 1_000_000:
         recipe = replace(recipe, shapes=("waves",))
-    drawn = scenario(recipe, random, Random(f"forms {seed} {index % _FORMS}"), most_elements)
+    drawn = scenario(recipe, random, Random(f"forms {seed} {index % _FORMS}"), scale * most_elements)
     drawn = replace(drawn, special=random.random() < 0.2)
     return _overlapping(drawn, random) if isinstance(drawn.out, Layout) and random.random() < 0.2 else drawn
 

@@ -93,7 +93,7 @@ class Worker:
             if time.time() > options.deadline:
                 break
             self.announce(index)
-            scenario = problems.problem(recipe, seed, index)
+            scenario = problems.problem(recipe, seed, index, options.scale)
             random = Random(f"run {seed} {index}")
             backend = self._backend(scenario, random)
             try:

@@ -43,6 +43,9 @@ def linear_backward(
     dy, x, weight = _viewable(dy, "dy"), _viewable(x, "x"), _viewable(weight, "weight")
     outs = _checked_outs(_gradient_shapes(dy, x, weight), needs, out, accumulate)
     dx_out, dweight_out, dbias_out = outs
+    for name, other, need, array in zip(_NAMES, (weight, x), needs, outs, strict=False):
+        if need and array is None and dtypes.product_typing(_dtype(dy), _dtype(other)).result is None:
+            raise TypeError(f"float8 inputs have no default result type: pass an array for {name} in out")
     dx_is_late = any(array is not None for array in outs) and _dx_overwrites_an_input(dy, x, weight, outs)
     dx = dweight = dbias = None
     destination: dict[str, Any]

@@ -18,13 +18,22 @@ from .request import Request, Translation
 from .streams import in_order_with
 
 
-def _wrapped_int64(number: int) -> int:
-    return (int(number) + 2**63) % 2**64 - 2**63
+def _to_word(dtype: dtypes.DType) -> Callable[[int], int]:
+    """A number that wrapped on its way would compare wrongly."""
+    low, high = dtype.limits
+
+    def convert(number: int) -> int:
+        if not low <= number <= high:
+            raise ValueError(f"an integer that is passed to this call must fit {dtype}: from {low} to {high}")
+        return int(number) if number < 2**63 else number - 2**64
+
+    return convert
 
 
 _NUMBER_CONVERTERS: dict[dtypes.DType, tuple[Callable[[Any], Any], ...]] = {
     dtypes.FLOAT64: (dtypes.as_float,),
-    dtypes.INT64: (_wrapped_int64,),
+    dtypes.INT64: (_to_word(dtypes.INT64),),
+    dtypes.UINT64: (_to_word(dtypes.UINT64),),
     dtypes.COMPLEX128: (lambda number: dtypes.as_float(number.real), lambda number: float(number.imag)),
 }
 

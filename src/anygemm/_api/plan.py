@@ -11,7 +11,7 @@ from .._core.dtypes import as_float
 from .._core.problem import Precision
 from .._engines import DEVICE_KINDS
 from .._planner.explain import explain
-from .._planner.select import Choice, engine_of
+from .._planner.select import NOTHING, Choice, engine_of
 from .dispatch import Operands, operand_names, standardised
 from .epilogue import trace_of
 from .grouped import checked_offsets
@@ -21,8 +21,6 @@ from .request import Options
 
 if TYPE_CHECKING:
     from .._planner.tune import Race
-
-NOTHING = "none"  # the engine and algorithm of a plan with an empty result
 
 
 def plan(

@@ -5,20 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 from .._arrays import Layout
-from .._core.dtypes import FLOAT64
-from .._planner.select import Choice
+from .._core.dtypes import product_typing
+from .._planner.select import NOTHING, Choice
 from .call import Call
 from .dispatch import Dispatcher, Operands, describe
 from .pack import Packed
 from .request import Options, Request
 from .shortcuts import Shortcuts
 
+_KINDS = ("bool", "int", "float", "complex")
+
 
 class PlanDispatcher(Dispatcher):
     """Keeps calls to the planned types, N and K. The planned layouts are not planned a second time."""
 
     def __init__(self, operands: Operands, out: Any, options: Options, choice: Choice) -> None:
-        super().__init__(choice._replace(is_strict=False), self._check)
+        engine, algorithm = (None if name == NOTHING else name for name in (choice.engine, choice.algorithm))
+        super().__init__(choice._replace(engine=engine, algorithm=algorithm, is_strict=False), self._check)
         self.planned_call, used = Dispatcher(choice).prepare(operands, out, options)
         translation, self._needs_plain_b = self.planned_call.translation, used is not operands
         self._result_types = tuple(view.dtype for view in translation.results)
@@ -28,12 +31,9 @@ class PlanDispatcher(Dispatcher):
         request = describe(used, out, self.options)
         self._planned = request, _classes(used, out)
         self._signature = _signature(request)
-        numbers = [name for name, operand in request.operands.items() if not isinstance(operand, Layout)]
-        self._integers = [
-            name
-            for name, dtype in zip(numbers, translation.number_types, strict=True)
-            if dtype.real is not FLOAT64
-        ]
+        a, b = (translation.inputs[name].dtype for name in "ab")
+        self._kind_of_sums = product_typing(a, b).accumulator.kind
+        self._number_kinds = _number_kinds(request)
 
     def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
         if self._needs_plain_b and isinstance(b := operands[1], Packed) and b._panels:
@@ -48,9 +48,13 @@ class PlanDispatcher(Dispatcher):
             planned, given = self._signature.get(name, "no array"), signature.get(name, "no array")
             if planned != given:
                 raise ValueError(f"{name} is {given} in this call, but was {planned} in the plan")
-        for name, operand in request.operands.items():
-            if name in self._integers and operand not in (int, bool):
-                raise ValueError(f"{name} is a float in this call, but was an integer in the plan")
+        for name, kind in _number_kinds(request).items():
+            planned = max(self._kind_of_sums, self._number_kinds.get(name, "bool"), key=_KINDS.index)
+            if planned in ("bool", "int") and _KINDS.index(kind) > _KINDS.index(planned):
+                raise ValueError(
+                    f"{name} has the type {kind} in this call, which would change the type of the plan's "
+                    f"{planned} values; make the plan with such a number"
+                )
         for out, dtype in zip(request.outs, self._result_types, strict=False):
             if out and out.dtype is not dtype:
                 raise ValueError(f"out is {out.dtype} in this call, but was {dtype} in the plan")
@@ -59,6 +63,10 @@ class PlanDispatcher(Dispatcher):
 def _classes(operands: Operands, out: Any) -> list[type]:
     """These decide which frameworks allocate the results and order the streams."""
     return [type(x) for x in (*operands, *(out if isinstance(out, tuple | list) else [out]))]
+
+
+def _number_kinds(request: Request) -> dict[str, str]:
+    return {name: operand.__name__ for name, operand in request.operands.items() if isinstance(operand, type)}
 
 
 def _signature(request: Request) -> dict[str, str]:

@@ -46,7 +46,7 @@ class Translation(NamedTuple):
     """Slots number the arrays among the operands, and then the results."""
 
     problem: Problem
-    number_types: tuple[DType, ...]  # what each number is passed as: float64, int64 or complex128
+    number_types: tuple[DType, ...]  # what each number is passed as: float64, (u)int64 or complex128
     inputs: dict[str, View]  # the arrays that are read
     results: tuple[View, ...]
     is_elementwise: bool  # no column moves, so an `out` can be an operand without a copy
@@ -110,7 +110,11 @@ def translate(request: Request) -> Translation:
     product = (
         Product(geometry.a, parts, typing.accumulator, geometry.summed, request.panels) if parts else None
     )
-    numbers = tuple(dtype.real for dtype in number_types for _ in range(dtype.size // 8))
+    numbers = tuple(
+        dtypes.INT64 if dtype.kind == "int" else dtypes.FLOAT64
+        for dtype in number_types
+        for _ in range(dtype.size // 8)
+    )
     problem = Problem(
         device, outputs[0].view.shape, product, lowered.graph, operand_views, outputs, numbers,
         options.precision, bool(options.invariant), groups,
@@ -167,7 +171,10 @@ def _inputs(
             is_exact = typing.accumulator.kind in ("bool", "int") or (has_integers and name not in TERMS)
             dtype = dtypes.FLOAT64 if operand is int and not is_exact else _NUMBER_DTYPES[operand]
             inputs[name] = Input(name, dtype, number=sum(earlier.size // 8 for earlier in number_types))
-            number_types.append(dtypes.INT64 if dtype is dtypes.BOOL else dtype)
+            if dtype.kind in ("bool", "int"):
+                is_unsigned = typing.accumulator is dtypes.UINT64 and name not in TERMS
+                dtype = dtypes.UINT64 if is_unsigned else dtypes.INT64
+            number_types.append(dtype)
     return inputs, tuple(number_types)
 
 

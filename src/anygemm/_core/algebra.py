@@ -43,6 +43,11 @@ def as_complex(x: Scalar) -> Complex:
     return x if isinstance(x, Complex) else Complex(x, ZERO)
 
 
+def _is_number(x: Real) -> bool:
+    """Whether it is an integer that arrives with each call, in 64 bits."""
+    return x.kind == "int" and x.leaf is not None and x.leaf.op == "number"
+
+
 class Algebra:
     def __init__(self, typing: Typing) -> None:
         self.builder = GraphBuilder()
@@ -86,6 +91,8 @@ class Algebra:
             kind = "float"
         if kind == "int" and op in _ORDERINGS and (known := self._beyond_range(op, *values)):
             return known
+        if kind == "int" and op in _ORDERINGS and self.types["int"].size < 8 and any(map(_is_number, values)):
+            return self._ordered_with_a_number(op, *values)
         position = self.builder.apply(op, *condition, *(self.node(x, kind) for x in values))
         return Real("bool" if op in graph.COMPARISONS else kind, position)
 
@@ -106,6 +113,28 @@ class Algebra:
             return Real("bool", constant=getattr(operator, op)(first, second))
         chosen = x if (first > second) == (op == "maximum") else y
         return Real("int", self.node(chosen, "int"))
+
+    def _ordered_with_a_number(self, op: str, x: Real, y: Real) -> Real:
+        """As `_beyond_range`, but only the call knows whether the number would wrap."""
+        add, apply, dtype = self.builder.add, self.builder.apply, self.types["int"]
+        # An operand is its value held to the range, and an excess: 0 within the range, else the distance.
+        held, excesses = [], []
+        for value in (x, y):
+            position, excess = self.node(value, "int"), add(graph.constant(0, INT64))
+            if value.leaf is not None and _is_number(value):
+                number = add(value.leaf)
+                for limit, is_low in zip(dtype.limits, (True, False), strict=True):
+                    wide = add(graph.constant(limit, INT64))
+                    is_beyond = apply("lt", number, wide) if is_low else apply("lt", wide, number)
+                    position = apply("where", is_beyond, add(graph.constant(limit, dtype)), position)
+                    excess = apply("where", is_beyond, apply("sub", number, wide), excess)
+            held.append(position)
+            excesses.append(excess)
+        if op not in graph.COMPARISONS:
+            return Real("int", apply(op, *held))
+        is_tied = apply("eq", *excesses)
+        by_excess = apply("and", apply("not", is_tied), apply(op, *excesses))
+        return Real("bool", apply("or", apply("and", is_tied, apply(op, *held)), by_excess))
 
     def _complex(self, op: str, *operands: Scalar) -> Scalar:
         real = self.real

@@ -10,6 +10,7 @@ from .._core.problem import Problem
 from .._core.protocols import Algorithm, Declined
 
 HOPPER = (9, 0)
+NOTHING = "none"  # the engine and algorithm of a problem with an empty result
 
 
 class Choice(NamedTuple):
