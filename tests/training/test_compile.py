@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from anygemm import grouped_matmul, linear, matmul, ops
+from anygemm import grouped_matmul, linear, matmul, ops, pack
 from anygemm._api.epilogue import trace_of
 from anygemm.torch import accelerate
 
@@ -69,3 +69,9 @@ def test_meta_tensors_give_shapes_and_types():
     a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((2, 5, 4), (4, 6)))
     y, total = matmul(a, b, epilogue=gated, args=(2.0, 1.0))
     assert (y.shape, y.dtype, total.shape, total.dtype) == ((2, 5, 3), torch.bfloat16, (2, 6), torch.float32)
+
+
+def test_packing_breaks_the_graph():
+    a, b = randn(5, 4).detach(), randn(4, 6).detach()
+    compiled = torch.compile(lambda a, b: matmul(2 * a, pack(b + 1)), backend="aot_eager")
+    assert_close(compiled(a, b), 2 * a @ (b + 1))
