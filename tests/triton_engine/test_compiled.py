@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from hopper import offline as h100
 
 import anygemm
 from anygemm._api.epilogue import trace_of
@@ -98,3 +99,10 @@ def test_without_triton_nvidia_carries_on_and_amd_says_what_to_install(monkeypat
     assert "triton" in select(problem_on(DEVICES["sm_80"], 64, 64, 64, "float16"), Choice()).declined
     with pytest.raises(anygemm.UnsupportedError, match="pip install 'triton>=3"):
         select(problem_on(DEVICES["gfx942"], 64, 64, 64, "float16"), Choice())
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [("float64", "bfloat16"), ("int8", "complex128"), ("float32", "float64")]
+)
+def test_a_narrow_factor_of_a_float64_sum_compiles(a, b):
+    assert compiled_product(h100.problem(16, 64, 64, a, b))[1].asm["cubin"]

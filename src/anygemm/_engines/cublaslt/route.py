@@ -67,6 +67,12 @@ def is_aligned(*views: View) -> bool:
     return all(alignment(as_stored(view)) >= _FAST_ALIGNMENT for view in views)
 
 
+def _is_in_vectors(*views: View) -> bool:
+    """Whether every row is made of whole, aligned vectors."""
+    row_bytes = (as_stored(view).shape[-1] * view.dtype.size for view in views)
+    return is_aligned(*views) and all(size % _FAST_ALIGNMENT == 0 for size in row_bytes)
+
+
 def route_for(problem: Problem) -> Route:
     assert problem.product is not None
     out = problem.outputs[0].view
@@ -84,6 +90,11 @@ def route_for(problem: Problem) -> Route:
     fused = affine.match(problem)
     if fused and not _can_store(fused, types[0], product.accumulator):
         fused = None
+    if fused and fused.bias and fused.out.dtype is not product.accumulator:
+        # The library's kernels for unaligned rows add the bias to sums that they have already rounded.
+        others = fused.out, fused.c or fused.out
+        if not (_is_in_vectors(product.a, *product.b, *others) and alignment(fused.bias) >= _FAST_ALIGNMENT):
+            fused = None
     return Route(is_transposed, types, copies, fused)
 
 

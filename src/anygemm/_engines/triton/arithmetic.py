@@ -43,7 +43,9 @@ def arithmetic_of(problem: Problem, target: Target) -> Arithmetic:
         return Arithmetic("dot", wide.pop() if wide else BFLOAT16, FLOAT32, 1.0 if len(types) == 1 else 0.6)
     has_wide_units = str(target.architecture).startswith("gfx9")
     if total is FLOAT64:
-        if has_wide_units or target.architecture in (80, 90):
+        # For NVIDIA, Triton cannot compile such a `dot` of a factor that it loads in under four bytes.
+        is_loaded_wide = all(dtype.size >= 4 for dtype in types)
+        if has_wide_units or (target.architecture in (80, 90) and is_loaded_wide):
             return Arithmetic("dot", FLOAT64, FLOAT64, 0.04)
         return Arithmetic("outer", FLOAT64, FLOAT64, 0.004)
     if problem.precision == "tf32" and (target.backend == "cuda" or target.architecture == "gfx942"):
