@@ -8,9 +8,20 @@ from . import harness
 from .frameworks import STAND_INS
 
 # What these tests ask of an array, the stand-in lacks.
-_NEEDS_TENSORS = ("stride_of_an_axis", "not_copied_out", "expanded_out", "lazy_conjugation")
+_NEEDS_TENSORS = (
+    "stride_of_an_axis",
+    "not_copied_out",
+    "expanded_out",
+    "lazy_conjugation",
+    "two_to_the_31_elements",
+)
 _NEEDS_OUT = ("a_bad_call", "squared_into_themselves", "out_may_overlap")
-_NOT_FOR = {"cupy": _NEEDS_TENSORS, "dlpack": _NEEDS_TENSORS, "jax": _NEEDS_TENSORS + _NEEDS_OUT}
+_NEEDS_NUMBERS = ("ordered_by_its_value",)
+_NOT_FOR = {
+    "cupy": _NEEDS_TENSORS,
+    "dlpack": (*_NEEDS_TENSORS, "highest_rank"),
+    "jax": _NEEDS_TENSORS + _NEEDS_OUT + _NEEDS_NUMBERS,
+}
 
 
 def add_options(parser):
@@ -52,6 +63,8 @@ def substitute_arrays(config, items):
         if stand_in and "conformance" in item.nodeid:
             parameters["backend"] = stand_in
             if any(words in item.name for words in _NOT_FOR[name]):
-                item.add_marker(pytest.mark.skip(f"needs views or `out` that the {name} backend lacks"))
+                item.add_marker(
+                    pytest.mark.skip(f"needs views, numbers or `out` that the {name} backend lacks")
+                )
             kept.append(item)
     items[:] = kept

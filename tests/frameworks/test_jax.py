@@ -248,3 +248,10 @@ def test_lists_and_numpy_offsets_need_no_64_bit_types():
 def test_a_traced_array_cannot_be_packed():
     with pytest.raises(TypeError, match="outside jax"):
         jax.jit(lambda b: matmul(b, anygemm.pack(b)))(jnp.ones((4, 4)))
+
+
+def test_an_integer_that_would_wrap_in_args_is_refused():
+    a = jax.numpy.ones((2, 2), "int16")
+    assert (anygemm.matmul(a, a, epilogue=ops.minimum, args=(2**15 - 1,)) == 2).all()
+    with pytest.raises(ValueError, match=r"args\[0\] is 32768.*int16"):
+        anygemm.matmul(a, a, epilogue=ops.minimum, args=(2**15,))

@@ -106,3 +106,7 @@ def test_without_triton_nvidia_carries_on_and_amd_says_what_to_install(monkeypat
 )
 def test_a_narrow_factor_of_a_float64_sum_compiles(a, b):
     assert compiled_product(h100.problem(16, 64, 64, a, b))[1].asm["cubin"]
+
+
+def test_a_64_bit_integer_stored_as_bfloat16_compiles():
+    assert compiled_product(h100.problem(16, 64, 64, "int64", out_dtype="bfloat16"))[1].asm["cubin"]

@@ -161,3 +161,23 @@ def test_groups(ends):
     assert anygemm.plan(a, b, np.array(ends)).engine == "triton"
     np.testing.assert_array_equal(anygemm.grouped_matmul(a, b, np.array(ends), bias=bias, out=out), by_rows)
     np.testing.assert_array_equal(anygemm.grouped_matmul(a.T, other, np.array(ends)), by_terms)
+
+
+@pytest.mark.parametrize(("dtype", "power"), [("int64", 62), ("uint64", 63), ("int64", 20)])
+def test_a_64_bit_integer_beside_a_tie_is_rounded_once(dtype, power):
+    half = 2 ** (power - 8)
+    beside = [2**power + half + 1, 2**power + 3 * half - 1]
+    values = np.array([beside + [-x if dtype == "int64" else x for x in beside]], dtype)
+    check(product(1, 4, 1, dtype, out_dtype=BF16), a=np.ones((1, 1), dtype), b=values)
+
+
+def test_many_parts_are_multiplied_one_by_one():
+    def folded(z):
+        for _ in range(4):
+            z = sum(anygemm.ops.split(z))
+        return z
+
+    a, b = (np.arange(5 * n, dtype=np.float32).reshape(5, n) % 7 for n in (3, 48))
+    planned = anygemm.plan(a.T, b, epilogue=folded)
+    assert "more than 8 parts" in planned.explain()
+    np.testing.assert_array_equal(planned(a.T, b), (a.T @ b).reshape(3, 16, 3).sum(1))

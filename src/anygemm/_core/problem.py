@@ -7,7 +7,7 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from .dtypes import DType
-from .graph import Graph
+from .graph import Graph, passthrough
 from .panels import Panels
 from .view import View
 
@@ -145,6 +145,19 @@ class Problem(NamedTuple):
         outputs = tuple(Output(change(output.view), output.reduce) for output in self.outputs)
         operands = tuple(map(change, self.operands))
         return self._replace(shape=outputs[0].view.shape, operands=operands, outputs=outputs)
+
+    def part_by_part(self) -> list[Problem]:
+        """Of a problem that only stores its sums: one product for each part of b."""
+        product = self.product
+        assert product is not None
+        each = product.accumulators // len(product.b)
+        graph = passthrough("acc", [product.accumulator.real] * each)
+        return [
+            self._replace(
+                product=product._replace(b=(part,)), graph=graph, outputs=self.outputs[i * each :][:each]
+            )
+            for i, part in enumerate(product.b)
+        ]
 
     def transposed(self) -> Problem:
         """The same work as `b.T @ a.T`. The product, if any, must have one part and no panels."""

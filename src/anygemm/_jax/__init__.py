@@ -42,8 +42,8 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     packing = (b._layout, b._panels) if isinstance(b, Packed) else None
     spec = Spec(tuple(given), options, dispatcher.choice, numbers.get("beta") == 0, transposed, packing)
     held = {name: _as_array(x, name) for name, x in operands_by_name.items()}
-    is_integer = all(dtypes.parse(held[name].dtype, name).kind not in ("float", "complex") for name in "ab")
-    arrays = [held[name] if name in held else _number(x, name, is_integer) for name, x in given.items()]
+    sums = dtypes.product_typing(*(dtypes.parse(held[name].dtype, name) for name in "ab")).accumulator
+    arrays = [held[name] if name in held else _number(x, name, sums) for name, x in given.items()]
     if dispatcher.check:
         request = request_of(spec, arrays, _device(given["a"], "a"))
         types = {name: type(x) for name, x in numbers.items()}
@@ -101,10 +101,14 @@ def _as_array(operand: Any, name: str) -> Any:
         return jax.dlpack.from_dlpack(array.producer).copy().block_until_ready()
 
 
-def _number(number: complex, name: str, is_beside_integers: bool) -> Any:
+def _number(number: complex, name: str, sums: dtypes.DType) -> Any:
+    is_beside_integers = sums.kind in ("bool", "int")
     if isinstance(number, bool) and (is_beside_integers or name not in TERMS):
         return np.array(number)
     if isinstance(number, int) and is_beside_integers:
+        # It travels as an array, which would wrap where a comparison should go by its value.
+        if sums.kind == "int" and name not in TERMS and not sums.limits[0] <= number <= sums.limits[1]:
+            raise ValueError(f"{name} is {number}, but with JAX arrays it must fit the sums' type, {sums}")
         dtype = jax.dtypes.canonicalize_dtype(np.int64)
         if dtype.itemsize == 4 and not -(2**31) <= number < 2**31:
             raise ValueError(f"{name} is {number}, which JAX holds only with jax_enable_x64")

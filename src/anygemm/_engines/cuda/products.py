@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from math import prod
 
-from ..._core.graph import passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Algorithm, Schedule
 from . import elementwise, reduce, skinny, tiled, tiny
@@ -39,7 +38,7 @@ def algorithms(problem: Problem) -> list[Algorithm]:
 def build(problem: Problem, offer: Offer, schedule: Schedule) -> None:
     if reason := _unfusing_reason(problem, offer):
         bare, rest = schedule.unfuse(problem, reason)
-        for piece in _in_few_parts(bare):
+        for piece in [bare] if len(product_of(bare).b) <= _MOST_PARTS else bare.part_by_part():
             _run(piece, offer, schedule)
         schedule.solve(rest)
     else:
@@ -54,20 +53,6 @@ def _unfusing_reason(problem: Problem, offer: Offer) -> str | None:
     if offer.splits > 1 and not problem.graph.is_identity:
         return "K is split among blocks"
     return None
-
-
-def _in_few_parts(bare: Problem) -> list[Problem]:
-    product = product_of(bare)
-    if len(product.b) <= _MOST_PARTS:
-        return [bare]
-    each = product.accumulators // len(product.b)
-    graph = passthrough("acc", [product.accumulator.real] * each)
-    return [
-        bare._replace(
-            product=product._replace(b=(part,)), graph=graph, outputs=bare.outputs[i * each :][:each]
-        )
-        for i, part in enumerate(product.b)
-    ]
 
 
 def _run(problem: Problem, offer: Offer, schedule: Schedule) -> None:

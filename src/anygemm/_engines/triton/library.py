@@ -85,6 +85,15 @@ def odd_float32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def odd_float64(x: tl.tensor) -> tl.tensor:
+    """A 64-bit integer likewise, which a float64 holds to 53 bits."""
+    low = x & 2047
+    odd = (x - low) | ((low != 0).to(x.dtype) << 11)
+    near = x.to(tl.float64)
+    return tl.where(tl.abs(near) < 9007199254740992.0, near, odd.to(tl.float64))
+
+
+@triton.jit
 def from_float8_e5m2(code: tl.tensor) -> tl.tensor:
     return (code.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
 

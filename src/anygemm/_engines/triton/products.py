@@ -14,11 +14,16 @@ from .tiles import Tile, seconds, tiles_for, vector_axis
 from .writer import VECTOR_BYTES
 
 _MOST_LISTED = 4
+_MOST_PARTS = 8  # each has a share of shared memory of its own
 _COPY_REUSE = 256  # how many times each element must be used to repay copying it
 _COPY_FLOPS = 2e8
 
 
 def algorithms(problem: Problem) -> list[Algorithm]:
+    a, *parts = _factors(problem)
+    if len(parts) > _MOST_PARTS:
+        each = algorithms(_with_factors(problem, [a, parts[0]]))
+        return [algorithm._replace(seconds=algorithm.seconds * len(parts)) for algorithm in each]
     target, problem = targets.target_of(problem.device), _oriented(problem)
     arithmetic, copies = arithmetic_of(problem, target), _copies(problem)
     factors = _factors(problem)
@@ -35,6 +40,9 @@ def algorithms(problem: Problem) -> list[Algorithm]:
 
 
 def build(problem: Problem, tile: Tile, schedule: Schedule) -> None:
+    if len(_factors(problem)) - 1 > _MOST_PARTS:
+        _build_part_by_part(problem, tile, schedule)
+        return
     target, problem = targets.target_of(problem.device), _oriented(problem)
     arithmetic, factors = arithmetic_of(problem, target), _factors(problem)
     for position, inner_axis in _copies(problem).items():
@@ -50,6 +58,14 @@ def build(problem: Problem, tile: Tile, schedule: Schedule) -> None:
     schedule.emit(product_kernel.step(problem, arithmetic, tile, target))
     if rest:
         schedule.solve(rest)
+
+
+def _build_part_by_part(problem: Problem, tile: Tile, schedule: Schedule) -> None:
+    bare, rest = schedule.unfuse(problem, f"the product is split into more than {_MOST_PARTS} parts")
+    for piece in bare.part_by_part():
+        tiles = [algorithm.config for algorithm in algorithms(piece)]  # the parts differ in alignment
+        build(piece, tile if tile in tiles else tiles[0], schedule)
+    schedule.solve(rest)
 
 
 def _factors(problem: Problem) -> list[View]:

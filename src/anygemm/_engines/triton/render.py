@@ -78,6 +78,8 @@ def stored(writer: Writer, value: str, source: DType, target: DType) -> str:
         return _saturated(writer, value, source, target)
     if target.size >= 4:
         return converted(value, source, target)
+    if source.kind == "int" and source.size == 8:
+        value, source = f"odd_float64({value})", FLOAT64
     if source.size >= 4 and source is not FLOAT32:
         value, source = f"odd_float32({converted(value, source, FLOAT64)})", FLOAT32
     if target in FLOAT8_MAX:
