@@ -21,73 +21,72 @@ class Rates(NamedTuple):
     """Times are in microseconds. Most multiply the field of `Load` that they are named for."""
 
     # A step
-    cycle: float = 0.000571
-    promotion: float = 0.127
-    lone_promotion: float = 1.25
-    conversion: float = 0.246
-    byte_in: float = 9.94e-07  # into one multiprocessor
-    straddling_in: float = 5.82
-    byte_from_l2: float = 7.74e-08
-    straddling_from_l2: float = 1.1
-    half_line: float = 0.407  # as a share of straddling
-    short_line: float = 7.63e-05
-    latency: float = 1.07  # of a load, which the stages share
-    step_issue: float = 0.091
-    box_issue: float = 0.025
-    cluster_step: float = 0.0177
-    filled_byte: float = 7.68e-06
+    cycle: float = 0.000565
+    promotion: float = 0.134
+    lone_promotion: float = 1.24
+    conversion: float = 0.25
+    byte_in: float = 1.16e-06  # into one multiprocessor
+    straddling_in: float = 4.75
+    byte_from_l2: float = 7.72e-08
+    straddling_from_l2: float = 1.04
+    half_line: float = 0.572  # as a share of straddling
+    short_line: float = 0.000103
+    latency: float = 1.14  # of a load, which the stages share
+    step_issue: float = 0.0733
+    box_issue: float = 0.0195
+    cluster_step: float = 0.0174
+    filled_byte: float = 6.93e-06
     # An epilogue
-    epilogue: float = 0.497
-    result: float = 0.00338
-    instruction: float = 0.00123
-    stored_byte: float = 3.73e-06
-    spilling: float = 0.433
-    last_stores: float = 1.11
+    epilogue: float = 0.453
+    result: float = 0.0036
+    instruction: float = 0.00115
+    stored_byte: float = 5.41e-06
+    spilling: float = 0.458
+    last_stores: float = 1.06
     # Adding up a shared tile
-    hand_over: float = 1.19
-    contributor: float = 0.0458
+    hand_over: float = 1.17
+    contributor: float = 0.0511
     partial_byte: float = 1.81e-05
     # Memory
-    reading: float = 0.816
-    reading_once: float = 0.041
-    straddling_read: float = 0.22
-    rereading: float = 0.626
-    staggered_reading: float = 0.154
-    writing: float = 1.16
-    idle: float = 0.0767  # multiprocessors, which leave fewer loads in flight
-    idle_without_room: float = 0.94  # some of the next kernel's blocks then compete for memory
-    streaming: float = 0.988  # bounds the whole time
+    reading: float = 0.83
+    reading_once: float = 0.0784
+    straddling_read: float = 0.293
+    rereading: float = 1.19
+    staggered_reading: float = 0.132
+    writing: float = 1.07
+    idle_multiprocessors: float = 0.345
+    streaming: float = 1.04  # bounds the whole time
     # The start
-    launch: float = 0.829
-    late_start: float = 0.211
-    cluster_start: float = 0.121
-    first_stage_byte: float = 1.01e-05
+    launch: float = 0.808
+    late_start: float = 0.279
+    cluster_start: float = 0.4
+    first_stage_byte: float = 1.17e-05
     # Energy, as the time in which the card's power limit supplies it
-    cycle_energy: float = 1.83e-05
-    filled_energy: float = 0.192
-    operand_energy: float = 1.19e-06
-    stage_energy: float = 9.42e-06
-    fetch_energy: float = 1.73e-09
-    epilogue_energy: float = 0.336
+    cycle_energy: float = 2.28e-05
+    filled_energy: float = 0.199
+    operand_energy: float = 1.53e-06
+    stage_energy: float = 8.08e-06
+    fetch_energy: float = 1.98e-09
+    epilogue_energy: float = 0.458
 
 
 RATES = Rates()
 # By (M, N, ping-pong): a correction to the time of a tile's arithmetic.
 TILE_SLOWDOWNS: dict[tuple[int, int, bool], float] = {
-    (64, 32, True): 1.56,
-    (64, 64, True): 0.69,
-    (64, 96, True): 1.11,
-    (64, 112, True): 1.33,
-    (64, 128, True): 0.92,
-    (128, 16, False): 2.31,
-    (128, 64, False): 0.997,
-    (128, 128, False): 0.986,
-    (128, 128, True): 0.822,
-    (128, 160, True): 1.08,
-    (128, 192, False): 1.05,
-    (128, 192, True): 1.01,
-    (128, 256, False): 1.14,
-    (192, 128, True): 1.05,
+    (64, 32, True): 1.66,
+    (64, 64, True): 0.741,
+    (64, 96, True): 1.04,
+    (64, 112, True): 1.26,
+    (64, 128, True): 0.823,
+    (128, 16, False): 2.1,
+    (128, 64, False): 1.02,
+    (128, 128, False): 1.03,
+    (128, 128, True): 0.9,
+    (128, 160, True): 1.11,
+    (128, 192, False): 1.07,
+    (128, 192, True): 1.03,
+    (128, 256, False): 1.15,
+    (192, 128, True): 1.06,
     (256, 128, False): 1.01,
 }
 
@@ -136,7 +135,7 @@ def microseconds(x: Load, tile_slowdown: float, rates: Rates) -> float:
         + rates.rereading * x.rereading
         + rates.staggered_reading * x.staggered_reading
         + rates.writing * x.writing * (1 - 1 / items)
-    ) * (1 + (rates.idle + rates.idle_without_room * (1 - x.leaves_room)) * (1 - x.busy_share))
+    ) * (1 + rates.idle_multiprocessors * (1 - x.busy_share))
 
     start = rates.launch + rates.first_stage_byte * x.stage_bytes
     start += rates.cluster_start * x.is_clustered + rates.late_start * (1 - x.leaves_room)

@@ -119,4 +119,4 @@ def math_cycles(kernel: Kernel) -> float:
 def _short_boxes(size: int, extent: int, line: int) -> float:
     """In an average tile, weighted by how much of each line overhangs."""
     boxes = extent // line if size < line else 1 / ceil_div(size, extent)
-    return boxes * (-size % line) / line
+    return boxes * (-size % line / line) ** 2
