@@ -185,3 +185,13 @@ def test_a_graph_replays_with_new_offsets_in_one_launch():
 def test_errors(b_shape, offsets, keywords, error, message):
     with pytest.raises(error, match=message):
         grouped_matmul(torch.ones(6, 4), torch.ones(b_shape), offsets, **keywords)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_maximum_over_no_rows_has_no_imaginary_part(device):
+    a, b = whole(3, 8, device=device), whole(1, 8, 4, device=device)
+    for end in (0, 3):
+        offsets = torch.tensor([end], device=device)
+        largest = grouped_matmul(a, b, offsets, epilogue=ops.max, out_dtype="complex64")
+        expected = (a.double() @ b[0].double()).max().item() if end else -torch.inf
+        assert largest.item() == complex(expected, 0)

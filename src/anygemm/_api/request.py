@@ -99,7 +99,8 @@ def translate(request: Request) -> Translation:
             _columns(_unreduced(results[owner], lowered.results[owner], geometry), span, lowered).component(
                 component
             ),
-            lowered.results[owner].reduce,
+            # A real maximum's imaginary part is zero, even where it is over nothing.
+            "sum" if component and lowered.results[owner].reduce else lowered.results[owner].reduce,
         )
         for owner, span, component in lowered.outputs
     )
