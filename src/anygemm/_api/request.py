@@ -9,7 +9,7 @@ from .._arrays import Layout
 from .._core import dtypes
 from .._core.columns import Span
 from .._core.dtypes import DType, Typing
-from .._core.lower import Input, Lowered, Result, lower, with_affine
+from .._core.lower import Input, Lowered, Result, Window, lower, with_affine
 from .._core.panels import Panels
 from .._core.problem import Output, Precision, Problem, Product
 from .._core.trace import Trace
@@ -90,19 +90,14 @@ def translate(request: Request) -> Translation:
         )
     )
     operand_views = tuple(
-        _columns(geometry.operand(name, views[name]), span, lowered).component(component)
-        for owner, span, component in lowered.operands
-        for name in [ordered[owner].name]
+        _in_window(geometry.operand(name, views[name]), window, lowered)
+        for window in lowered.operands
+        for name in [ordered[window.owner].name]
     )
+    targets = [_unreduced(*pair, geometry) for pair in zip(results, lowered.results, strict=True)]
     outputs = tuple(
-        Output(
-            _columns(_unreduced(results[owner], lowered.results[owner], geometry), span, lowered).component(
-                component
-            ),
-            # A real maximum's imaginary part is zero, even where it is over nothing.
-            "sum" if component and lowered.results[owner].reduce else lowered.results[owner].reduce,
-        )
-        for owner, span, component in lowered.outputs
+        Output(_in_window(targets[window.owner], window, lowered), window.reduce)
+        for window in lowered.outputs
     )
     if groups:
         over_rows = (0 in lowered.results[window.owner].axes for window in lowered.outputs)
@@ -236,3 +231,7 @@ def _unreduced(view: View, result: Result, geometry: Geometry) -> View:
 
 def _columns(view: View, span: Span, lowered: Lowered) -> View:
     return view.sliced(-1, span.start, lowered.width, span.step)
+
+
+def _in_window(view: View, window: Window, lowered: Lowered) -> View:
+    return _columns(view, window.span, lowered).component(window.component)

@@ -32,6 +32,7 @@ class Window(NamedTuple):
     owner: int
     span: Span
     component: int
+    reduce: Reduction | None = None
 
 
 class Result(NamedTuple):
@@ -111,7 +112,8 @@ def lower(
         for value, span in zip(values, spans, strict=True):
             components = as_complex(value) if dtype.kind == "complex" else as_complex(value)[:1]
             for component, part in enumerate(components):
-                outputs.append(Window(position, span, component))
+                # A real maximum's imaginary part is zero even over nothing, as a sum of zeros is.
+                outputs.append(Window(position, span, component, "sum" if reduce and component else reduce))
                 stored.append(algebra.node(part))
 
     graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._core.dtypes import BOOL, FLOAT32, DType
-from .._core.graph import Graph, GraphBuilder, Node, constant, passthrough
+from .._core.dtypes import BOOL, FLOAT32
+from .._core.graph import Graph, GraphBuilder, Node, constant
 from .._core.problem import Output, Problem, Product
 from .._core.protocols import Schedule
 from .._core.view import View
@@ -27,19 +27,13 @@ def plain_cases(schedule: Schedule, problem: Problem) -> list[Problem]:
     if product is None or not has_terms:
         return _with_zero_product(schedule, problem)
     if len(product.b) > _MOST_PARTS:
-        return _part_by_part(schedule, problem, product)
+        bare, rest = rewrites.unfuse(schedule, problem)
+        return [*bare.part_by_part(), *plain_cases(schedule, rest)]
     return [problem]
 
 
 def _one_matrix(view: View) -> View:
     return view.with_axes(view.axes[1:])
-
-
-def _scratch(schedule: Schedule, problem: Problem, dtype: DType) -> View:
-    """Room for one value at each index that the problem computes."""
-    assert problem.groups is not None
-    shape = problem.shape[1:] if problem.groups.axis == "rows" else problem.shape
-    return schedule.scratch(dtype, shape, 16).broadcast(problem.shape)
 
 
 def _reduced_apart(schedule: Schedule, problem: Problem) -> tuple[Problem, Problem]:
@@ -55,14 +49,14 @@ def _reduced_apart(schedule: Schedule, problem: Problem) -> tuple[Problem, Probl
 
     # Rows past the last end are stored as zero, so this marks them.
     needs_mask = is_over_rows and any(reduce == "max" for _, reduce in problem.outputs)
-    mask = _scratch(schedule, problem, BOOL) if needs_mask else None
+    mask = rewrites.scratch_for(schedule, problem, BOOL) if needs_mask else None
     is_in_a_group = read(mask) if mask else None
     for index, (output, result) in enumerate(zip(problem.outputs, graph.results, strict=True)):
         if not output.reduce:
             outputs.append(output)
             continue
         dtype = graph.nodes[result].dtype
-        outputs.append(Output(_scratch(schedule, problem, dtype)))
+        outputs.append(Output(rewrites.scratch_for(schedule, problem, dtype)))
         value = read(outputs[-1].view)
         if is_in_a_group is not None and output.reduce == "max" and problem.groups.reduced_over_rows[index]:
             lowest = builder.add(constant(-float("inf") if dtype.kind == "float" else dtype.limits[0], dtype))
@@ -86,16 +80,3 @@ def _with_zero_product(schedule: Schedule, problem: Problem) -> list[Problem]:
     product = Product(zero.broadcast((groups, m, 1)), (zero.broadcast((groups, 1, n)),), FLOAT32)
     graph = problem.graph.rewritten(lambda leaf: constant(0, leaf.dtype) if leaf.op == "acc" else leaf)
     return [rewrites.zero_fill(problem.device, zero), problem._replace(product=product, graph=graph)]
-
-
-def _part_by_part(schedule: Schedule, problem: Problem, product: Product) -> list[Problem]:
-    problems, sums = [], list[View]()
-    for part in product.b:
-        components = rewrites.components(_scratch(schedule, problem, product.accumulator))
-        graph = passthrough("acc", [product.accumulator.real] * len(components))
-        outputs = tuple(map(Output, components))
-        problems.append(
-            problem._replace(product=product._replace(b=(part,)), graph=graph, operands=(), outputs=outputs)
-        )
-        sums += components
-    return problems + plain_cases(schedule, rewrites.reading_sums(problem, tuple(sums)))

@@ -53,23 +53,30 @@ def copy(schedule: Schedule, device: Device, view: View, dtype: DType, inner_axi
     return target.broadcast(view.shape)
 
 
+def scratch_for(schedule: Schedule, problem: Problem, dtype: DType) -> View:
+    """Room for one value at each index that the problem computes. Groups of rows share one matrix."""
+    is_shared = problem.groups is not None and problem.groups.axis == "rows"
+    shape = problem.shape[1:] if is_shared else problem.shape
+    return schedule.scratch(dtype, shape, _VECTOR).broadcast(problem.shape)
+
+
 def unfuse(schedule: Schedule, problem: Problem) -> tuple[Problem, Problem]:
     product = problem.product
     assert product is not None
     sums = tuple(
         component
         for _ in product.b
-        for component in components(schedule.scratch(product.accumulator, problem.shape, _VECTOR))
+        for component in components(scratch_for(schedule, problem, product.accumulator))
     )
     bare = problem._replace(
         graph=passthrough("acc", [product.accumulator.real] * len(sums)),
         operands=(),
         outputs=tuple(map(Output, sums)),
     )
-    return bare, reading_sums(problem, sums)
+    return bare, _reading_sums(problem, sums)
 
 
-def reading_sums(problem: Problem, sums: tuple[View, ...]) -> Problem:
+def _reading_sums(problem: Problem, sums: tuple[View, ...]) -> Problem:
     """The problem's epilogue as a map, which finds its accumulators in memory."""
 
     def read_back(leaf: Node) -> Node:

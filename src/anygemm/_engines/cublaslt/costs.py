@@ -8,7 +8,7 @@ from ..._core.dtypes import FLOAT64, INT8
 from ..._core.problem import Problem
 from ..._core.sizes import round_up
 from .matrices import as_stored
-from .route import Route, is_aligned, uses_tensor_cores, uses_tf32
+from .route import Route, fills_vectors, is_aligned, uses_tensor_cores, uses_tf32
 
 _CALL_SECONDS = 4.5e-6
 _PASS_SECONDS = 2e-6
@@ -86,12 +86,12 @@ def _fast_seconds(problem: Problem, route: Route, rate: float) -> float:
 def _is_fast(problem: Problem, route: Route) -> bool:
     """Whether every row is aligned to 16 bytes and fills them. Padding the pitch is not enough."""
     assert problem.product is not None
-    size, factors = route.types[0].size, (problem.product.a, problem.product.b[0])
-    if size == 1:
+    dtype, factors = route.types[0], (problem.product.a, problem.product.b[0])
+    if dtype.size == 1:
         return True  # the route has copied whatever was not
     in_place = [view for view, reason in zip(factors, route.copies, strict=True) if not reason]
     rows = [as_stored(view).shape[-1] for view in factors] + [problem.n]
-    is_whole = not any(length * size % 16 for length in rows)
+    is_whole = all(fills_vectors(length, dtype) for length in rows)
     return is_whole and is_aligned(*in_place, *([route.fused.out] if route.fused else []))
 
 

@@ -67,10 +67,13 @@ def is_aligned(*views: View) -> bool:
     return all(alignment(as_stored(view)) >= _FAST_ALIGNMENT for view in views)
 
 
+def fills_vectors(length: int, dtype: DType) -> bool:
+    return length * dtype.size % _FAST_ALIGNMENT == 0
+
+
 def _is_in_vectors(*views: View) -> bool:
     """Whether every row is made of whole, aligned vectors."""
-    row_bytes = (as_stored(view).shape[-1] * view.dtype.size for view in views)
-    return is_aligned(*views) and all(size % _FAST_ALIGNMENT == 0 for size in row_bytes)
+    return is_aligned(*views) and all(fills_vectors(as_stored(view).shape[-1], view.dtype) for view in views)
 
 
 def route_for(problem: Problem) -> Route:

@@ -38,7 +38,8 @@ def algorithms(problem: Problem) -> list[Algorithm]:
 def build(problem: Problem, offer: Offer, schedule: Schedule) -> None:
     if reason := _unfusing_reason(problem, offer):
         bare, rest = schedule.unfuse(problem, reason)
-        for piece in [bare] if len(product_of(bare).b) <= _MOST_PARTS else bare.part_by_part():
+        has_too_many_parts = len(product_of(bare).b) > _MOST_PARTS
+        for piece in bare.part_by_part() if has_too_many_parts else [bare]:
             _run(piece, offer, schedule)
         schedule.solve(rest)
     else:

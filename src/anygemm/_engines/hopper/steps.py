@@ -21,7 +21,7 @@ from .grid import Config, Grid, grid_of, read_once, stretches
 from .kernels import LINE_BYTES, Kernel
 from .ports import PIECE_ROWS, Port
 from .source import source
-from .workload import workload_of
+from .workload import Workload, workload_of
 
 _THREADS = 384
 _STREAMING_INTENSITY = 150  # operations a byte
@@ -31,7 +31,8 @@ _SPLIT_THREADS = 256
 
 def emit(form: Form, config: Config, schedule: Schedule) -> None:
     problem, kernel = form.problem, config.kernel
-    grid = grid_of(workload_of(form), config)
+    work = workload_of(form)
+    grid = grid_of(work, config)
     a = _readable(form, form.a, form.product.a, schedule)
     b = [_readable(form, form.b, part.transposed(), schedule) for part in form.product.b]
     ports = kernel.family.ports
@@ -65,7 +66,7 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
                 (blocks, grid.clusters),
                 _THREADS,
                 kernel.shared_limit,
-                [*fields, _sizes(form, config, stretch)],
+                [*fields, _sizes(form, work, config, stretch)],
                 blocks,
             )
         )
@@ -103,7 +104,7 @@ def _maps(
     return maps
 
 
-def _sizes(form: Form, config: Config, grid: Grid) -> Constant:
+def _sizes(form: Form, work: Workload, config: Config, grid: Grid) -> Constant:
     """The integers at the end of the kernel's `Arguments`."""
     problem, product, kernel = form.problem, form.product, config.kernel
     # Only a kernel that streams from memory gains by starting early; for others L2 is busy enough.
@@ -113,7 +114,7 @@ def _sizes(form: Form, config: Config, grid: Grid) -> Constant:
         *(problem.m, problem.n, product.k, grid.steps, grid.steps_per_term, *_three(problem.batch, 1)),
         *(*config.cluster, grid.tiles_m, grid.tiles_n, grid.tiles, grid.band),
         *(grid.streamed_tiles, grid.stream_share, grid.stages, grid.a_rows, grid.b_columns),
-        *(prefetch_steps, *read_once(workload_of(form), kernel)),
+        *(prefetch_steps, *read_once(work, kernel)),
     )
     return Constant("i", sizes)
 
