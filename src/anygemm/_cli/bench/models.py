@@ -41,6 +41,7 @@ MODELS = {
         "bert-int8": Model('the same with weights="int8"', 3.0, 0.1, "transformers"),
     },
 }
+_STEPS = 15  # on a shared processor, one step can take a third longer than the next
 _TARGETS_ON_INTEL = {"bert": 1.05}  # PyTorch's float32 product is slow only on other processors
 
 
@@ -120,7 +121,7 @@ def _gpt2(settings: Settings) -> tuple[list[str], list[timing.Timed]]:
         model = transformers.GPT2LMHeadModel(config).to(torch.bfloat16).train()
         inputs = [(torch.randint(config.vocab_size, (8, 1024)),) for _ in range(2)]
     entries = _entries(step, [_accelerated(model), model], inputs)
-    return ["eager"], _race(entries, settings.rounds or 15)
+    return ["eager"], _race(entries, settings.rounds or _STEPS)
 
 
 def _bert(settings: Settings, weights: str | None) -> tuple[list[str], list[timing.Timed]]:
@@ -134,7 +135,7 @@ def _bert(settings: Settings, weights: str | None) -> tuple[list[str], list[timi
     model = transformers.BertModel(transformers.BertConfig()).eval()
     inputs = [(torch.randint(model.config.vocab_size, (8, 128)),) for _ in range(2)]
     entries = _entries(step, [_accelerated(model, weights), model], inputs)
-    return ["eager"], _race(entries, settings.rounds or 3)
+    return ["eager"], _race(entries, settings.rounds or _STEPS)
 
 
 def _race(entries: list[timing.Entry], rounds: int) -> list[timing.Timed]:
