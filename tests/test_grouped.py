@@ -155,6 +155,7 @@ def test_every_listed_algorithm_runs_a_product_in_four_parts(device):
         a, b, offsets, 2 if device == "cuda" else None, epilogue=quarters, out_dtype="float32"
     ):
         assert torch.equal(planned(a, b, offsets).double(), expected), planned
+        assert "more than 2 parts" in planned.explain()
 
 
 @pytest.mark.gpu

@@ -47,6 +47,13 @@ def test_invariant_products_keep_to_one_order_of_summation():
         assert isinstance(cublaslt.algorithms(problem), Declined)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_a_small_factor_of_16_byte_elements_is_gathered_along_k(dtype):
+    for layout, copies in (("nn", 1), ("nt", 0)):
+        built = kernel(product(4096, 3, 4096, dtype, "complex128", layout=layout), algorithm="cuda:skinny")
+        assert len(built.copies) == copies
+
+
 def with_epilogue(problem, operand, *, scale=None, op=None):
     """`op(scale * product + operand)`, where a scale that is a type arrives at run time."""
     builder, dtype = GraphBuilder(), problem.product.accumulator

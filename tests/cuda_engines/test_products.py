@@ -1,10 +1,12 @@
 """Each product kernel, and each route to cuBLASLt, on the layouts that take their separate paths."""
 
+import itertools
+
 import pytest
 from conformance.backends import CUDA
 from conformance.harness import Call, operand_values
 from conformance.oracle import expectations
-from conformance.scenario import COLUMNS, Array, Layout, Scenario, product
+from conformance.scenario import COLUMNS, ROWS, Array, Layout, Scenario, product
 
 import anygemm
 from anygemm._core import dtypes
@@ -18,6 +20,15 @@ pytestmark = pytest.mark.gpu
 
 def fused(m, n, k, dtype, b_dtype=None, **fields):
     return product(m, n, k, dtype, b_dtype, bias=Array((n,), dtype), c=Array((m, n), dtype), **fields)
+
+
+def faults(family, scenario):
+    values = operand_values(scenario)
+    call = Call(scenario, values, expectations(scenario, values, True), CUDA)
+    engine = "cublaslt" if family == "cublaslt" else "cuda"
+    names = [name for name in call.plan(engine=engine).algorithms if family in name]
+    assert names
+    return {name: fault for name in names if (fault := call.fault(algorithm=name))}
 
 
 SKINNY = [
@@ -93,12 +104,38 @@ LIBRARY = [
     ],
 )
 def test_family(family, scenario):
-    values = operand_values(scenario)
-    call = Call(scenario, values, expectations(scenario, values, True), CUDA)
-    engine = "cublaslt" if family == "cublaslt" else "cuda"
-    names = [name for name in call.plan(engine=engine).algorithms if family in name]
-    assert names
-    assert {name: fault for name in names if (fault := call.fault(algorithm=name))} == {}
+    assert faults(family, scenario) == {}
+
+
+ONE_OF_EACH_SIZE = ("int8", "float16", "float32", "float64", "complex128")
+UNEVEN = Layout("columns", pad=1)
+
+
+@pytest.mark.parametrize("b_dtype", ONE_OF_EACH_SIZE)
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+@pytest.mark.parametrize(("family", "k"), [("skinny", 96), ("tiny", 16)])
+def test_one_factors_width_of_access_is_not_forced_on_the_other(family, k, dtype, b_dtype):
+    awkward = COLUMNS, Layout(steps=(0,)), Layout(offset=1, pad=1)
+    layouts = [*itertools.product(awkward, (ROWS, COLUMNS)), (ROWS, UNEVEN), (ROWS, Layout(steps=(2,)))]
+    for a_layout, b_layout in layouts:
+        scenario = Scenario(Array((3, k), dtype, a_layout), Array((k, 40), b_dtype, b_layout))
+        assert faults(family, scenario) == {}, scenario
+
+
+QUARTERS = """
+def quarters(ops, z):
+    (w, x), (y, v) = map(ops.split, ops.split(z))
+    return w - x + 2 * y + 3 * v
+epilogue = Epilogue(quarters)
+"""
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize(("family", "k"), [("skinny", 4096), ("tiny", 16), ("cublaslt", 64)])
+def test_parts_that_are_less_aligned_than_the_first(family, k, dtype):
+    for n, layout in [(4, UNEVEN), (8, UNEVEN), (4, ROWS), (12, Layout(pad=4))]:
+        scenario = Scenario(Array((1, k), dtype), Array((k, n), dtype, layout), epilogue=QUARTERS)
+        assert faults(family, scenario) == {}, scenario
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def plain_cases(schedule: Schedule, problem: Problem) -> list[Problem]:
     if product is None or not has_terms:
         return _with_zero_product(schedule, problem)
     if len(product.b) > _MOST_PARTS:
-        bare, rest = rewrites.unfuse(schedule, problem)
+        bare, rest = schedule.unfuse(problem, f"the product is split into more than {_MOST_PARTS} parts")
         return [*bare.part_by_part(), *plain_cases(schedule, rest)]
     return [problem]
 
@@ -78,5 +78,5 @@ def _with_zero_product(schedule: Schedule, problem: Problem) -> list[Problem]:
     zero = schedule.scratch(FLOAT32, (1, 1))
     groups, m, n = problem.shape
     product = Product(zero.broadcast((groups, m, 1)), (zero.broadcast((groups, 1, n)),), FLOAT32)
-    graph = problem.graph.rewritten(lambda leaf: constant(0, leaf.dtype) if leaf.op == "acc" else leaf)
+    graph = rewrites.with_zero_sums(problem.graph)
     return [rewrites.zero_fill(problem.device, zero), problem._replace(product=product, graph=graph)]

@@ -43,6 +43,10 @@ def zero_fill(device: Device, view: View) -> Problem:
     return Problem(device, target.shape, None, Graph((constant(0, raw),), (0,)), (), (Output(target),))
 
 
+def with_zero_sums(graph: Graph) -> Graph:
+    return graph.rewritten(lambda leaf: constant(0, leaf.dtype) if leaf.op == "acc" else leaf)
+
+
 def copy(schedule: Schedule, device: Device, view: View, dtype: DType, inner_axis: int) -> View:
     if inner_axis == -2:
         return copy(schedule, device, view.transposed(), dtype, -1).transposed()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._core.graph import Node, constant
 from .._core.problem import Problem
 from .._core.view import View
-from .rewrites import zero_fill
+from .rewrites import with_zero_sums, zero_fill
 
 
 def simplified(problem: Problem) -> list[Problem]:
@@ -18,14 +17,10 @@ def simplified(problem: Problem) -> list[Problem]:
         fills = (zero_fill(problem.device, view) for view, reduce in problem.outputs if reduce)  # empty sums
         return [simple for fill in fills for simple in simplified(fill)]
     if problem.product and problem.product.terms == 0:
-        problem = problem._replace(product=None, graph=problem.graph.rewritten(_zero_sum))
+        problem = problem._replace(product=None, graph=with_zero_sums(problem.graph))
     while fewer := _merge_summed_axis(problem) or _merge_batch_axis(problem):
         problem = fewer
     return [problem]
-
-
-def _zero_sum(leaf: Node) -> Node:
-    return constant(0, leaf.dtype) if leaf.op == "acc" else leaf
 
 
 def _can_merge(view: View, outer: int, inner: int) -> bool:

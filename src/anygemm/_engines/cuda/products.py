@@ -16,8 +16,10 @@ _MOST_PARTS = 2  # each has accumulators and a share of shared memory of its own
 
 def algorithms(problem: Problem) -> list[Algorithm]:
     product = product_of(problem)
-    runs = 1 if len(product.b) <= _MOST_PARTS else len(product.b)
-    single = problem if runs == 1 else problem._replace(product=product._replace(b=product.b[:1]))
+    runs, single = 1, problem
+    if len(product.b) > _MOST_PARTS:  # one kernel runs each part in turn, so it must suit them all
+        least_aligned = min(product.b, key=lambda part: part.alignment)
+        runs, single = len(product.b), problem._replace(product=product._replace(b=(least_aligned,)))
     if problem.groups:
         offers = [offer for offer in tiled.offers(single) if offer.splits == 1]
     elif problem.invariant:

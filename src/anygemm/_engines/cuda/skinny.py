@@ -37,7 +37,7 @@ class _Layout(NamedTuple):
 
 def offers(problem: Problem) -> list[Offer]:
     product = product_of(problem)
-    if product.summed or len({part.strides for part in product.b}) > 1:
+    if product.summed:
         return []
     is_transposed = problem.n < problem.m and len(product.b) == 1
     wide = problem.transposed() if is_transposed else problem
@@ -131,8 +131,11 @@ def _has_adjacent_rows(a: View, layout: _Layout) -> bool:
 
 
 def _needs_copy(a: View, layout: _Layout) -> bool:
-    is_wide = aligned_width(a, -1) >= min(layout.terms, WIDEST_ACCESS // a.dtype.size)
-    return not (is_wide or _has_adjacent_rows(a, layout))
+    if layout.terms == 1 or _has_adjacent_rows(a, layout):
+        return False
+    # One element may fill a whole access, so a full width does not show that the terms are neighbours.
+    width = min(layout.terms, WIDEST_ACCESS // a.dtype.size)
+    return not (a.is_contiguous_along(-1) and aligned_width(a, -1) >= width)
 
 
 def _step(
