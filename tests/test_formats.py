@@ -43,6 +43,18 @@ def test_packed_matrices():
         assert product.tolist() == (np.arange(15).reshape(3, 5) - 7).tolist()
 
 
+def test_an_accelerated_model(monkeypatch):
+    torch = pytest.importorskip("torch")
+    stored = (SAMPLES / "accelerated-1.pickle").read_bytes()
+    model = pickle.loads(stored)
+    assert "0 + bias + relu -> 2 + bias" in anygemm.torch.report(model)
+    assert model[2]._anygemm_settings.invariant
+    assert model(torch.tensor([[1.0, 2.0]])).tolist() == [[7.0]]
+    monkeypatch.setattr(anygemm.torch._linear, "FORMAT_VERSION", 0)
+    with pytest.raises(ValueError, match="needs a newer anygemm"):
+        pickle.loads(stored)
+
+
 def test_saved_results():
     ((machine, groups),) = results.read([SAMPLES / "bench-1.json"]).items()
     assert machine.startswith("znver3 with avx2 kernels, 1 thread")

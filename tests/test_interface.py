@@ -100,6 +100,22 @@ def test_the_package():
 
 def test_ops():
     assert signatures(ops, ops.__all__) == OPS
+    assert not public(ops.relu) and not public(anygemm.epilogue(abs))
+
+
+@anygemm.epilogue
+def decorated(z):
+    return z + 1
+
+
+def bare(z):
+    return z + 1
+
+
+def test_epilogues_can_be_pickled():
+    for function in (ops.relu, decorated):
+        assert pickle.loads(pickle.dumps(function)) is function
+    assert anygemm.matmul([2], [3], epilogue=pickle.loads(pickle.dumps(anygemm.epilogue(bare)))) == 7
 
 
 def test_the_torch_package():

@@ -97,6 +97,8 @@ def test_a_plan_takes_the_names_that_it_reports_and_no_others(rows):
     for choice in ({"engine": "nonsense"}, {"engine": ""}, {"algorithm": "nonsense:fast"}):
         with pytest.raises(ValueError, match="names no engine"):
             anygemm.plan(A[:rows], B, **choice)
+    with pytest.raises(TypeError, match="tune must be True or False"):
+        anygemm.plan(A[:rows], B, tune="no")
 
 
 def test_a_plan_can_be_copied_with_its_owner_but_not_pickled():

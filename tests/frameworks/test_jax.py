@@ -255,3 +255,14 @@ def test_an_integer_that_would_wrap_in_args_is_refused():
     assert (anygemm.matmul(a, a, epilogue=ops.minimum, args=(2**15 - 1,)) == 2).all()
     with pytest.raises(ValueError, match=r"args\[0\] is 32768.*int16"):
         anygemm.matmul(a, a, epilogue=ops.minimum, args=(2**15,))
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["sum", "max", "tanh"])
+def test_the_gradient_of_a_real_value_stored_as_complex(backend, name):
+    def ours(a, b):
+        return (matmul(a, b, epilogue=getattr(ops, name), out_dtype="complex128") * (2 + 3j)).real.sum()
+
+    arrays = random(backend, (4, 5), (5, 3))
+    known = jax.grad(lambda a, b: 2 * getattr(jnp, name)(a @ b).sum(), (0, 1))(*arrays)
+    assert_close(jax.grad(ours, (0, 1))(*arrays), known)

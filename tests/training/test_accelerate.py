@@ -227,7 +227,7 @@ def test_a_pickled_model_names_only_classes_that_stay_where_they_are():
     Recorder(io.BytesIO(pickle.dumps(accelerate(nn.Sequential(Gated(), nn.LazyLinear(2)))))).load()
     assert {name for name in names if name.startswith("anygemm")} == {
         "anygemm.torch.Linear",
-        "anygemm.torch._linear.Settings",
+        "anygemm.torch._linear.load_settings",
         "anygemm.torch._accelerate.FusedMethod",
         "anygemm.torch._accelerate.LayerForward",
     }

@@ -211,3 +211,45 @@ def test_a_narrow_output_does_not_blur_the_gradients():
     a, b = randn(4, 5, dtype=torch.float32), randn(5, 3, dtype=torch.float32)
     _, y = matmul(a, b, epilogue=function, out_dtype=("float8_e4m3fn", None))
     assert_close(with_gradients(y, (a, b)), with_gradients((a.double() @ b.double()).tanh(), (a, b)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+def test_a_maximum_is_the_same_whether_or_not_gradients_are_needed(device, axis, dtype):
+    a = torch.tensor([[-1, -2], [90, 70], [5, 5]], dtype=getattr(torch, dtype), device=device)
+    b = torch.tensor([[[3, 1], [4, 2]]], dtype=a.dtype, device=device)
+    other = torch.ones(2, device=device)
+
+    def function(z, other):
+        return ops.max(z, axis), z * other
+
+    for end in (0, 1, 2):
+        for out_dtype in (None, "bfloat16", "float8_e4m3fn", "complex64", "int8", "uint32", "bool"):
+            offsets, keywords = torch.tensor([end], device=device), {"out_dtype": (out_dtype, None)}
+            plain, tracked = (
+                grouped_matmul(a, b, offsets, epilogue=function, args=(x,), **keywords)[0]
+                for x in (other, other.clone().requires_grad_())
+            )
+            assert (tracked.dtype, tracked.tolist()) == (plain.dtype, plain.tolist()), (end, out_dtype)
+
+
+def test_an_integer_maximum_beside_a_result_that_has_gradients():
+    def ours(a, b):
+        return matmul(a, b, epilogue=lambda z: (z * z, ops.max(z, -1)), out_dtype=(None, "int32"))
+
+    a, b = randn(2, 4, 5), randn(5, 3)
+    for run in (ours, torch.vmap(ours, (0, None)), torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        squares, largest = run(a, b)
+        assert torch.equal(largest, (a @ b).amax(-1).round().int())
+        assert_close(with_gradients(squares, (a, b)), with_gradients((a @ b) ** 2, (a, b)))
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "tanh"])
+def test_a_real_value_stored_as_complex(name):
+    check_against(
+        lambda a, b: matmul(a, b, epilogue=getattr(ops, name), out_dtype="complex128") * (2 + 3j),
+        lambda a, b: getattr(torch, name)(a @ b) * (2 + 3j),
+        randn(4, 5),
+        randn(5, 3),
+    )

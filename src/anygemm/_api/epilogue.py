@@ -24,9 +24,9 @@ def epilogue(function: Callable[..., Any]) -> Epilogue:
 
 def trace_of(function: Any, arguments: int) -> Trace:
     if type(function) is Epilogue:
-        recorded = function.traces.get(arguments)
+        recorded = function._traces.get(arguments)
         if recorded is None:
-            recorded = function.traces[arguments] = _checked_trace(function.function, arguments)
+            recorded = function._traces[arguments] = _checked_trace(function._function, arguments)
         return recorded
     if function is None:
         if arguments:

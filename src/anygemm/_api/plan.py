@@ -69,6 +69,8 @@ def _checked_choice(engine: Any, algorithm: Any, tune: bool) -> Choice:
         named = engine_of(value) if value and name == "algorithm" else value
         if named not in (None, NOTHING, *DEVICE_KINDS):
             raise ValueError(f"{name}={value!r} names no engine; the engines are {', '.join(DEVICE_KINDS)}")
+    if tune not in (True, False):
+        raise TypeError(f"tune must be True or False, not {tune!r}")
     if tune and algorithm is not None:
         raise ValueError(
             f"tune=True chooses the algorithm, so algorithm={algorithm!r} cannot be given with it"

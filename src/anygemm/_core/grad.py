@@ -140,7 +140,7 @@ def result_shapes(recorded: Trace, shapes: Sequence[Shape]) -> list[Shape]:
 @functools.lru_cache(maxsize=1024)
 def as_epilogue(recorded: Trace) -> Epilogue:
     epilogue = Epilogue(lambda *inputs: replay(recorded, inputs))
-    epilogue.traces[sum(op == "input" for op, _, _ in recorded.instructions) - 1] = recorded
+    epilogue._traces[sum(op == "input" for op, _, _ in recorded.instructions) - 1] = recorded
     return epilogue
 
 

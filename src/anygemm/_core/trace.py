@@ -201,15 +201,19 @@ class Epilogue:
         if not callable(function):
             raise TypeError(f"epilogue must be a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self.function = function
-        self.traces: dict[int, Trace] = {}
+        self._function = function
+        self._traces: dict[int, Trace] = {}
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
-        return self.function(*operands, **options)
+        return self._function(*operands, **options)
 
     def __repr__(self) -> str:
-        return f"<epilogue {getattr(self, '__name__', self.function)}>"
+        return f"<epilogue {getattr(self, '__name__', self._function)}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # A decorated function is found by its name, which now refers to this wrapper.
-        return getattr(self, "__qualname__", None) or (Epilogue, (self.function,))
+        # Used as a decorator, this wrapper has taken the function's name, and must be found by it.
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Epilogue, (self._function,))

@@ -122,7 +122,9 @@ def _derived(spec: Spec, named: dict[str, Any], wanted: dict[str, Any], given: l
     )
 
 
-def _spread(spec: Spec, rank: int, cotangents: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
+def _spread(
+    spec: Spec, rank: int, cotangents: Sequence[Any], saved: Sequence[Any], is_real: bool
+) -> list[Any]:
     """Each cotangent with its reduced axes put back. The elements that tie for a maximum share its own."""
     recorded, spread = spec.options.epilogue, list[Any]()
     maxima = list(grad.without_maxima(recorded)[1])
@@ -131,7 +133,8 @@ def _spread(spec: Spec, rank: int, cotangents: Sequence[Any], saved: Sequence[An
             spread.append(None)
             continue
         axes = grad.reduced_axes(recorded, position, rank)
-        cotangent = jnp.expand_dims(cotangent, axes)
+        # A real product's result may have been made complex by the store.
+        cotangent = jnp.expand_dims(cotangent.real if is_real else cotangent, axes)
         if position in maxima:
             values, largest = saved[2 * maxima.index(position) :][:2]
             wins = (values == jnp.expand_dims(largest, axes)).astype(values.dtype)
@@ -145,10 +148,10 @@ def _epilogue_gradients(
 ) -> dict[str, Any]:
     """Those of `z`, of the arguments and of the addends."""
     shape, arguments = _sum_shape(spec, named), _arguments(spec)
-    spread = _spread(spec, len(shape), cotangents, saved)
+    _, working, narrow = _sum_types(spec, named)
+    spread = _spread(spec, len(shape), cotangents, saved, is_real=working.kind != "complex")
     derived = _derived(spec, named, wanted, [x is not None for x in spread])
     owners = ["z", *arguments, *_addends(spec, named, wanted)]
-    _, working, narrow = _sum_types(spec, named)
     if not derived.owners:
         return {}
     full = grad.result_shapes(spec.options.epilogue, [shape, *(named[name].shape for name in arguments)])

@@ -122,6 +122,8 @@ class _Backward:
 
     def run(self, z: Tensor | None, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         operands, needs, gradients = self.operands, self.needs, self.gradients
+        if not (self.a.is_complex() or self.b.is_complex()):  # only the store made a result complex
+            cotangents = [x if x is None else x.real for x in cotangents]
         bias_by_group = needs[BIAS] and self.groups_rows and operands[BIAS].ndim == 2
         addends = [C] * (needs[C] or needs[BETA]) + [BIAS] * (needs[BIAS] and not bias_by_group)
         needs_dz = needs[A] or needs[B] or needs[ALPHA] or bias_by_group

@@ -17,6 +17,7 @@ from .._api.request import Options
 from .._arrays import to_array
 from .._arrays import torch as adapter
 from .._core import dtypes, grad
+from .._core.trace import IDENTITY
 from ._autograd import Product, with_what_backward_reads
 from ._op import OPERAND_TYPES, as_list, compute, library, unflattened
 from ._shapes import result_types
@@ -133,18 +134,36 @@ def _as_tensor(operand: Any, name: str) -> Any:
 def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
     """Stores what `ops.max` reduces, as a recomputed value need not equal the maximum to the last bit."""
     recorded, types = options.epilogue, result_types(operands, options)
-    unreduced, maxima = grad.without_maxima(recorded)
-    stored = [
-        torch.promote_types(dtype, torch.float32) if position in maxima and dtype.is_floating_point else dtype
-        for position, dtype in enumerate(types)
+    unreduced, every_maximum = grad.without_maxima(recorded)
+    defaults = tuple(None if position in every_maximum else dtype for position, dtype in enumerate(types))
+    own_types = result_types(
+        operands, options._replace(epilogue=recorded._replace(several=True), out_dtype=defaults)
+    )
+    # A maximum that is an integer, before the store or after it, has no gradient, and stays in the call.
+    maxima = [
+        position
+        for position in every_maximum
+        if own_types[position].is_floating_point
+        and (types[position].is_floating_point or types[position].is_complex)
     ]
-    running = options._replace(epilogue=unreduced._replace(several=True), out_dtype=tuple(stored))
-    results = list(_differentiable(operands, running))
+    wanted, stored = list(recorded.results), list(types)
+    for position in maxima:
+        wanted[position], stored[position] = unreduced.results[position], own_types[position]
+    running = recorded._replace(results=tuple(wanted), several=True)
+    results = list(_differentiable(operands, options._replace(epilogue=running, out_dtype=tuple(stored))))
     for position in maxima:
         values = results[position]
-        if options.is_grouped and operands[1].ndim == 3:  # rows past the last end do not count
+        axes = grad.reduced_axes(recorded, position, values.ndim)
+        if options.is_grouped and operands[1].ndim == 3 and 0 in axes:  # rows past the last end do not count
             is_unused = (torch.arange(len(values), device=values.device)[:, None] >= operands[-1]).all(1)
             values = values.masked_fill(is_unused[:, None], -torch.inf)
-        axes = grad.reduced_axes(recorded, position, values.ndim)
-        results[position] = (values.amax(axes) if axes else values).to(types[position])
+        results[position] = _stored_as(types[position], values.amax(axes) if axes else values)
     return tuple(results) if recorded.several else results[0]
+
+
+def _stored_as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
+    """By a product over an empty K, as PyTorch's conversion may round twice and does not saturate."""
+    if x.dtype is dtype:
+        return x
+    operands = x.new_empty((*x.shape[:-1], 0)), x.new_empty((0, *x.shape[-1:])), x, None, None, None
+    return _differentiable(operands, Options(IDENTITY, dtype, (), "ieee", False))[0]

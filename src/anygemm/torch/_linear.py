@@ -18,6 +18,7 @@ from ._int8 import run_quantised
 from ._stages import stage
 
 SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
+FORMAT_VERSION = 1  # of a pickled model
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 FLOAT_TYPES = (*AUTOCAST_TYPES, torch.float64)
@@ -25,10 +26,18 @@ _BARE_LINKS = {transposed: Link(stage(IDENTITY), transposed) for transposed in (
 
 
 class Settings(NamedTuple):
-    """Pickled models name this class, so it cannot be moved or renamed."""
-
     weights: str | None = None
     invariant: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_settings, (FORMAT_VERSION, *self)
+
+
+def load_settings(version: int, *fields: Any) -> Settings:
+    """Pickled models name this function, so it cannot be moved or renamed."""
+    if version != FORMAT_VERSION:
+        raise ValueError(f"this accelerated model has format {version!r}, which needs a newer anygemm")
+    return Settings(*fields)
 
 
 class Linear(nn.Linear):  # type: ignore[misc]
