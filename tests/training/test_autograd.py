@@ -204,6 +204,14 @@ def test_a_maximum_leaves_out_the_rows_of_no_group():
     assert_close(with_gradients(ours, (a, b)), with_gradients(known, (a, b)))
 
 
+@pytest.mark.parametrize("epilogue", [None, ops.max])
+def test_the_gradients_of_a_float8_result(epilogue):
+    inputs = a, b, bias = randn(4, 5), randn(5, 3), randn(3)
+    ours = matmul(a, b, bias=bias, epilogue=epilogue, out_dtype="float8_e4m3fn").double()
+    known = (a @ b + bias).max() if epilogue else a @ b + bias
+    assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (ours, known)))
+
+
 def test_a_narrow_output_does_not_blur_the_gradients():
     def function(z):
         return z, ops.tanh(z)

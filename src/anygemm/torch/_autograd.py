@@ -152,9 +152,11 @@ class _Backward:
         """Fills in the gradients of the arguments and the addends, and returns that of z."""
         recorded, args = self.options.epilogue, _shapes.arguments(self.operands, self.options)
         if recorded == IDENTITY and cotangents[0] is not None and not (self.groups_rows and addends):
+            dz = cotangents[0]
             for position in addends:
-                self.gradients[position] = cotangents[0].sum_to_size(self.operands[position].shape)
-            return cotangents[0] if needs_dz else None
+                summable = dz.float() if dz.element_size() == 1 else dz  # PyTorch cannot add float8
+                self.gradients[position] = summable.sum_to_size(self.operands[position].shape)
+            return dz if needs_dz else None
         positions = [A, *range(ARGS, ARGS + len(args)), *addends]  # of each owner; A stands for z
         shapes = [self.shape, *(_shapes.shape_of(self.operands[position]) for position in positions[1:])]
         stand_ins, count = _shapes.width_stand_ins(recorded, shapes), 1 + len(args)
