@@ -7,7 +7,7 @@ import pytest
 
 import anygemm
 from anygemm import ops
-from anygemm._engines.cpu import isa, kernel
+from anygemm._engines.cpu import blocking, isa, kernel
 
 from .support import check_product, draw, every_algorithm, exact_product, guarded, numpy_type
 
@@ -117,6 +117,24 @@ def test_workspace_is_bounded(monkeypatch, shape, dtype, row):
     monkeypatch.setattr(kernel.KernelStep, "load", lambda step: works.extend(map(step.divide, (1, 16))))
     a, b = (np.broadcast_to(np.zeros((), numpy_type(dtype)), sizes) for sizes in ((m, k), (k, n)))
     assert anygemm.plan(a, b).workspace_bytes == 0
+    assert 0 < max(work.workspace_bytes for work in works) <= 8 << 20
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_workspace_is_bounded_with_the_most_parts(monkeypatch, dtype):
+    def sum_of_parts(z):
+        parts = [z]
+        for _ in range(6):
+            parts = [half for part in parts for half in ops.split(part)]
+        return sum(parts[1:], parts[0])
+
+    works = []
+    monkeypatch.setattr(isa, "host", lambda: isa.TABLE[0])
+    monkeypatch.setattr(blocking, "l2_bytes", lambda: 2 << 20)
+    monkeypatch.setattr(kernel, "address", lambda spec: 0)
+    monkeypatch.setattr(kernel.KernelStep, "load", lambda step: works.append(step.divide(1)))
+    a, b = (np.zeros(shape, numpy_type(dtype)) for shape in ((300, 4), (4, 64 * 4096)))
+    anygemm.plan(a, b, epilogue=sum_of_parts)
     assert 0 < max(work.workspace_bytes for work in works) <= 8 << 20
 
 

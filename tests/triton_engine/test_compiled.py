@@ -51,6 +51,18 @@ def test_matrix_instructions_appear_and_shared_memory_fits(name, dtype, instruct
     assert not getattr(kernel.metadata, "global_scratch_size", 0)
 
 
+def test_eight_parts_fit_a_small_shared_memory():
+    def sum_of_eighths(z):
+        parts = [z]
+        for _ in range(3):
+            parts = [half for part in parts for half in anygemm.ops.split(part)]
+        return sum(parts[1:], parts[0])
+
+    device = DEVICES["sm_89"]
+    problem = problem_on(device, 4096, 4096, 512, "bfloat16", epilogue=trace_of(sum_of_eighths, 0))
+    assert compiled_product(problem)[1].metadata.shared <= device.shared_bytes
+
+
 def test_float32_is_not_multiplied_as_tf32_unless_that_is_allowed():
     for precision in ("ieee", "tf32"):
         problem = problem_on(DEVICES["sm_80"], 16, 64, 64, "float32", precision=precision)

@@ -57,7 +57,7 @@ class Blocking:
             nc = l2_bytes() // 8 // (layout.tile.rows * sum_bytes)  # b is read once: only the sums need room
         elif layout.feed == "panels" and m <= FEW and not self.packs_a:
             nc = layout.nr
-        nc = max(nc, layout.nr)
+        nc = max(min(nc, _SUMS_BYTES // (layout.tile.rows * sum_bytes)), layout.nr)
         row_bytes = round_up(min(nc, self.problem.n), layout.nr) * sum_bytes + 2 * LINE * len(self.product.b)
         return (_SUMS_BYTES // row_bytes if self.keeps_sums else m), nc
 

@@ -71,17 +71,27 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
     if target.architecture in (100, 103):  # Triton takes sums out of tensor memory through shared memory
         budget = min(budget, _SQUARE // product.accumulators)
     element = max(arithmetic.factor.size, *(view.dtype.size for view in factors))
-    shapes = [shape for shape in _SHAPES if shape[0] * shape[1] <= budget] or [_SMALLEST]
-    for shape in shapes:
-        m, n, k_bytes, warps = shape
+
+    def tile_of(m: int, n: int, k_bytes: int, warps: int) -> Tile:
         k = 1 if arithmetic.method == "outer" else 16 if arithmetic.is_scalar else max(k_bytes // element, 16)
+        return Tile(m, n, k, warps, 1, 1, uses_tma)
+
+    def room_for(tile: Tile) -> int:
+        """How many stages shared memory holds."""
+        staging = 2 * tile.m * tile.n if stores_with_tma(problem, tile) else 0
+        return (target.shared_bytes - staging - 1024) // (
+            (tile.m + tile.n * len(product.b)) * tile.k * element
+        )
+
+    unsplit = [tile_of(*shape) for shape in _SHAPES if shape[0] * shape[1] <= budget]
+    unsplit = [tile for tile in unsplit if room_for(tile)] or [tile_of(*_SMALLEST)]
+    for whole in unsplit:
         for splits in _SPLITS:
-            tile = Tile(m, n, k, warps, 1, splits, uses_tma)
-            staging = 2 * m * n if stores_with_tma(problem, tile) else 0
-            room = (target.shared_bytes - staging - 1024) // ((m + n * len(product.b)) * k * element)
+            tile = whole._replace(splits=splits)
+            room = room_for(tile)
             # On AMD one of the stages lies in registers.
             stages = min(room + 1, 2) if target.backend == "hip" else min(room, 5 if uses_tma else 4)
-            if (stages >= 2 or shape == shapes[-1]) and _may_split(problem, tile, splits, target):
+            if (stages >= 2 or whole is unsplit[-1]) and _may_split(problem, tile, splits, target):
                 yield tile._replace(stages=max(stages, 1))
                 if problem.invariant:  # one tile for every M, with K in one piece
                     return
