@@ -10,6 +10,7 @@ from conformance.harness import check
 from conformance.scenario import Array, product
 
 import anygemm
+from anygemm._arrays import dlpack
 
 VALUES = np.random.default_rng(0).integers(-3, 4, (6, 6)).astype(np.float32)
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
@@ -64,6 +65,37 @@ def test_results_come_from_the_namespace(backend, dtype):
     )
     a = backend.array(VALUES)
     assert type(anygemm.matmul(a, anygemm.pack(a))) is Foreign
+
+
+def test_a_plan_takes_its_results_from_each_calls_namespace():
+    class Other(Foreign):
+        def __array_namespace__(self):
+            return np
+
+        device = property(lambda self: "cpu", lambda self, device: None)
+
+    a = DLPACK.array(VALUES)
+    planned = anygemm.plan(a, a)
+    assert type(planned(a, a)) is Foreign and type(planned(Other(a.tensor), a)) is np.ndarray
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_result_is_held_until_its_kernel_is_done(has_out, monkeypatch):
+    a, out = (
+        DLPACK_GPU.array(np.ones((2048, 2048)), "float32"),
+        DLPACK_GPU.array(np.zeros((2048, 2048)), "float32"),
+    )
+    keywords, corners = {"out": out} if has_out else {}, {}
+    anygemm.matmul(a, a, alpha=0.0, **keywords)
+
+    def lend(device, keeper):
+        """Reads the array at the point in the stream where its event would be."""
+        corners[keeper[1]] = keeper[1].tensor[-1, -1].item()
+
+    monkeypatch.setattr(dlpack, "_lend", lend)
+    result = anygemm.matmul(a, a, alpha=1.0, **keywords)
+    assert corners[result] == 2048
 
 
 def test_an_export_that_is_a_temporary_lives_through_the_call():

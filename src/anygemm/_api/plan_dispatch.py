@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._arrays import Layout
+from .._arrays import Layout, adapter_for
 from .._core.dtypes import product_typing
 from .._planner.select import NOTHING, Choice
 from .call import Call
@@ -29,7 +29,7 @@ class PlanDispatcher(Dispatcher):
         self.options = options._replace(out_dtype=names if options.epilogue.several else names[0])
         self.shortcuts = Shortcuts(self.options)
         request = describe(used, out, self.options)
-        self._planned = request, _classes(used, out)
+        self._planned = request, _origins(used, out)
         self._signature = _signature(request)
         a, b = (translation.inputs[name].dtype for name in "ab")
         self._kind_of_sums = product_typing(a, b).accumulator.kind
@@ -38,7 +38,7 @@ class PlanDispatcher(Dispatcher):
     def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
         if self._needs_plain_b and isinstance(b := operands[1], Packed) and b._panels:
             operands = [operands[0], b._plain, *operands[2:]]
-        if (describe(operands, out, options), _classes(operands, out)) == self._planned:
+        if (describe(operands, out, options), _origins(operands, out)) == self._planned:
             return self.planned_call, operands
         return super().prepare(operands, out, options)
 
@@ -60,9 +60,10 @@ class PlanDispatcher(Dispatcher):
                 raise ValueError(f"out is {out.dtype} in this call, but was {dtype} in the plan")
 
 
-def _classes(operands: Operands, out: Any) -> list[type]:
+def _origins(operands: Operands, out: Any) -> list[Any]:
     """These decide which frameworks allocate the results and order the streams."""
-    return [type(x) for x in (*operands, *(out if isinstance(out, tuple | list) else [out]))]
+    arrays = (*operands, *(out if isinstance(out, tuple | list) else [out]))
+    return [getattr(adapter_for(x), "origin", type)(x) for x in arrays]
 
 
 def _number_kinds(request: Request) -> dict[str, str]:

@@ -45,6 +45,7 @@ class Adapter(Protocol):
     - `opened`, whose result stands in for an array that must be exported before it can be read;
     - `claims` and `take_over`, for calls that its framework must see, to differentiate or trace them;
     - `result_allocator`, where results are made like `a`, and `transposed`, where arrays have no views;
+    - `origin`, where an array's class does not tell who makes the results;
     - `guarded_call`, for the shortcuts, and `from_host` and `dense_copy`, for memory on a GPU.
     """
 

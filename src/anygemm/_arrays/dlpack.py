@@ -74,12 +74,28 @@ def transposed(matrix: Any, name: str) -> Opened:
 def inspect(array: Any) -> tuple[Hashable, int]:
     """An input arrives opened, and an `out` as its producer."""
     memory = opened(array, "out")
-    kind: Any = type(memory.producer)
-    return (memory.layout, kind, str(getattr(memory.producer, "device", ""))), memory.address
+    return (memory.layout, origin(memory)), memory.address
+
+
+def origin(array: Any) -> Hashable:
+    producer = array.producer if type(array) is Opened else array
+    kind: Any = type(producer)
+    return kind, str(getattr(producer, "device", ""))
+
+
+class _OpenAddress(int):
+    """Keeps an output's export open until the call has launched, so that its event follows the kernel."""
+
+    memory: Opened
 
 
 def address(array: Any) -> int:
-    return opened(array, "out").address
+    if type(array) is Opened:
+        return array.address
+    memory = opened(array, "out")
+    result = _OpenAddress(memory.address)
+    result.memory = memory
+    return result
 
 
 def is_plain(array: Any) -> bool:
