@@ -183,6 +183,16 @@ def test_an_integer_in_args_that_64_bits_would_wrap_is_refused(dtype, fits, wrap
         anygemm.matmul(a, a, epilogue=ops.minimum, args=(wraps,))
 
 
+@every_device
+def test_an_unsigned_integer_in_args_keeps_its_value_as_a_float(backend):
+    a = backend.array([[1]], "uint64")
+    for number in (5, 2**63, 2**64 - 1):
+        results = anygemm.matmul(
+            a, a, epilogue=lambda z, n: (z * 0.5 * n, z * 0.5 < n, z * n), args=(number,)
+        )
+        assert [backend.to_numpy(x).item() for x in results] == [0.5 * number, True, number]
+
+
 def test_float8_gradients_ask_for_out():
     x = NUMPY.array(ONES, "float8_e4m3fn")
     with pytest.raises(TypeError, match="dweight in out"):

@@ -168,6 +168,17 @@ def test_a_packed_matrix_is_a_snapshot_that_pickles(backend, dtype):
         np.testing.assert_array_equal(backend.to_numpy(anygemm.matmul(a, matrix)).astype(np.float32), A @ B)
 
 
+@every_backend
+@pytest.mark.parametrize("column", [0, 1])
+def test_one_column_of_a_packed_matrix_stretched_to_its_width(backend, column):
+    def stretched(z):
+        return ops.split(ops.join(ops.split(z)[column], z))[0]
+
+    a, b = backend.array(A, "float32"), anygemm.pack(backend.array(B[:, :2], "float32"))
+    result = backend.to_numpy(anygemm.matmul(a, b, epilogue=stretched))
+    np.testing.assert_array_equal(result, (A @ B)[:, [column, column]])
+
+
 def test_a_packed_matrix_from_a_later_version_is_refused():
     packed = anygemm.pack(B)
     with pytest.raises(ValueError, match="newer"):

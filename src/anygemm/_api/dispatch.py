@@ -87,8 +87,7 @@ class Dispatcher:
 
         if request.panels is None:
             return planned()
-        product = translation.problem.product
-        if product and len(product.b) == 1 and translation.problem.n == operands[1].shape[1]:
+        if translation.takes_b_whole:
             with contextlib.suppress(UnsupportedError):
                 return planned()
         return self.prepare(_with_plain_b(operands), out, options)

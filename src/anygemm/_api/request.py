@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._arrays import Layout
 from .._core import dtypes
-from .._core.columns import Span
+from .._core.columns import BROADCAST, Span
 from .._core.dtypes import DType, Typing
 from .._core.lower import Input, Lowered, Result, Window, lower, with_affine
 from .._core.panels import Panels
@@ -50,6 +50,7 @@ class Translation(NamedTuple):
     inputs: dict[str, View]  # the arrays that are read
     results: tuple[View, ...]
     is_elementwise: bool  # no column moves, so an `out` can be an operand without a copy
+    takes_b_whole: bool  # each column once and in order, as packed panels must be read
 
 
 def translate(request: Request) -> Translation:
@@ -106,6 +107,8 @@ def translate(request: Request) -> Translation:
     product = (
         Product(geometry.a, parts, typing.accumulator, geometry.summed, request.panels) if parts else None
     )
+    every_column = BROADCAST if geometry.width == 1 else Span(0, 1)
+    takes_b_whole = lowered.parts == (every_column,) and lowered.width == geometry.width
     numbers = tuple(
         dtypes.INT64 if dtype.kind == "int" else dtypes.FLOAT64
         for dtype in number_types
@@ -122,7 +125,7 @@ def translate(request: Request) -> Translation:
     is_elementwise = all(op not in ("split", "join") for op, _, _ in whole.instructions)
     if groups and groups.axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
         is_elementwise = False  # its rows are groups, even if it has the result's shape
-    return Translation(problem, number_types, views, results, is_elementwise)
+    return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
 
 
 def _check_options(request: Request) -> None:
@@ -166,11 +169,10 @@ def _inputs(
             # Beside float sums 2 and 2.0 are one number, and so share a kernel.
             is_exact = typing.accumulator.kind in ("bool", "int") or (has_integers and name not in TERMS)
             dtype = dtypes.FLOAT64 if operand is int and not is_exact else _NUMBER_DTYPES[operand]
+            if dtype is dtypes.INT64 and typing.accumulator is dtypes.UINT64 and name not in TERMS:
+                dtype = dtypes.UINT64
             inputs[name] = Input(name, dtype, number=sum(earlier.size // 8 for earlier in number_types))
-            if dtype.kind in ("bool", "int"):
-                is_unsigned = typing.accumulator is dtypes.UINT64 and name not in TERMS
-                dtype = dtypes.UINT64 if is_unsigned else dtypes.INT64
-            number_types.append(dtype)
+            number_types.append(dtypes.INT64 if dtype is dtypes.BOOL else dtype)
     return inputs, tuple(number_types)
 
 

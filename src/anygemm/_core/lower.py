@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from . import limits
 from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
 from .columns import BROADCAST, Columns, Place, Span
-from .dtypes import BOOL, INT64, DType, Typing
+from .dtypes import BOOL, INT64, UINT64, DType, Typing
 from .graph import FLOAT_ONLY, Graph, Node
 from .problem import Reduction
 from .trace import Trace, constant_value, replay, trace
@@ -189,6 +189,8 @@ class _Evaluator:
         components = range(2 if entry.dtype.kind == "complex" else 1)
         if entry.number is not None and entry.dtype is BOOL:
             return Real("bool", leaf=Node("number", INT64, value=entry.number))
+        if entry.number is not None and entry.dtype is UINT64:  # a launch carries it as a signed word
+            return Real("int", self.algebra.node(Real("int", leaf=Node("number", INT64, value=entry.number))))
         if entry.number is not None:
             return _scalar([Node("number", entry.dtype.real, value=entry.number + i) for i in components])
         indices = [_position(self.operands, Window(owner, span, i)) for i in components]

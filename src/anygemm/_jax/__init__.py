@@ -109,6 +109,8 @@ def _number(number: complex, name: str, sums: dtypes.DType) -> Any:
         # It travels as an array, which would wrap where a comparison should go by its value.
         if sums.kind == "int" and name not in TERMS and not sums.limits[0] <= number <= sums.limits[1]:
             raise ValueError(f"{name} is {number}, but with JAX arrays it must fit the sums' type, {sums}")
+        if sums is dtypes.UINT64 and name not in TERMS:
+            return np.array(number, np.uint64)
         dtype = jax.dtypes.canonicalize_dtype(np.int64)
         if dtype.itemsize == 4 and not -(2**31) <= number < 2**31:
             raise ValueError(f"{name} is {number}, which JAX holds only with jax_enable_x64")

@@ -46,11 +46,11 @@ def is_readable(spec: Spec, arrays: Sequence[Any]) -> bool:
 @lru_cache(maxsize=1024)
 def _reads_panels(spec: Spec, arrays: tuple[Any, ...]) -> bool:
     assert spec.packed is not None
-    problem = translation_of(spec, arrays, CPU).problem
-    if not problem.product or len(problem.product.b) > 1 or problem.n != spec.packed[0].shape[1]:
+    translation = translation_of(spec, arrays, CPU)
+    if not translation.takes_b_whole:
         return False
     try:
-        Kernel(problem, spec.choice)
+        Kernel(translation.problem, spec.choice)
     except UnsupportedError:
         return False
     return True
