@@ -177,6 +177,17 @@ def test_split_is_as_accurate_as_float32_at_any_magnitude(backend, scale):
         assert errors.max() < 1e-6, name  # a plain float32 sum of this length is off by 6e-7
 
 
+@every_device
+def test_split_keeps_the_largest_float32_finite_and_an_infinity_not(backend):
+    a, b = np.zeros((128, 512), np.float32), np.full((128, 512), 0.25, np.float32)
+    a[:3, 7] = np.finfo(np.float32).max, np.inf, -np.inf
+    x, y = backend.array(a), backend.array(b).T
+    for name in anygemm.plan(x, y, precision="split").algorithms:
+        result = backend.to_numpy(anygemm.plan(x, y, precision="split", algorithm=name)(x, y))
+        np.testing.assert_allclose(result[0], a[0, 7] / 4, rtol=1e-6, err_msg=name)
+        assert not np.isfinite(result[1:3]).any() and not result[3:].any(), name
+
+
 def test_numpy_is_the_definition_for_wide_integers():
     generator = np.random.default_rng(0)
     a, b = (generator.integers(-(2**62), 2**62, (9, 9)) for _ in "ab")

@@ -5,6 +5,7 @@ import pytest
 from anygemm._core.graph import GraphBuilder, Node, constant
 from anygemm._core.protocols import Declined
 from anygemm._engines import cublaslt, cuda
+from anygemm._engines.cublaslt.route import route_for
 from anygemm._engines.cuda.sizes import divisors
 
 from .support import A100, dense, kernel, product
@@ -82,6 +83,19 @@ def test_cublaslt_takes_only_epilogues_that_it_gets_right(operand, keywords, ste
     built = kernel(with_epilogue(product(4096, 4096, 64, "float64"), operand, **keywords), "cublaslt")
     assert len(built.steps) == steps
     assert built.workspace_bytes <= 64 << 20
+
+
+@pytest.mark.parametrize(("k", "is_fused"), [(96, True), (100, False)])
+def test_cublaslt_adds_a_narrow_bias_only_where_a_copied_factor_is_in_vectors(k, is_fused):
+    problem = with_epilogue(product(64, 64, k, "bfloat16", layout="nn"), dense(3, "bfloat16", 64))
+    gapped = problem.product.a._replace(strides=(16 * k, 16))
+    route = route_for(problem._replace(product=problem.product._replace(a=gapped)))
+    assert route.copies[0] and bool(route.fused) == is_fused
+
+
+def test_cublaslt_declines_a_pitch_that_no_copy_can_mend():
+    assert not isinstance(cublaslt.algorithms(product(2, 2, 2**26, "complex128")), Declined)
+    assert isinstance(cublaslt.algorithms(product(2, 2, 2**27, "complex128")), Declined)
 
 
 def test_cublaslt_declines_int8_sums_that_may_wrap():

@@ -121,6 +121,17 @@ def test_only_what_tma_cannot_read_is_copied(case, copies):
     assert len(kernel(case).copies) == copies
 
 
+def test_a_slice_of_a_batch_that_no_tile_has_room_for_goes_to_another_engine():
+    def many(z, x):
+        return tuple(z * ops.split(x)[1] + index for index in range(24))
+
+    # Only the second slice of the operand is aligned, and so needs room for TMA to load it.
+    operand = array((2, 3, 4, 5, 64, 136))._replace(strides=(2**26 + 8, 2**23, 2**20, 2**16, 272, 2))
+    case = problem(64, 68, 64, batch=(2, 3, 4, 5), epilogue=many, args=(operand,))
+    descriptions = [step.description for step in kernel(case).steps]
+    assert "wgmma" in descriptions[0] and "wgmma" not in descriptions[-1]
+
+
 def test_a_narrow_factor_may_be_transposed_first():
     def names(case):
         return " ".join(algorithm.name for algorithm in hopper.algorithms(case))

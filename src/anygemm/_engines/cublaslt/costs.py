@@ -7,8 +7,7 @@ from math import prod, sqrt
 from ..._core.dtypes import FLOAT64, INT8
 from ..._core.problem import Problem
 from ..._core.sizes import round_up
-from .matrices import as_stored
-from .route import Route, fills_vectors, is_aligned, uses_tensor_cores, uses_tf32
+from .route import Route, is_in_vectors, uses_tensor_cores, uses_tf32
 
 _CALL_SECONDS = 4.5e-6
 _PASS_SECONDS = 2e-6
@@ -52,7 +51,8 @@ def seconds(problem: Problem, route: Route) -> float:
     memory = problem.traffic / bandwidth
     if not uses_tensor_cores(problem, route):
         return extra + calls * _CALL_SECONDS + max(_padded_seconds(problem, 32, rate), memory)
-    if not _is_fast(problem, route):
+    # The route copies 8-bit factors unless they are aligned.
+    if route.types[0].size > 1 and not is_in_vectors(problem, route):
         arithmetic = _padded_seconds(problem, 64, _MISALIGNED_RATE * rate)
         return extra + calls * _CALL_SECONDS + max(arithmetic, memory / _MISALIGNED_BANDWIDTH)
     fast = calls * _QUICK_CALL_SECONDS + _fast_seconds(problem, route, rate)
@@ -81,18 +81,6 @@ def _fast_seconds(problem: Problem, route: Route, rate: float) -> float:
     )
     overlapped: float = sum(time**2.65 for time in times) ** (1 / 2.65)
     return overlapped
-
-
-def _is_fast(problem: Problem, route: Route) -> bool:
-    """Whether every row is aligned to 16 bytes and fills them. Padding the pitch is not enough."""
-    assert problem.product is not None
-    dtype, factors = route.types[0], (problem.product.a, problem.product.b[0])
-    if dtype.size == 1:
-        return True  # the route has copied whatever was not
-    in_place = [view for view, reason in zip(factors, route.copies, strict=True) if not reason]
-    rows = [as_stored(view).shape[-1] for view in factors] + [problem.n]
-    is_whole = all(fills_vectors(length, dtype) for length in rows)
-    return is_whole and is_aligned(*in_place, *([route.fused.out] if route.fused else []))
 
 
 def _rate(problem: Problem, route: Route) -> float:

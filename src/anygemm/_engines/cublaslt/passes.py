@@ -8,7 +8,7 @@ from ..._core.dtypes import UINT8, DType
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
 from ..._core.view import View
-from .route import Route, uses_tf32
+from .route import Route, inner_axis_of_copy, uses_tf32
 from .step import MatmulStep
 from .unfusing import Band, bands
 
@@ -39,6 +39,4 @@ def build(problem: Problem, route: Route, rank: int, schedule: Schedule) -> None
 def _factor(view: View, reason: str | None, dtype: DType, k_axis: int, schedule: Schedule) -> View:
     if reason is None:
         return view
-    down, right = map(abs, view.strides[-2:])
-    inner_axis = k_axis if dtype.size == 1 else -2 if 0 < down < right else -1
-    return schedule.copy(view, reason, dtype, inner_axis)
+    return schedule.copy(view, reason, dtype, inner_axis_of_copy(view, dtype, k_axis))

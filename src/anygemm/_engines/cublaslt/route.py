@@ -16,7 +16,7 @@ from .matrices import alignment, as_stored, is_row_major
 _MOST_CALLS = 32  # a call has one batch axis; the others are loops of calls
 _MOST_BATCH = 65535
 _MOST_LINES = 1 << 22
-_MOST_TERMS = 1 << 27
+_MOST_TERMS = 1 << 26  # so that a copy of any type has a pitch that the library takes
 _MOST_INT8_TERMS = 1 << 17  # from here a sum can overflow, which the library saturates and we wrap
 _FAST_ALIGNMENT = 16
 
@@ -67,13 +67,26 @@ def is_aligned(*views: View) -> bool:
     return all(alignment(as_stored(view)) >= _FAST_ALIGNMENT for view in views)
 
 
-def fills_vectors(length: int, dtype: DType) -> bool:
-    return length * dtype.size % _FAST_ALIGNMENT == 0
+def inner_axis_of_copy(view: View, dtype: DType, k_axis: int) -> int:
+    down, right = map(abs, view.strides[-2:])
+    return k_axis if dtype.size == 1 else -2 if 0 < down < right else -1
 
 
-def _is_in_vectors(*views: View) -> bool:
-    """Whether every row is made of whole, aligned vectors."""
-    return is_aligned(*views) and all(fills_vectors(as_stored(view).shape[-1], view.dtype) for view in views)
+def is_in_vectors(problem: Problem, route: Route) -> bool:
+    """Whether each row that the library gets is whole, aligned vectors. Padding the pitch is not enough."""
+    product, fused = problem.product, route.fused
+    assert product is not None
+    in_place = [fused.out, fused.c or fused.out] if fused else []
+    row_bytes = [problem.n * route.types[0].size]
+    for views, reason, dtype, k_axis in zip(
+        ((product.a,), product.b), route.copies, route.types, (-1, -2), strict=True
+    ):
+        if reason:
+            row_bytes += [view.shape[inner_axis_of_copy(view, dtype, k_axis)] * dtype.size for view in views]
+        else:
+            in_place += views
+    row_bytes += [as_stored(view).shape[-1] * view.dtype.size for view in in_place]
+    return is_aligned(*in_place) and all(size % _FAST_ALIGNMENT == 0 for size in row_bytes)
 
 
 def route_for(problem: Problem) -> Route:
@@ -93,12 +106,12 @@ def route_for(problem: Problem) -> Route:
     fused = affine.match(problem)
     if fused and not _can_store(fused, types[0], product.accumulator):
         fused = None
+    route = Route(is_transposed, types, copies, fused)
     if fused and fused.bias and fused.out.dtype is not product.accumulator:
         # The library's kernels for unaligned rows add the bias to sums that they have already rounded.
-        others = fused.out, fused.c or fused.out
-        if not (_is_in_vectors(product.a, *product.b, *others) and alignment(fused.bias) >= _FAST_ALIGNMENT):
-            fused = None
-    return Route(is_transposed, types, copies, fused)
+        is_rounded_once = is_in_vectors(problem, route) and alignment(fused.bias) >= _FAST_ALIGNMENT
+        return route if is_rounded_once else route._replace(fused=None)
+    return route
 
 
 def _types(problem: Problem, product: Product) -> tuple[DType, DType]:

@@ -42,8 +42,10 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     for index in range(problem.shape[axis]):
         part = batch_loop.at(problem, axis, index)
         offered = algorithms(part)  # its alignment may differ from the first one's
-        assert not isinstance(offered, Declined)
-        build(part, next((entry for entry in offered if entry.name == algorithm.name), offered[0]), schedule)
+        if isinstance(offered, Declined):
+            schedule.solve(part)
+        else:
+            build(part, next((x for x in offered if x.name == algorithm.name), offered[0]), schedule)
 
 
 def name_of(form: Form, config: Config) -> str:

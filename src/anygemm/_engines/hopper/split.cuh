@@ -8,9 +8,10 @@ struct Arguments {
 };
 
 // Rounds two values, and leaves what remains of them, scaled so that it cannot underflow.
-DEVICE u32 take_piece(float& x, float& y) {
-  constexpr float LARGEST = 0x1.fep127f;  // the largest float32 would round to infinity
-  const auto bounded = [](float value) { return op::minimum(op::maximum(value, -LARGEST), LARGEST); };
+// The largest float32 would round to infinity, so the first piece is bounded. A true infinity survives in the rest.
+DEVICE u32 take_piece(float& x, float& y, bool is_first) {
+  constexpr float LARGEST = 0x1.fep127f;
+  const auto bounded = [=](float v) { return is_first ? op::minimum(op::maximum(v, -LARGEST), LARGEST) : v; };
   const u32 pair = pack_pair<bf16>(bounded(x), bounded(y));
   x = (x - __uint_as_float(pair << 16)) * 128.0f;
   y = (y - __uint_as_float(pair & 0xffff0000)) * 128.0f;
@@ -29,6 +30,7 @@ extern "C" __global__ void __launch_bounds__(256) split(const __grid_constant__ 
   char* to = p.pieces + outer * p.piece_strides[0] + inner * p.piece_strides[1] + row * p.piece_strides[3];
   float4 x = reinterpret_cast<const float4*>(from)[quad];
   UNROLL for (int piece = 0; piece < 3; piece++) {
-    reinterpret_cast<uint2*>(to + piece * p.piece_strides[2])[quad] = {take_piece(x.x, x.y), take_piece(x.z, x.w)};
+    const uint2 four = {take_piece(x.x, x.y, piece == 0), take_piece(x.z, x.w, piece == 0)};
+    reinterpret_cast<uint2*>(to + piece * p.piece_strides[2])[quad] = four;
   }
 }
