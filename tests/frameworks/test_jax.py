@@ -266,3 +266,34 @@ def test_the_gradient_of_a_real_value_stored_as_complex(backend, name):
     arrays = random(backend, (4, 5), (5, 3))
     known = jax.grad(lambda a, b: 2 * getattr(jnp, name)(a @ b).sum(), (0, 1))(*arrays)
     assert_close(jax.grad(ours, (0, 1))(*arrays), known)
+
+
+@everywhere
+def test_unused_rows_reach_no_gradient(backend):
+    a, b = backend.array([[0], [-1], [5], [5]], "float32"), backend.array([[[1]]], "float32")
+    offsets, c = backend.array([2], "int32"), backend.array([[1], [2], [np.nan], [np.inf]], "float32")
+    da = jax.grad(lambda a: grouped_matmul(a, b, offsets, epilogue=ops.max))(a)
+    assert da[:, 0].tolist() == [1, 0, 0, 0]
+    assert jax.grad(lambda beta: grouped_matmul(a, b, offsets, c=c, beta=beta).sum())(a[1, 0]) == 3
+
+
+@everywhere
+@pytest.mark.parametrize("epilogue", [None, ops.relu])
+def test_a_cotangent_beyond_the_range_of_float16(backend, epilogue):
+    w = backend.array([[2.0**-8]], "float16")
+    assert jax.grad(lambda x: matmul(x, w, epilogue=epilogue, out_dtype="float32").sum() * 2**17)(w) == 512
+
+
+def test_an_argument_added_to_a_single_column():
+    a, b, p = random(JAX, (3, 4), (4, 2), ())
+    assert (
+        jax.grad(lambda p: matmul(a, b, epilogue=lambda z, p: ops.split(z)[1] + p, args=(p,)).sum())(p) == 3
+    )
+
+
+def test_an_integer_that_meets_an_integer_array_stays_exact():
+    ones, indices = JAX.array([[1, 1]], "float32"), JAX.array([2**24, 2**24 + 1], "int32")
+    chosen = matmul(
+        ones[:, :1], ones, epilogue=lambda z, i, n: ops.where(i == n, z, 0), args=(indices, 2**24 + 1)
+    )
+    assert chosen.tolist() == [[0, 1]]

@@ -261,3 +261,54 @@ def test_a_real_value_stored_as_complex(name):
         randn(4, 5),
         randn(5, 3),
     )
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1)])
+@pytest.mark.parametrize("width", [2, 4])
+def test_an_argument_added_to_a_single_column(shape, width):
+    def last_column(z, p):
+        for _ in range(width // 2):
+            z = ops.split(z)[1]
+        return z + p
+
+    check_against(
+        lambda a, b, p: matmul(a, b, epilogue=last_column, args=(p,)),
+        lambda a, b, p: (a @ b)[:, -1:] + p,
+        *(randn(3, 4), randn(4, width), randn(*shape)),
+    )
+
+
+def full(value, *shape, dtype=torch.float16, device="cpu"):
+    return torch.full(shape, value, device=device, dtype=torch.float32).to(dtype).requires_grad_()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("epilogue", [None, ops.relu])
+def test_gradients_beyond_the_range_of_float16(device, epilogue):
+    x = full(2.0**-8, 1, 1, device=device)
+    (matmul(x, x.detach(), epilogue=epilogue, out_dtype="float32") * 2**17).backward()
+    assert x.grad.item() == 512
+
+    a, b, c = full(1, 100, 1, device=device), full(1, 1, 2, device=device), full(1, 2, device=device)
+    beta, bias = (full(2.0**-10, *shape, dtype=torch.float32, device=device) for shape in ((), (1, 2)))
+    for y in (
+        matmul(a, b, c=c, beta=beta, bias=bias, epilogue=epilogue),
+        grouped_matmul(
+            a, b[None], torch.tensor([100], device=device), c=c, beta=beta, bias=bias, epilogue=epilogue
+        ),
+    ):
+        gradients = torch.autograd.grad(y, (c, beta, bias), torch.full_like(y, 1024))
+        assert [x.tolist() for x in gradients] == [[100, 100], 204800, [[102400, 102400]]]
+
+
+@pytest.mark.parametrize("epilogue", [None, ops.relu])
+def test_beta_beside_a_float8_c(epilogue):
+    c, beta = full(3, 4, 2, dtype=torch.float8_e4m3fn), full(0.5, dtype=torch.float32)
+    matmul(torch.ones(4, 1), torch.ones(1, 2), c=c, beta=beta, epilogue=epilogue).sum().backward()
+    assert beta.grad == 24 and (c.grad.float() == 0.5).all()
+
+
+def test_unused_rows_of_c_do_not_reach_the_gradient_of_beta():
+    c, beta = torch.tensor([[1.0], [2.0], [math.nan]]), full(1, dtype=torch.float32)
+    grouped_matmul(torch.ones(3, 1), torch.ones(1, 1, 2), torch.tensor([2]), c=c, beta=beta).sum().backward()
+    assert beta.grad == 6

@@ -126,3 +126,9 @@ def test_an_exported_graph_has_gradients():
     operands = randn(4, 5), randn(6, 5)
     exported = torch.export.export(Layer(), operands, strict=False).module()
     check_against(exported, lambda x, weight: (x @ weight.T).tanh(), *operands)
+
+
+def test_a_loop_over_no_examples():
+    a = randn(3, 4)
+    y, total = torch.vmap(lambda v: matmul(a, v, epilogue=lambda z: (z, ops.sum(z))))(randn(0, 4))
+    assert (y.shape, total.shape, y.dtype) == ((0, 3), (0,), a.dtype)

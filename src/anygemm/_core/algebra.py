@@ -6,7 +6,7 @@ import operator
 from typing import NamedTuple
 
 from . import graph
-from .dtypes import BOOL, INT32, INT64, DType, Kind, Typing
+from .dtypes import BOOL, INT64, DType, Kind, Typing, working_integer
 from .graph import GraphBuilder, Node
 
 _KIND_ORDER = ("bool", "int", "float")
@@ -53,7 +53,7 @@ class Algebra:
         self.builder = GraphBuilder()
         accumulator = typing.accumulator
         self.sums_floats = accumulator.kind in ("float", "complex")
-        integer = accumulator if accumulator.kind == "int" else INT64 if self.sums_floats else INT32
+        integer = working_integer(accumulator)
         self.types: dict[Kind, DType] = {"bool": BOOL, "int": integer, "float": typing.floating}
 
     def node(self, x: Real, kind: Kind | None = None) -> int:

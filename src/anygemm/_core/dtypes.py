@@ -121,3 +121,8 @@ def _promote(a: DType, b: DType) -> DType:
     # NumPy has no rules for bfloat16 and float8: against what is left, they promote as float16 does.
     names = (FLOAT16.name if dtype.kind == "float" and dtype.size <= 2 else dtype.name for dtype in (a, b))
     return BY_NAME[np.result_type(*names).name]
+
+
+def working_integer(accumulator: DType) -> DType:
+    """The type of an epilogue's integers, beside these sums."""
+    return accumulator if accumulator.kind == "int" else INT32 if accumulator.kind == "bool" else INT64

@@ -77,14 +77,23 @@ def _backward(
         results = []
         for owner in (*(i for i in range(count) if wanted[i]), *addends):
             for width, value in terms[owner if owner < count else 0].items():
-                axes = leading[owner] + (rank - 1,) * (width != widths[owner])
-                results.append(record("sum", value, attribute=axes) if axes else value)
+                padded, padded_width = _padded_column(value, widths[0]) if width == 1 else (value, width)
+                axes = leading[owner] + (rank - 1,) * (padded_width != widths[owner])
+                results.append(record("sum", padded, attribute=axes) if axes else padded)
                 owners.append(owner)
         return results or [inputs[0]]
 
     derived = trace(gradients, count - 1 + sum(given))
     derived = derived._replace(results=derived.results[: len(owners)])
     return Backward(derived, tuple(owners), _inputs_read(derived))
+
+
+def _padded_column(value: Value, product_width: int) -> tuple[Value, int]:
+    """A result of one column that does not read z would be stretched to z's width, so pad it with zeros."""
+    width = 1
+    while width < product_width:
+        value, width = record("join", value, 0.0, attribute=False), 2 * width
+    return value, width
 
 
 def pullback(recorded: Trace, inputs: Sequence[Value], cotangent: Value | float) -> list[Value]:

@@ -43,7 +43,10 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     spec = Spec(tuple(given), options, dispatcher.choice, numbers.get("beta") == 0, transposed, packing)
     held = {name: _as_array(x, name) for name, x in operands_by_name.items()}
     sums = dtypes.product_typing(*(dtypes.parse(held[name].dtype, name) for name in "ab")).accumulator
-    arrays = [held[name] if name in held else _number(x, name, sums) for name, x in given.items()]
+    has_integers = any(name.startswith("args") and x.dtype.kind in "iu" for name, x in held.items())
+    arrays = [
+        held[name] if name in held else _number(x, name, sums, has_integers) for name, x in given.items()
+    ]
     if dispatcher.check:
         request = request_of(spec, arrays, _device(given["a"], "a"))
         types = {name: type(x) for name, x in numbers.items()}
@@ -101,14 +104,15 @@ def _as_array(operand: Any, name: str) -> Any:
         return jax.dlpack.from_dlpack(array.producer).copy().block_until_ready()
 
 
-def _number(number: complex, name: str, sums: dtypes.DType) -> Any:
-    is_beside_integers = sums.kind in ("bool", "int")
+def _number(number: complex, name: str, sums: dtypes.DType, has_integer_arguments: bool) -> Any:
+    is_beside_integers = sums.kind in ("bool", "int") or (has_integer_arguments and name not in TERMS)
     if isinstance(number, bool) and (is_beside_integers or name not in TERMS):
         return np.array(number)
     if isinstance(number, int) and is_beside_integers:
         # It travels as an array, which would wrap where a comparison should go by its value.
-        if sums.kind == "int" and name not in TERMS and not sums.limits[0] <= number <= sums.limits[1]:
-            raise ValueError(f"{name} is {number}, but with JAX arrays it must fit the sums' type, {sums}")
+        working = dtypes.working_integer(sums)
+        if name not in TERMS and not working.limits[0] <= number <= working.limits[1]:
+            raise ValueError(f"{name} is {number}, but with JAX arrays it must fit the sums' type, {working}")
         if sums is dtypes.UINT64 and name not in TERMS:
             return np.array(number, np.uint64)
         dtype = jax.dtypes.canonicalize_dtype(np.int64)

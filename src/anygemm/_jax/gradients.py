@@ -122,12 +122,19 @@ def _derived(spec: Spec, named: dict[str, Any], wanted: dict[str, Any], given: l
     )
 
 
-def _spread(
-    spec: Spec, rank: int, cotangents: Sequence[Any], saved: Sequence[Any], is_real: bool
-) -> list[Any]:
+def _without_unused_rows(x: Any, named: dict[str, Any]) -> Any:
+    """With zeros in the rows past the last end, if groups divide the rows and `x` has any."""
+    if "offsets" not in named or named["b"].ndim != 3 or x.ndim != 2:
+        return x
+    is_used = (jnp.arange(len(x))[:, None] < named["offsets"]).any(1, keepdims=True)
+    return jnp.where(is_used, x, 0)
+
+
+def _spread(spec: Spec, named: dict[str, Any], cotangents: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
     """Each cotangent with its reduced axes put back. The elements that tie for a maximum share its own."""
     recorded, spread = spec.options.epilogue, list[Any]()
-    maxima = list(grad.without_maxima(recorded)[1])
+    maxima, rank = list(grad.without_maxima(recorded)[1]), len(_sum_shape(spec, named))
+    is_real = _sum_types(spec, named)[1].kind != "complex"
     for position, cotangent in enumerate(cotangents):
         if isinstance(cotangent, SymbolicZero) or not jnp.issubdtype(cotangent.dtype, jnp.inexact):
             spread.append(None)
@@ -138,6 +145,7 @@ def _spread(
         if position in maxima:
             values, largest = saved[2 * maxima.index(position) :][:2]
             wins = (values == jnp.expand_dims(largest, axes)).astype(values.dtype)
+            wins = _without_unused_rows(wins, named) if 0 in axes else wins
             cotangent = cotangent.astype(values.dtype) * wins / wins.sum(axes, keepdims=True)
         spread.append(cotangent)
     return spread
@@ -149,7 +157,11 @@ def _epilogue_gradients(
     """Those of `z`, of the arguments and of the addends."""
     shape, arguments = _sum_shape(spec, named), _arguments(spec)
     _, working, narrow = _sum_types(spec, named)
-    spread = _spread(spec, len(shape), cotangents, saved, is_real=working.kind != "complex")
+    spread = _spread(spec, named, cotangents, saved)
+    if narrow is dtypes.FLOAT16 and any(
+        x is not None and x.itemsize > 1 and x.dtype != jnp.float16 for x in spread
+    ):
+        narrow = working  # float16 lacks the cotangents' range
     derived = _derived(spec, named, wanted, [x is not None for x in spread])
     owners = ["z", *arguments, *_addends(spec, named, wanted)]
     if not derived.owners:
@@ -226,7 +238,8 @@ def _backward(spec: Spec, residuals: Any, cotangents: Sequence[Any]) -> tuple[An
     if spec.packed:
         named, spec = named | {"b": packed.unpacked(spec, named["b"])}, spec._replace(packed=None)
     if "c" in gradients and "beta" in named:
-        gradients["beta"] = jnp.sum(gradients["c"] * named["c"].astype(working.numpy))
+        c = _without_unused_rows(named["c"].astype(working.numpy), named)
+        gradients["beta"] = jnp.sum(gradients["c"] * c)
         gradients["c"] = gradients["c"] * named["beta"]
     if (dz := gradients.get("z")) is not None:
         offsets = named.get("offsets")

@@ -105,6 +105,17 @@ def _conjugate(x: Any) -> Any:
     return x.conj() if isinstance(x, Tensor) else x.conjugate() if isinstance(x, complex) else x
 
 
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """A type for sums and scaled values, which may overflow a narrow one."""
+    return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+def _summed_to(shape: Shape, x: Tensor) -> Tensor:
+    padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    axes = [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]
+    return (x.sum(axes, dtype=_wide(x.dtype)) if axes else x).reshape(shape)
+
+
 class _Backward:
     def __init__(
         self, operands: list[Any], options: Options, needs: Sequence[bool], by_columns: list[bool]
@@ -129,8 +140,9 @@ class _Backward:
         needs_dz = needs[A] or needs[B] or needs[ALPHA] or bias_by_group
         dz = self._through_epilogue(z, cotangents, needs_dz, addends)
         if (dc := gradients[C]) is not None and operands[BETA] is not None:
+            dc = dc.to(_wide(dc.dtype))
             if needs[BETA]:
-                gradients[BETA] = (dc * operands[C].conj()).sum()
+                gradients[BETA] = (dc * self._c_as_read().conj()).sum()
             gradients[C] = dc * _conjugate(operands[BETA])
         if dz is not None:
             gradients[:2] = self._of_grouped_factors(dz) if self.options.is_grouped else self._of_factors(dz)
@@ -139,12 +151,18 @@ class _Backward:
                 total = self._product(self.a, self.b, epilogue=_inner_product, args=(dz.conj(),), **summed)
                 gradients[ALPHA] = total.conj()
             if bias_by_group:
-                sums = self._product(dz.new_ones(1, dz.shape[0]), dz)[:, 0]
+                sums = self._product(dz.new_ones(1, dz.shape[0]), dz, out_dtype=_wide(dz.dtype))[:, 0]
                 gradients[BIAS] = sums.sum_to_size(operands[BIAS].shape)
         return [
             None if gradient is None or not need else gradient if operand.is_complex() else gradient.real
             for gradient, operand, need in zip(gradients, operands, needs, strict=True)
         ]
+
+    def _c_as_read(self) -> Tensor:
+        """Rows past the last end may hold anything."""
+        c = self.operands[C].to(_wide(self.operands[C].dtype))
+        has_rows = self.groups_rows and c.ndim == 2
+        return c.masked_fill(_shapes.unused_rows(len(c), self.offsets), 0) if has_rows else c
 
     def _through_epilogue(
         self, z: Tensor | None, cotangents: Sequence[Tensor | None], needs_dz: bool, addends: list[int]
@@ -152,11 +170,9 @@ class _Backward:
         """Fills in the gradients of the arguments and the addends, and returns that of z."""
         recorded, args = self.options.epilogue, _shapes.arguments(self.operands, self.options)
         if recorded == IDENTITY and cotangents[0] is not None and not (self.groups_rows and addends):
-            dz = cotangents[0]
             for position in addends:
-                summable = dz.float() if dz.element_size() == 1 else dz  # PyTorch cannot add float8
-                self.gradients[position] = summable.sum_to_size(self.operands[position].shape)
-            return dz if needs_dz else None
+                self.gradients[position] = _summed_to(self.operands[position].shape, cotangents[0])
+            return cotangents[0] if needs_dz else None
         positions = [A, *range(ARGS, ARGS + len(args)), *addends]  # of each owner; A stands for z
         shapes = [self.shape, *(_shapes.shape_of(self.operands[position]) for position in positions[1:])]
         stand_ins, count = _shapes.width_stand_ins(recorded, shapes), 1 + len(args)
@@ -167,8 +183,10 @@ class _Backward:
             return None
         seeds = _broadcast_cotangents(recorded, shapes[:count], cotangents)
         working = self._working_type(seeds)
-        types = [self.operands[positions[owner]].dtype if owner else working for owner in derived.owners]
-        types = [working if working.is_complex or not x.is_floating_point else x for x in types]
+        types = [
+            self._type_of_term(positions[owner], derived.owners.count(owner), working) if owner else working
+            for owner in derived.owners
+        ]
         rows, columns = (*self.shape[:-1], 0), (0, *self.shape[-1:])
         if self.groups_rows:
             columns = (len(self.b), *columns)
@@ -189,13 +207,27 @@ class _Backward:
                 self.gradients[positions[owner]] = total
         return totals.get(0)
 
+    def _type_of_term(self, position: int, terms: int, working: torch.dtype) -> torch.dtype:
+        """An operand's own, unless the term is still to be added to others or scaled."""
+        own = self.operands[position].dtype
+        if working.is_complex:
+            return working
+        is_final = terms == 1 and (position != C or self.operands[BETA] is None)
+        if not own.is_floating_point:  # an integer c, whose gradient only beta's needs
+            return _wide(working)
+        return own if is_final else _wide(own)
+
     def _working_type(self, seeds: Sequence[Tensor]) -> torch.dtype:
-        """The type of z's gradient: that of the factors, so that their products run at full speed."""
+        """The type of z's gradient: that of the factors, for full speed, if it has the cotangents' range."""
         wide = [x.dtype for x in (self.a, self.b) if x.element_size() > 1]
         wide = [x for x in wide if x.is_floating_point or x.is_complex]
         if not wide:
             return torch.float64 if any(x.dtype is torch.float64 for x in seeds) else torch.float32
-        return torch.promote_types(wide[0], wide[-1])
+        common = torch.promote_types(wide[0], wide[-1])
+        may_overflow = common is torch.float16 and any(
+            x.element_size() > 1 and x.dtype is not common for x in seeds
+        )
+        return torch.float32 if may_overflow else common
 
     def _product(self, a: Tensor, b: Tensor, **keywords: Any) -> Any:
         keywords.update(precision=self.options.precision, invariant=self.options.invariant)

@@ -20,7 +20,7 @@ from .._core import dtypes, grad
 from .._core.trace import IDENTITY
 from ._autograd import Product, with_what_backward_reads
 from ._op import OPERAND_TYPES, as_list, compute, library, unflattened
-from ._shapes import result_types
+from ._shapes import result_types, unused_rows
 from ._transforms import Transformed
 
 NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
@@ -155,8 +155,7 @@ def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
         values = results[position]
         axes = grad.reduced_axes(recorded, position, values.ndim)
         if options.is_grouped and operands[1].ndim == 3 and 0 in axes:  # rows past the last end do not count
-            is_unused = (torch.arange(len(values), device=values.device)[:, None] >= operands[-1]).all(1)
-            values = values.masked_fill(is_unused[:, None], -torch.inf)
+            values = values.masked_fill(unused_rows(len(values), operands[-1]), -torch.inf)
         results[position] = _stored_as(types[position], values.amax(axes) if axes else values)
     return tuple(results) if recorded.several else results[0]
 

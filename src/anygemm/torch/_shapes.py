@@ -46,6 +46,11 @@ def sum_shape(operands: Sequence[Any], options: Options) -> Shape:
     return (*kept, *a[-2:-1], *b[1:][-1:])
 
 
+def unused_rows(count: int, offsets: torch.Tensor) -> torch.Tensor:
+    """A column that marks the rows past the last end."""
+    return (torch.arange(count, device=offsets.device)[:, None] >= offsets).all(1, keepdim=True)
+
+
 def moves_columns(recorded: Trace) -> bool:
     return any(op in ("split", "join") for op, _, _ in recorded.instructions)
 

@@ -46,6 +46,14 @@ def _can_batch(operands: Sequence[Any], is_mapped: Sequence[bool], options: Opti
     return (a_rank > 1 and (b_rank > 1 or not is_mapped[1])) or (b_rank == 2 and not is_mapped[1])
 
 
+def _one_of_each(operands: Sequence[Any], is_mapped: Sequence[bool]) -> list[Any]:
+    """Stand-ins with the shapes that the mapped function sees."""
+    return [
+        x.new_empty(()).expand(x.shape[1:]) if mapped else x
+        for x, mapped in zip(operands, is_mapped, strict=True)
+    ]
+
+
 def _in_a_loop(
     size: int, operands: Sequence[Any], is_mapped: Sequence[bool], options: Options
 ) -> list[Tensor]:
@@ -53,16 +61,16 @@ def _in_a_loop(
         sliced = [x[index] if mapped else x for x, mapped in zip(operands, is_mapped, strict=True)]
         return as_list(default_dispatcher.run(sliced, None, options))
 
+    if size == 0:
+        results = _shapes.empty_results(_one_of_each(operands, is_mapped), options)
+        return [x.new_empty((0, *x.shape)) for x in results]
     return [torch.stack(results) for results in zip(*map(one, range(size)), strict=True)]
 
 
 def _in_one_call(
     size: int, operands: Sequence[Any], is_mapped: Sequence[bool], options: Options
 ) -> list[Tensor]:
-    inner = [
-        x.new_empty(()).expand(x.shape[1:]) if mapped else x
-        for x, mapped in zip(operands, is_mapped, strict=True)
-    ]
+    inner = _one_of_each(operands, is_mapped)
     _shapes.result_types(inner, options)  # raises for shapes that only the new axis would make fit
     z_rank, factor_rank = len(_shapes.sum_shape(inner, options)), max(len(x.shape) for x in inner[:2])
     ranks = [factor_rank if inner[0].ndim > 1 else 1, factor_rank, *[z_rank] * (len(inner) - 2)]
