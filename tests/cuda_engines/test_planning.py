@@ -93,6 +93,12 @@ def test_cublaslt_adds_a_narrow_bias_only_where_a_copied_factor_is_in_vectors(k,
     assert route.copies[0] and bool(route.fused) == is_fused
 
 
+@pytest.mark.parametrize(("dtype", "is_fused"), [("float32", True), ("float16", False), ("bfloat16", False)])
+def test_cublaslt_adds_c_only_in_the_type_of_the_sums(dtype, is_fused):
+    route = route_for(with_epilogue(product(64, 64, 64, dtype), dense(3, dtype, 64, 64)))
+    assert bool(route.fused) == is_fused
+
+
 def test_cublaslt_declines_a_pitch_that_no_copy_can_mend():
     assert not isinstance(cublaslt.algorithms(product(2, 2, 2**26, "complex128")), Declined)
     assert isinstance(cublaslt.algorithms(product(2, 2, 2**27, "complex128")), Declined)

@@ -85,6 +85,11 @@ LIBRARY = [
     product(24, 32, 40, "bfloat16", "int8"),
     Scenario(Array((2, 3, 16, 8), "float32", Layout("heads")), Array((2, 1, 8, 24), "float32")),
     Scenario(Array((16, 8), "float32", Layout(steps=(2,))), Array((5, 8, 24), "float32")),
+    # Given these as they are, some of its kernels round twice.
+    fused(64, 16, 256, "bfloat16", out="c"),
+    fused(40, 40, 70, "bfloat16", layout="tn", out="c"),
+    product(3, 48, 328, "bfloat16", c=Array((3, 48), "bfloat16"), out="c"),
+    fused(64, 16, 256, "float16", out="c"),
 ]
 
 

@@ -144,6 +144,8 @@ def _copy_reason(name: str, view: View, dtype: DType) -> str | None:
 
 
 def _can_store(fused: Affine, factor: DType, accumulator: DType) -> bool:
+    if fused.c and fused.out.dtype is not accumulator:
+        return False  # c may be the output, to which some kernels add sums that they have already rounded
     if factor.size == 1:
         narrow = accumulator is FLOAT32 and fused.out.dtype in (FLOAT16, BFLOAT16)
         is_plain = fused.bias is None and is_aligned(fused.out, fused.c or fused.out)
