@@ -97,8 +97,12 @@ class _ProductKernel:
 
     def _multiply(self, product: Product) -> None:
         writer, tile = self.writer, self.tile
+        # On sm_90, ptxas 12.8 and 12.9 take sums that start as a constant 0 to have no bits set after a
+        # `dot` outside a loop, as a ragged K's last step is. They cannot see into an argument.
+        zero = writer.size("zero", 0) if self.target.architecture == 90 and not tile.uses_tma else "0"
         for index in range(product.accumulators):
-            writer.write(f"sum{index} = tl.zeros(({tile.m}, {tile.n}), {type_name(self.arithmetic.total)})")
+            start = f"tl.full(({tile.m}, {tile.n}), {zero}, {type_name(self.arithmetic.total)})"
+            writer.write(f"sum{index} = {start}")
         along_k = [(product.a, -1), *((part, -2) for part in product.b)]
         divisor = max((lanes(view.dtype) for view, axis in along_k if vector_axis(view) == axis), default=1)
         is_ragged = product.k % divisor != 0 and tile.k > 1 and not tile.uses_tma
