@@ -13,21 +13,10 @@ struct Parameters {
 
 template <class P> using Totals = typename P::Value[OWNED];
 
-template <class P> struct Combine {
-  using T = typename P::Value;
-
-  DEVICE T operator()(T x, T y) const { return P::REDUCTION == SUM ? op::add(x, y) : op::maximum(x, y); }
-
-  static DEVICE T identity() {
-    if constexpr (P::REDUCTION == SUM) return T(0);
-    else if constexpr (is_float<T>) return __uint_as_float(0xff800000);
-    else return lowest<T>;
-  }
-};
-
 template <class Visit> DEVICE void each_reduction(Visit visit) {
   each_output([&](auto port) {
-    if constexpr (port.REDUCTION != NONE) visit(port, Combine<decltype(port)>{});
+    if constexpr (port.REDUCTION == SUM) visit(port, op::Total{});
+    if constexpr (port.REDUCTION == MAX) visit(port, op::Largest{});
   });
 }
 
@@ -43,7 +32,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce(const __grid_consta
 
   PerPort<Totals, OPERANDS, PORTS> totals;
   each_reduction([&](auto port, auto combine) {
-    UNROLL for (auto& total : totals[port]) total = combine.identity();
+    using Value = typename decltype(port)::Value;
+    UNROLL for (Value& total : totals[port]) total = combine.template neutral<Value>();
   });
   wait_for_previous_kernel();
 

@@ -1,22 +1,9 @@
 // Ports that reduce a warpgroup's rows or columns. Each stores one partial result per tile, for a second
 // kernel to finish, so that there are no atomics and the order is fixed.
 
-struct Total {
-  template <class T> static DEVICE T neutral() { return T(0); }
-  template <class T> static DEVICE T combine(T x, T y) { return op::add(x, y); }
-};
-
-struct Largest {
-  template <class T> static DEVICE T neutral() {
-    if constexpr (is_float<T>) return -__uint_as_float(0x7f800000);
-    else return lowest<T>;
-  }
-  template <class T> static DEVICE T combine(T x, T y) { return op::maximum(x, y); }
-};
-
 template <class Reduction, class T> DEVICE T across_lanes(T value, int first_bit, int end_bit) {
   UNROLL for (int bit = first_bit; bit < end_bit; bit *= 2) {
-    value = Reduction::combine(value, T(__shfl_xor_sync(~0u, value, bit)));
+    value = Reduction{}(value, T(__shfl_xor_sync(~0u, value, bit)));
   }
   return value;
 }
@@ -32,7 +19,7 @@ template <class Reduction, class Value, int MEMORY> struct AlongRows : Port {
   }
   DEVICE void put(const Context& c, Piece piece, int i, Value value) {
     Value& result = running[piece.slab][i / 2 % 2];
-    if (c.column(piece, i) < c.p.n) result = Reduction::combine(result, value);
+    if (c.column(piece, i) < c.p.n) result = Reduction{}(result, value);
   }
   DEVICE void after_pieces(const Context& c) {
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
@@ -57,7 +44,7 @@ template <class Reduction, class Value, int MEMORY, int OFFSET> struct DownColum
   DEVICE void put(const Context& c, Piece piece, int i, Value value) {
     Value& result = running[i / 4 * 2 + i % 2];
     value = c.row(piece, i) < c.p.m ? value : Reduction::template neutral<Value>();
-    result = piece.slab == 0 && i % 4 < 2 ? value : Reduction::combine(result, value);
+    result = piece.slab == 0 && i % 4 < 2 ? value : Reduction{}(result, value);
   }
   DEVICE void copy_out(const Context& c, Piece piece) {
     if (piece.slab < SLABS - 1) return;
@@ -72,13 +59,13 @@ template <class Reduction, class Value, int MEMORY, int OFFSET> struct DownColum
     const int columns = c.place.row < c.p.m ? min(WIDTH, c.p.n - c.place.column) : 0;
     for (int column = c.group_thread(); column < columns; column += 128) {
       Value result = of_warp(c, 0, column);
-      UNROLL for (int warp = 1; warp < 4; warp++) result = Reduction::combine(result, of_warp(c, warp, column));
+      UNROLL for (int warp = 1; warp < 4; warp++) result = Reduction{}(result, of_warp(c, warp, column));
       c.element<Value>(MEMORY, c.place.row / GROUP_ROWS, c.place.column + column) = result;
     }
   }
 };
 
-PORT using SumAlongRows = AlongRows<Total, Value, MEMORY>;
-PORT using MaxAlongRows = AlongRows<Largest, Value, MEMORY>;
-PORT using SumDownColumns = DownColumns<Total, Value, MEMORY, OFFSET>;
-PORT using MaxDownColumns = DownColumns<Largest, Value, MEMORY, OFFSET>;
+PORT using SumAlongRows = AlongRows<op::Total, Value, MEMORY>;
+PORT using MaxAlongRows = AlongRows<op::Largest, Value, MEMORY>;
+PORT using SumDownColumns = DownColumns<op::Total, Value, MEMORY, OFFSET>;
+PORT using MaxDownColumns = DownColumns<op::Largest, Value, MEMORY, OFFSET>;
