@@ -187,11 +187,8 @@ class _Backward:
             self._type_of_term(positions[owner], derived.owners.count(owner), working) if owner else working
             for owner in derived.owners
         ]
-        rows, columns = (*self.shape[:-1], 0), (0, *self.shape[-1:])
-        if self.groups_rows:
-            columns = (len(self.b), *columns)
-        # A product over an empty K is zero, which leaves a pass over c.
-        empty = seeds[0].new_empty(rows, dtype=working), seeds[0].new_empty(columns, dtype=working)
+        rows, columns = _shapes.empty_factors(seeds[0], self.shape, working)
+        empty = rows, columns.new_empty(len(self.b), *columns.shape) if self.groups_rows else columns
         keywords: dict[str, Any] = {
             "c": z,
             "epilogue": grad.as_epilogue(derived.trace),

@@ -20,7 +20,7 @@ from .._core import dtypes, grad
 from .._core.trace import IDENTITY
 from ._autograd import Product, with_what_backward_reads
 from ._op import OPERAND_TYPES, as_list, compute, library, unflattened
-from ._shapes import result_types, unused_rows
+from ._shapes import empty_factors, result_types, unused_rows
 from ._transforms import Transformed
 
 NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
@@ -136,9 +136,8 @@ def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
     recorded, types = options.epilogue, result_types(operands, options)
     unreduced, every_maximum = grad.without_maxima(recorded)
     defaults = tuple(None if position in every_maximum else dtype for position, dtype in enumerate(types))
-    own_types = result_types(
-        operands, options._replace(epilogue=recorded._replace(several=True), out_dtype=defaults)
-    )
+    unstored = options._replace(epilogue=recorded._replace(several=True), out_dtype=defaults)
+    own_types = types if options.out_dtype is None else result_types(operands, unstored)
     # A maximum that is an integer, before the store or after it, has no gradient, and stays in the call.
     maxima = [
         position
@@ -164,5 +163,5 @@ def _stored_as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     """By a product over an empty K, as PyTorch's conversion may round twice and does not saturate."""
     if x.dtype is dtype:
         return x
-    operands = x.new_empty((*x.shape[:-1], 0)), x.new_empty((0, *x.shape[-1:])), x, None, None, None
+    operands = *empty_factors(x, x.shape), x, None, None, None
     return _differentiable(operands, Options(IDENTITY, dtype, (), "ieee", False))[0]

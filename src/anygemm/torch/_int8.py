@@ -16,6 +16,7 @@ from .._api.pack import pack
 from .._core.trace import Epilogue, replay
 from ._chain import Link
 from ._handoff import autocast
+from ._shapes import empty_factors
 from ._stages import Stage
 
 _LIMIT = 127.0
@@ -38,7 +39,7 @@ def _scaled_down(z: Any, middle: Any, per_step: Any) -> Any:
 
 
 def _levels(x: Tensor, middle: Tensor | float, step: Tensor) -> Tensor:
-    nothing = x.new_empty(*x.shape[:-1], 0), x.new_empty(0, x.shape[-1])  # their product leaves a pass over c
+    nothing = empty_factors(x, x.shape)
     return matmul(*nothing, c=x, epilogue=_scaled_down, args=(middle, step.reciprocal()), out_dtype="int8")
 
 

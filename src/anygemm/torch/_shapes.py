@@ -46,6 +46,13 @@ def sum_shape(operands: Sequence[Any], options: Options) -> Shape:
     return (*kept, *a[-2:-1], *b[1:][-1:])
 
 
+def empty_factors(
+    like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Their product has this shape and is zero, as K is empty, so a call with them is a pass over `c`."""
+    return like.new_empty((*shape[:-1], 0), dtype=dtype), like.new_empty((0, *shape[-1:]), dtype=dtype)
+
+
 def unused_rows(count: int, offsets: torch.Tensor) -> torch.Tensor:
     """A column that marks the rows past the last end."""
     return (torch.arange(count, device=offsets.device)[:, None] >= offsets).all(1, keepdim=True)

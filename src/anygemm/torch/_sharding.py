@@ -42,9 +42,16 @@ def run_sharded(operands: Sequence[Any], out: Any, options: Options) -> Any:
     else:
         z = _whole_sums(factors, operands, options, divisions, final)
         rest, options = _after_the_product(operands, options)
-        # A product over an empty K is zero, which leaves a pass over c.
-        empty = [z.new_empty(*z.shape[:-1], 0, dtype=a.dtype), z.new_empty(0, z.shape[-1], dtype=b.dtype)]
-        local = [*empty, z, None, None, None, *(_local(x, final) for x in rest)]
+        rows, columns = _shapes.empty_factors(z, z.shape)
+        local = [
+            rows.to(a.dtype),
+            columns.to(b.dtype),
+            z,
+            None,
+            None,
+            None,
+            *(_local(x, final) for x in rest),
+        ]
     computed = default_dispatcher.run(local, None, options)
     results = []
     for position, result in enumerate(computed if options.epilogue.several else [computed]):
