@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._arrays import Layout
@@ -19,7 +19,7 @@ from .overlap import overlaps_itself
 
 TERMS = ("c", "alpha", "beta", "bias")
 Operand = Layout | type  # a number is known by its type: bool, int, float or complex
-_NUMBER_DTYPES = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
+_NUMBER_DTYPES = {bool: dtypes.BOOL, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
 
 class Options(NamedTuple):
@@ -150,15 +150,23 @@ def _view(slot: int, layout: Layout) -> View:
     return view.with_axes(view.axes)
 
 
+def integer_type(name: str, sums: DType, arrays: Mapping[str, DType]) -> DType:
+    """The type in which a Python integer is read, as the operand of that name."""
+    if name in TERMS:
+        # Beside float sums 2 and 2.0 are one number, and so share a kernel.
+        return dtypes.INT64 if sums.kind in ("bool", "int") else dtypes.FLOAT64
+    if sums is dtypes.UINT64:
+        return sums
+    # It may meet an array of indices, which a float could not tell apart.
+    has_indices = any(other.startswith("args") and dtype.kind == "int" for other, dtype in arrays.items())
+    return dtypes.INT64 if has_indices or sums.kind in ("bool", "int") else dtypes.FLOAT64
+
+
 def _inputs(
     operands: dict[str, Operand], geometry: Geometry, typing: Typing
 ) -> tuple[dict[str, Input], tuple[DType, ...]]:
     inputs, number_types = {}, list[DType]()
-    # An integer may meet an array of indices, which a float could not tell apart.
-    has_integers = any(
-        name.startswith("args") and isinstance(operand, Layout) and operand.dtype.kind == "int"
-        for name, operand in operands.items()
-    )
+    arrays = {name: operand.dtype for name, operand in operands.items() if isinstance(operand, Layout)}
     for name, operand in list(operands.items())[2:]:
         if isinstance(operand, Layout):
             if name in ("alpha", "beta") and operand.shape:
@@ -166,11 +174,9 @@ def _inputs(
             geometry.check_broadcasts(name, operand.shape, whole=name in TERMS)
             inputs[name] = Input(name, operand.dtype, operand.shape[-1] if operand.shape else 1)
         else:
-            # Beside float sums 2 and 2.0 are one number, and so share a kernel.
-            is_exact = typing.accumulator.kind in ("bool", "int") or (has_integers and name not in TERMS)
-            dtype = dtypes.FLOAT64 if operand is int and not is_exact else _NUMBER_DTYPES[operand]
-            if dtype is dtypes.INT64 and typing.accumulator is dtypes.UINT64 and name not in TERMS:
-                dtype = dtypes.UINT64
+            dtype = (
+                integer_type(name, typing.accumulator, arrays) if operand is int else _NUMBER_DTYPES[operand]
+            )
             inputs[name] = Input(name, dtype, number=sum(earlier.size // 8 for earlier in number_types))
             number_types.append(dtypes.INT64 if dtype is dtypes.BOOL else dtype)
     return inputs, tuple(number_types)

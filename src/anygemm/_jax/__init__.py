@@ -9,7 +9,7 @@ import numpy as np
 
 from .._api.dispatch import Dispatcher, Operands, check_hashable, operand_names, standard
 from .._api.pack import Packed
-from .._api.request import TERMS, Options
+from .._api.request import TERMS, Options, integer_type
 from .._arrays import to_array
 from .._arrays.jax import Transposed, device_of
 from .._core import dtypes
@@ -42,11 +42,8 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     packing = (b._layout, b._panels) if isinstance(b, Packed) else None
     spec = Spec(tuple(given), options, dispatcher.choice, numbers.get("beta") == 0, transposed, packing)
     held = {name: _as_array(x, name) for name, x in operands_by_name.items()}
-    sums = dtypes.product_typing(*(dtypes.parse(held[name].dtype, name) for name in "ab")).accumulator
-    has_integers = any(name.startswith("args") and x.dtype.kind in "iu" for name, x in held.items())
-    arrays = [
-        held[name] if name in held else _number(x, name, sums, has_integers) for name, x in given.items()
-    ]
+    held_types = {name: dtypes.parse(x.dtype, name) for name, x in held.items()}
+    arrays = [held[name] if name in held else _number(x, name, held_types) for name, x in given.items()]
     if dispatcher.check:
         request = request_of(spec, arrays, _device(given["a"], "a"))
         types = {name: type(x) for name, x in numbers.items()}
@@ -104,16 +101,17 @@ def _as_array(operand: Any, name: str) -> Any:
         return jax.dlpack.from_dlpack(array.producer).copy().block_until_ready()
 
 
-def _number(number: complex, name: str, sums: dtypes.DType, has_integer_arguments: bool) -> Any:
-    is_beside_integers = sums.kind in ("bool", "int") or (has_integer_arguments and name not in TERMS)
-    if isinstance(number, bool) and (is_beside_integers or name not in TERMS):
+def _number(number: complex, name: str, arrays: dict[str, dtypes.DType]) -> Any:
+    sums = dtypes.product_typing(arrays["a"], arrays["b"]).accumulator
+    integer = integer_type(name, sums, arrays)
+    if isinstance(number, bool) and (integer.kind == "int" or name not in TERMS):
         return np.array(number)
-    if isinstance(number, int) and is_beside_integers:
+    if isinstance(number, int) and integer.kind == "int":
         # It travels as an array, which would wrap where a comparison should go by its value.
         working = dtypes.working_integer(sums)
         if name not in TERMS and not working.limits[0] <= number <= working.limits[1]:
             raise ValueError(f"{name} is {number}, but with JAX arrays it must fit the sums' type, {working}")
-        if sums is dtypes.UINT64 and name not in TERMS:
+        if integer is dtypes.UINT64:
             return np.array(number, np.uint64)
         dtype = jax.dtypes.canonicalize_dtype(np.int64)
         if dtype.itemsize == 4 and not -(2**31) <= number < 2**31:

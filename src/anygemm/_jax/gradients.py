@@ -130,18 +130,23 @@ def _without_unused_rows(x: Any, named: dict[str, Any]) -> Any:
     return jnp.where(is_used, x, 0)
 
 
-def _spread(spec: Spec, named: dict[str, Any], cotangents: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
+def _spread(
+    recorded: Trace,
+    named: dict[str, Any],
+    cotangents: Sequence[Any],
+    saved: Sequence[Any],
+    rank: int,
+    working: DType,
+) -> list[Any]:
     """Each cotangent with its reduced axes put back. The elements that tie for a maximum share its own."""
-    recorded, spread = spec.options.epilogue, list[Any]()
-    maxima, rank = list(grad.without_maxima(recorded)[1]), len(_sum_shape(spec, named))
-    is_real = _sum_types(spec, named)[1].kind != "complex"
+    maxima, spread = list(grad.without_maxima(recorded)[1]), list[Any]()
     for position, cotangent in enumerate(cotangents):
         if isinstance(cotangent, SymbolicZero) or not jnp.issubdtype(cotangent.dtype, jnp.inexact):
             spread.append(None)
             continue
         axes = grad.reduced_axes(recorded, position, rank)
         # A real product's result may have been made complex by the store.
-        cotangent = jnp.expand_dims(cotangent.real if is_real else cotangent, axes)
+        cotangent = jnp.expand_dims(cotangent if working.kind == "complex" else cotangent.real, axes)
         if position in maxima:
             values, largest = saved[2 * maxima.index(position) :][:2]
             wins = (values == jnp.expand_dims(largest, axes)).astype(values.dtype)
@@ -157,7 +162,7 @@ def _epilogue_gradients(
     """Those of `z`, of the arguments and of the addends."""
     shape, arguments = _sum_shape(spec, named), _arguments(spec)
     _, working, narrow = _sum_types(spec, named)
-    spread = _spread(spec, named, cotangents, saved)
+    spread = _spread(spec.options.epilogue, named, cotangents, saved, len(shape), working)
     if narrow is dtypes.FLOAT16 and any(
         x is not None and x.itemsize > 1 and x.dtype != jnp.float16 for x in spread
     ):
