@@ -104,14 +104,10 @@ def route_for(problem: Problem) -> Route:
     reasons = (_copy_reason("b", part.transposed(), types[1]) for part in product.b)
     copies = _copy_reason("a", product.a, types[0]), next(filter(None, reasons), None)
     fused = affine.match(problem)
-    if fused and not _can_store(fused, types[0], product.accumulator):
-        fused = None
     route = Route(is_transposed, types, copies, fused)
-    if fused and fused.bias and fused.out.dtype is not product.accumulator:
-        # The library's kernels for unaligned rows add the bias to sums that they have already rounded.
-        is_rounded_once = is_in_vectors(problem, route) and alignment(fused.bias) >= _FAST_ALIGNMENT
-        return route if is_rounded_once else route._replace(fused=None)
-    return route
+    if fused and _can_store(fused, types[0], product.accumulator) and _rounds_once(problem, route, fused):
+        return route
+    return route._replace(fused=None)
 
 
 def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
@@ -143,9 +139,18 @@ def _copy_reason(name: str, view: View, dtype: DType) -> str | None:
     return None
 
 
+def _rounds_once(problem: Problem, route: Route, fused: Affine) -> bool:
+    """Some of the library's kernels add a term to sums that they have already rounded."""
+    assert problem.product is not None
+    if fused.out.dtype is problem.product.accumulator:
+        return True
+    if fused.c:  # they do if it is the output, which it may be
+        return False
+    # And they do to a bias, if rows are not aligned.
+    return not fused.bias or (is_in_vectors(problem, route) and alignment(fused.bias) >= _FAST_ALIGNMENT)
+
+
 def _can_store(fused: Affine, factor: DType, accumulator: DType) -> bool:
-    if fused.c and fused.out.dtype is not accumulator:
-        return False  # c may be the output, to which some kernels add sums that they have already rounded
     if factor.size == 1:
         narrow = accumulator is FLOAT32 and fused.out.dtype in (FLOAT16, BFLOAT16)
         is_plain = fused.bias is None and is_aligned(fused.out, fused.c or fused.out)
