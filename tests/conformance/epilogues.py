@@ -17,6 +17,13 @@ class Epilogue(NamedTuple):
     has_maximum: bool = False  # which needs an element
 
 
+def sum_of_parts(ops, z, splits):
+    parts = [z]
+    for _ in range(splits):
+        parts = [half for part in parts for half in ops.split(part)]
+    return sum(parts[1:], parts[0])
+
+
 def _arithmetic(ops, z, rows, columns):
     return (
         (1 - z * rows) / (2 + columns**2)

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from conformance.epilogues import sum_of_parts
 
 import anygemm
 from anygemm import ops
@@ -122,19 +123,13 @@ def test_workspace_is_bounded(monkeypatch, shape, dtype, row):
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
 def test_workspace_is_bounded_with_the_most_parts(monkeypatch, dtype):
-    def sum_of_parts(z):
-        parts = [z]
-        for _ in range(6):
-            parts = [half for part in parts for half in ops.split(part)]
-        return sum(parts[1:], parts[0])
-
     works = []
     monkeypatch.setattr(isa, "host", lambda: isa.TABLE[0])
     monkeypatch.setattr(blocking, "l2_bytes", lambda: 2 << 20)
     monkeypatch.setattr(kernel, "address", lambda spec: 0)
     monkeypatch.setattr(kernel.KernelStep, "load", lambda step: works.append(step.divide(1)))
     a, b = (np.zeros(shape, numpy_type(dtype)) for shape in ((300, 4), (4, 64 * 4096)))
-    anygemm.plan(a, b, epilogue=sum_of_parts)
+    anygemm.plan(a, b, epilogue=lambda z: sum_of_parts(ops, z, 6))
     assert 0 < max(work.workspace_bytes for work in works) <= 8 << 20
 
 

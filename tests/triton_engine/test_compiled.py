@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from conformance.epilogues import sum_of_parts
 from hopper import offline as h100
 
 import anygemm
@@ -52,14 +53,8 @@ def test_matrix_instructions_appear_and_shared_memory_fits(name, dtype, instruct
 
 
 def test_eight_parts_fit_a_small_shared_memory():
-    def sum_of_eighths(z):
-        parts = [z]
-        for _ in range(3):
-            parts = [half for part in parts for half in anygemm.ops.split(part)]
-        return sum(parts[1:], parts[0])
-
-    device = DEVICES["sm_89"]
-    problem = problem_on(device, 4096, 4096, 512, "bfloat16", epilogue=trace_of(sum_of_eighths, 0))
+    device, eighths = DEVICES["sm_89"], trace_of(lambda z: sum_of_parts(anygemm.ops, z, 3), 0)
+    problem = problem_on(device, 4096, 4096, 512, "bfloat16", epilogue=eighths)
     assert compiled_product(problem)[1].metadata.shared <= device.shared_bytes
 
 
