@@ -7,6 +7,7 @@ from conformance.backends import CUDA
 from conformance.harness import Call, check, operand_values
 from conformance.oracle import expectations
 from conformance.scenario import Array, Layout, Scenario, product
+from load.support import run
 
 from anygemm import plan
 from anygemm._engines.hopper import grid, ranking
@@ -41,11 +42,40 @@ SCENARIOS = {
 }
 
 
-def offer_all_of(monkeypatch, loop, tile):
+# The last tile of rows is under half full.
+STAND_BY_SCRIPT = """
+    import math, os, time, torch
+    from anygemm._cli.fusions import _gelu_gradient
+    from anygemm._engines.hopper import ranking
+
+    ranking.shortlist = lambda work: ranking.ranked(work, math.inf)
+    shapes = (4771, 2304), (640, 2304), (4771, 640)
+    a, b, z = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes)
+    algorithm = "hopper:cooperative,tile=128x128,stream-k"
+    planned = anygemm.plan(a, b.T, epilogue=_gelu_gradient, args=(z,), algorithm=algorithm)
+    first, graph = planned(a, b.T, args=(z,)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(100):
+            last = planned(a, b.T, args=(z,))
+    for _ in range(200):
+        graph.replay()
+        deadline = time.monotonic() + 20
+        while not torch.cuda.current_stream().query():
+            if time.monotonic() > deadline:
+                os._exit(1)  # an orderly exit would wait for the kernel
+    print(all(map(torch.equal, first, last)))
+"""
+
+
+def skip_unless_hopper():
     import torch
 
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+
+
+def offer_all_of(monkeypatch, loop, tile):
+    skip_unless_hopper()
 
     def only_this_tile(work):
         kernels = kernels_of(work.family, work.device.shared_bytes)
@@ -110,6 +140,12 @@ def test_a_product_in_several_launches(monkeypatch):
     planned = call.plan(engine="hopper")
     assert planned.explain().count("wgmma") > 1
     assert not any(call.fault(algorithm=algorithm) for algorithm in planned.algorithms)
+
+
+def test_a_warpgroup_that_stands_by_after_handing_over_does_not_hang():
+    """Its lanes come out of the hand-over apart. A missing barrier hangs one launch in a few thousand."""
+    skip_unless_hopper()
+    assert run(STAND_BY_SCRIPT) == "True"
 
 
 def test_more_batch_axes_than_a_tensor_map_has():

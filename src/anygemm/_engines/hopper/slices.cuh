@@ -12,6 +12,7 @@ DEVICE void release(Barrier empty, int lane, bool condition = true) {
 DEVICE void stand_by(Ring& ring, const Work& work, int lane) {
   _Pragma("unroll 1") for (int step = 0; step < work.steps(); step++, ring.advance()) {
     ring.full().wait(ring.parity);
+    __syncwarp();  // or the lanes that release could run a lap ahead, and leave the others waiting for ever
     release(ring.empty(), lane);
   }
 }
