@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from conformance import integer_gradients
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -312,3 +313,14 @@ def test_unused_rows_of_c_do_not_reach_the_gradient_of_beta():
     c, beta = torch.tensor([[1.0], [2.0], [math.nan]]), full(1, dtype=torch.float32)
     grouped_matmul(torch.ones(3, 1), torch.ones(1, 1, 2), torch.tensor([2]), c=c, beta=beta).sum().backward()
     assert beta.grad == 6
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("out_dtype", [None, "float64"])
+@pytest.mark.parametrize("name", integer_gradients.CASES)
+def test_integer_arithmetic_is_the_same_going_back(name, out_dtype, device):
+    x, epilogue, bias, expected = integer_gradients.CASES[name]
+    x, s = torch.tensor(x, device=device), torch.ones((), device=device, requires_grad=True)
+    y = matmul(x, x.T, bias=bias, epilogue=epilogue, args=(s,), out_dtype=out_dtype)
+    y.sum().backward()
+    assert [y.item(), s.grad.item()] == pytest.approx([expected] * 2, rel=1e-7)

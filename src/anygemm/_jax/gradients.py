@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from .._api.request import TERMS, Options
+from .._api.request import Options
 from .._core import dtypes, grad
 from .._core.dtypes import DType
 from .._core.trace import IDENTITY, Trace, record, trace
@@ -57,15 +57,21 @@ def _arguments(spec: Spec) -> list[str]:
     return [name for name in spec.names if name.startswith("args")]
 
 
-def _sum_types(spec: Spec, arrays: dict[str, Any]) -> tuple[DType, DType, DType]:
-    """The type that `z` is kept in, that gradients are computed in, and that `dz` is multiplied in."""
-    types = {name: dtypes.parse(array.dtype, name) for name, array in arrays.items()}
-    typing = dtypes.product_typing(types["a"], types["b"])
-    if typing.accumulator.kind in ("float", "complex"):
-        return typing.accumulator, typing.accumulator, typing.result or dtypes.BFLOAT16
+def _typing(arrays: dict[str, Any]) -> dtypes.Typing:
+    return dtypes.product_typing(*(dtypes.parse(arrays[name].dtype, name) for name in "ab"))
+
+
+def _has_integer_sums(arrays: dict[str, Any]) -> bool:
+    return _typing(arrays).accumulator.kind in ("bool", "int")
+
+
+def _sum_types(arrays: dict[str, Any]) -> tuple[DType, DType]:
+    """The type that gradients are computed in, and that `dz` is multiplied in."""
+    typing = _typing(arrays)
+    if not _has_integer_sums(arrays):
+        return typing.accumulator, typing.result or dtypes.BFLOAT16
     floating = dtypes.parse(jax.dtypes.canonicalize_dtype(typing.floating.numpy), "the result")
-    is_float = any(types[name].kind == "float" for name in TERMS if name in types)
-    return floating if is_float else typing.accumulator, floating, floating
+    return floating, floating
 
 
 def _forward(spec: Spec, *primals: Any) -> tuple[list[Any], Any]:
@@ -75,13 +81,14 @@ def _forward(spec: Spec, *primals: Any) -> tuple[list[Any], Any]:
     wanted = {name: () for name, primal in zip(spec.names, primals, strict=True) if primal.perturbed}
     recorded = spec.options.epilogue
     unreduced, maxima = grad.without_maxima(recorded)
-    kept, working, _ = _sum_types(spec, named)
+    working, _ = _sum_types(named)
     extra = [each.results[position] for position in maxima for each in (unreduced, recorded)]
-    types = [*(view.dtype for view in results_of(spec, arrays)), *[working] * len(extra)]
+    types: list[str | None] = [view.dtype.name for view in results_of(spec, arrays)]
+    types += [working.name] * len(extra)
     if 0 in _derived(spec, named, wanted, [True] * len(recorded.results)).reads:
-        extra, types = [*extra, 0], [*types, kept]
+        extra, types = [*extra, 0], [*types, None if _has_integer_sums(named) else working.name]
     whole = Trace(recorded.instructions, (*recorded.results, *extra), True)
-    options = spec.options._replace(epilogue=whole, out_dtype=tuple(dtype.name for dtype in types))
+    options = spec.options._replace(epilogue=whole, out_dtype=tuple(types))
     results = differentiable(spec._replace(options=options), *arrays)
     count = len(recorded.results)
     return results[:count], (named, wanted, results[count:])
@@ -161,7 +168,7 @@ def _epilogue_gradients(
 ) -> dict[str, Any]:
     """Those of `z`, of the arguments and of the addends."""
     shape, arguments = _sum_shape(spec, named), _arguments(spec)
-    _, working, narrow = _sum_types(spec, named)
+    working, narrow = _sum_types(named)
     spread = _spread(spec.options.epilogue, named, cotangents, saved, len(shape), working)
     if narrow is dtypes.FLOAT16 and any(
         x is not None and x.itemsize > 1 and x.dtype != jnp.float16 for x in spread
@@ -185,7 +192,9 @@ def _epilogue_gradients(
 
     # A product over an empty K is a plain pass, and with groups it leaves out the rows past the last end.
     groups = () if offsets is None else offsets.shape
-    a, b = jnp.zeros((*shape[:-1], 0), working.numpy), jnp.zeros((*groups, 0, *shape[-1:]), working.numpy)
+    # Integer factors keep their types, so that the epilogue's integer arithmetic is repeated as it was.
+    of_a, of_b = (named[name].dtype if _has_integer_sums(named) else working.numpy for name in "ab")
+    a, b = jnp.zeros((*shape[:-1], 0), of_a), jnp.zeros((*groups, 0, *shape[-1:]), of_b)
     terms = _multiply(
         spec,
         _Factor(a),
@@ -237,9 +246,10 @@ def _factor_gradient(spec: Spec, named: dict[str, Any], name: str, dz: Any) -> A
 
 def _backward(spec: Spec, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     named, wanted, saved = residuals
+    named = {name: jnp.asarray(x) for name, x in named.items()}  # a Python number comes back as one
     gradients = _epilogue_gradients(spec, named, wanted, saved, cotangents)
     types = {name: array.dtype for name, array in named.items()}
-    _, working, _ = _sum_types(spec, named)
+    working, _ = _sum_types(named)
     if spec.packed:
         named, spec = named | {"b": packed.unpacked(spec, named["b"])}, spec._replace(packed=None)
     if "c" in gradients and "beta" in named:

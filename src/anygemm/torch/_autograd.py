@@ -82,7 +82,8 @@ def with_what_backward_reads(operands: Sequence[Any], options: Options) -> Optio
         return options._replace(epilogue=grad.with_sum(recorded))
     types = _shapes.result_types(operands, options)
     # Someone who asks for other types than the default may need more of z than 16 bits.
-    wide = torch.float32 if _is_narrow(operands[A]) and _is_narrow(operands[B]) else None
+    a, b = operands[:2]
+    wide = torch.float32 if _is_narrow(a) and _is_narrow(b) and not _are_integers(a, b) else None
     return options._replace(epilogue=grad.with_sum(recorded), out_dtype=(*types, wide))
 
 
@@ -94,6 +95,10 @@ def _is_stored_by_columns(x: Any) -> bool:
 def _is_narrow(factor: Any) -> bool:
     """Whether a product of two such factors with a float result sums in float32."""
     return any(name in str(factor.dtype) for name in ("float16", "float8", "int8"))
+
+
+def _are_integers(*factors: Any) -> bool:
+    return all("int" in str(x.dtype) or "bool" in str(x.dtype) for x in factors)
 
 
 def _restored(form: Any, like: Tensor) -> Any:
@@ -188,6 +193,8 @@ class _Backward:
             for owner in derived.owners
         ]
         rows, columns = _shapes.empty_factors(seeds[0], self.shape, working)
+        if _are_integers(self.a, self.b):  # so that the epilogue's integer arithmetic is repeated as it was
+            rows, columns = rows.to(self.a.dtype), columns.to(self.b.dtype)
         empty = rows, columns.new_empty(len(self.b), *columns.shape) if self.groups_rows else columns
         keywords: dict[str, Any] = {
             "c": z,
