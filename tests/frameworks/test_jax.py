@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from conformance import integer_gradients
 from conformance.frameworks import JAX, JAX_GPU
 from conformance.harness import check
 from conformance.scenario import Array, product
@@ -218,6 +219,10 @@ def test_errors():
         for alpha, error in ((0.5, TypeError), (2**40, ValueError)):
             with pytest.raises(error, match="jax_enable_x64"):
                 matmul(a, a, alpha=alpha)
+        with pytest.raises(ValueError, match="bias holds an integer too large"):
+            matmul(a, a, bias=[2**40] * 4)
+    with pytest.raises(ValueError, match="too large to be a float"):
+        matmul(a * 1.0, a * 1.0, alpha=10**400)
 
 
 def test_a_failing_kernel_is_an_error_and_not_an_unwritten_result(monkeypatch):
@@ -297,3 +302,18 @@ def test_an_integer_that_meets_an_integer_array_stays_exact():
         ones[:, :1], ones, epilogue=lambda z, i, n: ops.where(i == n, z, 0), args=(indices, 2**24 + 1)
     )
     assert chosen.tolist() == [[0, 1]]
+
+
+@everywhere
+@pytest.mark.parametrize("name", integer_gradients.CASES)
+def test_integer_arithmetic_is_the_same_going_back(backend, name):
+    x, epilogue, bias, expected = integer_gradients.CASES[name]
+    x, one = backend.array(x, x.dtype.name), backend.array(np.ones(()), "float32")
+    found = jax.value_and_grad(lambda s: matmul(x, x.T, bias=bias, epilogue=epilogue, args=(s,)).sum())(one)
+    assert list(map(float, found)) == pytest.approx([expected] * 2, rel=1e-7)
+
+
+def test_the_gradient_for_a_python_number():
+    a = JAX.array(np.ones((2, 2)), "float32")
+    assert jax.grad(lambda s: matmul(a, a, epilogue=lambda z, s: z * s, args=(s,)).sum())(1.5) == 8
+    assert jax.grad(lambda bias: matmul(a, a, bias=bias).sum())(1.5) == 4

@@ -30,6 +30,12 @@ SCRIPT = """
             for layer in (ours, by_hand):
                 compare(jax.jit(lambda *arrays: results(layer, arrays))(*arrays))
             np.testing.assert_allclose(by_hand(*arrays), ours(*arrays), rtol=1e-5)
+
+    a, b, _ = values
+    rows = jax.device_put(a, jax.NamedSharding(jax.make_mesh((2,), ("x",), (AxisType.Auto,)), P("x")))
+    by_packed, by_plan = anygemm.matmul(rows, anygemm.pack(b)), anygemm.plan(rows, b)(rows, b)
+    for found in (by_packed, by_plan, anygemm.matmul(b.T, rows.T).T):
+        np.testing.assert_allclose(found, a.astype(float) @ b, rtol=1e-4, atol=1e-5)
     print(jax.device_count())
 """
 

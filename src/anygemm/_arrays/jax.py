@@ -48,6 +48,9 @@ def opened(array: Any, name: str) -> dlpack.Opened:
     described = dense_layout(array.shape, dtypes.parse(array.dtype, name), device_of(array, name))
     if isinstance(array, jax.core.Tracer):  # enough for `plan`, which reads nothing
         return dlpack.Opened(described, 0, None)
+    if len(array.sharding.device_set) > 1:  # DLPack describes one block of memory
+        with jax.ensure_compile_time_eval():
+            array = jax.device_put(array, _first_device(array))
     return dlpack.opened(array, name)
 
 
@@ -63,7 +66,11 @@ def device_of(array: Any, name: str) -> Device:
         return described(
             jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default, name
         )
-    return described(min(array.sharding.addressable_devices, key=lambda device: device.id), name)
+    return described(_first_device(array), name)
+
+
+def _first_device(array: Any) -> Any:
+    return min(array.sharding.addressable_devices, key=lambda device: device.id)
 
 
 def described(device: Any, name: str) -> Device:

@@ -57,7 +57,10 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
 def _standard(operand: Any, name: str) -> Any:
     """Lists, and offsets, take JAX's default types, since it may have no 64-bit ones."""
     if isinstance(operand, list | tuple):
-        return jax.numpy.asarray(operand)
+        try:
+            return jax.numpy.asarray(operand)
+        except OverflowError:
+            raise ValueError(f"{name} holds an integer too large for JAX's default type") from None
     if name == "offsets" and isinstance(operand, np.ndarray) and operand.dtype == np.int64:
         return operand.clip(0, 2**31 - 1).astype(np.int32)  # they are clamped anyway
     return standard(operand, name)
@@ -117,5 +120,6 @@ def _number(number: complex, name: str, arrays: dict[str, dtypes.DType]) -> Any:
         if dtype.itemsize == 4 and not -(2**31) <= number < 2**31:
             raise ValueError(f"{name} is {number}, which JAX holds only with jax_enable_x64")
         return np.array((number + 2**63) % 2**64 - 2**63, dtype)
+    number = dtypes.as_float(number) if isinstance(number, int) else number
     with np.errstate(over="ignore"):
         return np.array(number, jax.dtypes.canonicalize_dtype(complex if type(number) is complex else float))
