@@ -80,6 +80,11 @@ def test_an_argument_that_does_not_broadcast(shape):
         anygemm.matmul(np.ones((4, 5)), np.ones((5, 6)), epilogue=lambda z, x: z + x, args=(np.ones(shape),))
 
 
+def test_sum_batch_is_no_flag():
+    with pytest.raises(TypeError, match="sum_batch must hold integers"):
+        anygemm.matmul(np.ones((2, 2, 4, 4)), np.ones((4, 4)), sum_batch=True)
+
+
 @pytest.mark.parametrize("dtype", [object, "U1", np.longdouble, "datetime64[s]"])
 def test_an_unsupported_type_gets_the_list_of_supported_ones(dtype):
     with pytest.raises(TypeError, match=r"a has the type.*float32.*int8"):

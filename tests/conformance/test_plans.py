@@ -88,6 +88,18 @@ def test_a_new_number_cannot_change_the_type_of_a_plans_result():
     np.testing.assert_array_equal(anygemm.plan(A, B, alpha=2)(A, B, alpha=0.5), 0.5 * A @ B, strict=True)
 
 
+def test_nor_can_a_new_argument_that_never_meets_the_sums():
+    flagged = anygemm.plan(A, B, epilogue=lambda z, s: (z > 1) * s, args=(True,))
+    with pytest.raises(ValueError, match=r"args\[0\] has the type float"):
+        flagged(A, B, args=(2.5,))
+    indices = np.arange(B.shape[1])
+    indexed = anygemm.plan(A, B, epilogue=lambda z, i, s: (z, i * s), args=(indices, 2))
+    with pytest.raises(ValueError, match=r"args\[1\] has the type float"):
+        indexed(A, B, args=(indices, 2.5))
+    scaled = anygemm.plan(A, B, epilogue=lambda z, s: z * s, args=(2,))
+    np.testing.assert_array_equal(scaled(A, B, args=(2.5,)), 2.5 * A @ B, strict=True)
+
+
 @pytest.mark.parametrize("rows", [0, 5])
 def test_a_plan_takes_the_names_that_it_reports_and_no_others(rows):
     plan = anygemm.plan(A[:rows], B)

@@ -102,5 +102,7 @@ def test_bad_arguments_are_named():
         linear_backward(dy, x, weight.T)
     with pytest.raises(ValueError, match="accumulate"):
         linear_backward(dy, x, weight, accumulate=True)
+    with pytest.raises(TypeError, match="accumulate must be True or False"):
+        linear_backward(dy, x, weight, accumulate="no")
     with pytest.raises(ValueError, match="needs"):
         linear_backward(dy, x, weight, needs=(True,))

@@ -141,6 +141,8 @@ def _checked_outs(shapes: list[tuple[int, ...]], needs: Any, out: Any, accumulat
             raise TypeError(f"{name} must be a tuple of three, not a {type(given).__name__}")
         if len(given) != 3:
             raise ValueError(f"{name} must have an entry for each of dx, dweight and dbias, not {len(given)}")
+    if accumulate not in (True, False):
+        raise TypeError(f"accumulate must be True or False, not {accumulate!r}")
     outs = [array if need else None for array, need in zip(out or (None,) * 3, needs, strict=True)]
     if accumulate and any(needs[1:]) and outs[1] is outs[2] is None:
         raise ValueError("accumulate=True adds into the dweight and dbias of out, but neither is given")

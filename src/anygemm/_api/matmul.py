@@ -128,6 +128,7 @@ def with_tuples(options: tuple[Any, ...]) -> tuple[Any, ...]:
     """The options with lists, and a lone axis, as tuples."""
     recorded, out_dtype, sum_batch, *rest = options
     axes = tuple(sum_batch) if isinstance(sum_batch, tuple | list | range) else (sum_batch,)
-    if not all(hasattr(axis, "__index__") for axis in axes):  # here, as 0.0 would find the call of 0
+    # Here, as 0.0 or False would find the call of 0.
+    if not all(hasattr(axis, "__index__") and type(axis) is not bool for axis in axes):
         raise TypeError(f"sum_batch must hold integers, but is {sum_batch!r}")
     return recorded, tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype, axes, *rest

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from .._arrays import Layout, adapter_for
-from .._core.dtypes import product_typing
+from .._core.dtypes import DType, product_typing
 from .._planner.select import NOTHING, Choice
 from .call import Call
 from .dispatch import Dispatcher, Operands, describe
 from .pack import Packed
-from .request import Options, Request
+from .request import TERMS, Options, Request, integer_type
 from .shortcuts import Shortcuts
 
 _KINDS = ("bool", "int", "float", "complex")
@@ -32,8 +32,8 @@ class PlanDispatcher(Dispatcher):
         self._planned = request, _origins(used, out)
         self._signature = _signature(request)
         a, b = (translation.inputs[name].dtype for name in "ab")
-        self._kind_of_sums = product_typing(a, b).accumulator.kind
-        self._number_kinds = _number_kinds(request)
+        sums = product_typing(a, b).accumulator
+        self._kind_of_sums, self._number_kinds = sums.kind, _kinds_as_read(request, sums)
 
     def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
         if self._needs_plain_b and isinstance(b := operands[1], Packed) and b._panels:
@@ -49,7 +49,7 @@ class PlanDispatcher(Dispatcher):
             if planned != given:
                 raise ValueError(f"{name} is {given} in this call, but was {planned} in the plan")
         for name, kind in _number_kinds(request).items():
-            planned = max(self._kind_of_sums, self._number_kinds.get(name, "bool"), key=_KINDS.index)
+            planned = self._number_kinds.get(name, self._kind_of_sums)
             if planned in ("bool", "int") and _KINDS.index(kind) > _KINDS.index(planned):
                 raise ValueError(
                     f"{name} has the type {kind} in this call, which would change the type of the plan's "
@@ -68,6 +68,18 @@ def _origins(operands: Operands, out: Any) -> list[Any]:
 
 def _number_kinds(request: Request) -> dict[str, str]:
     return {name: operand.__name__ for name, operand in request.operands.items() if isinstance(operand, type)}
+
+
+def _kinds_as_read(request: Request, sums: DType) -> dict[str, str]:
+    """A term takes on the sums' kind, but an argument may never meet them."""
+    arrays = {name: x.dtype for name, x in request.operands.items() if isinstance(x, Layout)}
+    kinds = _number_kinds(request)
+    for name, kind in kinds.items():
+        if name in TERMS:
+            kinds[name] = max(sums.kind, kind, key=_KINDS.index)
+        elif kind == "int":
+            kinds[name] = integer_type(name, sums, arrays).kind
+    return kinds
 
 
 def _signature(request: Request) -> dict[str, str]:
