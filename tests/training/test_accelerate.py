@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import math
 import pickle
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from anygemm.torch import Linear, accelerate, report
 
@@ -60,6 +62,26 @@ class BranchesOnValues(Block):
     def forward(self, x):
         z = self.up(x)
         return F.relu(z) if z.sum() > 0 else torch.tanh(z)
+
+
+class LooksUpItsRank(Block):
+    def forward(self, x):
+        y = F.relu(self.up(x))
+        return y * 2 if x.dim() in {2, 3} else y
+
+
+class SpellsItsType(Block):
+    def forward(self, x):
+        y = F.relu(self.up(x))
+        return y * 2 if f"{x.dtype}" == "torch.float64" else y
+
+
+class MatchesItsShape(Block):
+    def forward(self, x):
+        match x.shape:
+            case [_, _, _]:
+                return F.relu(self.up(x)) * 2
+        return F.relu(self.up(x))
 
 
 class Counts(Block):
@@ -195,6 +217,86 @@ def test_later_changes_to_the_model_are_followed():
         assert_same(ours, model)
     assert products(ours) == 2
     assert "up: its hooks must see its result" in report(ours)
+
+
+def test_a_wrapper_around_a_replaced_method_is_run():
+    def doubled(method):
+        return functools.wraps(method)(lambda x: 2 * method(x))
+
+    ours, model = pair(lambda: nn.Sequential(sequential(nn.GELU()), nn.Tanh()))
+    for one in (ours, model):
+        one[0].forward = doubled(one[0].forward)
+    assert_same(ours, model)
+
+
+def test_later_changes_to_classes_and_functions_are_followed(monkeypatch):
+    ours, model = pair(lambda: nn.Sequential(Gated(), nn.ReLU()))
+    patches = [
+        (Gated, "forward", lambda self, x: torch.tanh(self.down(self.up(self.gate(x))))),
+        (Gated.forward, "__code__", (lambda self, x: F.relu(self.down(self.up(self.gate(x))))).__code__),
+        (nn.ReLU, "forward", lambda self, x: x * 3),
+        (F, "silu", torch.sigmoid),
+    ]
+    for patch in patches:
+        assert_same(ours, model)
+        with monkeypatch.context() as patched:
+            patched.setattr(*patch)
+            assert_same(ours, model)
+
+
+def test_a_setting_that_keeps_changing_ends_the_fusion():
+    ours, model = pair(lambda: Scaled().eval())
+    assert products(ours) == 1
+    for step in range(10):
+        ours.scale = model.scale = 1 + step / 16
+        assert_same(ours, model)
+    assert products(ours) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_infinite_gradient_stops_at_a_relu_that_is_off(device):
+    ours, model = pair(lambda: nn.Sequential(nn.Linear(4, 8), nn.ReLU()).to(device))
+    x = randn(6, 4, device=device)
+    found, expected = (with_gradients(one(x).sqrt(), [x, *one.parameters()]) for one in (ours, model))
+    assert_close(found, expected)
+
+    ours = accelerate(nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1)).to(device))
+    ours[0].bias.data = torch.tensor([-1.0, 1.0], device=device)
+    ours[2].weight.data.fill_(1)
+    y = ours(torch.zeros(1, 1, device=device))
+    y.backward(torch.full_like(y, math.inf))
+    assert ours[0].bias.grad.tolist() == [0, math.inf]
+
+
+def test_a_checkpoint_that_is_recomputed_with_other_hooks_is_an_error():
+    model = accelerate(nn.Sequential(nn.Linear(8, 8, bias=False), nn.GELU(), nn.Linear(8, 8, bias=False)))
+    with model[1].register_forward_hook(lambda *_: None):
+        y = checkpoint(model, torch.randn(4, 8), use_reentrant=False)
+    with pytest.raises(CheckpointError):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_lone_layer_saves_only_what_its_gradients_read(is_frozen):
+    def derivatives(layer):
+        layer.weight.requires_grad_(not is_frozen)
+        leaf = torch.ones(3, 4, dtype=torch.float64, requires_grad=is_frozen)
+        x, wanted = leaf * 2, leaf if is_frozen else layer.weight
+        y = layer(x)
+        (x if is_frozen else layer.weight).detach().mul_(2)
+        (first,) = torch.autograd.grad(y.square().sum(), wanted, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), wanted)
+
+    assert_close(*map(derivatives, pair(lambda: nn.Linear(4, 4))))
+
+
+def test_options_hold_in_pytorchs_encoder():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 64, batch_first=True)
+    model = accelerate(nn.TransformerEncoder(layer, 1).eval(), weights="int8")
+    x, padding = torch.randn(2, 5, WIDTH), torch.arange(5) >= torch.tensor([[3], [5]])
+    quantised = model(x, src_key_padding_mask=padding)  # with gradients on, PyTorch has no fast path
+    with torch.no_grad():
+        assert_close(model(x, src_key_padding_mask=padding), quantised)
 
 
 def test_global_hooks_see_every_module():

@@ -1,4 +1,5 @@
 import copy
+import io
 
 import pytest
 import torch
@@ -48,6 +49,17 @@ def test_an_accelerated_model_compiles_under_autocast(device):
     assert y.dtype == torch.bfloat16
     expected = with_gradients(model.double()(x.double()), [x, *model.parameters()])
     assert_close(with_gradients(y, [x, *ours.parameters()]), expected, 4e-2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_accelerated_model_compiles_as_ours_and_exports_as_pytorchs(device):
+    model = accelerate(nn.Sequential(nn.Linear(16, 32), nn.GELU()).to(device))
+    x, graphs = torch.randn(8, 16, device=device), []
+    torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert "anygemm" in graphs[0].code
+    exported = torch.export.export(model, (x,), strict=True)
+    torch.export.save(exported, io.BytesIO())
+    assert_close(exported.module()(x), model(x))
 
 
 def test_the_operators_pass_opcheck():

@@ -74,3 +74,11 @@ def test_training_follows_the_same_loss_curve(device):
     ours = losses(accelerate(copy.deepcopy(model)))
     assert ours[-1] < 0.8 * ours[0]
     assert_close(ours, losses(model), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_bert_compiles_whole_though_it_inspects_a_replaced_method():
+    model = build("bert").double().eval()
+    ours, tokens = accelerate(copy.deepcopy(model)), torch.randint(301, (2, 7))
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert_close(compiled(tokens).logits, model(tokens).logits)

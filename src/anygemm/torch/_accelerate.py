@@ -11,16 +11,19 @@ import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
+from .._core.trace import Trace
 from ._int8 import make_watchable
 from ._layers import is_transposed
 from ._linear import SETTINGS, Linear, Settings, is_parametrised, run_layer
 from ._program import Program
 from ._recording import HOOKS
+from ._replacement import Replacement
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _GLOBAL_HOOKS = [getattr(global_hooks, f"_global{name}") for name in HOOKS]
 _MAX_PROGRAMS = 2  # one for training and one for evaluation
+_MAX_FORMS = 8  # each has kernels of its own, so a setting that keeps changing would compile on every call
 
 
 def accelerate(model: Model, *, weights: str | None = None, invariant: bool = False) -> Model:
@@ -50,10 +53,20 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
         elif not isinstance(module, Linear):
             module.forward = LayerForward(module, "forward", transposed)
     for module in model.modules():
+        if weights or invariant:
+            _leave_fast_path(module)
         for name in candidate_methods(module):
             if not is_patched(module, name) and Program(module, name, assume_eval=True).chains:
                 setattr(module, name, FusedMethod(module, name))
     return model
+
+
+def _leave_fast_path(module: nn.Module) -> None:
+    """In inference PyTorch's encoder multiplies by the weights itself, which would ignore the options."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
 
 
 def called_modules(model: nn.Module) -> list[nn.Module]:
@@ -64,7 +77,7 @@ def called_modules(model: nn.Module) -> list[nn.Module]:
 
 def is_patched(module: nn.Module, name: str) -> bool:
     """Whether someone else has replaced a method on this instance."""
-    return name in vars(module) and not isinstance(vars(module)[name], _Replacement)
+    return name in vars(module) and not isinstance(vars(module)[name], Replacement)
 
 
 def candidate_methods(module: nn.Module) -> Iterator[str]:
@@ -80,28 +93,7 @@ def candidate_methods(module: nn.Module) -> Iterator[str]:
             yield name
 
 
-class _Replacement:
-    """Stands in an instance's attributes for a method of its class, which stays the definition.
-
-    Pickled models name the subclasses, so they cannot be moved or renamed.
-    """
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.stands_for = module, name
-
-    @property
-    def __wrapped__(self) -> Any:
-        """The method itself, whose signature callers may inspect."""
-        module, name = self.stands_for
-        return getattr(type(module), name).__get__(module)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__self__", "__func__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(f"accelerate has replaced this method: it has no {name}, and cannot be scripted")
-
-
-class LayerForward(_Replacement):
+class LayerForward(Replacement):
     def __init__(self, module: nn.Module, name: str, transposed: bool) -> None:
         super().__init__(module, name)
         self.transposed = transposed
@@ -117,28 +109,32 @@ class LayerForward(_Replacement):
         return type(module).forward(module, *args, **keywords)
 
 
-class FusedMethod(_Replacement):
+class FusedMethod(Replacement):
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module, name)
         self.programs: list[Program] = []
+        self.forms: set[tuple[Trace, ...]] = set()  # the epilogues of each program so far
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedMethod, self.stands_for
 
-    def program(self) -> Program:
+    def program(self) -> Program | None:
         """The method as it is now: recorded again once a hook, a child or a setting has changed."""
+        if len(self.forms) > _MAX_FORMS:
+            return None
         for program in self.programs:
             if program.still_holds():
                 return program
         program = Program(*self.stands_for)
         self.programs = [program, *self.programs][:_MAX_PROGRAMS]
-        return program
+        self.forms.add(tuple(layer.link.stage.recorded for chain in program.chains for layer in chain))
+        return program if len(self.forms) <= _MAX_FORMS else None
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         module, name = self.stands_for
-        if not (torch.compiler.is_compiling() or keywords or any(_GLOBAL_HOOKS)):
-            program = self.program()
+        is_plain_call = not (torch.compiler.is_compiling() or keywords or any(_GLOBAL_HOOKS))
+        if is_plain_call and (program := self.program()) and program.chains:
             takes_these = len(args) == len(program.inputs) and all(isinstance(x, torch.Tensor) for x in args)
-            if program.chains and takes_these:
+            if takes_these:
                 return program.run(args)
         return getattr(type(module), name)(module, *args, **keywords)

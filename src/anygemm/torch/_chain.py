@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._api.matmul import matmul
 from ._handoff import autocast
+from ._shapes import empty_factors
 from ._stages import Stage, times_slopes
 
 _ROW_ALIGNMENT = 16  # in bytes; a GPU's tensor cores read other rows only through a copy
@@ -58,23 +59,28 @@ def _aligned(dz: Tensor) -> Tensor:
     if not dz.is_cuda or width * dz.element_size() % _ROW_ALIGNMENT == 0 or min(rows, width) < 256:
         return dz
     padded = dz.new_empty(rows, width + -width % 64)[:, :width]
-    return matmul(dz[:, :0], dz[:0], c=dz, out=padded)
+    return matmul(*empty_factors(dz, dz.shape), c=dz, out=padded)
 
 
 class _Chain(torch.autograd.Function):  # type: ignore[misc]
-    """Takes three tensors for each layer, and saves six: its input, those three, and its two slopes."""
+    """Takes three tensors for each layer, and saves up to six: its input, those three, and its two slopes."""
 
     @staticmethod
     def forward(ctx: Any, links: Sequence[Link], invariant: bool, x: Tensor, *tensors: Any) -> Tensor:
-        saved = []
+        saved, (needs_x, *needs) = [], ctx.needs_input_grad[2:]
+        ctx.first_shapes = x.shape, tensors[0].shape
         for index, link in enumerate(links):
             weight, bias, other = own = tensors[3 * index : 3 * index + 3]
             results = _layer(x, link, link.stage.training, own, invariant)
+            # Second derivatives recompute a nonlinear layer from the chain's first input.
+            is_input_read = needs[3 * index] or not (index or link.stage.is_linear)
+            saved.append(x if is_input_read else None)
             if link.stage.is_linear:
-                saved += [x, weight, None, None, None, None]
+                saved += [weight if index or needs_x else None, None, None, None, None]
                 x = results
             else:
-                saved += [x, weight, bias, other, results[1], None if other is None else results[2]]
+                # The further axis lets a checkpoint notice if it gets z, from a pass that did not fuse.
+                saved += [weight, bias, other, results[1][None], None if other is None else results[2]]
                 x = results[0]
         ctx.save_for_backward(*saved)
         ctx.links, ctx.invariant = links, invariant
@@ -91,18 +97,18 @@ def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     saved, (needs_x, *needs), invariant = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.invariant
     gradients: list[Tensor | None] = [None] * len(needs)
     leading = dy.shape[:-1]
-    slope, other_slope = saved[-2:]
+    stage, (slope, other_slope) = ctx.links[-1].stage, saved[-2:]
     if needs[-1]:
-        gradients[-1] = dy if other_slope is None else dy * other_slope
-    dz = _rows(dy if slope is None else dy * slope)
+        gradients[-1] = dy if stage.is_linear else _times(dy, other_slope, stage)
+    dz = _rows(dy if stage.is_linear else _times(dy, slope[0], stage))
     if needs[-2]:
         gradients[-2] = dz.sum(0, dtype=ctx.bias_types[-1])
     for index in reversed(range(len(ctx.links))):
         at, is_transposed = 3 * index, ctx.links[index].is_transposed
-        x, weight = _rows(saved[2 * at]), saved[2 * at + 1]
+        x, weight = saved[2 * at : 2 * at + 2]
         goes_on = needs_x or any(needs[:at])
         if needs[at]:
-            dz = _aligned(dz) if goes_on else dz
+            x, dz = _rows(x), _aligned(dz) if goes_on else dz
             gradients[at] = matmul(dz.t(), x) if is_transposed else matmul(x.t(), dz)
         if not goes_on:
             return [None, *gradients]
@@ -111,7 +117,7 @@ def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
             break
         slopes = tuple(map(_rows, saved[2 * at - 2 : 2 * at - 1 + needs[at - 1]]))
         types = (None,) * len(slopes) + (ctx.bias_types[index - 1],) * needs[at - 2]
-        epilogue = times_slopes(needs[at - 2])
+        epilogue = times_slopes(ctx.links[index - 1].stage.has_relu, needs[at - 2])
         dz, *rest = matmul(dz, b, epilogue=epilogue, args=slopes, out_dtype=types, invariant=invariant)
         if needs[at - 1]:
             gradients[at - 1] = rest[0].view(*leading, dz.shape[1])
@@ -120,10 +126,19 @@ def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     return [matmul(dz, b, invariant=invariant).view(*leading, b.shape[1]), *gradients]
 
 
+def _times(dy: Tensor, slope: Tensor, stage: Stage) -> Tensor:
+    if not stage.has_relu:
+        return dy * slope
+    return matmul(*empty_factors(dy, dy.shape), c=dy, epilogue=times_slopes(True, False), args=(slope,))[0]
+
+
 def _recomputed(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     """For second derivatives, which the stored slopes do not have."""
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
     inputs = [saved[0], *(x for at in range(0, len(saved), 6) for x in saved[at + 1 : at + 4])]
+    for position, shape in enumerate(ctx.first_shapes):
+        if inputs[position] is None:  # no gradient that is wanted depends on its values
+            inputs[position] = dy.new_zeros(shape, requires_grad=needs[position])
     if ctx.links[-1].stage.is_linear:  # its addends were not kept, as only their shapes matter
         shapes = dy.shape[-1:], dy.shape
         inputs[-2:] = [dy.new_zeros(shape, requires_grad=True) for shape in shapes]

@@ -60,6 +60,8 @@ Linear.__module__ = "anygemm.torch"  # pickles name the class, so they use the n
 
 def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
     """None where the layer must be left to PyTorch."""
+    if torch.compiler.is_exporting():
+        return None
     weights, invariant = getattr(module, SETTINGS)
     if torch.compiler.is_dynamo_compiling() and weights is None and not is_parametrised(module):
         weight = module.weight

@@ -40,8 +40,8 @@ class Node:
     def _refuse(self, *_: Any) -> NoReturn:
         raise Unrecordable("it branches on, compares, unpacks or changes the result of a call")
 
-    __bool__ = __iter__ = __eq__ = __ne__ = __setattr__ = _refuse
-    __hash__ = object.__hash__
+    # A lookup in a set, or a comparison of its text, would be a branch too.
+    __bool__ = __iter__ = __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = _refuse
 
 
 def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:

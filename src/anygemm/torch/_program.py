@@ -38,6 +38,7 @@ class Program:
         self.chains = find_chains(self.nodes, self.returned)
         self._guards = list(recording.guards.values())
         self._sizes, self._classes = list(recording.sizes.values()), list(recording.classes.values())
+        self._codes = list(recording.codes.items())
         self._steps = self._schedule()
 
     def still_holds(self) -> bool:
@@ -46,6 +47,9 @@ class Program:
                 return False
         for container, size in self._sizes:
             if len(container) != size:
+                return False
+        for function, code in self._codes:
+            if function.__code__ is not code:
                 return False
         return all(type(module) is kind for module, kind in self._classes)
 

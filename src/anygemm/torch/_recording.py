@@ -19,10 +19,12 @@ from torch import nn
 from torch.nn import functional
 
 from ._nodes import Held, Node, Unrecordable, apply_layer, read_tensor
+from ._replacement import replaces
 
 _NAMESPACES = (torch, nn, functional)
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _STATE_CHANGES = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "PUSH_EXC_INFO"}
+_UNSEEN_TESTS = {"IS_OP", "MATCH_SEQUENCE", "MATCH_MAPPING"}  # a stand-in is not asked, so cannot refuse
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 ABSENT = object()
 
@@ -36,6 +38,7 @@ class Recording:
         self.guards: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}  # mapping[key] is value
         self.sizes: dict[int, tuple[Any, int]] = {}  # len(container) == size
         self.classes: dict[int, tuple[Any, type]] = {}
+        self.codes: dict[types.FunctionType, types.CodeType] = {}  # which a notebook's reload swaps
         self.unseen: set[nn.Module] = set()  # the modules that have run by now, doing who knows what
         self._tests_for_none = False
 
@@ -45,7 +48,7 @@ class Recording:
 
     def record(self, module: nn.Module, name: str) -> tuple[list[Node], Any]:
         """The method's required arguments, taken to be tensors, and what it returns."""
-        function = getattr(type(module), name)
+        function = self.read_class(module, name)
         count = function.__code__.co_argcount - 1 - len(function.__defaults__ or ())
         inputs = [Node(self, None, (), {}) for _ in range(count)]
         try:
@@ -65,6 +68,13 @@ class Recording:
         self.guards[id(mapping), key] = mapping, key, value
         return value
 
+    def read_class(self, module: nn.Module, name: str) -> Any:
+        """An attribute of the module's class, which may be patched later."""
+        for kind in type(module).__mro__:
+            if (value := self.read(vars(kind), name)) is not ABSENT:
+                return value
+        return ABSENT
+
     def is_bare(self, module: nn.Module) -> bool:
         """Whether calling the module is calling its class's forward, and nothing else."""
         self.classes[id(module)] = module, type(module)
@@ -75,7 +85,7 @@ class Recording:
             not any(own[name] for name in HOOKS)
             and type(module).__call__ is nn.Module.__call__
             and self.read(own, "_compiled_call_impl") in (ABSENT, None)
-            and (forward is ABSENT or getattr(forward, "stands_for", None) == (module, "forward"))
+            and (forward is ABSENT or replaces(forward, module, "forward"))
         )
 
     def call(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -84,8 +94,9 @@ class Recording:
                 return self.add(apply_layer, Held(module), args[0])
             start, tests_for_none = len(self.nodes), self._tests_for_none
             if not module._parameters and not module._buffers:
+                forward = self.read_class(module, "forward")
                 try:
-                    return self._sandboxed(type(module).forward)(_Module(self, module), *args, **keywords)
+                    return self._sandboxed(forward)(_Module(self, module), *args, **keywords)
                 except Exception:  # it is then left to run as it is
                     del self.nodes[start:]
                     self._tests_for_none = tests_for_none
@@ -120,11 +131,12 @@ class Recording:
     def _sandboxed(self, function: Any) -> Any:
         if not isinstance(function, types.FunctionType) or function.__closure__:
             raise Unrecordable("it is wrapped by a decorator, or calls super()")
-        instructions = list(dis.get_instructions(function))
+        self.codes[function] = function.__code__
+        instructions = list(_instructions(function.__code__))
         if any(x.opname in _STATE_CHANGES for x in instructions):
             raise Unrecordable("it imports, assigns a global, or has a try or with block")
-        if any(x.opname == "IS_OP" for x in instructions):
-            raise Unrecordable("it compares identities")
+        if any(x.opname in _UNSEEN_TESTS for x in instructions):
+            raise Unrecordable("it compares identities, or matches a pattern")
         self._tests_for_none |= any(x.opname.endswith("_NONE") for x in instructions)
         names = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"} & function.__globals__.keys()
         scope = {name: self.stand_in(self.read(function.__globals__, name), name) for name in names}
@@ -143,7 +155,9 @@ class _Namespace:
 
     def __getattr__(self, name: str) -> Any:
         recording, namespace = self._parts
-        return recording.stand_in(getattr(namespace, name), f"{namespace.__name__}.{name}")
+        value = getattr(namespace, name)
+        recording.read(vars(namespace), name)
+        return recording.stand_in(value, f"{namespace.__name__}.{name}")
 
 
 class _Module:
@@ -158,10 +172,10 @@ class _Module:
         value = recording.read(vars(module), name)
         if name == "training" and recording.assume_eval:
             return False
-        if value is ABSENT or getattr(value, "stands_for", None) == (module, name):
+        if value is ABSENT or replaces(value, module, name):
             if name in module._modules:
                 value = recording.read(module._modules, name)
-            elif isinstance(value := inspect.getattr_static(type(module), name, ABSENT), types.FunctionType):
+            elif isinstance(value := recording.read_class(module, name), types.FunctionType):
                 value = types.MethodType(value, module)
             elif value is not ABSENT:
                 raise Unrecordable(f"it uses the class's attribute {name}")
@@ -177,7 +191,7 @@ class _Module:
     def _refuse(self, *_: Any) -> NoReturn:
         raise Unrecordable("it changes, compares or tests a module")
 
-    __setattr__ = __delattr__ = __bool__ = __eq__ = _refuse
+    __setattr__ = __delattr__ = __bool__ = __eq__ = __repr__ = _refuse
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         recording, module = object.__getattribute__(self, "parts")
@@ -193,6 +207,14 @@ class _Module:
 
     def __getitem__(self, index: int) -> Any:
         return list(iter(self))[operator.index(index)]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of its lambdas and comprehensions too."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
 
 
 def _is_constant(value: Any) -> bool:

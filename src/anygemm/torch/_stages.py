@@ -52,6 +52,7 @@ class Stage:
     def __init__(self, recorded: Trace) -> None:
         self.recorded = recorded
         self.is_linear = recorded in (IDENTITY, RESIDUAL)
+        self.has_relu = any(op == "maximum" for op, _, _ in recorded.instructions)
         self.inference = None if recorded == IDENTITY else grad.as_epilogue(recorded)
         self.training = self.inference if self.is_linear else Epilogue(self._value_and_slopes)
 
@@ -67,9 +68,11 @@ def stage(recorded: Trace) -> Stage:
 
 
 @functools.cache
-def times_slopes(with_column_sums: bool) -> Epilogue:
+def times_slopes(has_relu: bool, with_column_sums: bool) -> Epilogue:
+    """Where a ReLU is off, even an infinite gradient stops, as it does in PyTorch."""
+
     def gradients(dh: Any, *slopes: Any) -> tuple[Any, ...]:
-        terms = [dh * slope for slope in slopes]
+        terms = [ops.where(slope == 0, 0.0, dh * slope) if has_relu else dh * slope for slope in slopes]
         return (*terms, ops.sum(terms[0], axis=0)) if with_column_sums else tuple(terms)
 
     return Epilogue(gradients)
