@@ -234,6 +234,7 @@ def test_later_changes_to_classes_and_functions_are_followed(monkeypatch):
     patches = [
         (Gated, "forward", lambda self, x: torch.tanh(self.down(self.up(self.gate(x))))),
         (Gated.forward, "__code__", (lambda self, x: F.relu(self.down(self.up(self.gate(x))))).__code__),
+        (Gated, "forward", functools.partialmethod(Gated.forward)),
         (nn.ReLU, "forward", lambda self, x: x * 3),
         (F, "silu", torch.sigmoid),
     ]

@@ -60,7 +60,7 @@ Linear.__module__ = "anygemm.torch"  # pickles name the class, so they use the n
 
 def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
     """None where the layer must be left to PyTorch."""
-    if torch.compiler.is_exporting():
+    if torch.compiler._is_exporting_flag:  # in PyTorch 2.11, is_exporting() is true while compiling too
         return None
     weights, invariant = getattr(module, SETTINGS)
     if torch.compiler.is_dynamo_compiling() and weights is None and not is_parametrised(module):

@@ -49,10 +49,11 @@ class Recording:
     def record(self, module: nn.Module, name: str) -> tuple[list[Node], Any]:
         """The method's required arguments, taken to be tensors, and what it returns."""
         function = self.read_class(module, name)
+        sandboxed = self._sandboxed(function)
         count = function.__code__.co_argcount - 1 - len(function.__defaults__ or ())
         inputs = [Node(self, None, (), {}) for _ in range(count)]
         try:
-            returned = _checked(self._sandboxed(function)(_Module(self, module), *inputs))
+            returned = _checked(sandboxed(_Module(self, module), *inputs))
         except Unrecordable:
             raise
         except NameError as error:

@@ -43,15 +43,8 @@ def run_sharded(operands: Sequence[Any], out: Any, options: Options) -> Any:
         z = _whole_sums(factors, operands, options, divisions, final)
         rest, options = _after_the_product(operands, options)
         rows, columns = _shapes.empty_factors(z, z.shape)
-        local = [
-            rows.to(a.dtype),
-            columns.to(b.dtype),
-            z,
-            None,
-            None,
-            None,
-            *(_local(x, final) for x in rest),
-        ]
+        empty = rows.to(a.dtype), columns.to(b.dtype)
+        local = [*empty, z, None, None, None, *(_local(x, final) for x in rest)]
     computed = default_dispatcher.run(local, None, options)
     results = []
     for position, result in enumerate(computed if options.epilogue.several else [computed]):
