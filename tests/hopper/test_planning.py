@@ -96,6 +96,11 @@ def test_a_large_product_gets_large_tiles_in_clusters():
     assert config.cluster != (1, 1)
 
 
+def test_the_larger_factor_is_the_one_multicast():
+    assert best(problem(512, 12288, 4096)).cluster[0] == 2
+    assert best(problem(12288, 512, 4096)).cluster[1] == 2
+
+
 def test_a_costly_epilogue_hides_behind_the_other_warpgroup():
     assert best(problem(8192, 4096, 1024, bias=array((4096,)), epilogue=ops.gelu)).kernel.tile.ping_pong
 

@@ -25,16 +25,17 @@ class Rates(NamedTuple):
     promotion: float = 0.134
     lone_promotion: float = 1.24
     conversion: float = 0.25
-    byte_in: float = 1.16e-06  # into one multiprocessor
+    byte_in: float = 1.29e-06  # into one multiprocessor
     straddling_in: float = 4.75
-    byte_from_l2: float = 7.72e-08
+    byte_from_l2: float = 6.12e-08
+    repeated: float = 0.234  # the share saved, which leaves multicast less to gain
     straddling_from_l2: float = 1.04
     half_line: float = 0.572  # as a share of straddling
     short_line: float = 0.000103
-    latency: float = 1.14  # of a load, which the stages share
+    latency: float = 1.15  # of a load, which the stages share
     step_issue: float = 0.0733
     box_issue: float = 0.0195
-    cluster_step: float = 0.0174
+    cluster_step: float = 0.0239
     filled_byte: float = 6.93e-06
     # An epilogue
     epilogue: float = 0.453
@@ -48,18 +49,19 @@ class Rates(NamedTuple):
     contributor: float = 0.0511
     partial_byte: float = 1.81e-05
     # Memory
-    reading: float = 0.83
+    reading: float = 0.88
     reading_once: float = 0.0784
     straddling_read: float = 0.293
     rereading: float = 1.19
     staggered_reading: float = 0.132
+    crowded_reading: float = 0.212  # so it is the larger factor that is worth multicasting
     writing: float = 1.07
     idle_multiprocessors: float = 0.345
     streaming: float = 1.04  # bounds the whole time
     # The start
     launch: float = 0.808
     late_start: float = 0.279
-    cluster_start: float = 0.4
+    cluster_start: float = 0.0805
     first_stage_byte: float = 1.17e-05
     # Energy, as the time in which the card's power limit supplies it
     cycle_energy: float = 2.28e-05
@@ -143,16 +145,18 @@ def microseconds(x: Load, tile_slowdown: float, rates: Rates) -> float:
     adding_up += (1 + x.contributors) * rates.partial_byte * x.partial_bytes
     end = is_streamed * adding_up + _slowest(2, epilogue, rates.last_stores * x.writing / items)
     streaming = rates.streaming * (x.reading + x.writing)
-    return _slowest(6, start + _slowest(3.5, loops, memory) + end, streaming, _energy(x, epilogue, rates))
+    middle = _slowest(3.5, loops, memory) + rates.crowded_reading * x.crowded_reading
+    return _slowest(6, start + middle + end, streaming, _energy(x, epilogue, rates))
 
 
 def _step(x: Load, tile_slowdown: float, straddling: float, rates: Rates) -> float:
     slowdown = tile_slowdown + x.is_promoted * (rates.promotion + rates.lone_promotion * x.is_ping_pong)
+    from_l2 = x.fetched_bytes - rates.repeated * x.repeated_bytes
     return rates.cluster_step * x.is_clustered + _slowest(
         3,
         rates.cycle * x.math_cycles * slowdown + rates.conversion * x.is_converted,
         rates.byte_in * x.stage_bytes * (1 + rates.straddling_in * straddling),
-        rates.byte_from_l2 * x.fetched_bytes * (1 + rates.straddling_from_l2 * straddling),
+        rates.byte_from_l2 * from_l2 * (1 + rates.straddling_from_l2 * straddling),
         rates.short_line * x.short_lines,
         rates.latency / x.stages,
         (rates.step_issue + rates.box_issue * x.boxes) / x.producers,
