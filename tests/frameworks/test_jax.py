@@ -20,6 +20,13 @@ ON_GPU = pytest.param(JAX_GPU, marks=pytest.mark.gpu)
 everywhere = pytest.mark.parametrize("backend", [JAX, ON_GPU], ids=repr)
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu_unless_marked(request):
+    """Beside a GPU, JAX would put new arrays and traced calls there."""
+    with jax.default_device(None if request.node.get_closest_marker("gpu") else jax.devices("cpu")[0]):
+        yield
+
+
 def random(backend, *shapes, dtype="float64"):
     generator = np.random.default_rng(0)
     parts = (generator.standard_normal((2, *shape)) for shape in shapes)

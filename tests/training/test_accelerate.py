@@ -1,5 +1,6 @@
 import copy
 import functools
+import inspect
 import io
 import math
 import pickle
@@ -217,6 +218,12 @@ def test_later_changes_to_the_model_are_followed():
         assert_same(ours, model)
     assert products(ours) == 2
     assert "up: its hooks must see its result" in report(ours)
+
+
+def test_a_replaced_method_has_the_signature_of_its_own():
+    ours, model = pair(Gated)
+    assert "forward" in vars(ours) and ours.forward.__self__ is ours
+    assert inspect.signature(ours.forward) == inspect.signature(model.forward)
 
 
 def test_a_wrapper_around_a_replaced_method_is_run():

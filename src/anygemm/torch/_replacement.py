@@ -20,16 +20,17 @@ class Replacement:
     @property
     def __wrapped__(self) -> Any:
         module, name = self.stands_for
-        return getattr(type(module), name).__get__(module)
+        return getattr(type(module), name)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Callers inspect it, and `torch.compile` cannot follow `__wrapped__` for them."""
-        return inspect.signature(self.__wrapped__)
+        """That of the bound method. Binding it would break a compiled graph in PyTorch 2.11."""
+        whole = inspect.signature(self.__wrapped__)
+        return whole.replace(parameters=list(whole.parameters.values())[1:])
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__", "__self__", "__func__"):
-            return getattr(self.__wrapped__, name)
+            return getattr(self.__wrapped__.__get__(self.stands_for[0]), name)
         raise AttributeError(f"accelerate has replaced this method: it has no {name}, and cannot be scripted")
 
 
