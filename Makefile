@@ -4,6 +4,9 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 # The release that the tests are run with. The extras themselves accept others.
 TORCH := torch==2.13.0
+# Compiling every installed module takes minutes, so Python keeps the bytecode of those that it imports.
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench test stress lint package clean
 
@@ -31,5 +34,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*$(CUDA)]" $(if $(filter lint,$*),,$(TORCH))
+	$(INSTALL) --editable ".[$*$(CUDA)]" $(if $(filter lint,$*),,$(TORCH))
 	touch $@
