@@ -1,6 +1,7 @@
 # Each target creates .venv and installs what it needs. Pass options as in: make bench ARGS="--group all"
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 # The release that the tests are run with. The extras themselves accept others.
 TORCH := torch==2.13.0
@@ -10,16 +11,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench test stress lint package clean
 
-bench: .venv/bench.installed
+bench: $(VENV)/bench.installed
 	$(BIN)/anygemm bench $(ARGS)
 
-test: .venv/test.installed
+test: $(VENV)/test.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 16 $(ARGS)
 
-stress: .venv/test.installed
+stress: $(VENV)/test.installed
 	PYTHONPATH=tests $(BIN)/python -m stress $(ARGS)
 
-lint: .venv/lint.installed
+lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -28,11 +29,11 @@ package:
 	$(PYTHON) tools/check_package.py $(ARGS)
 
 clean:
-	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/%.installed: pyproject.toml | $(BIN)/pip
+$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[$*$(CUDA)]" $(if $(filter lint,$*),,$(TORCH))
 	touch $@

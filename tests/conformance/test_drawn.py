@@ -34,35 +34,36 @@ TYPES = [
 REQUANTISING = ("requantise", "integer")
 FLOAT_EPILOGUES = [name for name in EPILOGUES if name not in (*REQUANTISING, "sum of all but columns")]
 
+# (recipe, examples). Compiling takes nearly all the time, so there are few of each; `make stress` runs many.
 CPU_RECIPES = [
-    *((Recipe(dtype, shapes=(shapes,)), 10) for dtype in (F32, BF16, "int8") for shapes in EVERY_SHAPE),
-    *((Recipe(a, b, out, EVERY_SHAPE), 4) for a, b, out in TYPES),
-    *((Recipe(dtype, shapes=EVERY_SHAPE, terms=AFFINE), 10) for dtype in (F32, BF16, "int8", "complex64")),
+    *((Recipe(dtype, shapes=(shapes,)), 5) for dtype in (F32, BF16, "int8") for shapes in EVERY_SHAPE),
+    *((Recipe(a, b, out, EVERY_SHAPE), 3) for a, b, out in TYPES),
+    *((Recipe(dtype, shapes=EVERY_SHAPE, terms=AFFINE), 5) for dtype in (F32, BF16, "int8", "complex64")),
     *(
-        (Recipe(dtype, shapes=("ranks",), terms=f"{AFFINE} arrays", epilogue="relu"), 10)
+        (Recipe(dtype, shapes=("ranks",), terms=f"{AFFINE} arrays", epilogue="relu"), 5)
         for dtype in (F64, "int32")
     ),
-    *((Recipe(F32, shapes=MATRICES, terms="bias", epilogue=name), 4) for name in FLOAT_EPILOGUES),
+    *((Recipe(F32, shapes=MATRICES, terms="bias", epilogue=name), 3) for name in FLOAT_EPILOGUES),
     *(
-        (Recipe(BF16, layout="nt", terms="bias", epilogue=name), 4)
+        (Recipe(BF16, layout="nt", terms="bias", epilogue=name), 3)
         for name in ("gelu", "swiglu", "gelu backward")
     ),
     *((Recipe(F64, layout="nn", epilogue=name), 3) for name in ("activations", "transcendental", "totals")),
-    (Recipe("int8", out_dtype=BF16, shapes=MATRICES, epilogue="scaled"), 8),
-    (Recipe("uint8", "int8", "int8", MATRICES, terms="bias", epilogue="requantise"), 8),
-    *((Recipe("int8", layout="nt", epilogue=name), 4) for name in ("integer", "row statistics", "tanh")),
-    (Recipe(F32, out_dtype=(BF16, F32), layout="nt", epilogue="keep input"), 4),
+    (Recipe("int8", out_dtype=BF16, shapes=MATRICES, epilogue="scaled"), 5),
+    (Recipe("uint8", "int8", "int8", MATRICES, terms="bias", epilogue="requantise"), 5),
+    *((Recipe("int8", layout="nt", epilogue=name), 3) for name in ("integer", "row statistics", "tanh")),
+    (Recipe(F32, out_dtype=(BF16, F32), layout="nt", epilogue="keep input"), 3),
     *(
-        (Recipe(dtype, shapes=EVERY_SHAPE, packed=True), 8)
+        (Recipe(dtype, shapes=EVERY_SHAPE, packed=True), 5)
         for dtype in (F32, F64, BF16, F16, "int8", "complex64")
     ),
-    *((Recipe(BF16, b, shapes=MATRICES, epilogue="column scales", packed=True), 6) for b in ("int8", E4M3)),
+    *((Recipe(BF16, b, shapes=MATRICES, epilogue="column scales", packed=True), 4) for b in ("int8", E4M3)),
     *(
-        (Recipe(F32, shapes=MATRICES, terms="bias", epilogue=name, packed=True), 5)
+        (Recipe(F32, shapes=MATRICES, terms="bias", epilogue=name, packed=True), 4)
         for name in ("gelu", "swiglu")
     ),
     *((Recipe(F32, shapes=MATRICES, precision=precision), 3) for precision in ("split", "tf32")),
-    *((Recipe(dtype, shapes=EVERY_SHAPE, invariant=True), 8) for dtype in (F32, BF16)),
+    *((Recipe(dtype, shapes=EVERY_SHAPE, invariant=True), 5) for dtype in (F32, BF16)),
 ]
 
 TENSOR_RECIPES = [
