@@ -1,11 +1,8 @@
 """Ctrl-C. The timer counts processor time, so a busy machine changes nothing."""
 
 import contextlib
-import functools
 import signal
-import statistics
 import time
-import timeit
 
 import numpy as np
 import pytest
@@ -15,6 +12,8 @@ import anygemm
 from anygemm import ops
 
 from .support import Product, every_engine
+
+PROMPT_SECONDS = 0.5  # for each thread; every product here would take ten times that
 
 
 @contextlib.contextmanager
@@ -35,16 +34,6 @@ def ones(*shape):
     return as_strided(np.ones(sum(shape), np.float32), shape, [4] * len(shape))
 
 
-@functools.cache
-def prompt_seconds():
-    """For each thread. Tasks are sized in operations, so a core under 100 GOP/s gets longer."""
-    a = np.ones((1024, 1024), np.float32)
-    plan = anygemm.plan(a, a)
-    seconds = timeit.repeat(lambda: plan(a, a), timer=time.process_time, repeat=5, number=1)
-    operations_each_second = 2 * 1024**3 / statistics.median(seconds)
-    return 0.5 * max(1, 100e9 / operations_each_second)
-
-
 LONG_PRODUCTS = {
     "square": lambda: (ones(4000, 30_000), ones(30_000, 4000), {}),
     "one tile": lambda: (ones(200, 8_000_000), ones(8_000_000, 200), {}),
@@ -59,15 +48,13 @@ LONG_PRODUCTS = {
 @pytest.mark.parametrize("count", [1, 4])
 @pytest.mark.parametrize("name", LONG_PRODUCTS)
 def test_a_long_product_stops_promptly(name, count, threads):
-    threads(1)
-    limit = prompt_seconds() * count
     threads(count)
     a, b, keywords = LONG_PRODUCTS[name]()
     plan = anygemm.plan(a, b, **keywords)
     start = time.process_time()
     with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.02):
         plan(a, b)
-    assert time.process_time() - start < limit
+    assert time.process_time() - start < PROMPT_SECONDS * count
     assert (anygemm.matmul(ones(300, 200), ones(200, 400)) == 200).all()
 
 
