@@ -5,8 +5,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 # The release that the tests are run with. The extras themselves accept others.
 TORCH := torch==2.13.0
-# Compiling every installed module takes minutes, so Python keeps the bytecode of those that it imports.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+# pip would take minutes to compile every module, so it compiles none, and Python caches those it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench test stress lint package clean
@@ -35,5 +34,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable ".[$*$(CUDA)]" $(if $(filter lint,$*),,$(TORCH))
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile \
+		--editable ".[$*$(CUDA)]" $(if $(filter lint,$*),,$(TORCH))
 	touch $@

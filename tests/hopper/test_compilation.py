@@ -52,7 +52,7 @@ def compiler_reports(case):
 
 @pytest.mark.parametrize("name", HOT)
 def test_common_kernels_do_not_spill(name):
-    # A tile's bookkeeping may go, but no sums. NVRTC 13.4 and 13.5 store four words of it in the tf32 kernel,
+    # A tile's bookkeeping may go, but no sums. In the tf32 kernel NVRTC 13.5 makes four such stores,
     # all outside the loop over K.
     allowed_bytes = 16 if name == "tf32" else 8
     for report in compiler_reports(HOT[name]):
