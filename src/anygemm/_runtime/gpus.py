@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .cuda.fields import Field
 
 _MODULES = {"cuda": "cuda.portable", "hip": "hip"}
+HOPPER = (9, 0)
+_TIMED_CARDS = ("H100", "H200")  # an H20 is a Hopper too, but multiplies several times more slowly
 
 
 class Geometry(NamedTuple):
@@ -63,3 +65,8 @@ class Runtime(Protocol):
 
 def runtime(kind: str) -> Runtime:
     return cast(Runtime, forking.imported(f"{__package__}.{_MODULES[kind]}"))
+
+
+def was_timed(device: Device) -> bool:
+    """Whether our cost models were fitted on this kind of GPU. Elsewhere their estimates are guesses."""
+    return device.capability == HOPPER and any(card in device.name for card in _TIMED_CARDS)
