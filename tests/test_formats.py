@@ -1,5 +1,6 @@
-"""Files that the first release wrote, which every later one must read. Never make these samples again."""
+"""Files that releases wrote, which every later one must read. Never make these samples again."""
 
+import copy
 import json
 import pickle
 import shutil
@@ -43,13 +44,16 @@ def test_packed_matrices():
         assert product.tolist() == (np.arange(15).reshape(3, 5) - 7).tolist()
 
 
-def test_an_accelerated_model(monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_accelerated_model(version, monkeypatch):
     torch = pytest.importorskip("torch")
-    stored = (SAMPLES / "accelerated-1.pickle").read_bytes()
+    stored = (SAMPLES / f"accelerated-{version}.pickle").read_bytes()
     model = pickle.loads(stored)
-    assert "0 + bias + relu -> 2 + bias" in anygemm.torch.report(model)
-    assert model[2]._anygemm_settings.invariant
-    assert model(torch.tensor([[1.0, 2.0]])).tolist() == [[7.0]]
+    for one in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), model):
+        assert "0 + bias + relu -> 2 + bias" in anygemm.torch.report(one)
+        assert one[2]._anygemm_settings.invariant
+        assert one(torch.tensor([[1.0, 2.0]])).tolist() == [[7.0]]
+        assert b"anygemm" not in pickle.dumps(anygemm.torch.restore(one))
     monkeypatch.setattr(anygemm.torch._linear, "FORMAT_VERSION", 0)
     with pytest.raises(ValueError, match="needs a newer anygemm"):
         pickle.loads(stored)

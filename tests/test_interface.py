@@ -44,6 +44,7 @@ TORCH = {
     "Linear": "(in_features, out_features, bias=True, device=None, dtype=None)",
     "accelerate": "(model, *, weights=None, invariant=False)",
     "report": "(model)",
+    "restore": "(model)",
 }
 
 CALL = {"--device": None, "--dtype": None, "--epilogue": "none", "--precision": "ieee", "--pack": False}

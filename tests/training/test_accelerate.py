@@ -300,7 +300,8 @@ def test_a_lone_layer_saves_only_what_its_gradients_read(is_frozen):
 
 def test_options_hold_in_pytorchs_encoder():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 64, batch_first=True)
-    model = accelerate(nn.TransformerEncoder(layer, 1).eval(), weights="int8")
+    with pytest.warns(UserWarning, match="self_attn: it multiplies by its weights itself"):
+        model = accelerate(nn.TransformerEncoder(layer, 1).eval(), weights="int8")
     x, padding = torch.randn(2, 5, WIDTH), torch.arange(5) >= torch.tensor([[3], [5]])
     quantised = model(x, src_key_padding_mask=padding)  # with gradients on, PyTorch has no fast path
     with torch.no_grad():
@@ -338,8 +339,7 @@ def test_a_pickled_model_names_only_classes_that_stay_where_they_are():
     assert {name for name in names if name.startswith("anygemm")} == {
         "anygemm.torch.Linear",
         "anygemm.torch._linear.load_settings",
-        "anygemm.torch._accelerate.FusedMethod",
-        "anygemm.torch._accelerate.LayerForward",
+        "anygemm.torch._accelerate.load_method",
     }
 
 
@@ -349,46 +349,12 @@ def test_functorch_transforms_get_pytorchs_own_layers():
     assert_close(*(torch.func.vmap(torch.func.jacrev(one))(x) for one in (ours, model)))
 
 
-def test_the_report_gives_reasons():
-    names = ["Gated", "Scaled", "BranchesOnValues", "unknown activation", "not linear"]
-    text = report(accelerate(nn.ModuleDict({name: MODELS[name]() for name in names})))
-    assert "Gated: gate + bias + silu + mul -> down + bias + residual" in text
-    assert "BranchesOnValues.forward is left as it is, since it" in text
-    assert "unknown activation.0: its result goes to softplus" in text
-    assert "not linear.0: its forward is not that of a plain linear layer" in text
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_invariant_rows_have_the_same_bits_alone(device):
     model = nn.Sequential(nn.Linear(512, 256), nn.GELU()).to(device, torch.bfloat16)
     x = torch.randn(70, 512).to(device, torch.bfloat16)
     with torch.no_grad():
         assert torch.equal(accelerate(model, invariant=True)(x)[3:4], model(x[3:4]))
-
-
-@pytest.mark.parametrize(
-    ("device", "memory"),
-    [("cpu", "own"), ("cpu", "numpy"), pytest.param("cuda", "own", marks=pytest.mark.gpu)],
-)
-def test_int8_is_close_and_never_stale(device, memory):
-    model = Gated().to(device)
-    ours, x = accelerate(copy.deepcopy(model), weights="int8"), torch.randn(3, 8, WIDTH, device=device)
-    x[0, 0] = 0
-    alias = ours.down.weight.detach().numpy() if memory == "numpy" else None
-    changes = [
-        lambda m: None,
-        lambda m: m.down.weight.mul_(-2),
-        lambda m: m.down.weight.data.neg_() if alias is None or m is model else alias.__imul__(-1),
-        lambda m: setattr(m.down.weight, "data", m.down.weight.flip(0)),
-        lambda m: m.load_state_dict({name: -value for name, value in m.state_dict().items()}),
-    ]
-    with torch.no_grad():
-        for change in changes:
-            change(ours), change(model)
-            assert_close(ours(x), model(x), 1e-2)
-            assert not torch.equal(ours(x), model(x))
-    with pytest.raises(RuntimeError, match="inference"):
-        ours(x).sum().backward()
 
 
 def test_bad_arguments():

@@ -72,6 +72,18 @@ def check_data_parallel(mesh, rank):
         assert_close(train(wrap(copy.deepcopy(model)), x[rank]), expected)
 
 
+def check_int8_under_fsdp(mesh):
+    model, x = nn.Sequential(nn.Linear(6, 10), nn.GELU(), nn.Linear(10, 6)), torch.randn(4, 6)
+    whole, ours = (accelerate(copy.deepcopy(model), weights="int8") for _ in range(2))
+    for part in (ours[0], ours):
+        fully_shard(part, mesh=mesh, reshard_after_forward=True)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_close(ours(x), whole(x))
+            for parameter in (*ours.parameters(), *whole.parameters()):
+                parameter.mul_(-1.5)
+
+
 if __name__ == "__main__":
     own_rank = int(sys.argv[1])
     distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=own_rank, world_size=2)
@@ -79,5 +91,6 @@ if __name__ == "__main__":
     both = init_device_mesh("cpu", (2,))
     check_sharded_products(both)
     check_data_parallel(both, own_rank)
+    check_int8_under_fsdp(both)
     distributed.barrier()
     distributed.destroy_process_group()

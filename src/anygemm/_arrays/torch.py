@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
-from .._core.protocols import OPENMP_THREADS, Launch
+from .._core.protocols import Launch
 from .._runtime import forking, gpus
 from . import VECTOR_ALIGNMENT, Layout
 
@@ -105,7 +105,7 @@ def detached(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def layout(tensor: torch.Tensor, name: str) -> Layout:
-    device = _device(tensor.device, name)
+    device = our_device(tensor.device, name)
     if is_abstract(tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, with no memory to read; pass a plain tensor")
     key, pointer = inspect(tensor)
@@ -132,7 +132,7 @@ def _why_unreadable(tensor: torch.Tensor) -> str:
     return "its storage is empty" if tensor.layout is torch.strided else f"its layout is {tensor.layout}"
 
 
-def _device(device: torch.device, name: str) -> Device:
+def our_device(device: torch.device, name: str) -> Device:
     if device.type == "cpu":
         return CPU
     if device.type != "cuda":
@@ -158,7 +158,8 @@ def allocator(shape: tuple[int, ...], dtype: dtypes.DType, device: Device) -> Ca
 
 def stream_getter(device: Device) -> Callable[[], int]:
     if device.kind == "cpu":
-        return lambda: OPENMP_THREADS
+        team_size: Callable[[], int] = torch.get_num_threads
+        return team_size
     return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
 
 

@@ -10,10 +10,10 @@ from .problem import Problem
 from .view import View
 
 # launch(pointers, numbers, stream) runs one step, and may be called from several threads at once.
-# On a GPU, `stream` is the handle to queue the work on. On the CPU it is OWN_THREADS or OPENMP_THREADS.
+# On a GPU, `stream` is the handle to queue the work on. On the CPU it is OWN_THREADS, or else the
+# size of the OpenMP team that the arrays' framework keeps.
 Launch = Callable[[Sequence[int], Sequence[Any], int], None]
 OWN_THREADS = 0
-OPENMP_THREADS = 1  # the arrays' framework keeps an OpenMP team, which may be spinning
 
 
 class Step(Protocol):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._core.protocols import OPENMP_THREADS, OWN_THREADS
+from .._core.protocols import OWN_THREADS
 from . import entry_code, forking, llvm, native, openmp, pool_code, threads
 from .ir import Module
 from .pool_code import Pool
@@ -66,8 +66,8 @@ class NativeLaunch:
         self._entries_for(OWN_THREADS).on_arrays(a, b, out)
 
     def _entries_for(self, stream: int) -> _Entries:
-        count = min(threads.get_num_threads(), self._useful_threads)
-        parallel = openmp.team(count) if stream == OPENMP_THREADS and count > 1 else 0
+        count = min(threads.count_beside(stream), self._useful_threads)
+        parallel = openmp.team(count) if stream != OWN_THREADS and count > 1 else 0
         # Only the main thread runs signal handlers.
         polls = self._is_long and threading.current_thread() is threading.main_thread()
         key = count, parallel, polls

@@ -9,26 +9,39 @@ import os
 MAX_THREADS = 1024
 
 _count = 0  # not yet decided
+_is_chosen = False  # by the user, for anygemm itself
+_processors = 0
 
 
 def get_num_threads() -> int:
-    """The most threads that one call on the CPU uses, the caller's included."""
-    global _count
+    """The most threads that one call on the CPU uses, the caller's included.
+
+    Calls on PyTorch tensors follow `torch.set_num_threads` instead, until anygemm's own count is set.
+    """
+    global _count, _is_chosen, _processors
     if not _count:
-        _count = min(_from_environment() or available_processors(), MAX_THREADS)
+        chosen, _processors = _from_environment("ANYGEMM_NUM_THREADS"), available_processors()
+        _is_chosen = bool(chosen)
+        _count = min(chosen or _from_environment("OMP_NUM_THREADS") or _processors, MAX_THREADS)
     return _count
+
+
+def count_beside(team_size: int) -> int:
+    """The most threads for arrays whose framework has a team of this size, or 0 if it has none."""
+    count = get_num_threads()
+    return count if _is_chosen or not team_size else min(team_size, max(count, _processors), MAX_THREADS)
 
 
 def set_num_threads(n: int) -> None:
     """Set the most threads that later CPU calls use, existing plans included. Results do not change."""
-    global _count
+    global _count, _is_chosen
     try:
         count = operator.index(n)
     except TypeError:
         raise TypeError(f"n must be an integer, not {type(n).__name__}") from None
     if not 1 <= count <= MAX_THREADS:
         raise ValueError(f"n must be from 1 to {MAX_THREADS}, not {count}")
-    _count = count
+    _count, _is_chosen = count, True
 
 
 def available_processors(root: os.PathLike[str] | str = "") -> int:
@@ -37,12 +50,9 @@ def available_processors(root: os.PathLike[str] | str = "") -> int:
     return min([allowed, *(math.ceil(quota) for quota in _quotas(root))])
 
 
-def _from_environment() -> int:
-    for name in ("ANYGEMM_NUM_THREADS", "OMP_NUM_THREADS"):
-        outermost = os.environ.get(name, "").split(",")[0].strip()  # OpenMP lists a count per nesting level
-        if outermost.isdecimal() and int(outermost):
-            return int(outermost)
-    return 0
+def _from_environment(name: str) -> int:
+    outermost = os.environ.get(name, "").split(",")[0].strip()  # OpenMP lists a count per nesting level
+    return int(outermost) if outermost.isdecimal() else 0
 
 
 def _quotas(root: os.PathLike[str] | str) -> list[float]:

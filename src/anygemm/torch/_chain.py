@@ -5,6 +5,7 @@ Going back, a layer's activation and bias gradients are the epilogue of the next
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._api.matmul import matmul
-from ._handoff import autocast
+from ._flags import autocast_once, precision_for
 from ._shapes import empty_factors
 from ._stages import Stage, times_slopes
 
@@ -29,7 +30,9 @@ class Link(NamedTuple):
 def run_chain(x: Tensor, links: Sequence[Link], tensors: list[Any], invariant: bool) -> Tensor:
     """For plain real tensors, of one type unless autocast is on. Only the last link may be linear."""
     if torch._C._is_any_autocast_enabled():
-        x, *tensors[::3] = autocast([x, *tensors[::3]], x.device.type)
+        if x.dtype is not torch.float64 and torch.is_autocast_enabled(kind := x.device.type):
+            dtype = torch.get_autocast_dtype(kind)
+            x, *tensors[::3] = (autocast_once(factor, dtype) for factor in (x, *tensors[::3]))
         with torch._C._DisableAutocast():
             return run_chain(x, links, tensors, invariant)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
@@ -43,10 +46,22 @@ def _layer_by_layer(x: Tensor, links: Sequence[Link], tensors: Sequence[Any], in
     return x
 
 
-def _layer(x: Tensor, link: Link, epilogue: Any, tensors: Sequence[Any], invariant: bool) -> Any:
+def _layer(
+    x: Tensor, link: Link, epilogue: Any, tensors: Sequence[Any], invariant: bool, types: Any = None
+) -> Any:
     weight, bias, other = tensors
     b, args = weight.t() if link.is_transposed else weight, () if other is None else (other,)
-    return matmul(x, b, bias=bias, epilogue=epilogue, args=args, invariant=invariant)
+    precision = precision_for(x)
+    return matmul(
+        x,
+        b,
+        bias=bias,
+        epilogue=epilogue,
+        args=args,
+        out_dtype=types,
+        precision=precision,
+        invariant=invariant,
+    )
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -71,7 +86,9 @@ class _Chain(torch.autograd.Function):  # type: ignore[misc]
         ctx.first_shapes = x.shape, tensors[0].shape
         for index, link in enumerate(links):
             weight, bias, other = own = tensors[3 * index : 3 * index + 3]
-            results = _layer(x, link, link.stage.training, own, invariant)
+            may_overflow = x.dtype is torch.float16 and not link.stage.has_tame_slopes
+            types = (None, *[torch.float32] * (1 + (other is not None))) if may_overflow else None
+            results = _layer(x, link, link.stage.training, own, invariant, types)
             # Second derivatives recompute a nonlinear layer from the chain's first input.
             is_input_read = needs[3 * index] or not (index or link.stage.is_linear)
             saved.append(x if is_input_read else None)
@@ -95,6 +112,7 @@ class _Chain(torch.autograd.Function):  # type: ignore[misc]
 
 def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     saved, (needs_x, *needs), invariant = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.invariant
+    multiply = functools.partial(matmul, precision=precision_for(dy))
     gradients: list[Tensor | None] = [None] * len(needs)
     leading = dy.shape[:-1]
     stage, (slope, other_slope) = ctx.links[-1].stage, saved[-2:]
@@ -109,7 +127,7 @@ def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
         goes_on = needs_x or any(needs[:at])
         if needs[at]:
             x, dz = _rows(x), _aligned(dz) if goes_on else dz
-            gradients[at] = matmul(dz.t(), x) if is_transposed else matmul(x.t(), dz)
+            gradients[at] = multiply(dz.t(), x) if is_transposed else multiply(x.t(), dz)
         if not goes_on:
             return [None, *gradients]
         b = weight if is_transposed else weight.t()
@@ -118,18 +136,19 @@ def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
         slopes = tuple(map(_rows, saved[2 * at - 2 : 2 * at - 1 + needs[at - 1]]))
         types = (None,) * len(slopes) + (ctx.bias_types[index - 1],) * needs[at - 2]
         epilogue = times_slopes(ctx.links[index - 1].stage.has_relu, needs[at - 2])
-        dz, *rest = matmul(dz, b, epilogue=epilogue, args=slopes, out_dtype=types, invariant=invariant)
+        dz, *rest = multiply(dz, b, epilogue=epilogue, args=slopes, out_dtype=types, invariant=invariant)
         if needs[at - 1]:
             gradients[at - 1] = rest[0].view(*leading, dz.shape[1])
         if needs[at - 2]:
             gradients[at - 2] = rest[-1]
-    return [matmul(dz, b, invariant=invariant).view(*leading, b.shape[1]), *gradients]
+    return [multiply(dz, b, invariant=invariant).view(*leading, b.shape[1]), *gradients]
 
 
 def _times(dy: Tensor, slope: Tensor, stage: Stage) -> Tensor:
-    if not stage.has_relu:
+    if not stage.has_relu and slope.dtype is dy.dtype:
         return dy * slope
-    return matmul(*empty_factors(dy, dy.shape), c=dy, epilogue=times_slopes(True, False), args=(slope,))[0]
+    epilogue = times_slopes(stage.has_relu, False)
+    return matmul(*empty_factors(dy, dy.shape), c=dy, epilogue=epilogue, args=(slope,))[0]
 
 
 def _recomputed(ctx: Any, dy: Tensor) -> list[Tensor | None]:

@@ -9,13 +9,24 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._api.matmul import checked_args, default_dispatcher, with_tuples
+from .._core.problem import Precision
 from .._core.trace import IDENTITY, trace
-from . import _handoff, _op
+from . import _flags, _handoff, _op
 
 _op.library.define("matmul" + _op.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 _op.library.impl("matmul", _handoff.run_flattened, "CompositeImplicitAutograd")
 _described = torch.compiler.assume_constant_result(_op.described)
 _run_outside_the_graph = torch.compiler.disable(default_dispatcher.run)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def layer_precision(device: torch.device, dtype: torch.dtype, invariant: bool) -> Precision | None:
+    """None where a layer is better left to PyTorch. The compiler guards the TF32 flag by itself."""
+    is_cuda, is_float32 = device.type == "cuda", dtype is torch.float32
+    may_lose = is_float32 and not is_cuda and _flags.cpu_may_round_float32()
+    if not invariant and (may_lose or not _flags.was_timed(device)):
+        return None
+    return _flags.float32_precision(is_cuda) if is_float32 else "ieee"
 
 
 def _settled(number: Any) -> Any:

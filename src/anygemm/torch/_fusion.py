@@ -11,7 +11,7 @@ from .._core.trace import IDENTITY, Trace, trace
 from . import _elementwise
 from ._chain import Link
 from ._layers import is_transposed
-from ._nodes import Node, apply_layer, nodes_in, operands_of, read_tensor, substituted
+from ._nodes import Node, apply_layer, nodes_in, operands_of, read_attribute, substituted
 from ._stages import stage
 
 
@@ -68,7 +68,9 @@ class _Graph:
             outside = [x for x in operands_of(node) if self.place.get(id(x)) not in members]
             if len(outside) == len(operands_of(node)):
                 continue
-            if outside and other is None and outside[0].target is not read_tensor:  # a parameter broadcasts
+            if (
+                outside and other is None and outside[0].target is not read_attribute
+            ):  # a parameter broadcasts
                 other = outside[0]
             if (
                 not _elementwise.is_elementwise(node)
@@ -96,7 +98,7 @@ class _Graph:
 
     def _is_pure(self, node: Node) -> bool:
         """Whether a product can be put off until after the call, as it changes nothing that others see."""
-        if node.target is apply_layer or node.target is read_tensor:
+        if node.target is apply_layer or node.target is read_attribute:
             return True
         if not _elementwise.is_elementwise(node):
             return False

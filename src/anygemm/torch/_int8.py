@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +12,7 @@ from .._api.epilogue import epilogue
 from .._api.matmul import matmul
 from .._api.pack import pack
 from .._core.trace import Epilogue, replay
+from . import _watching
 from ._chain import Link
 from ._handoff import autocast
 from ._shapes import empty_factors
@@ -27,10 +26,8 @@ class Quantised(NamedTuple):
     b: Any  # (K, N), in int8
     scales: Tensor
     sums: Tensor  # of each column of b
-    fingerprint: Tensor | None
-
-
-_copies: weakref.WeakKeyDictionary[Any, dict[Hashable, Quantised]] = weakref.WeakKeyDictionary()
+    stream: Any = None  # on a GPU, where a kept copy was made
+    is_made: Any = None  # the event that follows its making
 
 
 @epilogue
@@ -60,46 +57,36 @@ def _scaled_up(stage: Stage, has_bias: bool) -> Epilogue:
     return Epilogue(function)
 
 
-def make_watchable(weight: Tensor) -> None:
-    """Moves a weight that is mapped from a file, as a loaded model's are, into PyTorch's own memory."""
-    if type(weight) is nn.Parameter and weight.is_cpu and weight.layout is torch.strided:
-        storage = weight.untyped_storage()
-        if not (storage.resizable() or storage.is_shared()):
-            weight.data = weight.data.clone()
+def _quantise_weight(rows: Tensor) -> Quantised:
+    """With no temporary as large as the weight, which the allocator might never give back."""
+    peaks = torch.maximum(rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True).neg_())
+    steps = (peaks.float() / _LIMIT).clamp_(min=_TINY)
+    levels = _levels(rows, 0.0, steps)
+    sums = matmul(levels, levels.new_ones(levels.shape[1]), out_dtype="float32")
+    return Quantised(levels.t(), steps[:, 0], sums)
 
 
-def _quantised(weight: Tensor, is_transposed: bool) -> Quantised:
-    """The int8 copy of a weight as it is now.
-
-    Version counters miss writes through `.data`. So the storage is marked copy-on-write, a mark that any
-    access for writing removes. Memory that PyTorch shares or does not own is read on each call instead.
-    """
-    storage, rows = weight.untyped_storage(), weight if is_transposed else weight.t()
-    can_watch = storage.resizable() and (weight.is_cuda or not storage.is_shared()) and not weight.is_pinned()
-    fingerprint = None if can_watch else _fingerprint(rows)
-    copies = _copies.setdefault(storage, {})
-    if can_watch and not torch._C._is_cow_tensor(weight):
-        copies.clear()
-    key = (rows.storage_offset(), rows.shape, rows.stride(), rows.dtype, can_watch)
-    known = copies.get(key)
-    if known is None or (fingerprint is not None and not torch.equal(fingerprint, known.fingerprint)):
-        steps = (rows.abs().amax(-1, keepdim=True).float() / _LIMIT).clamp_(min=_TINY)
-        levels = _levels(rows, 0.0, steps)
-        b = levels.t() if levels.is_cuda else pack(levels.t())
-        known = copies[key] = Quantised(b, steps[:, 0], levels.sum(-1).float(), fingerprint)
-        if can_watch:
-            torch._lazy_clone(weight)  # dropped at once, so the next write takes the memory back uncopied
-    return known
+def _to_keep(rows: Tensor) -> Quantised:
+    copy = _quantise_weight(rows)
+    if not rows.is_cuda:
+        return copy._replace(b=pack(copy.b))
+    stream = torch.cuda.current_stream(rows.device)
+    return copy._replace(stream=stream, is_made=stream.record_event())
 
 
-def _fingerprint(rows: Tensor) -> Tensor:
-    return matmul(rows, _probe(rows.shape[1], rows.dtype, rows.device), out_dtype="float32")
-
-
-@functools.lru_cache(maxsize=64)
-def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return (torch.rand(size, generator=generator, device="cpu") + 1).to(device, dtype)
+def _quantised(layer: nn.Module, is_transposed: bool) -> Quantised:
+    """The layer's weight as it is now, in int8."""
+    rows = layer.weight if is_transposed else layer.weight.t()
+    # A graph outlives any copy, and must see later writes to the weight, so it quantises for itself.
+    is_captured = rows.is_cuda and torch.cuda.is_current_stream_capturing()
+    copy = None if is_captured else _watching.derived(layer, rows, _to_keep)
+    if copy is None:
+        return _quantise_weight(rows)
+    if rows.is_cuda and (stream := torch.cuda.current_stream(rows.device)) != copy.stream:
+        stream.wait_event(copy.is_made)
+        for tensor in (copy.b, copy.scales, copy.sums):
+            tensor.record_stream(stream)
+    return copy
 
 
 class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
@@ -115,15 +102,15 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 @torch._disable_dynamo  # type: ignore[untyped-decorator]
-def run_quantised(x: Tensor, module: nn.Module, link: Link, other: Tensor | None, invariant: bool) -> Tensor:
-    weight, dtype = module.weight, autocast([x.new_empty(0)], x.device.type)[0].dtype
-    extras = [tensor for tensor in (module.bias, other) if tensor is not None]
+def run_quantised(
+    x: Tensor, layer: nn.Module, link: Link, bias: Tensor | None, other: Tensor | None, invariant: bool
+) -> Tensor:
+    dtype = autocast([x.new_empty(0)], x.device.type)[0].dtype
+    extras = [tensor for tensor in (bias, other) if tensor is not None]
     with torch.no_grad(), torch._C._DisableAutocast():
-        b, scales, sums, _ = _quantised(weight, link.is_transposed)
+        copy = _quantised(layer, link.is_transposed)
         levels, step, middle = _quantise_rows(x)
-        function, args = (
-            _scaled_up(link.stage, module.bias is not None),
-            (step, middle, scales, sums, *extras),
-        )
-        y = matmul(levels, b, epilogue=function, args=args, out_dtype=dtype, invariant=invariant)
-    return _NoGradient.apply([y], x, weight, *extras) if torch.is_grad_enabled() else y
+        function = _scaled_up(link.stage, bias is not None)
+        args = (step, middle, copy.scales, copy.sums, *extras)
+        y = matmul(levels, copy.b, epilogue=function, args=args, out_dtype=dtype, invariant=invariant)
+    return _NoGradient.apply([y], x, layer.weight, *extras) if torch.is_grad_enabled() else y

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ._nodes import Node, Unrecordable, read_tensor
+from ._intercepts import interception
+from ._linear import LINEAR_FORWARD
+from ._nodes import Node, Unrecordable, read_attribute
 from ._recording import Recording
 
 _WIDTH = object()  # stands for a layer's own output width
@@ -28,18 +30,19 @@ class _Flattening(nn.Module):  # type: ignore[misc]
 
 def is_transposed(module: nn.Module) -> bool | None:
     """True for a linear layer whose weight is (N, K), False for one with (K, N), and None for any other."""
-    if getattr(type(module).forward, "is_linear", False) or type(module).forward is nn.Linear.forward:
+    if type(module).forward is nn.Linear.forward or type(module).forward is LINEAR_FORWARD:
         return True
     weight = module._parameters.get("weight")
     if weight is None or weight.ndim != 2 or "bias" not in module._parameters or module._modules:
         return None
     form = _form(module)
-    templates = _templates(module.bias is not None)
+    templates = _templates(module.bias is not None, interception())
     return next((transposed for transposed, known in templates if form and form == known), None)
 
 
 @functools.cache
-def _templates(has_bias: bool) -> list[tuple[bool, Any]]:
+def _templates(has_bias: bool, intercepted_by: str | None) -> list[tuple[bool, Any]]:
+    """What is recorded while PyTorch is patched must not be kept for later."""
     found = []
     for transposed, module in ((True, _Transposed()), (False, _Flattening())):
         module.width, module.weight = 2, nn.Parameter(torch.zeros(2, 2))
@@ -50,7 +53,7 @@ def _templates(has_bias: bool) -> list[tuple[bool, Any]]:
 
 def _form(module: nn.Module) -> Any:
     """The forward as one expression, if that accounts for all that it does."""
-    recording = Recording(lambda _: False)
+    recording = Recording(lambda recording, module: False)
     try:
         inputs, result = recording.record(module, "forward")
     except (Unrecordable, AttributeError):
@@ -60,7 +63,7 @@ def _form(module: nn.Module) -> Any:
     def spelled(value: Any) -> Any:
         if isinstance(value, Node):
             seen.add(id(value))
-            args = value.args[1:] if value.target is read_tensor else value.args
+            args = value.args[1:] if value.target is read_attribute else value.args
             return (
                 value.target,
                 [spelled(x) for x in args],
@@ -72,6 +75,6 @@ def _form(module: nn.Module) -> Any:
 
     form = spelled(result)
     # A forward that reads any other setting, such as `training`, may be a linear layer only for now.
-    settings = [x for mapping, _, x in recording.guards.values() if mapping is vars(module)]
+    settings = [x for mapping, _, x in recording.guards.entries.values() if mapping is vars(module)]
     is_fixed = all(type(x) not in (bool, float, str, type(None)) for x in settings)
     return form if len(inputs) == 1 and is_fixed and all(id(x) in seen for x in recording.nodes) else None

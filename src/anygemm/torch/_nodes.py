@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch import nn
 
 if TYPE_CHECKING:
     from ._recording import Recording
@@ -17,7 +16,19 @@ class Unrecordable(Exception):
     """Its message says what the method does that cannot be recorded."""
 
 
-class Node:
+class _Unknown:
+    """A value that is not known while recording, so nothing may depend on it."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Unrecordable("it branches on, compares, unpacks or changes the result of a call")
+
+    # A lookup in a set, or a comparison of its text, would be a branch too.
+    __bool__ = __iter__ = __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = _refuse
+
+
+class Node(_Unknown):
     """The result of `target(*args, **keywords)`; an argument of the method has no target."""
 
     __slots__ = ("args", "keywords", "recording", "target")
@@ -35,13 +46,22 @@ class Node:
             return self.recording.add(getattr, self, name)
         if not callable(getattr(torch.Tensor, name, None)):
             raise Unrecordable(f"it reads a tensor's {name}")
-        return lambda *args, **keywords: self.recording.add(call_method, self, name, *args, **keywords)
+        return _Method(self, name)
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise Unrecordable("it branches on, compares, unpacks or changes the result of a call")
+    def __call__(self, *args: Any, **keywords: Any) -> Node:
+        recording: Recording = self.recording
+        return recording.add(operator.call, self, *args, **keywords)
 
-    # A lookup in a set, or a comparison of its text, would be a branch too.
-    __bool__ = __iter__ = __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = _refuse
+
+class _Method(_Unknown):
+    """What is taken for a tensor's method may be some other object's setting of the same name."""
+
+    def __init__(self, owner: Node, name: str) -> None:
+        vars(self).update(owner=owner, name=name)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        owner, name = vars(self).values()
+        return owner.recording.add(call_method, owner, name, *args, **keywords)
 
 
 def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
@@ -65,9 +85,9 @@ for _name in ("neg", "getitem"):
 
 
 class Held:
-    """A module as an argument of a recorded call."""
+    """A module, of PyTorch's kind or Python's, as an argument of a recorded call."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Any) -> None:
         self.module = module
 
 
@@ -75,7 +95,7 @@ def apply_layer(held: Held, x: Any) -> Any:
     return held.module.forward(x)
 
 
-def read_tensor(held: Held, name: str) -> Any:
+def read_attribute(held: Held, name: str) -> Any:
     return getattr(held.module, name)
 
 

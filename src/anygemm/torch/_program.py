@@ -12,16 +12,17 @@ from .._core.trace import IDENTITY
 from ._chain import Link
 from ._fusion import Chain, Layer, find_chains
 from ._layers import is_transposed
-from ._linear import SETTINGS, computing_type, run_layers
+from ._linear import SETTINGS, computing_type, is_parametrised, run_layers, settings_of
 from ._nodes import Node, Unrecordable, nodes_in, operands_of, substituted
-from ._recording import ABSENT, Recording
+from ._recording import Recording
 from ._stages import stage
 
 Values = dict[int, Any]
 
 
-def _is_ours(module: nn.Module) -> bool:
-    return hasattr(module, SETTINGS) and is_transposed(module) is not None
+def _is_ours(recording: Recording, module: nn.Module) -> bool:
+    recording.guards.read(vars(module), SETTINGS)
+    return bool(settings_of(module)) and not is_parametrised(module) and is_transposed(module) is not None
 
 
 class Program:
@@ -36,22 +37,9 @@ class Program:
         except Unrecordable as error:
             self.inputs, self.returned, self.nodes, self.refusal = [], None, [], str(error)
         self.chains = find_chains(self.nodes, self.returned)
-        self._guards = list(recording.guards.values())
-        self._sizes, self._classes = list(recording.sizes.values()), list(recording.classes.values())
-        self._codes = list(recording.codes.items())
+        self.blinded_by = recording.blinded_by
+        self.still_holds = recording.guards.hold
         self._steps = self._schedule()
-
-    def still_holds(self) -> bool:
-        for mapping, key, value in self._guards:
-            if mapping.get(key, ABSENT) is not value:
-                return False
-        for container, size in self._sizes:
-            if len(container) != size:
-                return False
-        for function, code in self._codes:
-            if function.__code__ is not code:
-                return False
-        return all(type(module) is kind for module, kind in self._classes)
 
     def run(self, args: Sequence[Tensor]) -> Any:
         values = dict(zip(map(id, self.inputs), args, strict=True))

@@ -2,11 +2,14 @@
 
 The method runs on stand-ins for its module, its arguments and its globals, and with no builtins. So it
 can do nothing but call PyTorch, and can branch only on values that become guards. Any other method fails.
+
+Guards are checked before the method starts, and a hook or a child that cannot be recorded may change anything
+after that. From such a call on the recording is blind: it fuses nothing, and what the method reads is read
+when it runs.
 """
 
 from __future__ import annotations
 
-import dis
 import inspect
 import math
 import operator
@@ -18,37 +21,43 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ._nodes import Held, Node, Unrecordable, apply_layer, read_tensor
+from . import _bytecode
+from ._guards import ABSENT, Guards
+from ._intercepts import is_pytorchs
+from ._nodes import Held, Node, Unrecordable, apply_layer, read_attribute
 from ._replacement import replaces
 
 _NAMESPACES = (torch, nn, functional)
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
-_STATE_CHANGES = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "PUSH_EXC_INFO"}
-_UNSEEN_TESTS = {"IS_OP", "MATCH_SEQUENCE", "MATCH_MAPPING"}  # a stand-in is not asked, so cannot refuse
+_CALL_PATH = ("__call__", "_call_impl", "__getattr__")
+_MAX_STEPS = 50_000  # so that recording ends, whatever the method does
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-ABSENT = object()
 
 
 class Recording:
     """`is_layer` names the modules that stay one call, whatever they do inside."""
 
-    def __init__(self, is_layer: Callable[[nn.Module], bool], assume_eval: bool = False) -> None:
+    def __init__(self, is_layer: Callable[[Recording, nn.Module], bool], assume_eval: bool = False) -> None:
         self.is_layer, self.assume_eval = is_layer, assume_eval
         self.nodes: list[Node] = []
-        self.guards: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}  # mapping[key] is value
-        self.sizes: dict[int, tuple[Any, int]] = {}  # len(container) == size
-        self.classes: dict[int, tuple[Any, type]] = {}
-        self.codes: dict[types.FunctionType, types.CodeType] = {}  # which a notebook's reload swaps
-        self.unseen: set[nn.Module] = set()  # the modules that have run by now, doing who knows what
-        self._tests_for_none = False
+        self.guards = Guards()
+        self.blinded_by: nn.Module | None = None
+        self._has_whole_calls = self._tests_for_none = self._reads_globals = False
+        self._steps = 0
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise Unrecordable("it is too long, or does not end")
 
     def add(self, target: Any, /, *args: Any, **keywords: Any) -> Node:
+        self.count_step()
         self.nodes.append(Node(self, target, _checked(args), {k: _checked(v) for k, v in keywords.items()}))
         return self.nodes[-1]
 
     def record(self, module: nn.Module, name: str) -> tuple[list[Node], Any]:
         """The method's required arguments, taken to be tensors, and what it returns."""
-        function = self.read_class(module, name)
+        function = self.guards.read_class(module, name)
         sandboxed = self._sandboxed(function)
         count = function.__code__.co_argcount - 1 - len(function.__defaults__ or ())
         inputs = [Node(self, None, (), {}) for _ in range(count)]
@@ -60,49 +69,62 @@ class Recording:
             raise Unrecordable(f"it uses {error.name}") from None
         except Exception as error:
             raise Unrecordable(f"it does more than call PyTorch ({type(error).__name__})") from None
-        if self._tests_for_none and self.unseen:
+        if self._tests_for_none and self._has_whole_calls:
             raise Unrecordable("it tests for None, which a child may have returned")
+        if self._reads_globals and self.blinded_by is not None:
+            raise Unrecordable("it reads a global, which a hook or a child may change")
         return inputs, returned
 
-    def read(self, mapping: Any, key: str) -> Any:
-        value = mapping.get(key, ABSENT)
-        self.guards[id(mapping), key] = mapping, key, value
-        return value
+    def call(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        is_harmless = False
+        if self.blinded_by is None and self._is_bare(module):
+            if self.is_layer(self, module) and len(args) == 1 and not keywords and isinstance(args[0], Node):
+                return self.add(apply_layer, Held(module), args[0])
+            start, flags = len(self.nodes), (self._tests_for_none, self._reads_globals)
+            try:
+                forward = self._sandboxed(self.guards.read_class(module, "forward"))
+                result = forward(_Module(self, module), *args, **keywords)
+            except Exception:  # it is then left to run as it is
+                is_harmless = self._is_stock(module)
+            else:
+                if not module._parameters and not module._buffers:
+                    return result
+                is_harmless = self.blinded_by is None and not (self._tests_for_none and self._has_whole_calls)
+            del self.nodes[start:]
+            self._tests_for_none, self._reads_globals = flags
+            self.blinded_by = None
+        if not is_harmless and self.blinded_by is None:
+            self.blinded_by = module
+        self._has_whole_calls = True
+        return self.add(module, *args, **keywords)
 
-    def read_class(self, module: nn.Module, name: str) -> Any:
-        """An attribute of the module's class, which may be patched later."""
-        for kind in type(module).__mro__:
-            if (value := self.read(vars(kind), name)) is not ABSENT:
-                return value
-        return ABSENT
-
-    def is_bare(self, module: nn.Module) -> bool:
+    def _is_bare(self, module: nn.Module) -> bool:
         """Whether calling the module is calling its class's forward, and nothing else."""
-        self.classes[id(module)] = module, type(module)
-        own = vars(module)
-        self.sizes.update({id(own[name]): (own[name], len(own[name])) for name in HOOKS})
-        forward = self.read(own, "forward")
+        guards, own = self.guards, vars(module)
+        guards.read_class(module, "forward")
+        forward = guards.read(own, "forward")
         return (
-            not any(own[name] for name in HOOKS)
-            and type(module).__call__ is nn.Module.__call__
-            and self.read(own, "_compiled_call_impl") in (ABSENT, None)
+            all(guards.is_empty(own[name]) for name in HOOKS)
+            and all(is_pytorchs(guards.read_class(module, name)) for name in _CALL_PATH)
+            and guards.read(own, "_compiled_call_impl") in (ABSENT, None)
+            and guards.read(own, "_call_impl") is ABSENT
             and (forward is ABSENT or replaces(forward, module, "forward"))
         )
 
-    def call(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if self.is_bare(module):
-            if self.is_layer(module) and len(args) == 1 and not keywords and isinstance(args[0], Node):
-                return self.add(apply_layer, Held(module), args[0])
-            start, tests_for_none = len(self.nodes), self._tests_for_none
-            if not module._parameters and not module._buffers:
-                forward = self.read_class(module, "forward")
-                try:
-                    return self._sandboxed(forward)(_Module(self, module), *args, **keywords)
-                except Exception:  # it is then left to run as it is
-                    del self.nodes[start:]
-                    self._tests_for_none = tests_for_none
-        self.unseen.update(module.modules())
-        return self.add(module, *args, **keywords)
+    def _is_stock(self, module: nn.Module) -> bool:
+        """Whether it is PyTorch's own through and through, and so changes no other module."""
+        if not self._is_bare(module):
+            return False
+        if self.is_layer(self, module):
+            return True
+        functions = [self.guards.read(vars(module), name) for name, x in vars(module).items() if callable(x)]
+        children = self.guards.children(module)
+        return (
+            type(module).__module__.startswith("torch.nn.modules.")
+            and is_pytorchs(type(module).forward)
+            and all(is_pytorchs(x) or replaces(x, module) for x in functions)
+            and all(child is None or self._is_stock(child) for child in children.values())
+        )
 
     def stand_in(self, value: Any, name: str) -> Any:
         if _is_constant(value) or value is math:
@@ -112,10 +134,10 @@ class Recording:
         if any(value is namespace for namespace in _NAMESPACES):
             return _Namespace(self, value)
         function = getattr(value, "func", value)  # of a functools.partial
-        if any(getattr(space, getattr(function, "__name__", ""), None) is function for space in _NAMESPACES):
+        is_known = any(getattr(x, getattr(function, "__name__", ""), None) is function for x in _NAMESPACES)
+        if is_known and is_pytorchs(function):
             bound, preset = getattr(value, "args", ()), getattr(value, "keywords", {})
-            if inspect.isroutine(function):
-                return lambda *args, **keywords: self._apply(function, (*bound, *args), preset | keywords)
+            return lambda *args, **keywords: self._apply(function, (*bound, *args), preset | keywords)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
             return types.MethodType(self._sandboxed(value.__func__), _Module(self, value.__self__))
         raise Unrecordable(f"it uses {name}")
@@ -132,15 +154,13 @@ class Recording:
     def _sandboxed(self, function: Any) -> Any:
         if not isinstance(function, types.FunctionType) or function.__closure__:
             raise Unrecordable("it is wrapped by a decorator, or calls super()")
-        self.codes[function] = function.__code__
-        instructions = list(_instructions(function.__code__))
-        if any(x.opname in _STATE_CHANGES for x in instructions):
-            raise Unrecordable("it imports, assigns a global, or has a try or with block")
-        if any(x.opname in _UNSEEN_TESTS for x in instructions):
-            raise Unrecordable("it compares identities, or matches a pattern")
-        self._tests_for_none |= any(x.opname.endswith("_NONE") for x in instructions)
-        names = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"} & function.__globals__.keys()
-        scope = {name: self.stand_in(self.read(function.__globals__, name), name) for name in names}
+        summary = _bytecode.summary(self.guards.read_code(function))
+        if summary.refusal:
+            raise Unrecordable(summary.refusal)
+        self._tests_for_none |= summary.tests_for_none
+        used = {name: self.guards.read(function.__globals__, name) for name in summary.global_names}
+        scope = {name: self.stand_in(value, name) for name, value in used.items() if value is not ABSENT}
+        self._reads_globals |= not all(isinstance(used[name], types.ModuleType) for name in scope)
         if not _is_constant((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())):
             raise Unrecordable("it has a default argument that is not a constant")
         copy = types.FunctionType(
@@ -157,7 +177,9 @@ class _Namespace:
     def __getattr__(self, name: str) -> Any:
         recording, namespace = self._parts
         value = getattr(namespace, name)
-        recording.read(vars(namespace), name)
+        if recording.blinded_by is not None and not isinstance(value, types.ModuleType):
+            return recording.add(read_attribute, Held(namespace), name)
+        recording.guards.read(vars(namespace), name)
         return recording.stand_in(value, f"{namespace.__name__}.{name}")
 
 
@@ -169,24 +191,14 @@ class _Module:
         recording, module = object.__getattribute__(self, "parts")
         if name == "__class__":
             return _Module
-        recording.classes[id(module)] = module, type(module)
-        value = recording.read(vars(module), name)
+        recording.count_step()
+        if recording.blinded_by is not None:
+            return recording.add(read_attribute, Held(module), name)
         if name == "training" and recording.assume_eval:
             return False
-        if value is ABSENT or replaces(value, module, name):
-            if name in module._modules:
-                value = recording.read(module._modules, name)
-            elif isinstance(value := recording.read_class(module, name), types.FunctionType):
-                value = types.MethodType(value, module)
-            elif value is not ABSENT:
-                raise Unrecordable(f"it uses the class's attribute {name}")
-            for tensors in (module._parameters, module._buffers):
-                if name in tensors:
-                    value = recording.read(tensors, name)
+        value = _looked_up(recording.guards, module, name)
         if isinstance(value, torch.Tensor):
-            return recording.add(read_tensor, Held(module), name)
-        if module in recording.unseen and not isinstance(value, nn.Module):
-            raise Unrecordable(f"it reads {name} of a child that may just have changed it")
+            return recording.add(read_attribute, Held(module), name)
         return recording.stand_in(value, f"self.{name}")
 
     def _refuse(self, *_: Any) -> NoReturn:
@@ -200,22 +212,42 @@ class _Module:
 
     def __iter__(self) -> Iterator[Any]:
         recording, module = object.__getattribute__(self, "parts")
-        if type(module).__iter__ not in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
-            raise Unrecordable(f"it loops over a {type(module).__name__}")
-        children = recording.read(vars(module), "_modules")
-        recording.sizes[id(children)] = children, len(children)
-        return iter([recording.stand_in(recording.read(children, name), name) for name in children])
+        # One at a time, as an earlier child's hook may replace a later child.
+        return (getattr(self, name) for name in _children_in_order(recording, module, "__iter__"))
 
     def __getitem__(self, index: int) -> Any:
-        return list(iter(self))[operator.index(index)]
+        recording, module = object.__getattribute__(self, "parts")
+        names = _children_in_order(recording, module, "__getitem__")
+        position = range(len(names))[operator.index(index)]
+        return getattr(self, names[position] if isinstance(module, nn.Sequential) else str(position))
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Those of its lambdas and comprehensions too."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
+def _looked_up(guards: Guards, module: nn.Module, name: str) -> Any:
+    """An attribute, sought where Python and `nn.Module` seek it, and in their order."""
+    of_class, own = guards.read_class(module, name), guards.read(vars(module), name)
+    if own is not ABSENT and not replaces(own, module, name) and not inspect.isdatadescriptor(of_class):
+        return own
+    if isinstance(of_class, types.FunctionType):
+        return types.MethodType(of_class, module)
+    if of_class is not ABSENT:
+        raise Unrecordable(f"it uses the class's attribute {name}")
+    if not is_pytorchs(guards.read_class(module, "__getattr__")):
+        raise Unrecordable(f"it gets {name} from a __getattr__ of its own")
+    for members in (module._parameters, module._buffers, module._modules):
+        if name in members:
+            return guards.read(members, name)
+    return ABSENT
+
+
+def _children_in_order(recording: Recording, module: nn.Module, method: str) -> list[str]:
+    is_list = isinstance(module, nn.Sequential | nn.ModuleList)
+    if not is_list or not is_pytorchs(recording.guards.read_class(module, method)):
+        raise Unrecordable(f"it loops over or indexes a {type(module).__name__}")
+    if recording.blinded_by is not None:
+        raise Unrecordable(
+            f"it goes through a {type(module).__name__} that a hook or a child may have changed"
+        )
+    return list(recording.guards.children(module))
 
 
 def _is_constant(value: Any) -> bool:

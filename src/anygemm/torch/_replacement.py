@@ -1,39 +1,79 @@
-"""What `accelerate` puts in an instance's attributes, in front of a method of its class."""
+"""What `accelerate` puts in an instance's attributes, in front of a method of its class.
+
+It is an ordinary bound method, since `torch.compile` would compile any other callable once for each module.
+The method hands its call to a Replacement, which is kept in a second attribute.
+"""
 
 from __future__ import annotations
 
-import inspect
+import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+_PREFIX = "_anygemm_method_"
+
 
 class Replacement:
-    """The class's method stays the definition.
-
-    Pickled models name the subclasses, so they cannot be moved or renamed.
-    """
+    """Does a method's work in another way. The class's method stays the definition."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self.stands_for = module, name
+        self.module, self.name = module, name
 
-    @property
-    def __wrapped__(self) -> Any:
-        module, name = self.stands_for
-        return getattr(type(module), name)
+    def run(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """That of the bound method. Binding it would break a compiled graph in PyTorch 2.11."""
-        whole = inspect.signature(self.__wrapped__)
-        return whole.replace(parameters=list(whole.parameters.values())[1:])
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__self__", "__func__"):
-            return getattr(self.__wrapped__.__get__(self.stands_for[0]), name)
-        raise AttributeError(f"accelerate has replaced this method: it has no {name}, and cannot be scripted")
+    def install(self) -> Any:
+        """Returns the bound method."""
+        own, name = vars(self.module), self.name
+        # The method comes second. Pickle restores it by reading its name, which the first has set by then.
+        own.pop(name, None)
+        own[_PREFIX + name] = self
+        own[name] = types.MethodType(_function(getattr(type(self.module), name), name), self.module)
+        return own[name]
 
 
-def replaces(value: Any, module: nn.Module, name: str) -> bool:
-    """By its class, since `functools.wraps` copies a replacement's attributes to someone else's wrapper."""
-    return isinstance(value, Replacement) and value.stands_for == (module, name)
+@functools.lru_cache(maxsize=1024)
+def _function(original: Any, name: str) -> Callable[..., Any]:
+    attribute = _PREFIX + name
+
+    @functools.wraps(original)
+    def method(self: nn.Module, /, *args: Any, **keywords: Any) -> Any:
+        replacement = getattr(self, attribute, None)
+        if replacement is None:  # someone kept this method from before `restore`
+            return getattr(type(self), name)(self, *args, **keywords)
+        return replacement.run(self, args, keywords)
+
+    method.__name__ = name
+    return method
+
+
+_CODE = _function(nn.Module.forward, "forward").__code__
+
+
+def replaces(value: Any, module: nn.Module, name: str | None = None) -> bool:
+    """Whether it is our method of this module: by its code, as a wrapper copies all else."""
+    function: Any = getattr(value, "__func__", None)
+    is_ours = getattr(function, "__code__", None) is _CODE and value.__self__ is module
+    return is_ours and name in (None, function.__name__)
+
+
+def is_patched(module: nn.Module, name: str) -> bool:
+    """Whether someone else has replaced a method on this instance."""
+    return name in vars(module) and not replaces(vars(module)[name], module, name)
+
+
+def installed(module: nn.Module, name: str) -> Replacement | None:
+    found: Replacement | None = vars(module).get(_PREFIX + name)
+    return found
+
+
+def remove_replacements(module: nn.Module) -> None:
+    own = vars(module)
+    for attribute, value in list(own.items()):
+        if attribute.startswith(_PREFIX) or replaces(value, module, attribute):
+            del own[attribute]
+        elif replaces(value, module):  # where someone else's wrapper keeps it
+            own[attribute] = types.MethodType(getattr(type(module), value.__func__.__name__), module)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,58 +9,78 @@ from torch import nn
 
 from .. import ops
 from .._api.epilogue import trace_of
-from ._accelerate import FusedMethod, called_modules, candidate_methods, is_patched
+from . import _flags, _survey
 from ._fusion import Layer
-from ._layers import is_transposed
-from ._linear import FLOAT_TYPES, PLAIN_TYPES, SETTINGS, is_parametrised
+from ._linear import settings_of
+from ._methods import GLOBAL_HOOKS, MAX_FORMS, BlockMethod, candidate_methods
 from ._nodes import Node, apply_layer, call_method, operands_of
 from ._program import Program
 from ._recording import HOOKS
+from ._replacement import installed
 from ._stages import RESIDUAL
 
 _NAMED = {trace_of(getattr(ops, name), 0): name for name in ("gelu", "gelu_tanh")} | {RESIDUAL: "residual"}
 
 
 def report(model: nn.Module) -> str:
-    """What is fused in a model as it is now, what is not, and why. Repeated blocks share a line."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    names = {module: name or "the model" for name, module in model.named_modules()}
+    """Where each product of a model runs as the model is now, what is fused, and why the rest is not.
+
+    Repeated blocks share a line.
+    """
+    _survey.check_model(model)
+    names = _survey.names_in(model)
+    untouched = {x.module: x.reason for x in _survey.untouched(model)}
+    layers = {x: settings for x in names if (settings := settings_of(x)) and x not in untouched}
+    if _flags.cpu_may_round_float32():
+        why = "PyTorch may multiply its float32 as bfloat16, by set_float32_matmul_precision"
+        rounded = [x for x in layers if x.weight.is_cpu and x.weight.itemsize == 4]
+        untouched.update({x: why for x in rounded if not layers[x].has_options})
+
     fused, covered, reasons = list[str](), set[nn.Module](), dict[nn.Module, str]()
     for module, name, program in _programs(model):
-        is_installed = isinstance(vars(module).get(name), FusedMethod)
-        for chain in program.chains if is_installed else ():
-            if covered.isdisjoint(layer.module for layer in chain):
-                covered.update(layer.module for layer in chain)
+        reasons.update(_why_not_fused(module, name, program, names))
+        obstacle = _why_not_run(module, name)
+        for chain in program.chains:
+            members = [layer.module for layer in chain]
+            if obstacle or not untouched.keys().isdisjoint(members):
+                reasons.update(dict.fromkeys(members, obstacle or "a layer beside it is left to PyTorch"))
+            elif covered.isdisjoint(members):
+                covered.update(members)
                 steps = " -> ".join(_described(layer, names, module) for layer in chain)
-                fused.append(f"{names[module]}: {steps}")
-        if program.refusal and name == "forward":
-            why = f"{type(module).__name__}.forward is left as it is, since {program.refusal}"
-            reasons.update(dict.fromkeys(module.children(), why))
-        for node in program.nodes:
-            if node.target is apply_layer:
-                reasons[node.args[0].module] = _what_follows(node, program)
+                fused.append(f"{names[module]}{f'.{name}()' * (name != 'forward')}: {steps}")
 
-    alone, untouched = [], []
-    for module in called_modules(model):
-        name = names[module]
-        if obstacle := _why_untouched(module):
-            untouched.append(f"{name}: {obstacle}")
-        elif hasattr(module, SETTINGS) and module not in covered:
-            has_hooks = any(vars(module)[hooks] for hooks in HOOKS)
-            why = "its hooks must see its result" if has_hooks else reasons.get(module, "nothing follows it")
-            alone.append(f"{name}: {why}")
-    settings = [getattr(module, SETTINGS) for module in names if hasattr(module, SETTINGS)]
+    alone = []
+    for layer, settings in layers.items():
+        if layer in covered or layer in untouched:
+            continue
+        has_hooks = any(vars(layer)[hooks] for hooks in HOOKS)
+        why = "its hooks must see its result" if has_hooks else reasons.get(layer, "nothing follows it")
+        if settings.has_options or _flags.was_timed(layer.weight.device):
+            alone.append(f"{names[layer]}: {why}")
+        else:
+            untouched[layer] = f"it is not fused ({why}), and anygemm was never timed on its hardware"
+
+    ours = [settings for layer, settings in layers.items() if layer not in untouched]
     counts = {
-        "linear layers run on anygemm": len(settings),
+        "linear layers run on anygemm": len(ours),
         "fused with what follows": len(covered),
-        "in int8": sum(x.weights == "int8" for x in settings),
-        "invariant": sum(x.invariant for x in settings),
+        "in int8": sum(x.weights == "int8" for x in ours),
+        "invariant": sum(x.invariant for x in ours),
+    }
+    in_floats = _survey.output_layers(model) if counts["in int8"] else ()
+    sections = {
+        "Fused": fused,
+        "Fused with their bias only": alone,
+        "Kept in floats": [
+            f"{names[x]}: rounding an output layer ruins some language models"
+            for x, settings in layers.items()
+            if x in in_floats and not settings.weights
+        ],
+        "Left to PyTorch": [f"{name}: {untouched[x]}" for x, name in names.items() if x in untouched],
     }
     lines = [", ".join(f"{n} {what}" for i, (what, n) in enumerate(counts.items()) if n or i < 2)]
-    sections = {"Fused": fused, "Fused with their bias only": alone, "Left to PyTorch": untouched}
     for title, entries in sections.items():
-        lines += [f"{title}:", *_merged(entries)] if entries else []
+        lines += [f"{title}:", *_survey.merged(entries)] if entries else []
     return "\n".join(lines)
 
 
@@ -69,6 +88,30 @@ def _programs(model: nn.Module) -> Iterator[tuple[nn.Module, str, Program]]:
     for module in model.modules():
         for name in candidate_methods(module):
             yield module, name, Program(module, name)
+
+
+def _why_not_run(module: nn.Module, name: str) -> str | None:
+    """Why a method's recording is not used, if it is not."""
+    method, where = installed(module, name), f"{type(module).__name__}.{name}"
+    if not isinstance(method, BlockMethod):
+        return f"{where} was patched or had nothing to fuse when accelerate was called; call that again"
+    if method.has_given_up:
+        return f"a setting of {where} has taken more than {MAX_FORMS} values; hold it in a tensor"
+    return "a global hook must see every module's result" if any(GLOBAL_HOOKS) else None
+
+
+def _why_not_fused(
+    module: nn.Module, name: str, program: Program, names: dict[nn.Module, str]
+) -> dict[nn.Module, str]:
+    where, reasons = f"{type(module).__name__}.{name}", dict[nn.Module, str]()
+    if program.refusal and name == "forward":
+        reasons = dict.fromkeys(module.children(), f"{where} is left as it is, since {program.refusal}")
+    elif program.blinded_by is not None:
+        culprit = names.get(program.blinded_by, "a module")
+        why = f"{where} fuses nothing after {culprit}, whose hooks or code could change the model"
+        reasons = dict.fromkeys(module.children(), why)
+    calls = (node for node in program.nodes if node.target is apply_layer)
+    return reasons | {call.args[0].module: _what_follows(call, program) for call in calls}
 
 
 def _described(layer: Layer, names: dict[nn.Module, str], owner: nn.Module) -> str:
@@ -91,34 +134,3 @@ def _what_follows(call: Node, program: Program) -> str:
     if users == ["dropout"]:
         return "dropout follows it, which only evaluation or a rate of 0 removes"
     return f"its result goes to {' and '.join(users)}"
-
-
-def _why_untouched(module: nn.Module) -> str | None:
-    if isinstance(module, nn.MultiheadAttention):
-        return "it multiplies by its weights itself, those of out_proj included"
-    if is_transposed(module) is None:
-        return "its forward is not that of a plain linear layer" if isinstance(module, nn.Linear) else None
-    if is_patched(module, "forward"):
-        return "its forward had been replaced"
-    if is_parametrised(module):
-        return "its weight is computed by a parametrisation"
-    if not hasattr(module, SETTINGS):
-        return "accelerate has not been called on it"
-    weight = module.weight
-    if weight.dtype not in FLOAT_TYPES:
-        return f"its weight is {weight.dtype}"
-    if type(weight) not in PLAIN_TYPES:
-        return (
-            f"its weight is a {type(weight).__name__}, for as long as it is not gathered into a plain tensor"
-        )
-    return None
-
-
-def _merged(entries: list[str]) -> list[str]:
-    """Entries that differ only in the indices of their first name, as one."""
-    groups: dict[str, list[str]] = {}
-    for entry in entries:
-        name, _, text = entry.partition(": ")
-        pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-        groups.setdefault(f"{pattern}: {text}", []).append(entry)
-    return [f"  {same[0]}" if len(same) == 1 else f"  {key} (x{len(same)})" for key, same in groups.items()]

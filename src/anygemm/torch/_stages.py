@@ -41,6 +41,13 @@ _SPELLED_OUT = {
     trace(lambda x: x * 0.5 * (1.0 + ops.erf(x / math.sqrt(2.0))), 0): _GELU,
     trace(lambda z, other: other + z, 1): RESIDUAL,
 }
+# Their slopes fit float16 wherever their values do. That of `z / 1e-5` or `1 / z` does not.
+_TAME = {
+    IDENTITY,
+    RESIDUAL,
+    *(trace_of(function, 0) for function in (ops.relu, ops.gelu, ops.gelu_tanh, ops.silu)),
+    trace(lambda z, other: ops.silu(z) * other, 1),
+}
 
 
 class Stage:
@@ -52,6 +59,7 @@ class Stage:
     def __init__(self, recorded: Trace) -> None:
         self.recorded = recorded
         self.is_linear = recorded in (IDENTITY, RESIDUAL)
+        self.has_tame_slopes = recorded in _TAME
         self.has_relu = any(op == "maximum" for op, _, _ in recorded.instructions)
         self.inference = None if recorded == IDENTITY else grad.as_epilogue(recorded)
         self.training = self.inference if self.is_linear else Epilogue(self._value_and_slopes)

@@ -1,0 +1,63 @@
+"""The facts that a recording relied on, and a quick check that they still hold."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from torch import nn
+
+ABSENT = object()
+
+
+class Guards:
+    """Each method reads something, and remembers what it found."""
+
+    def __init__(self) -> None:
+        self.entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # mapping[key] is value
+        self._empty: dict[int, Any] = {}
+        self._not_empty: dict[int, Any] = {}
+        self._orders: dict[int, tuple[dict[str, Any], list[str]]] = {}
+        self._classes: dict[nn.Module, type] = {}
+        self._codes: dict[types.FunctionType, types.CodeType] = {}  # which a notebook's reload swaps
+
+    def read(self, mapping: Any, key: str, owner: object = None) -> Any:
+        value = mapping.get(key, ABSENT)
+        self.entries[id(owner or mapping), key] = mapping, key, value
+        return value
+
+    def read_class(self, module: nn.Module, name: str) -> Any:
+        """An attribute of the module's class, which may be patched later."""
+        self._classes[module] = type(module)
+        for kind in type(module).__mro__[:-1]:  # object cannot be patched
+            if (value := self.read(vars(kind), name, kind)) is not ABSENT:
+                return value
+        return ABSENT
+
+    def read_code(self, function: types.FunctionType) -> types.CodeType:
+        self._codes[function] = function.__code__
+        return function.__code__
+
+    def is_empty(self, hooks: Any) -> bool:
+        (self._not_empty if hooks else self._empty)[id(hooks)] = hooks
+        return not hooks
+
+    def children(self, module: nn.Module) -> dict[str, Any]:
+        children = self.read(vars(module), "_modules")
+        self._orders[id(children)] = children, list(children)
+        return {name: self.read(children, name) for name in children}
+
+    def hold(self) -> bool:
+        for mapping, key, value in self.entries.values():
+            if mapping.get(key, ABSENT) is not value:
+                return False
+        for module, kind in self._classes.items():
+            if type(module) is not kind:
+                return False
+        for function, code in self._codes.items():
+            if function.__code__ is not code:
+                return False
+        for children, order in self._orders.values():
+            if list(children) != order:
+                return False
+        return not any(self._empty.values()) and all(self._not_empty.values())
