@@ -12,7 +12,7 @@ ENTRIES = {
     "find": METH_FASTCALL,
 }
 PYTHON_IMPORTS = (
-    *("Py_IncRef", "Py_DecRef", "PyBytes_FromStringAndSize", "PyDict_GetItem"),
+    *("Py_DecRef", "PyBytes_FromStringAndSize"),
     *("PyTuple_GetItem", "PyObject_CallNoArgs", "PyObject_Vectorcall", "_Py_NoneStruct"),
 )
 ARRAYS = 3  # that launch_arrays takes
@@ -62,19 +62,20 @@ def _layouts(module: Module) -> Function:
 
 
 def _find(module: Module, layouts: Function) -> None:
-    """Bound to a dict of (allocate, launch) by `layouts`, it returns the product of two arrays, or None."""
-    f, table, arrays = fast_call(module, "find", 2)
+    """Returns the product of two arrays, or None.
+
+    It is bound to the `get` of a dict of (allocate, launch) by `layouts`. Unlike PyDict_GetItem, that gives
+    a reference of our own, which another thread cannot free by emptying the dict.
+    """
+    f, look_up, arrays = fast_call(module, "find", 2)
     key = f.call(layouts, POINTER, *f.arguments)
     with f.when(key.equals(0)):
         f.return_(0)
-    found = f.call("PyDict_GetItem", POINTER, table, key)
+    found = call_python(f, look_up, key)
     f.call("Py_DecRef", VOID, key)
-    with f.when(found.equals(0)):
-        none = f.address_of("_Py_NoneStruct")
-        f.call("Py_IncRef", VOID, none)
-        f.return_(none)
+    with f.when(found.equals(0) | found.equals(f.address_of("_Py_NoneStruct"))):
+        f.return_(found)
 
-    f.call("Py_IncRef", VOID, found)  # another thread may empty the table while this one computes
     allocate, launch = (f.call("PyTuple_GetItem", POINTER, found, index) for index in (0, 1))
     result = f.call("PyObject_CallNoArgs", POINTER, allocate)
     with f.when(result.differs(0)):

@@ -114,7 +114,7 @@ def finder(table: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]]) 
 
     By `layouts_key`, the table holds the allocator of the result and a launch's `on_arrays`.
     """
-    return _runtime().binders["find"](table)
+    return _runtime().binders["find"](table.get)
 
 
 _libc = ctypes.CDLL(None)
