@@ -100,6 +100,7 @@ def test_the_package():
 
 def test_ops():
     assert signatures(ops, ops.__all__) == OPS
+    assert public(ops) == set(OPS)
     assert not public(ops.relu) and not public(anygemm.epilogue(abs))
 
 

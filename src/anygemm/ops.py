@@ -3,13 +3,13 @@
 Each function of one value is an epilogue itself: `matmul(a, b, epilogue=ops.gelu)`.
 """
 
-from __future__ import annotations
+# Every import has a private name, so that `ops.` completes to the operations alone.
+import math as _math
+import operator as _operator
+import typing as _typing
+from collections.abc import Sequence as _Sequence
 
-import math
-import operator
-from collections.abc import Sequence
-
-from ._core.trace import Epilogue as _traced_once
+from ._core.trace import Epilogue as _Epilogue
 from ._core.trace import Reduced as _Reduced
 from ._core.trace import Value as _Value
 from ._core.trace import record as _record
@@ -19,11 +19,16 @@ __all__ = [
     *("minimum", "relu", "rsqrt", "sigmoid", "silu", "split", "sqrt", "sum", "tanh", "where"),
 ]
 
+_Function = _typing.TypeVar("_Function", bound=_typing.Callable[..., object])
 _Operand = _Value | float
-_Axes = int | Sequence[int] | None
+_Axes = int | _Sequence[int] | None
 
 # Every gate is exactly 0 below this, so stopping its factor here changes nothing but -inf * 0.
 _GATE_CLOSED = -1e4
+
+
+def _traced_once(function: _Function) -> _Function:
+    return _typing.cast(_Function, _Epilogue(function))
 
 
 @_traced_once
@@ -98,7 +103,7 @@ def gelu(x: _Operand) -> _Value:
 @_traced_once
 def gelu_tanh(x: _Operand) -> _Value:
     """The tanh form: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))."""
-    x, scale = maximum(x, _GATE_CLOSED), 2 * math.sqrt(2 / math.pi)
+    x, scale = maximum(x, _GATE_CLOSED), 2 * _math.sqrt(2 / _math.pi)
     return _record("mul", x, sigmoid(x * (x * x * (0.044715 * scale) + scale)))
 
 
@@ -117,7 +122,7 @@ def clip(x: _Operand, low: _Operand, high: _Operand) -> _Value:
 def leaky_relu(x: _Operand, slope: _Operand = 0.01) -> _Value:
     # A slope of 0 must not meet minus infinity. Only a slope that is traced pays for the test.
     if isinstance(slope, _Value):
-        return _record("where", x > 0, x, where((x == -math.inf) & (slope == 0), 0, x) * slope)
+        return _record("where", x > 0, x, where((x == -_math.inf) & (slope == 0), 0, x) * slope)
     return _record("maximum", x, slope) if slope == 0 else _record("where", x > 0, x, x * slope)
 
 
@@ -153,8 +158,8 @@ def join(x: _Operand, y: _Operand, *, interleaved: bool = False) -> _Value:
 
 def _reduce(op: str, x: _Operand, axis: _Axes) -> _Value:
     try:
-        axes = axis if isinstance(axis, Sequence) else [axis]
-        attribute = None if axis is None else tuple(map(operator.index, axes))  # type: ignore[arg-type]
+        axes = axis if isinstance(axis, _Sequence) else [axis]
+        attribute = None if axis is None else tuple(map(_operator.index, axes))  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"the axis of ops.{op} must be None, an integer or a tuple of them") from None
     value = _record(op, x, attribute=attribute)

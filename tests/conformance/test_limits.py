@@ -126,3 +126,30 @@ def test_a_higher_rank_is_refused():
     for a in (too_deep, too_deep.tolist()):
         with pytest.raises(ValueError, match=f"1 to {limits.MAX_RANK} axes"):
             anygemm.matmul(a, [[1.0]])
+
+
+def ones(*shape):
+    return np.broadcast_to(np.float32(1), shape)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "keywords"),
+    [
+        ((2**40, 1), (1, 2**40), {"epilogue": ops.sum}),
+        ((2**40, 0), (0, 2**40), {"epilogue": lambda z: ops.max(z, axis=-1)}),
+        ((2**31, 1), (1, 2**31), {"epilogue": ops.sum}),
+        ((2**40, 1), (1, 2**40), {}),
+        ((2**40, 1, 1, 1), (2**40, 1, 1), {"epilogue": ops.sum}),
+        ((2**40, 1, 1, 1), (2**40, 1, 1), {"sum_batch": (0, 1)}),
+        ((2**8, 2**50), (2**50, 2**8), {}),
+    ],
+)
+def test_a_product_whose_counts_overflow_is_refused(a, b, keywords):
+    for function in (anygemm.matmul, anygemm.plan):
+        with pytest.raises(ValueError, match="the product is too large"):
+            function(ones(*a), ones(*b), **keywords)
+
+
+def test_a_grouped_product_whose_counts_overflow_is_refused():
+    with pytest.raises(ValueError, match="the product is too large"):
+        anygemm.grouped_matmul(ones(2**40, 1), ones(1, 1, 2**40), [1], epilogue=ops.sum)

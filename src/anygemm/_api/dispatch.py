@@ -40,7 +40,7 @@ class Dispatcher:
         self.check = check
 
     def run(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
-        """`options` has the fields of Options. This is the warm path: it builds nothing but the key."""
+        """The warm path, which builds nothing but the key. A caller's options come by `plain_options`."""
         key: list[Any] = [options]
         pointers, numbers = [], []
         for operand in operands:
@@ -101,7 +101,6 @@ class Dispatcher:
         pointers: list[int],
         numbers: list[Any],
     ) -> Any:
-        check_hashable(options)
         if owner := _claimant(operands):
             return owner.take_over(self, operands, out, options)
         if tuple(key) in self._need_plain_b:
@@ -144,14 +143,6 @@ class Dispatcher:
                 entry[0][...] = results[position]
                 results[position] = entry[0]
         return tuple(results) if several else results[0]
-
-
-def check_hashable(options: Options) -> None:
-    for name, option in zip(options._fields, options, strict=True):
-        try:
-            hash(option)
-        except TypeError:
-            raise TypeError(f"{name} cannot be {option!r}") from None
 
 
 def _claimant(operands: Operands) -> Any:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from .._core import limits
 from .._core.trace import IDENTITY, Epilogue, Trace, trace
+
+_Operands = ParamSpec("_Operands")
+_Returned = TypeVar("_Returned")
 
 _MANY_GRAPHS = 16
 _MAX_WATCHED = 1024
 _graphs_by_code: dict[Any, set[Trace]] = {}  # only to warn: closures that share code may differ
 
 
-def epilogue(function: Callable[..., Any]) -> Epilogue:
+def epilogue(function: Callable[_Operands, _Returned]) -> Callable[_Operands, _Returned]:
     """Decorate an epilogue so that it is traced once, not on every call.
 
     Numbers that it captures are fixed at its first use; pass those that change through `args`.

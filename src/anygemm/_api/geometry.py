@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from .._core.dtypes import INT32, INT64
-from .._core.limits import MAX_RANK
+from .._core.limits import MAX_ELEMENTS, MAX_RANK, MAX_TERMS
 from .._core.problem import Groups
 from .._core.view import View
 
@@ -47,6 +47,15 @@ class Geometry:
         self.width = b.shape[-1]
         self.leading = tuple(whole[axis] for axis in kept) + a.shape[-2:-1] * self.has_rows
         self.shape = () if a_is_vector and b_is_vector else (*self.leading, self.width)
+
+    def check_size(self) -> None:
+        """Broadcast operands take no memory, so nothing else bounds these counts."""
+        elements, terms = prod(self.shape), prod(self.summed) * self.a.shape[-1]
+        if elements > MAX_ELEMENTS or elements * terms > MAX_TERMS:
+            raise ValueError(
+                f"the product is too large: it has shape {self.shape}, with {terms} terms in each sum, but "
+                f"may have at most {MAX_ELEMENTS:.1e} elements and {MAX_TERMS:.1e} terms in all"
+            )
 
     def shape_at(self, width: int) -> tuple[int, ...]:
         """The shape of a value of the epilogue."""
@@ -119,11 +128,7 @@ def _broadcast_batches(first: tuple[int, ...], second: tuple[int, ...], shapes: 
     return tuple(y if x == 1 else x for x, y in pairs)
 
 
-def _summed_axes(sum_batch: Sequence[Any], batch: tuple[int, ...]) -> list[int]:
-    try:
-        axes = [operator.index(axis) for axis in sum_batch]
-    except TypeError:
-        raise TypeError(f"sum_batch must hold integers, but is {sum_batch!r}") from None
+def _summed_axes(axes: Sequence[int], batch: tuple[int, ...]) -> list[int]:
     rank = len(batch)
     if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
         raise ValueError(f"sum_batch={tuple(axes)} does not name distinct axes of the batch shape {batch}")

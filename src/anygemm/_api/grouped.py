@@ -4,14 +4,64 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from .._arrays import adapter_for, to_array
 from .._core.problem import Precision
 from .epilogue import trace_of
-from .matmul import checked_args, default_dispatcher, while_compiling, with_tuples
+from .matmul import checked_args, default_dispatcher, while_compiling
+from .options import plain_options
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from .signatures import Array, GroupedKeywords, NumPyOperand, OneResult, Result, SeveralResults
 
 
+@overload
+def grouped_matmul(
+    a: NumPyOperand,
+    b: Any,
+    offsets: Any,
+    /,
+    *,
+    epilogue: OneResult | None = None,
+    out: None = None,
+    **keywords: Unpack[GroupedKeywords],
+) -> NDArray[Any]: ...
+@overload
+def grouped_matmul(
+    a: Array[Result],
+    b: Any,
+    offsets: Any,
+    /,
+    *,
+    epilogue: OneResult | None = None,
+    out: None = None,
+    **keywords: Unpack[GroupedKeywords],
+) -> Result: ...
+@overload
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    /,
+    *,
+    epilogue: SeveralResults,
+    out: Any = None,
+    **keywords: Unpack[GroupedKeywords],
+) -> tuple[Any, ...]: ...
+@overload
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    /,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    out: Any = None,
+    **keywords: Unpack[GroupedKeywords],
+) -> Any: ...
 def grouped_matmul(
     a: Any,
     b: Any,
@@ -37,11 +87,11 @@ def grouped_matmul(
 
     `offsets` holds G int32 or int64. Each is clamped between the one before and the axis length.
     """
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+    if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
         keywords = (out_dtype, (), precision, invariant)
         return while_compiling((a, b, c, alpha, beta, bias), args, offsets, out, epilogue, keywords)
     args = checked_args(args)
-    options = with_tuples((trace_of(epilogue, len(args)), out_dtype, (), precision, invariant, True))
+    options = plain_options(trace_of(epilogue, len(args)), out_dtype, (), precision, invariant, True)
     return default_dispatcher.run((a, b, c, alpha, beta, bias, *args, checked_offsets(offsets)), out, options)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from numpy import ndarray
 
@@ -14,7 +14,21 @@ from .._core.trace import IDENTITY
 from .._planner.select import Choice
 from .dispatch import Dispatcher
 from .epilogue import trace_of
+from .options import plain_options
 from .pack import Packed
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from .signatures import (
+        Array,
+        LinearKeywords,
+        MatmulKeywords,
+        NumPyOperand,
+        OneResult,
+        Result,
+        SeveralResults,
+    )
 
 default_dispatcher = Dispatcher(Choice())
 _run = default_dispatcher.run
@@ -24,6 +38,40 @@ _guarded_types = default_dispatcher.shortcuts.guarded_types
 _NONE_GIVEN = ()
 
 
+@overload
+def matmul(
+    a: NumPyOperand,
+    b: Any,
+    /,
+    *,
+    epilogue: OneResult | None = None,
+    out: None = None,
+    **keywords: Unpack[MatmulKeywords],
+) -> NDArray[Any]: ...
+@overload
+def matmul(
+    a: Array[Result],
+    b: Any,
+    /,
+    *,
+    epilogue: OneResult | None = None,
+    out: None = None,
+    **keywords: Unpack[MatmulKeywords],
+) -> Result: ...
+@overload
+def matmul(
+    a: Any, b: Any, /, *, epilogue: SeveralResults, out: Any = None, **keywords: Unpack[MatmulKeywords]
+) -> tuple[Any, ...]: ...
+@overload
+def matmul(
+    a: Any,
+    b: Any,
+    /,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    out: Any = None,
+    **keywords: Unpack[MatmulKeywords],
+) -> Any: ...
 def matmul(
     a: Any,
     b: Any,
@@ -67,23 +115,70 @@ def matmul(
         and (result := _shortcuts.run_bare(a, b)) is not None
     ):
         return result
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+    # An old PyTorch has no such function, and must not stop a call on other arrays.
+    if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
         keywords = (out_dtype, sum_batch, precision, invariant)
         return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, keywords)
     if type(args) is not tuple:
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
     options = (recorded, out_dtype, sum_batch, precision, invariant, False)
-    if sum_batch is not _NONE_GIVEN or type(out_dtype) is list:
-        options = with_tuples(options)
+    if not (
+        (out_dtype is None or type(out_dtype) is str)
+        and sum_batch is _NONE_GIVEN
+        and type(precision) is str
+        and type(invariant) is bool
+    ):
+        options = plain_options(*options)
     if c is alpha is beta is out is None and (result := _run_guarded(a, b, bias, options)) is not None:
         return result
     return _run((a, b, c, alpha, beta, bias, *args), out, options)
 
 
+@overload
+def linear(
+    x: NumPyOperand,
+    weight: Any,
+    bias: Any = None,
+    *,
+    epilogue: OneResult | None = None,
+    out: None = None,
+    **keywords: Unpack[LinearKeywords],
+) -> NDArray[Any]: ...
+@overload
+def linear(
+    x: Array[Result],
+    weight: Any,
+    bias: Any = None,
+    *,
+    epilogue: OneResult | None = None,
+    out: None = None,
+    **keywords: Unpack[LinearKeywords],
+) -> Result: ...
+@overload
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    epilogue: SeveralResults,
+    out: Any = None,
+    **keywords: Unpack[LinearKeywords],
+) -> tuple[Any, ...]: ...
+@overload
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    out: Any = None,
+    **keywords: Unpack[LinearKeywords],
+) -> Any: ...
 def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
     """Compute `matmul(x, weight.T, bias=bias, **keywords)` for an (N, K) weight, or for `pack(weight.T)`."""
-    is_compiling = (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling()
+    compiler = sys.modules.get("torch.compiler")
+    is_compiling = compiler and getattr(compiler, "is_dynamo_compiling", bool)()
     has_views = is_compiling or type(weight) is ndarray or type(weight) in _guarded_types
     if has_views and getattr(weight, "ndim", None) == 2:
         b = weight.T
@@ -122,13 +217,3 @@ def checked_args(args: Any) -> tuple[Any, ...]:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(x,), not {type(args).__name__}")
     return tuple(args)
-
-
-def with_tuples(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The options with lists, and a lone axis, as tuples."""
-    recorded, out_dtype, sum_batch, *rest = options
-    axes = tuple(sum_batch) if isinstance(sum_batch, tuple | list | range) else (sum_batch,)
-    # Here, as 0.0 or False would find the call of 0.
-    if not all(hasattr(axis, "__index__") and type(axis) is not bool for axis in axes):
-        raise TypeError(f"sum_batch must hold integers, but is {sum_batch!r}")
-    return recorded, tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype, axes, *rest

@@ -29,8 +29,8 @@ def pack(b: Any) -> Packed:
     """
     if isinstance(b, Packed):
         return b
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-        packed: Packed = torch.compiler.disable(pack)(b)  # the compiler cannot follow work on raw bytes
+    if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
+        packed: Packed = compiler.disable(pack)(b)  # the compiler cannot follow work on raw bytes
         return packed
     array, adapter = to_array(b, "b")
     array = adapter.detached(array)

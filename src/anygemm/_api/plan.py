@@ -15,7 +15,8 @@ from .._planner.select import NOTHING, Choice, engine_of
 from .dispatch import Operands, operand_names, standardised
 from .epilogue import trace_of
 from .grouped import checked_offsets
-from .matmul import checked_args, forget_prepared_calls, with_tuples
+from .matmul import checked_args, forget_prepared_calls
+from .options import plain_options
 from .plan_dispatch import PlanDispatcher
 from .request import Options
 
@@ -55,7 +56,7 @@ def plan(
     args = checked_args(args)
     ends = () if offsets is None else (checked_offsets(offsets),)
     options = Options(
-        *with_tuples((trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant, bool(ends)))
+        *plain_options(trace_of(epilogue, len(args)), out_dtype, sum_batch, precision, invariant, bool(ends))
     )
     operands = standardised((a, b, c, alpha, beta, bias, *args, *ends))
     made = Plan(operands, out, options, choice)

@@ -15,6 +15,7 @@ from .._core.problem import Output, Precision, Problem, Product
 from .._core.trace import Trace
 from .._core.view import View, dense_strides
 from .geometry import Geometry, grouped_geometry
+from .options import plain_options
 from .overlap import overlaps_itself
 
 TERMS = ("c", "alpha", "beta", "bias")
@@ -23,9 +24,11 @@ _NUMBER_DTYPES = {bool: dtypes.BOOL, float: dtypes.FLOAT64, complex: dtypes.COMP
 
 
 class Options(NamedTuple):
+    """Part of every cache's key, so it never holds a NumPy dtype: see `plain_options`."""
+
     epilogue: Trace
     out_dtype: Any
-    sum_batch: tuple[Any, ...]
+    sum_batch: tuple[int, ...]
     precision: Precision
     invariant: bool
     is_grouped: bool = False  # if so, the last operand is the offsets
@@ -70,6 +73,7 @@ def translate(request: Request) -> Translation:
         geometry, groups = grouped_geometry(views["a"], views["b"], views["offsets"])
     else:
         geometry = Geometry(views["a"], views["b"], options.sum_batch)
+    geometry.check_size()
     typing = dtypes.product_typing(views["a"].dtype, views["b"].dtype)
 
     inputs, number_types = _inputs(operands, geometry, typing)
@@ -130,10 +134,7 @@ def translate(request: Request) -> Translation:
 
 def _check_options(request: Request) -> None:
     options = request.options
-    if options.precision not in ("ieee", "split", "tf32"):
-        raise ValueError(f'precision must be "ieee", "split" or "tf32", not {options.precision!r}')
-    if options.invariant not in (True, False):
-        raise TypeError(f"invariant must be True or False, not {options.invariant!r}")
+    plain_options(*options)  # torch.compile's operator has not been through it
     for name in ("a", "b"):
         if not isinstance(request.operands.get(name), Layout):
             raise ValueError(f"{name} must be an array with at least one axis, not a number or None")

@@ -39,11 +39,7 @@ class Shortcuts:
     def run_guarded(self, a: Any, b: Any, bias: Any, options: tuple[Any, ...]) -> Any:
         if type(a) not in self.guarded_types or type(b) not in self.guarded_types:
             return None
-        try:
-            attempts = self.guarded.get((a.numel(), b.numel(), bias is None, options), ())
-        except TypeError:  # an option that the general path will refuse
-            return None
-        for attempt in attempts:
+        for attempt in self.guarded.get((a.numel(), b.numel(), bias is None, options), ()):
             if (result := attempt(a, b, bias)) is not None:
                 return result
         return None

@@ -1,6 +1,8 @@
 """The largest calls that are taken. Each limit is far above real use, and keeps compiling to seconds."""
 
 MAX_RANK = 32
+MAX_ELEMENTS = 1 << 58  # of the product, so that its size in bytes fits an int64
+MAX_TERMS = 1 << 62  # of all its sums together
 MAX_ARGUMENTS = 64
 MAX_RESULTS = 32
 MAX_PIECES = 64  # that splits and joins cut the product or a result into

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._api.dispatch import Dispatcher, Operands, check_hashable, operand_names, standard
+from .._api.dispatch import Dispatcher, Operands, operand_names, standard
 from .._api.pack import Packed
 from .._api.request import TERMS, Options, integer_type
 from .._arrays import to_array
@@ -24,7 +24,6 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     if out is not None:
         raise TypeError("out cannot be used with JAX arrays, which are immutable")
     options = Options(*fields)
-    check_hashable(options)
     names = operand_names(len(operands), options.is_grouped)
     given = {name: x for name, x in zip(names, operands, strict=True) if x is not None or name not in TERMS}
     transposed = frozenset(name for name, x in given.items() if type(x) is Transposed)

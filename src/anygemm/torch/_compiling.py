@@ -8,14 +8,21 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from .._api.matmul import checked_args, default_dispatcher, with_tuples
+from .._api.matmul import checked_args, default_dispatcher
+from .._api.options import plain_options, summed_axes
 from .._core.trace import IDENTITY, trace
 from . import _handoff, _op
 
 _op.library.define("matmul" + _op.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 _op.library.impl("matmul", _handoff.run_flattened, "CompositeImplicitAutograd")
 _described = torch.compiler.assume_constant_result(_op.described)
-_run_outside_the_graph = torch.compiler.disable(default_dispatcher.run)
+
+
+def _run_eagerly(operands: Sequence[Any], out: Any, options: Any) -> Any:
+    return default_dispatcher.run(operands, out, plain_options(*options))
+
+
+_run_outside_the_graph = torch.compiler.disable(_run_eagerly)
 
 
 def _settled(number: Any) -> Any:
@@ -30,7 +37,9 @@ def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: An
         raise ValueError("args are passed to the epilogue, but there is no epilogue")
     recorded = IDENTITY if function is None else trace(function, len(args), settle=_settled)
     operands = [*operands, *args] if offsets is None else [*operands, *args, offsets]
-    options = with_tuples((recorded, *options, offsets is not None))
+    out_dtype, sum_batch, *rest = options
+    out_dtype = tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype
+    options = (recorded, out_dtype, summed_axes(sum_batch), *rest, offsets is not None)
     fits = isinstance(operands[0], torch.Tensor) and _op.fits_the_operator(operands)
     if not fits or torch._C._are_functorch_transforms_active():
         return _run_outside_the_graph(operands, out, options)

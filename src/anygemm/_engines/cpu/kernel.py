@@ -7,7 +7,7 @@ places of pointers in the frame are its parameters: int64 words, read in the ord
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from ..._core.problem import Problem
@@ -39,7 +39,7 @@ class Spec(Protocol):
     def __hash__(self) -> int: ...
 
 
-@cache
+@lru_cache(maxsize=None, typed=True)  # as tuples, two kinds of spec could be equal
 def address(spec: Spec) -> int:
     key = f"{spec!r} {llvm.source_digest(__file__)}"
     return llvm.load(key, spec.write, spec.isa.machine, [ENTRY])[0]
