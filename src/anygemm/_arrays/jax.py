@@ -17,6 +17,7 @@ from .._core.problem import CPU, Device
 from .._core.view import dense_strides
 from .._runtime import forking, gpus
 from . import VECTOR_ALIGNMENT, Layout, dlpack
+from .versions import require_supported
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,13 @@ def claims(operand: Any, is_first: bool) -> bool:
 
 
 def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
-    return forking.imported("anygemm._jax").run(dispatcher, operands, out, options)
+    return _through_xla().run(dispatcher, operands, out, options)
+
+
+@forking.once
+def _through_xla() -> Any:
+    require_supported(jax)  # only here, as an older JAX's arrays can still be read through DLPack
+    return forking.imported("anygemm._jax")
 
 
 def transposed(matrix: Any, name: str) -> Transposed:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ from .._core.problem import CPU, Device
 from .._core.protocols import OPENMP_THREADS, Launch
 from .._runtime import forking, gpus
 from . import VECTOR_ALIGNMENT, Layout
+from .versions import require_supported
+
+require_supported(torch)  # before any of its private names is read
 
 RESULT_ALIGNMENT = VECTOR_ALIGNMENT
 
@@ -60,13 +63,17 @@ def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple
 
 def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
     try:
-        pointer, strides = tensor.data_ptr(), tensor.stride()
-    except RuntimeError:  # it has no storage or no strides, which `layout` reports
+        pointer, strides, shape, dtype = tensor.data_ptr(), tensor.stride(), tensor.shape, tensor.dtype
+        if pointer and (span := _span(shape, strides)):
+            end = (tensor.storage_offset() + span) * dtype.itemsize
+            if end > tensor.untyped_storage().nbytes():
+                return _UNREADABLE, 0
+    except (RuntimeError, TypeError):  # it has no storage, no strides or symbolic sizes: `layout` reports it
         return _UNREADABLE, 0
     key = (
-        tensor.shape,
+        shape,
         strides,
-        tensor.dtype,
+        dtype,
         tensor.device,
         pointer % RESULT_ALIGNMENT if pointer else None,
         tensor.is_neg() or tensor.is_conj(),
@@ -77,6 +84,25 @@ def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
         or (forward_ad._current_level >= 0 and has_tangent(tensor)),
     )
     return key, pointer
+
+
+@lru_cache(maxsize=4096)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements of storage a view reaches over, from its first."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
+def _check_storage(tensor: torch.Tensor, name: str) -> None:
+    """A storage can be resized under its views, as FSDP does to free a parameter."""
+    try:
+        held, span = tensor.untyped_storage().nbytes(), _span(tensor.shape, tensor.stride())
+    except RuntimeError:  # it has no storage or no strides
+        return
+    if span and (needed := (tensor.storage_offset() + span) * tensor.itemsize) > held:
+        raise TypeError(
+            f"{name} is not a dense tensor with memory of its own: its storage is "
+            f"{f'resized to {held} bytes' if held else 'empty'}, and it needs {needed} bytes"
+        )
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -90,6 +116,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 def converted(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """Broadcast axes stay broadcast, unless each element needs a gradient of its own."""
     is_ordinary = tensor.layout is torch.strided and not (is_abstract(tensor) or is_transformed(tensor))
+    if is_ordinary:
+        _check_storage(tensor, "an operand")  # PyTorch's conversion would crash
     if not is_ordinary or 0 not in tensor.stride() or (tensor.requires_grad and _grad_is_enabled()):
         return convert(tensor)
     stored = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
@@ -108,6 +136,7 @@ def layout(tensor: torch.Tensor, name: str) -> Layout:
     device = _device(tensor.device, name)
     if is_abstract(tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, with no memory to read; pass a plain tensor")
+    _check_storage(tensor, name)
     key, pointer = inspect(tensor)
     if key is _UNREADABLE or tensor.is_nested or (pointer == 0 and tensor.numel()):
         raise TypeError(f"{name} is not a dense tensor with memory of its own: {_why_unreadable(tensor)}")
@@ -170,17 +199,28 @@ def guarded_call(
 ) -> Callable[[Any, Any, Any], torch.Tensor | None] | None:
     """A call of (a, b, bias) for aligned tensors like these, which returns None for any others.
 
-    The guards of PyTorch's compiler compare all but the address, in a sixth of the time of `inspect`.
+    The guards of PyTorch's compiler compare all but address and storage, in a sixth of the time of `inspect`.
     """
     guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     if guards is None or not all(address(x) and address(x) % RESULT_ALIGNMENT == 0 for x in tensors):
         return None
     matches = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     needs_grad = any(x.requires_grad for x in tensors)
+    a_span, b_span, bias_span = (_span(x.shape, x.stride()) for x in (*tensors[:2], tensors[-1]))
+    a_size, b_size, bias_size = (x.itemsize for x in (*tensors[:2], tensors[-1]))
 
     def attempt(a: Any, b: Any, bias: Any) -> torch.Tensor | None:
         if not (matches(a, b) if bias is None else matches(a, b, bias)) or (
             needs_grad and _grad_is_enabled()
+        ):
+            return None
+        if (  # written out, as a loop or a helper would cost as much again
+            (a.storage_offset() + a_span) * a_size > a.untyped_storage().nbytes()
+            or (b.storage_offset() + b_span) * b_size > b.untyped_storage().nbytes()
+            or (
+                bias is not None
+                and (bias.storage_offset() + bias_span) * bias_size > bias.untyped_storage().nbytes()
+            )
         ):
             return None
         pointers = [address(a), address(b)] if bias is None else [address(a), address(b), address(bias)]

@@ -1,5 +1,6 @@
 """PyTorch modules that run on anygemm, and one line to put them into a model."""
 
+from .._arrays import torch as _adapter  # noqa: F401  (it refuses a PyTorch that is too old)
 from ._accelerate import accelerate
 from ._linear import Linear
 from ._report import report
