@@ -14,11 +14,13 @@ from pathlib import Path
 import pytest
 
 from anygemm._engines.triton.no_cache import throwaway_cache
-from anygemm._runtime import cache
+from anygemm._runtime import cache, llvm
+from anygemm._runtime.ir import Module
 
 PRODUCT = """
 import numpy, anygemm
-from anygemm._runtime import cache
+from anygemm._runtime.ir import Module
+from anygemm._runtime import llvm, cache
 a = numpy.ones((40, 40), numpy.float32)
 assert (anygemm.matmul(a, a) == 40).all()
 print(cache.compiled.total())
@@ -234,3 +236,20 @@ def test_the_oldest_entries_go_when_the_cache_is_full(kernels, monkeypatch):
     fetch("a", b"2" * 1000), fetch("b", b"3" * 1000)
     assert cache.usage()[0] == 2 and (kernels / "notes.txt").exists()
     assert [fetch("a", b"fresh")[:1], fetch("old", b"fresh")] == [b"2", b"fresh"]
+
+
+def test_another_llvm_compiles_its_own_kernels(monkeypatch):
+    def compilations():
+        before = cache.compiled["cpu"]
+        llvm.load("an empty kernel", write, llvm.Machine(llvm.host_triple()), ["kernel"])
+        return cache.compiled["cpu"] - before
+
+    def write():
+        module = Module()
+        module.function("kernel", exported=True)
+        return module
+
+    compilations()
+    assert compilations() == 0
+    monkeypatch.setattr("llvmlite.binding.llvm_version_info", (1, 2, os.getpid()))
+    assert compilations() == 1

@@ -29,6 +29,30 @@ for dtype in (np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.int8):
     y = anygemm.matmul(x.astype(dtype), packed, bias=1, epilogue=anygemm.ops.relu, out_dtype="float32")
     assert (y == np.maximum(x @ w + 1, 0)).all(), dtype
 """
+# The IR of masked loads and of the dot products differs between LLVM's releases, and a host runs only some.
+EVERY_INSTRUCTION_SET = """
+import ml_dtypes, numpy as np, anygemm
+from anygemm._engines.cpu import isa, kernel
+from anygemm._runtime import llvm
+
+written = []
+
+
+def compile_only(spec):
+    module = spec.write()
+    assert not llvm.undefined_symbols(llvm.compile_object(module, spec.isa.machine)), spec
+    written.append(str(module))
+    return 0
+
+
+kernel.address = compile_only
+for row in isa.TABLE:
+    isa.host = lambda: row
+    for dtype in (np.float32, ml_dtypes.bfloat16, np.int8):
+        anygemm.plan(np.ones((133, 250), dtype), np.ones((250, 171), dtype), epilogue=anygemm.ops.gelu)
+for intrinsic in "masked.load masked.store pmadd vpdpbusd dpbf16ps tdpbssd tdpbf16ps sdot".split():
+    assert any(intrinsic in text for text in written), intrinsic
+"""
 
 
 def run(*command: str | Path, folder: Path) -> None:
@@ -68,7 +92,8 @@ def try_out(python: str, *requirements: str | Path) -> None:
         run(python, "-m", "venv", "--without-pip", "venv", folder=folder)
         pip = sys.executable, "-m", "pip", "--python", programs / "python"
         run(*pip, "install", "--no-compile", *requirements, folder=folder)
-        run(programs / "python", "-W", "error", "-c", USE, folder=folder)
+        for script in (USE, EVERY_INSTRUCTION_SET):
+            run(programs / "python", "-W", "error", "-c", script, folder=folder)
         for arguments in ("info", "bench --device cpu --shapes shapes.csv --rounds 1"):
             run(programs / "anygemm", *arguments.split(), folder=folder)
     print("works")

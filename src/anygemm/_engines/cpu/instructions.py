@@ -14,7 +14,8 @@ def multiply_pairs(a: Value, b: Value) -> Value:
 def dot_mixed_bytes(sums: Value, unsigned: Value, signed: Value) -> Value:
     """vpdpbusd: each lane gains four products of a uint8 and an int8, without saturation."""
     name = f"llvm.x86.avx512.vpdpbusd.{8 * sums.type.size}"
-    return sums.function.call(name, sums.type, sums, unsigned, signed)
+    # LLVM before 22 takes the bytes as words, and later ones still read that form.
+    return sums.function.call(name, sums.type, sums, unsigned.view(I32), signed.view(I32))
 
 
 def dot_like_bytes(sums: Value, a: Value, b: Value) -> Value:

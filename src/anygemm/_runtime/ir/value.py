@@ -201,14 +201,16 @@ class Value:
         """Read through this pointer, which may be unaligned. Lanes outside `mask` are not read, and are 0."""
         if mask is None:
             return self.function.emit(type, f"load {type}, {self}, align 1")
-        zero = self.function.constant(type, 0)
-        return self.function.call(f"llvm.masked.load.{type.suffix}.p0", type, self, mask, zero)
+        # LLVM before 22 needs the alignment as an argument, and later ones still read that form.
+        alignment, zero = self.function.constant(I32, 1), self.function.constant(type, 0)
+        return self.function.call(f"llvm.masked.load.{type.suffix}.p0", type, self, alignment, mask, zero)
 
     def store(self, value: Value, mask: Value | None = None) -> None:
         if mask is None:
             self.function.emit(VOID, f"store {value}, {self}, align 1")
         else:
-            self.function.call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self, mask)
+            name, alignment = f"llvm.masked.store.{value.type.suffix}.p0", self.function.constant(I32, 1)
+            self.function.call(name, VOID, value, self, alignment, mask)
 
     def prefetch(self, level: int = 1) -> None:
         """Hint that this address will be read, from cache `level`. It never faults."""
