@@ -1,5 +1,6 @@
 """Tuning, with the clock replaced: which algorithm is fastest is never asserted from a real timing."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -55,6 +56,7 @@ def last_wins(monkeypatch):
         return {name: [1 / position] * 3 for position, name in enumerate(timers, 1)}
 
     monkeypatch.setattr(tune, "_race", race)
+    monkeypatch.setattr(tune, "_final", lambda default, rival, seconds: ([1.0] * 6, [0.5] * 6))
     return races
 
 
@@ -143,6 +145,37 @@ def test_a_gain_within_the_noise_keeps_the_default(monkeypatch):
     times = lambda timers, seconds: {name: [1.01 if name == default else 1.0] for name in timers}  # noqa: E731
     monkeypatch.setattr(tune, "_race", times)
     assert anygemm.plan(A, B, tune=True).algorithm == default
+
+
+@pytest.mark.parametrize(
+    ("default_times", "rival_times", "wins"),
+    [
+        ([1.0], [2.0], False),
+        ([1.0], [0.99], False),
+        ([1.0, 5.0, 5.0, 5.0, 5.0], [2.0], False),
+        ([1.0], [0.9, 0.9, 0.9, 1.2, 1.2], False),
+        ([1.0], [0.9], True),
+        ([1.0], [3.0, 0.9, 0.9, 0.9, 0.9], True),
+    ],
+    ids=["slower", "as fast", "the default is interrupted", "erratic", "faster", "faster but interrupted"],
+)
+def test_the_winner_of_a_race_must_win_again(monkeypatch, default_times, rival_times, wins):
+    untuned, lengths = anygemm.plan(A, B), []
+    samples = iter([itertools.cycle(default_times), itertools.cycle(rival_times)])
+
+    def final_timer(make_timer, launches, trial, calls):
+        lengths.append(calls)
+        return next(samples).__next__
+
+    def lucky_race(timers, seconds):
+        monkeypatch.setattr(tune, "_timer", final_timer)
+        return {name: [1 / position] * 3 for position, name in enumerate(timers, 1)}
+
+    monkeypatch.setattr(tune, "_race", lucky_race)
+    anygemm.plan(A, B, tune=True)
+    restart()
+    assert anygemm.plan(A, B).algorithm == untuned.algorithms[-1 if wins else 0]
+    assert lengths[0] == lengths[1]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"epilogue": ops.gelu}], ids=["plain", "fused"])

@@ -34,8 +34,8 @@ def run(options: Namespace) -> int:
                     break
                 progress.update(task, description=case.label, refresh=True)
                 try:
-                    # Half of a shape's share is left for compiling and checking.
-                    seconds = min(TIMING_SECONDS, left / (len(cases) - done - failed) / 2)
+                    # With its final, the race takes half of a shape's share. The rest is for compiling.
+                    seconds = min(TIMING_SECONDS, left / (len(cases) - done - failed) / 3)
                     output.print(f"{case.label:<{width}}  {_tune(case, device, seconds, options.again)}")
                     done += 1
                 except (UnsupportedError, MemoryError, ValueError, TypeError) as error:

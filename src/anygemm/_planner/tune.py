@@ -27,10 +27,13 @@ from .trial import Trial
 TIMING_SECONDS = 0.5
 _SAMPLE_SECONDS = 0.002
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
+_MIN_FINAL_ROUNDS = 6
+_SHARE_OF_WINS = 0.75  # of the final's rounds, that the default must lose
 _MARGIN = 1.02  # a smaller gain over the cost model's choice is taken for noise
 _HOPELESS = 1.3  # an algorithm this many times slower than another is timed no further
 
 Timer = Callable[[], float]
+MakeTimer = Callable[[Callable[[int], None]], Timer]
 
 
 class Race(NamedTuple):
@@ -41,7 +44,7 @@ class Race(NamedTuple):
 
 
 def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float, again: bool) -> Race | None:
-    """Spends about `seconds` on timing, besides compiling and checking.
+    """Spends about `seconds` on the race and up to half as much on its final, besides compiling and checking.
 
     Returns None where there is nothing to choose, or where a winner is stored already and `again` is off.
     """
@@ -67,21 +70,35 @@ def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float,
             from .._runtime.cuda.stopwatch import Stopwatch
 
             make_timer = stack.enter_context(Stopwatch(problem.device.ordinal)).timer  # type: ignore[assignment]
-        times = _race(
-            {name: _timer(make_timer, launches, trial) for name, launches in sound.items()}, seconds
-        )
+        calls = {name: _calls_in_a_sample(make_timer, launches, trial) for name, launches in sound.items()}
+        times = _race({name: _timer(make_timer, sound[name], trial, calls[name]) for name in sound}, seconds)
+        default = next(iter(times))
+        gains = {name: _gain(times[default], samples) for name, samples in times.items()}
+        winner, gain = default, 1.0
+        medians = {name: statistics.median(samples) for name, samples in times.items()}
+        if gains[fastest := max(gains, key=gains.__getitem__)] > _MARGIN:
+            # The best of many noisy times is often just the luckiest. Samples of one length are
+            # interrupted equally often.
+            count = max(calls[default], calls[fastest])
+            finalists = [_timer(make_timer, sound[name], trial, count) for name in (default, fastest)]
+            theirs, own = _final(finalists[0], finalists[1], seconds / 2)
+            medians |= {default: statistics.median(theirs), fastest: statistics.median(own)}
+            if _is_clear_win(theirs, own):
+                winner, gain = fastest, _gain(theirs, own)
 
-    default = next(iter(times))
-    # Paired by round, since a power-limited clock drifts.
-    gains = {
-        name: statistics.median(theirs / own for theirs, own in zip(times[default], samples, strict=False))
-        for name, samples in times.items()
-    }
-    fastest = max(gains, key=gains.__getitem__)
-    winner = fastest if gains[fastest] > _MARGIN else default
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
     wisdom.store(selection.problem, engine, wisdom.Winner(winner, selection.problem.shape, medians[winner]))
-    return Race(winner, default, medians, gains[winner])
+    return Race(winner, default, medians, gain)
+
+
+def _gain(theirs: Sequence[float], own: Sequence[float]) -> float:
+    """Paired by round, since a power-limited clock drifts."""
+    return statistics.median(their / mine for their, mine in zip(theirs, own, strict=False))
+
+
+def _is_clear_win(theirs: Sequence[float], own: Sequence[float]) -> bool:
+    """Other work only ever adds time, so a true winner also has the best sample."""
+    wins = sum(mine < their for their, mine in zip(theirs, own, strict=True))
+    return _gain(theirs, own) > _MARGIN and wins >= _SHARE_OF_WINS * len(own) and min(own) < min(theirs)
 
 
 def _loaded(kernels: dict[str, Kernel], in_parallel: bool) -> dict[str, tuple[Launch, ...]]:
@@ -124,18 +141,20 @@ def _host_timer(stream: int, work: Callable[[int], None]) -> Timer:
     return seconds
 
 
-def _timer(
-    make_timer: Callable[[Callable[[int], None]], Timer], launches: Sequence[Launch], trial: Trial
-) -> Timer:
-    """Gives the seconds of one call, from a run long enough to measure."""
+def _calls_in_a_sample(make_timer: MakeTimer, launches: Sequence[Launch], trial: Trial) -> int:
+    """Enough for a run that can be measured."""
+    return min(math.ceil(_SAMPLE_SECONDS / _timer(make_timer, launches, trial, 1)()), 256)
 
-    def run(calls: int, stream: int) -> None:
+
+def _timer(make_timer: MakeTimer, launches: Sequence[Launch], trial: Trial, calls: int) -> Timer:
+    """Gives the seconds of one call, from a run of `calls`."""
+
+    def run(stream: int) -> None:
         for pointers in itertools.islice(trial.rotation, calls):
             for launch in launches:
                 launch(pointers, trial.numbers, stream)
 
-    calls = min(math.ceil(_SAMPLE_SECONDS / make_timer(partial(run, 1))()), 256)
-    timer = make_timer(partial(run, calls))
+    timer = make_timer(run)
     return lambda: timer() / calls
 
 
@@ -153,3 +172,15 @@ def _race(timers: dict[str, Timer], seconds: float) -> dict[str, list[float]]:
             best = min(statistics.median(times[name]) for name in racing)
             racing[1:] = [name for name in racing[1:] if min(times[name]) < _HOPELESS * best]
     return times
+
+
+def _final(default: Timer, rival: Timer, seconds: float) -> tuple[list[float], list[float]]:
+    """Fresh times of the two, which take turns to go first."""
+    times: dict[Timer, list[float]] = {default: [], rival: []}
+    end = time.monotonic() + seconds
+    for finished in range(1, _MAX_ROUNDS + 1):
+        for timer in (default, rival) if finished % 2 else (rival, default):
+            times[timer].append(timer())
+        if finished >= _MIN_FINAL_ROUNDS and time.monotonic() > end:
+            break
+    return times[default], times[rival]
