@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import anygemm
-from anygemm._cli import operands, terminal
+from anygemm._cli import operands, shapes, terminal
 from anygemm._cli.bench import contenders, measure, timing
 from anygemm._cli.bench.check import PEER_RELATIVE_ERROR, Reference
 from anygemm._cli.bench.groups import GROUPS, Group
@@ -21,7 +21,7 @@ from anygemm._cli.bench.report import Report
 from anygemm._cli.bench.worker import Worker, WorkerError
 from anygemm._cli.case import Case
 from anygemm._cli.fusions import FUSIONS
-from anygemm._cli.main import main
+from anygemm._cli.main import main, parser
 from anygemm._core import dtypes
 
 COMMAND = [sys.executable, "-m", "anygemm"]
@@ -73,6 +73,33 @@ def test_a_mistake_gets_one_line(capsys, arguments, message):
     assert main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(message, line)
+
+
+@pytest.mark.parametrize(
+    "shape", ["8x64x32", "8X64X32", "8\N{MULTIPLICATION SIGN}64\N{MULTIPLICATION SIGN}32", "8,64,32"]
+)
+def test_explain_takes_a_shape_in_one_word(capsys, shape):
+    assert main(["explain", "--device", "cpu", shape, "--dtype", "fp16"]) == 0
+    assert "M=8 N=64 K=32, float16 by float16" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["explain 1 1 1", "tune --shapes x", "bench"])
+def test_types_go_by_their_usual_names(command, capsys):
+    usual = {"fp16": "float16", "BF16": "bfloat16", "half": "float16", "f32": "float32", "fp64": "float64"}
+    usual |= {"fp8": "float8_e4m3fn", "e5m2": "float8_e5m2", "u8": "uint8", "torch.int8": "int8"}
+    for word, name in usual.items():
+        assert parser().parse_args([*command.split(), "--dtype", word]).dtype in (name, [name])
+        assert shapes.parse(f"m,n,k,dtype\n1,1,1,{word}".encode(), "bool")[0].dtype == name
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--dtype", "fp17"])
+    assert "'fp17'" in capsys.readouterr().err
+
+
+def test_bench_takes_as_many_threads_as_the_library(capsys):
+    assert parser().parse_args(["bench", "--threads", "1024"]).threads == 1024
+    with pytest.raises(SystemExit):
+        main(["bench", "--threads", "1025"])
+    assert "limit of 1024" in capsys.readouterr().err
 
 
 def test_tune_stores_winners_that_a_second_run_and_explain_find(capsys, own_cache, shape_file):

@@ -8,6 +8,27 @@ from .._core import dtypes
 
 DEFAULT_DTYPES = {"cpu": "float32", "cuda": "bfloat16"}
 
+_OTHER_NAMES = {
+    "float64": "fp64 f64 double",
+    "float32": "fp32 f32 single",
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "fp8 float8 e4m3 e4m3fn fp8_e4m3 fp8_e4m3fn float8_e4m3",
+    "float8_e5m2": "e5m2 fp8_e5m2",
+    "complex64": "c64 cfloat",
+    "complex128": "c128 cdouble",
+    **{f"int{bits}": f"i{bits} s{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def type_name(text: str) -> str:
+    """Our name for a type that is written in any usual way. Other text comes back as it is."""
+    word = text.lower().removeprefix("torch.").replace("-", "_")
+    return next(
+        (name for name in dtypes.BY_NAME if word in (name, *_OTHER_NAMES.get(name, "").split())), text
+    )
+
 
 class Case(NamedTuple):
     m: int

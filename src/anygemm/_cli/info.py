@@ -6,7 +6,8 @@ import importlib.metadata
 import platform
 from argparse import Namespace
 
-from .. import __version__
+from .. import __version__, _engines
+from .._core.errors import UnsupportedError
 from .._engines import DEVICE_KINDS
 from .._planner import wisdom
 from .._runtime import cache, hip
@@ -16,11 +17,9 @@ _PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "torch", "jax", "triton")
 
 
 def run(options: Namespace) -> int:
-    from .._engines import cpu
-
     rows = {
         "anygemm": f"{__version__}, on Python {platform.python_version()}",
-        "cpu": cpu.describe(),
+        "cpu": _cpu(),
     }
     for ordinal in range(driver.device_count()):
         gpu = driver.device(ordinal)
@@ -41,6 +40,13 @@ def run(options: Namespace) -> int:
     for name, text in rows.items():
         print(f"{name:<{width}}  {text}")
     return 0
+
+
+def _cpu() -> str:
+    try:
+        return str(_engines.load("cpu").describe())  # type: ignore[attr-defined]
+    except UnsupportedError as error:
+        return str(error)
 
 
 def _cache_state() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
@@ -12,14 +13,17 @@ from typing import Any
 from .. import __version__
 from .._core import dtypes
 from .._core.errors import UnsupportedError
+from .._runtime.threads import MAX_THREADS
 from .bench.groups import GROUPS
+from .case import type_name
 from .fusions import FUSIONS
 
 INTERRUPTED = 130
+_SHAPE = re.compile(r"\d+( ?[xX*,\N{MULTIPLICATION SIGN}] ?\d+){2}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(arguments)
+    options = parser().parse_args(_with_sizes_apart(sys.argv[1:] if arguments is None else arguments))
     try:
         status: int = import_module(options.module, __package__).run(options)
     except KeyboardInterrupt:
@@ -29,6 +33,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"anygemm: {_in_words(error)}", file=sys.stderr)
         return 2
     return status
+
+
+def _with_sizes_apart(arguments: Sequence[str]) -> list[str]:
+    """`explain` takes a shape as the other commands print it, too."""
+    if list(arguments[:1]) != ["explain"]:
+        return list(arguments)
+    return [
+        part
+        for word in arguments
+        for part in (re.findall(r"\d+", word) if _SHAPE.fullmatch(word) else [word])
+    ]
 
 
 def _in_words(error: Exception) -> str:
@@ -47,7 +62,7 @@ def parser() -> ArgumentParser:
     for name, module, add_options, summary in (
         ("bench", ".bench.command", _bench_options, "race anygemm against the installed libraries"),
         ("tune", ".tune", _tune_options, "find and store the fastest algorithm for each shape of a file"),
-        ("explain", ".explain", _explain_options, "print the plan for one shape"),
+        ("explain", ".explain", _explain_options, "print the plan for one shape, given as M N K or MxNxK"),
         ("info", ".info", None, "print the devices, engines, library versions and cache"),
     ):
         command = commands.add_parser(
@@ -81,7 +96,11 @@ def _bench_options(command: ArgumentParser) -> None:
         help="leave out the file's shapes whose 2*batch*M*N*K is larger, such as 1e11",
     )
     add(
-        "--threads", type=_positive, default=1, metavar="N", help="CPU threads for every library (default: 1)"
+        "--threads",
+        type=_thread_count,
+        default=1,
+        metavar="N",
+        help="CPU threads for every library (default: 1)",
     )
     add("--rounds", type=_positive, metavar="N", help="how many times each contender is timed")
     add(
@@ -154,13 +173,21 @@ def _call_options(command: ArgumentParser) -> None:
 
 def _dtype_option(command: ArgumentParser, meaning: str, **more: Any) -> None:
     text = f"{meaning} (default: float32 on the CPU, bfloat16 on a GPU)"
-    command.add_argument("--dtype", choices=list(dtypes.BY_NAME), metavar="TYPE", help=text, **more)
+    command.add_argument(
+        "--dtype", type=type_name, choices=list(dtypes.BY_NAME), metavar="TYPE", help=text, **more
+    )
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _thread_count(text: str) -> int:
+    if (count := _positive(text)) > MAX_THREADS:
+        raise ArgumentTypeError(f"{count} is more than the limit of {MAX_THREADS} threads")
+    return count
 
 
 def _positive_number(text: str) -> float:

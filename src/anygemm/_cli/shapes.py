@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .._core import dtypes
-from .case import Case
+from .case import Case, type_name
 
 MAX_FILE_BYTES = 2 << 20  # some 50,000 shapes
 MAX_SIZE = 1 << 40
@@ -114,7 +114,7 @@ def _case(header: list[str | None], cells: list[str], default_dtype: str) -> Cas
     row = dict(zip(header, cells, strict=False))
     m, n, k = (_size(name, row.get(name, "")) for name in "mnk")
     layout = "".join(_flag(name, row.get(name, "")) for name in ("trans_a", "trans_b"))
-    dtype = row.get("dtype", "").lower() or default_dtype
+    dtype = type_name(row.get("dtype", "").lower()) or default_dtype
     if dtype not in dtypes.BY_NAME:
         raise ValueError(f"dtype is {dtype[:40]!r}; the supported types are {', '.join(dtypes.BY_NAME)}")
     return Case(m, n, k, dtype, layout, _size("batch", row.get("batch") or "1"))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import cast
 
+from .._core.errors import UnsupportedError
 from .._core.protocols import Engine
 
 # Each engine and the kinds of device that it drives. On equal estimates the earlier one wins.
@@ -19,4 +21,6 @@ DEVICE_KINDS = {
 
 
 def load(name: str) -> Engine:
+    if name == "cpu" and sys.platform == "win32":
+        raise UnsupportedError("the CPU engine needs POSIX threads, which Windows lacks: run it under WSL")
     return cast(Engine, import_module(f"{__name__}.{name}"))

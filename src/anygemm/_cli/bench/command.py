@@ -11,6 +11,7 @@ from argparse import Namespace
 from rich.console import Console
 from rich.progress import Progress
 
+from ... import _engines
 from ..._core.errors import UnsupportedError
 from ..._runtime.cuda import driver
 from .. import shapes, terminal
@@ -53,6 +54,8 @@ def _measure(options: Namespace, output: Console) -> Report:
     if not options.device and "cuda" in devices and not _is_installed("torch"):
         output.print("The GPU is left out: its arrays and peers come from PyTorch (pip install torch).")
         devices.remove("cuda")
+    if "cpu" in devices:
+        _engines.load("cpu")  # says so at once if it cannot run here
     known = {"all", "models", "startup", *(name for device in devices for name in GROUPS[device])}
     if unknown := [name for name in options.group if name not in known]:
         where = " or ".join(devices)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import compileall
-import resource
 import statistics
 import subprocess
 import sys
@@ -96,6 +95,8 @@ def _host_workspace_mebibytes(device: str) -> float:
     """How much a large product raises the peak of resident memory."""
     a, b, out = (np.ones((4096, 4096), np.float32) for _ in range(3))
     matmul(a[:128, :128], b[:128, :128])  # loads the compiler
+    import resource  # which Windows lacks
+
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     matmul(a, b, out=out)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
