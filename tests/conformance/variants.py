@@ -1,5 +1,6 @@
-"""The options that run the suite on another framework's arrays, or with another machine's engines."""
+"""Options that run the suite on another framework's arrays, or with another machine's engines or NVRTC."""
 
+import functools
 import os
 
 import pytest
@@ -27,6 +28,7 @@ _NOT_FOR = {
 def add_options(parser):
     parser.addoption("--arrays", choices=list(STAND_INS), help="run the conformance suite on these arrays")
     parser.addoption("--machine", choices=["amd", "ampere"], help="use only such a machine's GPU engines")
+    parser.addoption("--nvrtc12", action="store_true", help="compile with CUDA 12's NVRTC, beside CUDA 13's")
 
 
 def configure(config):
@@ -35,6 +37,20 @@ def configure(config):
         harness.only_the_best = True  # the plain run has checked the other algorithms
     if machine:
         _pretend(machine)
+    if config.getoption("nvrtc12"):
+        _use_nvrtc12()
+
+
+def _use_nvrtc12():
+    from anygemm._runtime.cuda import libraries
+
+    libraries.load("nvrtc")  # first, or frameworks would find the older one loaded and take it
+    usual, older = libraries.load, libraries.cuda12_copy("nvrtc")
+    if older is None:
+        raise pytest.UsageError("--nvrtc12 needs the package nvidia-cuda-nvrtc-cu12")
+    libraries.load = functools.wraps(usual.__wrapped__)(
+        lambda name: older if name == "nvrtc" else usual(name)
+    )
 
 
 def _pretend(machine):
@@ -45,7 +61,7 @@ def _pretend(machine):
 
     for absent in ("hopper", "cuda", "cublaslt") if machine == "amd" else ("hopper",):
         _engines.DEVICE_KINDS[absent] = ()
-    select.HOPPER = None
+    select.HOPPER, select.was_timed = None, lambda device: False
     os.environ["TRITON_OVERRIDE_ARCH"] = "sm80"
     real = targets.target_of
     targets.target_of = lambda device: real(device)._replace(has_tma=False, shared_bytes=65536)

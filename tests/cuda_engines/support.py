@@ -9,6 +9,8 @@ from anygemm._planner.select import Choice
 
 H100 = Device("cuda", 0, "H100", (9, 0), 132, 232448, 3.35e12)
 A100 = Device("cuda", 0, "A100", (8, 0), 108, 166912, 1.55e12)
+L4 = Device("cuda", 0, "L4", (8, 9), 58, 101376, 0.3e12)
+B200 = Device("cuda", 0, "B200", (10, 0), 148, 232448, 8.0e12)
 T4 = Device("cuda", 0, "T4", (7, 5), 40, 65536, 0.32e12)
 
 

@@ -5,13 +5,13 @@ import re
 import pytest
 
 from anygemm._core import dtypes
-from anygemm._core.errors import UnsupportedError
 from anygemm._core.graph import FLOAT_ONLY, GraphBuilder, Node, passthrough
 from anygemm._core.problem import Output, Problem
 from anygemm._planner.rewrites import copy_problem
 from anygemm._runtime.cuda import fields, nvrtc
 
-from .support import A100, H100, T4, dense, kernel, product
+from . import toolchains
+from .support import A100, B200, H100, L4, T4, dense, kernel, product
 
 
 def padding_copy(device):
@@ -61,18 +61,25 @@ CASES = {
     "tiled": (lambda device: product(999, 999, 999, "float32", device=device), "cuda:tiled-128"),
     "complex": (lambda device: product(99, 99, 99, "complex128", device=device), "cuda:tiled-64"),
 }
+TOOLCHAINS = [
+    ("13", H100),
+    ("13", A100),
+    ("13", T4),
+    ("13", B200),
+    ("12.8", H100),
+    ("12.8", T4),
+    ("12.8", L4),
+]
 
 
-@pytest.mark.parametrize("device", [H100, A100, T4], ids=lambda device: device.name)
+@pytest.mark.parametrize(("version", "device"), TOOLCHAINS, ids=lambda each: getattr(each, "name", each))
 @pytest.mark.parametrize("case", CASES)
-def test_compiles_without_spills(case, device):
+def test_compiles_without_spills(case, version, device, monkeypatch):
+    toolchains.use(version, monkeypatch)
     make, algorithm = CASES[case]
     (step,) = kernel(make(device), algorithm=algorithm).steps
     _, size = fields.layout(step.fields)
-    try:
-        source = step.source + f"static_assert(sizeof(Parameters) == {size});"
-        _, log = nvrtc.compile_with_log(source, device.capability)
-    except UnsupportedError as error:
-        pytest.skip(str(error))
+    source = step.named_source + f"static_assert(sizeof(Parameters) == {size});"
+    _, log = nvrtc.compile_with_log(source, device.capability)
     assert "warning" not in log
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log

@@ -47,7 +47,7 @@ def test_importing_the_engines_loads_no_cuda_library():
 
 def test_a_missing_library_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
-    with pytest.raises(anygemm.UnsupportedError, match=r'pip install "\.\[cuda\]"'):
+    with pytest.raises(anygemm.UnsupportedError, match=r'pip install "\.\[cuda(12)?\]"'):
         libraries.load.__wrapped__("nvrtc")
 
 

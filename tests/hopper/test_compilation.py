@@ -4,11 +4,15 @@ import re
 
 import pytest
 from conformance.epilogues import EPILOGUES
+from cuda_engines import toolchains
 
 from anygemm import ops
+from anygemm._engines.hopper.forms import forms_of
+from anygemm._engines.hopper.kernels import TILES, family_of, kernels_of
+from anygemm._engines.hopper.source import source
 from anygemm._runtime.cuda import nvrtc
 
-from .offline import array, kernel, problem
+from .offline import H100, array, kernel, problem
 
 M = N = K = 4096
 
@@ -44,10 +48,25 @@ RARE = {
 }
 
 
+@pytest.fixture(autouse=True, params=toolchains.VERSIONS)
+def each_nvrtc(request, monkeypatch):
+    toolchains.use(request.param, monkeypatch)
+
+
+def assert_asynchronous(report):
+    """Such as warning C7515, by which ptxas says that it serialised wgmma."""
+    assert not re.search(r"C75\d\d|Performance Loss", report)
+
+
+def spilled_bytes(report):
+    (spilled,) = re.findall(r"(\d+) bytes spill stores", report)
+    return int(spilled)
+
+
 def compiler_reports(case):
-    steps = [step for step in kernel(case).steps if step.entry in ("gemm", "split")]
+    steps = [step for step in kernel(case).steps if step.entry.startswith("anygemm_hopper")]
     assert steps
-    return [nvrtc.compile_with_log(step.source, (9, 0))[1] for step in steps]
+    return [nvrtc.compile_with_log(step.named_source, (9, 0))[1] for step in steps]
 
 
 @pytest.mark.parametrize("name", HOT)
@@ -56,13 +75,25 @@ def test_common_kernels_do_not_spill(name):
     # all outside the loop over K.
     allowed_bytes = 16 if name == "tf32" else 8
     for report in compiler_reports(HOT[name]):
-        (spilled,) = re.findall(r"(\d+) bytes spill stores", report)
-        assert int(spilled) <= allowed_bytes
-        assert "Performance Loss" not in report  # how ptxas says that it serialised wgmma
+        assert spilled_bytes(report) <= allowed_bytes
+        assert_asynchronous(report)
+
+
+@pytest.mark.parametrize(
+    ("loop", "name"), [("direct", "nt"), ("promoted", "float8"), ("converted", "int8 weights")]
+)
+def test_every_tile_of_every_loop(loop, name):
+    form = next(form for form in forms_of(HOT[name]) if form.loop == loop)
+    kernels = kernels_of(family_of(form), H100.shared_bytes)
+    assert len(kernels) == len(TILES[loop])
+    for each in kernels:
+        _, report = nvrtc.compile_with_log(source(each), (9, 0))
+        assert spilled_bytes(report) <= 8, each.tile
+        assert_asynchronous(report)
 
 
 @pytest.mark.parametrize("name", RARE)
 def test_other_kernels_compile(name):
     for report in compiler_reports(RARE[name]):
         assert "sm_90a" in report
-        assert "Performance Loss" not in report
+        assert_asynchronous(report)

@@ -167,3 +167,15 @@ def test_an_invariant_reduction_has_one_tile_for_every_m():
 
     cases = [problem(m, 4096, 4096, b="int8", epilogue=row_sums, invariant=True) for m in (2, 64, 8192)]
     assert len({best(case).kernel.tile for case in cases}) == 1
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 2, 3, 4, 5, 7, 16])
+def test_a_share_of_a_gpu_gets_only_clusters_that_it_holds(multiprocessors):
+    device = H100._replace(multiprocessors=multiprocessors)
+    cases = [problem(4096, 4096, 4096), problem(1, 4096, 4096), problem(300, 520, 9000, "float16", "int8")]
+    for case in [*cases, problem(4096, 512, 512, groups=4), problem(999, 999, 999, "float32")]:
+        case = case._replace(device=device)
+        for candidate in kernel(case, None).selection.candidates:
+            for step in kernel(case, None, candidate.name).steps:
+                if "wgmma" in step.description:
+                    assert 1 <= step.grid[0] * step.grid[1] <= multiprocessors

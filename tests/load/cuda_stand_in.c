@@ -2,13 +2,16 @@
 #include <cuda.h>
 #include <string.h>
 
-long seen[12], failures, contexts;
+long seen[12], failures, launches, pushes;
+long contexts[8], depth;  // a stack, whose bottom is the caller's current context
 char arguments[384];
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
+  launches++;
+  if (contexts[depth] != 100) return CUDA_ERROR_INVALID_HANDLE;  // the function was loaded in that one
   if (failures) return failures--, CUDA_ERROR_INVALID_CONTEXT;
   long read[12] = {config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                   config->sharedMemBytes, (long)config->hStream, (long)function, contexts};
+                   config->sharedMemBytes, (long)config->hStream, (long)function, depth};
   for (unsigned i = 0; i < config->numAttrs; i++) {
     const CUlaunchAttribute* attribute = &config->attrs[i];
     if (attribute->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
@@ -32,8 +35,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return is_expected ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuCtxPushCurrent(CUcontext context) { return contexts++, CUDA_SUCCESS; }
-CUresult cuCtxPopCurrent(CUcontext* context) { return contexts--, CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)contexts[depth], CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) { return pushes++, contexts[++depth] = (long)context, CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext* context) { return *context = (CUcontext)contexts[depth--], CUDA_SUCCESS; }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult status, const char** text) { return *text = "no context", CUDA_SUCCESS; }
 CUresult cuEventQuery(CUevent event) { return CUDA_ERROR_LAUNCH_FAILED; }

@@ -16,6 +16,7 @@ from anygemm._runtime.gpus import Geometry
 
 GEOMETRY = Geometry((5, 6), 384, 1024, is_dependent=True, cluster=2)
 POINTERS, NUMBERS, STREAM = [1 << 46, 1 << 40], [-(2**62), -0.25], 1 << 41
+OWN_CONTEXT, ANOTHER_GPUS_CONTEXT, NO_CONTEXT = 100, 200, 0
 
 
 @pytest.fixture(scope="module")
@@ -31,23 +32,30 @@ def stand_in(tmp_path_factory):
 @pytest.fixture
 def library(stand_in, monkeypatch):
     monkeypatch.setattr(driver, "library", lambda: stand_in)
-    monkeypatch.setattr(driver, "primary_context", lambda ordinal: None)
+    monkeypatch.setattr(driver, "primary_context", lambda ordinal: ctypes.c_void_p(OWN_CONTEXT))
+    variable(stand_in, "contexts").value = OWN_CONTEXT
     return stand_in
+
+
+def variable(library, name):
+    return ctypes.c_long.in_dll(library, name)
 
 
 def prepared(geometry=GEOMETRY):
     return launcher.prepare(0, 77, geometry, FIELDS, as_one_struct=True)
 
 
-@pytest.mark.parametrize("failures", [0, 1])
+@pytest.mark.parametrize("current", [OWN_CONTEXT, ANOTHER_GPUS_CONTEXT, NO_CONTEXT])
 @pytest.mark.parametrize("substitutes", [True, False])
-def test_all_arrives_at_once_or_in_the_devices_context(library, monkeypatch, substitutes, failures):
+def test_all_arrives_in_one_launch_whichever_gpu_is_current(library, monkeypatch, substitutes, current):
     if not substitutes:
         monkeypatch.setattr(tensor_maps, "after_address", lambda field: None)
     launch = prepared()
     launch([8, 16], (1, 2.0), 0)
-    ctypes.c_long.in_dll(library, "failures").value = failures
+    variable(library, "contexts").value = current
+    variable(library, "launches").value = 0
     launch(POINTERS, NUMBERS, STREAM)
+    assert [variable(library, name).value for name in ("launches", "depth", "contexts")] == [1, 0, current]
     assert list((ctypes.c_long * 10).in_dll(library, "seen")) == [
         5,
         6,
@@ -56,7 +64,7 @@ def test_all_arrives_at_once_or_in_the_devices_context(library, monkeypatch, sub
         1024,
         STREAM,
         77,
-        failures,
+        current != OWN_CONTEXT,
         1,
         2,
     ]
@@ -65,10 +73,22 @@ def test_all_arrives_at_once_or_in_the_devices_context(library, monkeypatch, sub
     assert bytes((ctypes.c_char * 384).in_dll(library, "arguments")) == expected
 
 
-def test_every_failure_is_raised_and_keeps_no_reference(library):
+@pytest.mark.parametrize(("current", "pushes"), [(OWN_CONTEXT, 0), (ANOTHER_GPUS_CONTEXT, 1)])
+def test_a_launch_runs_no_python_and_switches_context_only_if_it_must(library, current, pushes):
+    launch, events = prepared(), []
+    variable(library, "contexts").value, variable(library, "pushes").value = current, 0
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    launch(POINTERS, NUMBERS, STREAM)
+    sys.setprofile(None)
+    assert "call" not in events and variable(library, "pushes").value == pushes
+
+
+@pytest.mark.parametrize("current", [OWN_CONTEXT, ANOTHER_GPUS_CONTEXT])
+def test_every_failure_is_raised_and_keeps_no_reference(library, current):
+    variable(library, "contexts").value = current
     launch, number = prepared(), float("0.5")
     references = sys.getrefcount(number)
-    ctypes.c_long.in_dll(library, "failures").value = 2
+    variable(library, "failures").value = 1
     with pytest.raises(RuntimeError, match="launching a kernel failed: no context"):
         launch(POINTERS, [1, number], 0)
     for error, call in [
@@ -80,7 +100,7 @@ def test_every_failure_is_raised_and_keeps_no_reference(library):
         with pytest.raises(error):
             launch(*call)
     assert sys.getrefcount(number) == references
-    assert ctypes.c_long.in_dll(library, "contexts").value == 0
+    assert variable(library, "depth").value == 0
     with pytest.raises(UnsupportedError, match="too large"):
         prepared(GEOMETRY._replace(grid=2**31))
     with pytest.raises(RuntimeError, match="cuEventQuery"):

@@ -20,6 +20,23 @@ DEVICES = {
     "sm_90": Device("cuda", 0, "H100", (9, 0), 132, 232448, 3.35e12),
     "sm_100": Device("cuda", 0, "B200", (10, 0), 148, 232448, 8.0e12),
 }
+CARDS = {
+    device.name: device
+    for device in [
+        DEVICES["sm_80"],
+        Device("cuda", 0, "RTX 3090", (8, 6), 82, 101376, 0.94e12),
+        Device("cuda", 0, "RTX 4090", (8, 9), 128, 101376, 1.0e12),
+        Device("cuda", 0, "L4", (8, 9), 58, 101376, 0.3e12),
+        Device("cuda", 0, "H20", (9, 0), 78, 232448, 4.0e12),
+        DEVICES["sm_100"],
+        Device("cuda", 0, "B300", (10, 3), 148, 232448, 8.0e12),
+    ]
+}
+RADEONS = {
+    "gfx1030": Device("hip", 0, "RX 6900 XT", (0, 0), 40, 65536, 0.5e12, "gfx1030"),
+    "gfx1100": Device("hip", 0, "RX 7900 XTX", (0, 0), 48, 65536, 0.96e12, "gfx1100"),
+    "gfx1201": Device("hip", 0, "RX 9070 XT", (0, 0), 32, 65536, 0.64e12, "gfx1201"),
+}
 
 
 def problem_on(device, m, n, k, dtype, layout="nt", fused=False, **options):

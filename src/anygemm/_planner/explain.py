@@ -6,6 +6,8 @@ from .._core.problem import Problem
 from .kernel import Kernel
 from .select import engine_of
 
+_BY_RULE = "it was never timed on this GPU, and cuBLASLt needs no copy or pass"
+
 
 def explain(problem: Problem, kernel: Kernel) -> str:
     lines = [f"problem: {_summary(problem)}"]
@@ -25,7 +27,8 @@ def explain(problem: Problem, kernel: Kernel) -> str:
     for engine, rival in rivals.items():
         if engine != engine_of(chosen.name) and not selection.is_tuned:
             estimates = f"{rival.seconds * 1e6:,.1f} µs against {chosen.seconds * 1e6:,.1f}"
-            lines.append(f"{engine} was not chosen: the estimate is {estimates}")
+            reason = _BY_RULE if selection.is_by_rule else f"the estimate is {estimates}"
+            lines.append(f"{engine} was not chosen: {reason}")
     lines += [f"{engine} declined: {reason}" for engine, reason in selection.declined.items()]
     return "\n".join(lines)
 

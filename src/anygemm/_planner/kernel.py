@@ -8,14 +8,15 @@ from math import prod
 
 from .. import _engines
 from .._core.dtypes import DType
-from .._core.errors import UnsupportedError
+from .._core.errors import CompileError, UnsupportedError
 from .._core.problem import Problem
 from .._core.protocols import Launch, Step
 from .._core.sizes import round_up
 from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
+from .._runtime import cache
 from . import groups, rewrites
 from .host_groups import GroupLoop, typical_group
-from .select import Choice, Selection, engine_of, select
+from .select import NOTHING, Choice, Selection, engine_of, select
 from .simplify import simplified
 
 
@@ -24,13 +25,17 @@ class Kernel:
 
     def __init__(self, problem: Problem, choice: Choice, stage_outputs: bool = False) -> None:
         self.steps: list[Step] = []
+        self.authors: list[str] = []  # the algorithm that emitted each step
         self.workspace_bytes = 0
         self.copies: list[str] = []
         self.unfused: list[str] = []
         self.selection: Selection | None = None  # None when there is nothing to compute
         self._device = problem.device
+        self._author = NOTHING
         # A named engine is meant for the product. Only the reference also does all that surrounds it.
-        self._helper_choice = Choice("reference" if choice.named_engine == "reference" else None)
+        self._helper_choice = Choice(
+            "reference" if choice.named_engine == "reference" else None, failed=choice.failed
+        )
 
         copies: list[Problem] = []
         if stage_outputs and 0 not in problem.shape:
@@ -52,6 +57,7 @@ class Kernel:
 
     def emit(self, step: Step) -> None:
         self.steps.append(step)
+        self.authors.append(self._author)
 
     def scratch(self, dtype: DType, shape: Sequence[int], row_alignment: int = 1) -> View:
         offset = round_up(self.workspace_bytes, WORKSPACE_ALIGNMENT)
@@ -96,25 +102,41 @@ class Kernel:
             self.emit(GroupLoop(problem, partial(_loaded, choice._replace(is_strict=False))))
             return select(simplified(typical_group(problem))[0], choice)
         selection = select(problem, choice)
-        _engines.load(engine_of(selection.algorithm.name)).build(problem, selection.algorithm, self)
+        outer, self._author = self._author, selection.algorithm.name
+        _engines.load(engine_of(self._author)).build(problem, selection.algorithm, self)
+        self._author = outer
         return selection
 
 
 def loaded_kernel(
     problem: Problem, choice: Choice, stage_outputs: bool = False
 ) -> tuple[Kernel, tuple[Launch, ...]]:
-    """A library may learn only as it loads that it cannot run a problem. Then the next engine does."""
+    """A step may learn only as it loads that it cannot run. Then the problem is planned again without it."""
+    kernel, errors = Kernel(problem, choice, stage_outputs), []
     while True:
-        kernel = Kernel(problem, choice, stage_outputs)
+        launches = []
         try:
-            return kernel, kernel.load()
-        except UnsupportedError as error:
-            if kernel.selection is None or kernel.selection.algorithm.name == choice.algorithm:
+            for step in kernel.steps:
+                launches.append(step.load())
+            break
+        except (UnsupportedError, CompileError) as error:
+            author = kernel.authors[len(launches)]
+            # A missing library stops its whole engine, and a failed compile only one algorithm.
+            culprit = author if isinstance(error, CompileError) else engine_of(author)
+            # The kernel for another M may compile, and a stand-in would sum in another order.
+            breaks_invariance = problem.invariant and isinstance(error, CompileError)
+            if author == choice.algorithm or breaks_invariance or culprit in dict(choice.failed):
                 raise
-            failure = engine_of(kernel.selection.algorithm.name), str(error)
-            if failure[0] in dict(choice.failed):
-                raise
-            choice = choice._replace(failed=(*choice.failed, failure))
+            errors.append(error)
+            choice = choice._replace(failed=(*choice.failed, (culprit, str(error))))
+        try:
+            kernel = Kernel(problem, choice, stage_outputs)
+        except UnsupportedError:
+            raise errors[0] from errors[0].__cause__  # nothing is left, and the first failure says why
+    for failure in errors:
+        if isinstance(failure, CompileError):
+            cache.warn(f"another algorithm runs in place of one that failed to compile: {failure}")
+    return kernel, tuple(launches)
 
 
 def _loaded(choice: Choice, problem: Problem) -> tuple[tuple[Launch, ...], int]:

@@ -8,8 +8,8 @@ from .. import _engines
 from .._core.errors import UnsupportedError
 from .._core.problem import Problem
 from .._core.protocols import Algorithm, Declined
+from .._runtime.gpus import HOPPER, was_timed
 
-HOPPER = (9, 0)
 NOTHING = "none"  # the engine and algorithm of a problem with an empty result
 
 
@@ -20,7 +20,7 @@ class Choice(NamedTuple):
     algorithm: str | None = None
     is_strict: bool = True  # if not, the engine's best stands in where the algorithm does not apply
     is_tuned: bool = True  # whether a stored winner comes before the cost model's choice
-    failed: tuple[tuple[str, str], ...] = ()  # engines that accepted, and then could not load; and why
+    failed: tuple[tuple[str, str], ...] = ()  # engines and algorithms that could not load, and why
     races: int | None = None  # if set, later tuning than this many of the process's races is not heeded
 
     @property
@@ -32,8 +32,9 @@ class Selection(NamedTuple):
     problem: Problem  # as the engines saw it, after the planner's rewrites
     algorithm: Algorithm
     candidates: tuple[Algorithm, ...]  # best first
-    declined: dict[str, str]  # each other engine's reason
+    declined: dict[str, str]  # each other engine's reason, and each failed algorithm's
     is_tuned: bool = False  # whether `algorithm` is a stored winner
+    is_by_rule: bool = False  # whether cuBLASLt comes first whatever the estimates
 
 
 def engine_of(algorithm: str) -> str:
@@ -52,11 +53,14 @@ def select(problem: Problem, choice: Choice) -> Selection:
         if isinstance(offer, Declined):
             declined[name] = offer.reason
         else:
-            candidates = _merged(candidates, list(offer))
+            declined |= {each.name: failed[each.name] for each in offer if each.name in failed}
+            candidates = _merged(candidates, [each for each in offer if each.name not in failed])
     if not candidates:
         raise UnsupportedError(
             "; ".join(f"engine {name!r} declined: {why}" for name, why in declined.items())
         )
+    trusted = [] if named else _trusted(problem, candidates)
+    candidates = trusted + [candidate for candidate in candidates if candidate not in trusted]
     for candidate in candidates:
         if candidate.name == choice.algorithm:
             return Selection(problem, candidate, tuple(candidates), declined)
@@ -68,9 +72,18 @@ def select(problem: Problem, choice: Choice) -> Selection:
         others = (candidate for candidate in candidates if candidate is not winner)
         return Selection(problem, winner, (winner, *others), declined, is_tuned=True)
     if choice.algorithm is None or not choice.is_strict:
-        return Selection(problem, candidates[0], tuple(candidates), declined)
+        return Selection(problem, candidates[0], tuple(candidates), declined, is_by_rule=bool(trusted))
     offered = ", ".join(repr(candidate.name) for candidate in candidates)
     raise UnsupportedError(f"algorithm {choice.algorithm!r} cannot run this problem; these can: {offered}")
+
+
+def _trusted(problem: Problem, candidates: list[Algorithm]) -> list[Algorithm]:
+    """Where our estimates are guesses, none may take from cuBLASLt what it does with no help."""
+    if problem.device.kind != "cuda" or was_timed(problem.device):
+        return []
+    from .._engines.cublaslt import is_direct
+
+    return [each for each in candidates if engine_of(each.name) == "cublaslt" and is_direct(each)]
 
 
 def _stored_winner(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> Algorithm | None:

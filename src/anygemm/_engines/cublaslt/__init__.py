@@ -21,6 +21,12 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
     ]
 
 
+def is_direct(algorithm: Algorithm) -> bool:
+    """Whether the library does it all, with no copy before it and no pass after it."""
+    route, _ = algorithm.config
+    return route.fused is not None and not any(route.copies)
+
+
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     route, rank = algorithm.config
     passes.build(problem, route, rank, schedule)

@@ -6,7 +6,7 @@ struct Parameters {
   i64 chunks, columns;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
   let_next_kernel_start();
   Chunk chunks[DEPTH];
   UNROLL for (int d = 0; d < DEPTH; ++d) {

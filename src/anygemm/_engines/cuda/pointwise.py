@@ -8,6 +8,7 @@ from ..._core.problem import Problem
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.kernel_names import name_for
 from . import elementwise
 from .axes import Axis, axes_of, in_memory_order, merged, unit_axis, with_axes
 from .sizes import WARP, aligned_width, divisors, integers
@@ -47,7 +48,7 @@ def _direct(problem: Problem) -> KernelStep:
         f"pointwise map, {vector} elements an access",
         problem.device,
         elementwise.source(problem, ["pointwise.cuh"], constants, vector, access),
-        "pointwise",
+        name_for(problem, "cuda", "pointwise", THREADS, vector),
         grid=ceil_div(prod(sizes), THREADS * depth),
         block=THREADS,
         shared_bytes=0,
@@ -72,7 +73,7 @@ def _transposing(problem: Problem) -> KernelStep:
         f"transposing map, {vector} elements an access",
         problem.device,
         elementwise.source(problem, ["transpose.cuh"], constants, vector, access, staged),
-        "transpose",
+        name_for(problem, "cuda", "transpose", span * vector, span * vector),
         grid=prod(sizes),
         block=THREADS,
         shared_bytes=0,

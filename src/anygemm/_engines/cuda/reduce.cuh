@@ -20,7 +20,7 @@ template <class Visit> DEVICE void each_reduction(Visit visit) {
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) reduce(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
   __shared__ uint4 shared[THREADS * OWNED * WIDEST_RESULT / 16];
   let_next_kernel_start();
   const Teams teams(p.log2_lanes);

@@ -11,6 +11,7 @@ from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.kernel_names import name_for
 from . import elementwise
 from .axes import axes_of, in_memory_order, merged, unit_axis, with_axes
 from .costs import RESIDENT_THREADS
@@ -52,7 +53,7 @@ def build(problem: Problem, schedule: Schedule) -> None:
             f"reduction by teams of {lanes} threads" + f", in {splits} stretches" * (splits > 1),
             problem.device,
             elementwise.source(problem, ["teams.cuh", "reduce.cuh"], constants, vector),
-            "reduce",
+            name_for(problem, "cuda", "reduce", THREADS, vector),
             grid=ceil_div(teams * splits * lanes, THREADS),
             block=THREADS,
             shared_bytes=0,

@@ -77,7 +77,7 @@ struct Lane {
 };
 
 // With no stated budget of registers, the assembler saves them by issuing each load just before its use.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) skinny(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) KERNEL_NAME(const __grid_constant__ Parameters p) {
   __shared__ Sum shared[THREADS * SUMS];
   let_next_kernel_start();
   const Factors& f = p.factors;

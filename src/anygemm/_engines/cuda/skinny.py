@@ -11,6 +11,7 @@ from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, RESIDENT_THREADS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
@@ -167,7 +168,7 @@ def _step(
         f"skinny product, {layout.rows}x{layout.columns} elements to a team of {lanes} threads",
         problem.device,
         elementwise.source(problem, ["factors.cuh", "teams.cuh", "skinny.cuh"], constants),
-        "skinny",
+        name_for(problem, "cuda", "skinny", layout.rows, layout.columns),
         grid=ceil_div(prod(sizes) * lanes, layout.threads),
         block=layout.threads,
         shared_bytes=0,

@@ -73,7 +73,7 @@ DEVICE void read_owned(const Sum* line, int thread, Sum (&values)[SIDE]) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) tiled(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
   __shared__ alignas(16) Slab a_slab, b_slabs[PARTS];
   const Factors& f = p.factors;
   i64 corner[RANK];

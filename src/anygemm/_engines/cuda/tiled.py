@@ -12,6 +12,7 @@ from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.launch import KernelStep
 from ..._runtime.cuda.nvrtc import header
+from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
@@ -81,7 +82,7 @@ def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> Ke
         elementwise.source(problem, ["factors.cuh"], constants)
         + groups.source()
         + header(__file__, "tiled.cuh"),
-        "tiled",
+        name_for(problem, "cuda", "tiled", _GRID * side, _GRID * side),
         grid=prod(tiles),
         block=_GRID * _GRID,
         shared_bytes=0,

@@ -29,7 +29,7 @@ DEVICE void read_b(const View<RANK>& view, const char* first, int k, Sum (&b)[RU
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) tiny(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) KERNEL_NAME(const __grid_constant__ Parameters p) {
   let_next_kernel_start();
   const Factors& f = p.factors;
   const u64 flat = u64(blockIdx.x) * THREADS + threadIdx.x;

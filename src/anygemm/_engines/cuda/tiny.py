@@ -9,6 +9,7 @@ from ..._core.problem import Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer, product_of
@@ -91,7 +92,7 @@ def _step(problem: Problem, schedule: Schedule) -> KernelStep:
         f"short product, {share.rows}x{share.columns} elements a thread",
         problem.device,
         elementwise.source(problem, ["factors.cuh", "tiny.cuh"], constants, share.columns),
-        "tiny",
+        name_for(problem, "cuda", "tiny", share.rows, share.columns),
         grid=ceil_div(prod(sizes), THREADS),
         block=THREADS,
         shared_bytes=0,

@@ -17,7 +17,7 @@ template <class P> DEVICE typename P::Stored* tile_of() {
   return tile;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
   let_next_kernel_start();
   i64 corner[RANK];
   unravel<0, RANK>(blockIdx.x, p.sizes, corner);

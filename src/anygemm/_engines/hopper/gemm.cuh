@@ -81,7 +81,7 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
     EACH_PORT(before_sums(c));
     if (finishes) request_operands(epilogue, c, {}), request_operands(epilogue, c, Piece{}.later(1));
 
-    Sums sums;
+    Sums sums = {};  // left undefined, they make NVRTC 12 serialise every wgmma
     if constexpr (PING_PONG) sync_threads(TURN_BARRIER + group, 256);
     else __syncwarp();  // lets the compiler keep the loop's state in uniform registers
     const Origin origin = {u32(row_in_tile + min(c.place.a_shift, TILE_M - 8)), u32(min(c.place.b_shift, WIDTH - 8))};
@@ -98,7 +98,7 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
   if (STORES_BY_TMA && lane == 0) wait_for_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) gemm(const __grid_constant__ Arguments p) {
+extern "C" __global__ void __launch_bounds__(384, 1) KERNEL_NAME(const __grid_constant__ Arguments p) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const bool is_clustered = gridDim.x > 1;

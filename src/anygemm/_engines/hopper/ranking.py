@@ -93,6 +93,7 @@ def _clusters(work: Workload, kernel: Kernel) -> list[tuple[int, int]]:
         (along_m, along_n)
         for along_m, along_n in _CLUSTERS
         if (along_m == 1 or work.m > kernel.tile.m) and (along_n == 1 or work.n > kernel.width)
+        if resident_clusters(work.device.multiprocessors, along_m * along_n)  # a share of a GPU may hold none
     ]
 
 

@@ -19,7 +19,7 @@ DEVICE u32 take_piece(float& x, float& y, bool is_first) {
 }
 
 // Rows start on 16 bytes, so a row's last quad may be read whole; the pieces' rows are padded.
-extern "C" __global__ void __launch_bounds__(256) split(const __grid_constant__ Arguments p) {
+extern "C" __global__ void __launch_bounds__(256) KERNEL_NAME(const __grid_constant__ Arguments p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const i64 index = blockIdx.x * 256ll + threadIdx.x;

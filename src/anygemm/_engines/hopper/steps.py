@@ -15,6 +15,7 @@ from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
 from ..._runtime.cuda.launch import KernelStep
 from ..._runtime.cuda.nvrtc import header
 from ..._runtime.cuda.render import prelude
+from ..._runtime.kernel_names import kernel_name
 from . import tma
 from .forms import Factor, Form
 from .grid import Config, Grid, grid_of, read_once, stretches
@@ -62,7 +63,7 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
                 description,
                 problem.device,
                 source(kernel),
-                "gemm",
+                _name(kernel),
                 (blocks, grid.clusters),
                 _THREADS,
                 kernel.shared_limit,
@@ -73,6 +74,13 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
     for output, partial in zip(problem.outputs, targets, strict=True):
         if output.reduce:
             schedule.solve(_second_pass(problem, output, partial))
+
+
+def _name(kernel: Kernel) -> str:
+    family, tile = kernel.family, kernel.tile
+    kind = "pingpong" if tile.ping_pong else "cooperative"
+    outputs = [port.stored for port in family.ports[family.operands :]]
+    return kernel_name("hopper", kind, (tile.m, tile.n, kernel.tile_k), (family.a, family.b), outputs)
 
 
 def stream_bytes(config: Config, grid: Grid) -> int:
@@ -146,10 +154,9 @@ def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
     ]
     text = prelude() + header(__file__, "split.cuh")
     blocks = ceil_div(quads, _SPLIT_THREADS)
+    name = kernel_name("hopper", "split", (_SPLIT_THREADS, 4), [FLOAT32], [BFLOAT16])
     schedule.emit(
-        KernelStep(
-            "float32 to three bfloat16 pieces", device, text, "split", blocks, _SPLIT_THREADS, 0, fields
-        )
+        KernelStep("float32 to three bfloat16 pieces", device, text, name, blocks, _SPLIT_THREADS, 0, fields)
     )
     return pieces
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
-from . import compiler, maps, products
+from . import compiler, maps, products, targets
 
 TAKES_GROUPS = True
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:
-    if reason := compiler.why_unavailable():
+    if reason := compiler.why_unavailable(targets.target_of(problem.device)):
         return Declined(reason)
     if problem.device.kind == "cuda" and problem.device.capability < (8, 0):
         return Declined("Triton needs compute capability 8.0 or later")

@@ -26,6 +26,13 @@ class Arithmetic(NamedTuple):
 
 
 def arithmetic_of(problem: Problem, target: Target) -> Arithmetic:
+    arithmetic = _for_types(problem, target)
+    if target.is_rdna2_or_older and arithmetic.method != "outer":
+        return arithmetic._replace(is_scalar=True)
+    return arithmetic
+
+
+def _for_types(problem: Problem, target: Target) -> Arithmetic:
     product = problem.product
     assert product is not None
     types = {product.a.dtype.real, product.b[0].dtype.real}

@@ -12,13 +12,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._core.errors import UnsupportedError
+from ..._core.errors import CompileError
 from ..._runtime import cache as disk
 from .no_cache import throwaway_cache
 from .targets import Target
-from .writer import ENTRY, Source
+from .writer import Source
 
 _OLDEST = (3, 6)
+_FIRST_WITHOUT_RDNA2 = (3, 9)
 _compiling = threading.Lock()
 
 
@@ -39,9 +40,14 @@ def version() -> str | None:
     return found[1] if found else None
 
 
-def why_unavailable() -> str | None:
+def why_unavailable(target: Target) -> str | None:
     found = version()
-    if found and tuple(map(int, re.findall(r"\d+", found)[:2])) >= _OLDEST:
+    release = tuple(map(int, re.findall(r"\d+", found or "")[:2]))
+    if target.is_rdna2_or_older and release >= _FIRST_WITHOUT_RDNA2:
+        return (
+            f"Triton {found} cannot compile for {target.architecture}: run `pip install 'triton>=3.6,<3.9'`"
+        )
+    if release >= _OLDEST:
         return None
     state = f"{found} is installed" if found else "it is not installed"
     return f"it needs Triton 3.6 or later, and {state}: run `pip install 'triton>=3.6'`"
@@ -59,7 +65,7 @@ def function_of(source: Source) -> Any:
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name  # Triton reads it back
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(compile(text, name, "exec", dont_inherit=True), namespace)
-    return namespace[ENTRY]
+    return namespace[source.name]
 
 
 def compiled(source: Source, target: Target) -> Any:
@@ -75,13 +81,18 @@ def compiled(source: Source, target: Target) -> Any:
         kernel = triton.compile(tree, GPUTarget(*target[:3]), options | {"num_stages": stages})
         if kernel.metadata.shared <= target.shared_bytes:
             return kernel
-    raise UnsupportedError(f"the kernel needs {kernel.metadata.shared} bytes of shared memory")
+    raise CompileError(f"the kernel needs {kernel.metadata.shared} bytes of shared memory")
 
 
 def binary(source: Source, target: Target) -> Binary:
     def compile_it() -> bytes:
-        with _compiling, throwaway_cache():
-            kernel = compiled(source, target)
+        try:
+            with _compiling, throwaway_cache():
+                kernel = compiled(source, target)
+        except MemoryError:
+            raise
+        except Exception as error:  # Triton's passes and tools raise all kinds
+            raise CompileError(f"Triton {version()} could not compile {source.name}: {error}") from error
         facts = kernel.metadata
         descriptors = getattr(facts, "tensordesc_meta", None) or ()
         boxes = [(each["block_size"], each["swizzle"] and 16 << each["swizzle"]) for each in descriptors]

@@ -11,6 +11,7 @@ from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
+from ..._runtime.kernel_names import name_for
 from . import targets
 from .render import converted, evaluate, literal, stored, type_name
 from .step import MAX_PROGRAMS, TritonStep
@@ -140,7 +141,7 @@ class _MapKernel:
             for position, (value, dtype) in enumerate(self._evaluate(window)):
                 view = self.problem.outputs[position].view
                 window.store(position, view, stored(self.writer, value, dtype, view.dtype))
-        return self._step("Triton pointwise pass")
+        return self._step("pointwise", "Triton pointwise pass")
 
     def reduce(self, destinations: list[View]) -> TritonStep:
         """Each destination has the rows' axes, and then one along which the shares are stored."""
@@ -171,7 +172,7 @@ class _MapKernel:
                 pointers = writer.addresses(f"output{index}", view, [*rows, "tile % shares"], None, False)
                 result = stored(writer, f"reduced{index}", dtype, view.dtype)
                 writer.write(f"tl.store({pointers}, {result}, mask=in_rows)")
-        return self._step("Triton reduction")
+        return self._step("reduce", "Triton reduction")
 
     def _rows(self) -> list[str]:
         height = self.tile[0]
@@ -191,8 +192,9 @@ class _MapKernel:
     def _evaluate(self, window: Window) -> list[tuple[str, DType]]:
         return evaluate(self.writer, self.problem, lambda node: window.operand(self.problem, node))
 
-    def _step(self, description: str) -> TritonStep:
-        source = self.writer.source(_WARPS, 1, fuses=not self.problem.invariant)
+    def _step(self, kind: str, description: str) -> TritonStep:
+        name = name_for(self.problem, "triton", kind, *self.tile)
+        source = self.writer.source(name, _WARPS, 1, fuses=not self.problem.invariant)
         programs = min(self.tiles, MAX_PROGRAMS)
         return TritonStep(
             description, self.problem.device, self.target, source, tuple(self.writer.fields), programs

@@ -9,6 +9,7 @@ from ..._core.graph import Node
 from ..._core.problem import Problem, Product
 from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
+from ..._runtime.kernel_names import name_for
 from .arithmetic import Arithmetic
 from .render import converted, evaluate, loaded, stored, type_name
 from .step import MAX_PROGRAMS, TritonStep
@@ -24,7 +25,8 @@ def step(problem: Problem, arithmetic: Arithmetic, tile: Tile, target: Target) -
     largest = max(tiles, problem.m, problem.n, problem.product.terms if problem.product else 0)
     writer = Writer(is_wide=largest >= NARROW_LIMIT)
     _ProductKernel(writer, problem, arithmetic, tile, target).write()
-    source = writer.source(tile.warps, tile.stages, fuses=not problem.invariant)
+    name = name_for(problem, "triton", "product", tile.m, tile.n, tile.k)
+    source = writer.source(name, tile.warps, tile.stages, fuses=not problem.invariant)
     programs = min(tiles, target.multiprocessors if tile.uses_tma else MAX_PROGRAMS)
     description = f"Triton product in {tile.m}x{tile.n}x{tile.k} tiles, multiplying {arithmetic.factor}"
     return TritonStep(description, problem.device, target, source, tuple(writer.fields), programs)

@@ -11,7 +11,7 @@ from ..._runtime import gpus
 from ..._runtime.cuda.fields import Constant, Field, TensorMap
 from . import compiler
 from .targets import Target
-from .writer import ENTRY, Source
+from .writer import Source
 
 MAX_PROGRAMS = 1 << 22  # HIP counts a grid's threads in 32 bits
 _SCRATCH_POINTERS = (Constant("Q", 0),) * 2  # Triton appends them to every kernel's parameters
@@ -43,4 +43,4 @@ class TritonStep(NamedTuple):
 @cache
 def _function(source: Source, target: Target, device: Device) -> tuple[compiler.Binary, int]:
     binary = compiler.binary(source, target)
-    return binary, gpus.runtime(device.kind).load_function(device.ordinal, binary.image, ENTRY)
+    return binary, gpus.runtime(device.kind).load_function(device.ordinal, binary.image, source.name)

@@ -24,6 +24,20 @@ class Target(NamedTuple):
     bandwidth: float
     has_tma: bool = False  # and dependent launch, which came with it
 
+    @property
+    def is_radeon(self) -> bool:
+        return self.backend == "hip" and self.warp_size == 32
+
+    @property
+    def is_rdna2_or_older(self) -> bool:
+        """These Radeons have no matrix units."""
+        return str(self.architecture).startswith("gfx10")
+
+    @property
+    def multiplies_from_registers(self) -> bool:
+        """As Ampere, Ada and the GeForce Blackwells do. NVIDIA's others read factors from shared memory."""
+        return isinstance(self.architecture, int) and self.architecture // 10 in (8, 12)
+
 
 def target_of(device: Device) -> Target:
     common = device.shared_bytes, device.multiprocessors

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+from ..._core.dtypes import INT8
 from ..._core.problem import Problem
 from ..._core.sizes import ceil_div
 from ..._core.view import View
@@ -70,9 +71,14 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
         budget = min(budget, _SQUARE // (4 if arithmetic.is_scalar else 1))
     if target.architecture in (100, 103):  # Triton takes sums out of tensor memory through shared memory
         budget = min(budget, _SQUARE // product.accumulators)
+    # Where a step's factors pass through registers beside the sums, a larger or deeper tile would spill.
+    is_cramped = target.is_radeon or (target.multiplies_from_registers and arithmetic.factor is INT8)
+    if is_cramped:
+        budget = min(budget, _SQUARE // product.accumulators)
     element = max(arithmetic.factor.size, *(view.dtype.size for view in factors))
 
     def tile_of(m: int, n: int, k_bytes: int, warps: int) -> Tile:
+        k_bytes = max(k_bytes // 2, _SMALLEST[2]) if is_cramped else k_bytes
         k = 1 if arithmetic.method == "outer" else 16 if arithmetic.is_scalar else max(k_bytes // element, 16)
         return Tile(m, n, k, warps, 1, 1, uses_tma)
 
@@ -89,12 +95,18 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
         for splits in _SPLITS:
             tile = whole._replace(splits=splits)
             room = room_for(tile)
-            # On AMD one of the stages lies in registers.
-            stages = min(room + 1, 2) if target.backend == "hip" else min(room, 5 if uses_tma else 4)
-            if (stages >= 2 or whole is unsplit[-1]) and _may_split(problem, tile, splits, target):
-                yield tile._replace(stages=max(stages, 1))
+            overlaps = room >= (1 if target.backend == "hip" else 2)  # its loads with its arithmetic
+            if (overlaps or whole is unsplit[-1]) and _may_split(problem, tile, splits, target):
+                yield tile._replace(stages=_stages(room, uses_tma, target))
                 if problem.invariant:  # one tile for every M, with K in one piece
                     return
+
+
+def _stages(room: int, uses_tma: bool, target: Target) -> int:
+    """Where factors pass through registers, one of the stages lies there and not in shared memory."""
+    if target.backend == "hip":
+        return min(room + 1, 2)
+    return max(min(room + target.multiplies_from_registers, 5 if uses_tma else 4), 1)
 
 
 def stores_with_tma(problem: Problem, tile: Tile) -> bool:

@@ -12,7 +12,6 @@ from ..._core.sizes import round_up
 from ..._core.view import View
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
 
-ENTRY = "anygemm_triton"
 VECTOR_BYTES = 16
 NARROW_LIMIT = 2**31 - 2**26  # below it, an index plus a tile or a grid still fits 32 bits
 
@@ -28,6 +27,7 @@ class Parameter(NamedTuple):
 class Source(NamedTuple):
     """All that a binary depends on, but for the target."""
 
+    name: str
     text: str
     parameters: tuple[Parameter, ...]
     warps: int
@@ -81,9 +81,9 @@ class Writer:
         yield
         self._depth -= 1
 
-    def source(self, warps: int, stages: int, fuses: bool) -> Source:
-        text = "\n".join(["@triton.jit", f"def {ENTRY}({', '.join(self._parameters)}):", *self._lines, ""])
-        return Source(text, tuple(self._parameters.values()), warps, stages, fuses)
+    def source(self, name: str, warps: int, stages: int, fuses: bool) -> Source:
+        text = "\n".join(["@triton.jit", f"def {name}({', '.join(self._parameters)}):", *self._lines, ""])
+        return Source(name, text, tuple(self._parameters.values()), warps, stages, fuses)
 
     def size(self, name: str, value: int, divisor: int = 1) -> str:
         kind, format = ("i64", "q") if self.is_wide else ("i32", "i")

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
 from functools import cache
 from typing import Any
 
-from ..._core.errors import UnsupportedError
+from ..._core.errors import CompileError, UnsupportedError
 from ..._core.problem import Device
-from . import libraries, nvrtc
 
+OLDEST_TOOLKIT = 12
 _OUT_OF_MEMORY = 2
+_UNUSABLE_IMAGE = (200, 209, 218, 222)  # invalid; for another GPU; invalid PTX; PTX newer than the driver
 _RELAXED_CAPTURE = 2
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # CUfunction_attribute
 # CUdevice_attribute
 _MULTIPROCESSORS, _MEMORY_KILOHERTZ, _BUS_BITS, _MAJOR, _MINOR, _OPT_IN_SHARED_BYTES = 16, 36, 37, 75, 76, 97
+
+
+class VersionError(UnsupportedError):
+    """The driver and NVIDIA's libraries are there, in versions that cannot work."""
 
 
 @cache
@@ -34,8 +39,8 @@ def library() -> ctypes.CDLL:
 
 def check(status: int, what: str) -> None:
     if status:
-        kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise kind(f"{what} failed: {_describe(library(), status)}")
+        kinds = {_OUT_OF_MEMORY: MemoryError, **dict.fromkeys(_UNUSABLE_IMAGE, CompileError)}
+        raise kinds.get(status, RuntimeError)(f"{what} failed: {_describe(library(), status)}")
 
 
 def call(name: str, *arguments: Any) -> None:
@@ -48,6 +53,23 @@ def device_count() -> int:
         return _integer("cuDeviceGetCount")
     except UnsupportedError:
         return 0
+
+
+def version() -> tuple[int, int]:
+    """The version of CUDA that the driver came with."""
+    number = _integer("cuDriverGetVersion")
+    return number // 1000, number % 1000 // 10
+
+
+def newest_toolkit() -> int:
+    """The major version of the newest libraries that the driver runs. Their minor version is free."""
+    major, minor = version()
+    if major < OLDEST_TOOLKIT:
+        raise VersionError(
+            f"the NVIDIA driver runs only CUDA {major}.{minor}, and anygemm needs CUDA {OLDEST_TOOLKIT}: "
+            "update the driver to release 525 or later"
+        )
+    return major
 
 
 @cache
@@ -73,6 +95,7 @@ def device(ordinal: int) -> Device:
 
 def load_function(ordinal: int, image: bytes, entry: str) -> int:
     """It stays loaded, and may use all the shared memory that a block can have."""
+    newest_toolkit()  # refuses a driver that is too old
     module, function = c_void_p(), c_void_p()
     with loading(ordinal):
         call("cuModuleLoadData", byref(module), image)
@@ -83,18 +106,16 @@ def load_function(ordinal: int, image: bytes, entry: str) -> int:
 
 
 def versions() -> dict[str, str]:
-    """The version of each GPU library, or "not found"."""
-    readers: dict[str, Callable[[], str]] = {
-        "CUDA driver": _driver_version,
-        "NVRTC": nvrtc.version,
-        "cuBLASLt": _cublaslt_version,
-    }
+    """The version of each GPU library, or "not found", or why it cannot be used."""
+    from . import libraries  # which asks this module what the driver runs
+
     found = {}
-    for name, read in readers.items():
+    for title, name in (("CUDA driver", None), ("NVRTC", "nvrtc"), ("cuBLASLt", "cublasLt")):
         try:
-            found[name] = read()
-        except UnsupportedError:
-            found[name] = "not found"
+            numbers = libraries.version(name, libraries.load(name)) if name else version()
+            found[title] = ".".join(map(str, numbers))
+        except UnsupportedError as error:
+            found[title] = str(error) if isinstance(error, VersionError) else "not found"
     return found
 
 
@@ -137,13 +158,3 @@ def _describe(driver: ctypes.CDLL, status: int) -> str:
     text = c_char_p()
     driver.cuGetErrorString(status, byref(text))
     return f"{(text.value or b'unknown error').decode()} (CUDA status {status})"
-
-
-def _driver_version() -> str:
-    version = _integer("cuDriverGetVersion")
-    return f"{version // 1000}.{version % 1000 // 10}"
-
-
-def _cublaslt_version() -> str:
-    version = libraries.load("cublasLt").cublasLtGetVersion()
-    return f"{version // 10000}.{version % 10000 // 100}.{version % 100}"

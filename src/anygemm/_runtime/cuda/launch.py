@@ -26,6 +26,8 @@ _loading: dict[tuple[int, str, str], threading.Lock] = {}  # so that threads tha
 class KernelStep:
     """A kernel whose one parameter is a `const __grid_constant__` struct with the members `fields`.
 
+    The source may call it KERNEL_NAME, which is defined as `entry`.
+
     From sm_90 it may start before the previous kernel ends, so it must call `wait_for_previous_kernel()`
     before it touches global memory.
     """
@@ -40,6 +42,10 @@ class KernelStep:
     fields: Sequence[Field]
     cluster: int = 1  # blocks along x
 
+    @property
+    def named_source(self) -> str:
+        return f"#define KERNEL_NAME {self.entry}\n{self.source}"
+
     def load(self) -> Launch:
         ordinal, function = self.device.ordinal, self._function()
         if self.cluster > _PORTABLE_CLUSTER:
@@ -53,7 +59,7 @@ class KernelStep:
         key = self.device.ordinal, self.source, self.entry
         with _loading.setdefault(key, threading.Lock()):
             if key not in _functions:
-                binary = nvrtc.compile(self.source, self.device.capability)
+                binary = nvrtc.compile(self.named_source, self.device.capability)
                 function = driver.load_function(self.device.ordinal, binary, self.entry)
                 self._check_argument_size(function)
                 _functions[key] = function

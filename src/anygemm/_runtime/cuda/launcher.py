@@ -38,24 +38,18 @@ def prepare(
             for place, field in frame.maps_to_encode:
                 address = pointers[field.view.slot] + field.view.offset
                 content[place : place + TENSOR_MAP_BYTES] = tensor_maps.encode(field, address)
-        _launch_of(ordinal, frame.job(function, content))(pointers, numbers, stream)
+        _launch_of(frame.job(ordinal, function, content))(pointers, numbers, stream)
 
     if frame.maps_to_encode:
         return launch_with_new_maps
-    return _launch_of(ordinal, frame.job(function, frame.content))
+    return _launch_of(frame.job(ordinal, function, frame.content))
 
 
-def _launch_of(ordinal: int, job: bytes) -> Launch:
-    def retry(status: int, *call: Any) -> None:
-        # The function belongs to one context, so the driver refuses it under none or another, even on
-        # the null stream. Finding that out by failing keeps the question off the warm path.
-        with driver.context(ordinal):
-            _binder()((job, _fail))(*call)
-
-    return _binder()((job, retry))
+def _launch_of(job: bytes) -> Launch:
+    return _binder()((job, _fail))
 
 
-def _fail(status: int, *call: Any) -> None:
+def _fail(status: int) -> None:
     driver.check(status, "launching a kernel")
 
 
@@ -96,10 +90,12 @@ class _Frame:
         struct.pack_into(f"={len(places)}q", self.content, self._parameters, *places)
         self._blanks += [(self._parameters + 8 * index, Source.FRAME, 0) for index in range(len(places))]
 
-    def job(self, function: int, content: bytearray) -> bytes:
+    def job(self, ordinal: int, function: int, content: bytearray) -> bytes:
         """In the order of `launcher_code.Job`."""
-        (launch_kernel,) = native.addresses(driver.library(), "cuLaunchKernelEx").values()
-        head = struct.pack("=5q", launch_kernel, function, self._parameters, len(content), len(self._blanks))
+        calls = native.addresses(driver.library(), *launcher_code.DRIVER_CALLS).values()
+        context = driver.primary_context(ordinal).value
+        sizes = self._parameters, len(content), len(self._blanks)
+        head = struct.pack("=9q", *calls, context, function, *sizes)
         return head + content + b"".join(struct.pack("=3q", *blank) for blank in self._blanks)
 
     def _known_bytes(self, place: int, field: Field) -> bytes:

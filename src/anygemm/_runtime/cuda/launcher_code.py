@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 from .. import native
-from ..ir import F64, I32, I64, POINTER, VOID, Function, Module, Value
+from ..ir import F64, I32, I64, POINTER, VOID, Function, Module, Value, Variable
 
 ENTRY = "launch_kernel"
 PYTHON_IMPORTS = (
@@ -19,18 +19,23 @@ PYTHON_IMPORTS = (
     *("PyErr_Occurred", "Py_DecRef", "PyEval_SaveThread", "PyEval_RestoreThread", "PyObject_Vectorcall"),
     "PyBool_FromLong",
 )
+DRIVER_CALLS = ("cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
 LINE = 64  # a frame is whole lines
 
 
 class Job(IntEnum):
     """Byte offsets in the description of a launch, which never changes. The blanks follow the frame."""
 
-    LAUNCH_KERNEL = 0  # the driver's cuLaunchKernelEx
-    FUNCTION = 8
-    PARAMETERS = 16  # where the frame, which starts with a CUlaunchConfig, has the pointers to the arguments
-    FRAME_BYTES = 24
-    BLANKS = 32  # how many
-    FRAME = 40
+    LAUNCH_KERNEL = 0  # the first four are the addresses of DRIVER_CALLS
+    GET_CONTEXT = 8
+    PUSH_CONTEXT = 16
+    POP_CONTEXT = 24
+    CONTEXT = 32  # the one that the function was loaded in
+    FUNCTION = 40
+    PARAMETERS = 48  # where the frame, which starts with a CUlaunchConfig, has the pointers to the arguments
+    FRAME_BYTES = 56
+    BLANKS = 64  # how many
+    FRAME = 72
 
 
 class Source(IntEnum):
@@ -44,7 +49,7 @@ class Source(IntEnum):
 
 
 def write() -> Module:
-    """A `Launch`, bound to a job and to a function that takes a failed launch's status and arguments."""
+    """A `Launch`, bound to a job and to a function that takes a failed launch's status."""
     module = Module()
     f, bound, call = native.fast_call(module, ENTRY, 3)
     job = f.call("PyTuple_GetItem", POINTER, bound, 0) + native.BYTES_CONTENT
@@ -56,19 +61,39 @@ def write() -> Module:
         _fill(f, frame, job + Job.FRAME + size + position * 24, *call)
 
     thread = f.call("PyEval_SaveThread", POINTER)  # the driver waits when its queue is full
-    function, parameters = (job + Job.FUNCTION).load(POINTER), frame + (job + Job.PARAMETERS).load(I64)
-    launch_kernel = (job + Job.LAUNCH_KERNEL).load(POINTER)
-    status = f.call(launch_kernel, I32, frame, function, parameters, f.constant(POINTER, 0))
+    status = _launch_in_context(f, job, frame)
     f.call("PyEval_RestoreThread", VOID, thread)
     with f.when(status.equals(0)):
         f.return_(f.call("PyBool_FromLong", POINTER, 1))
 
     number = f.call("PyLong_FromLongLong", POINTER, status.to(I64))
     _leave_on_error(f)
-    result = native.call_python(f, f.call("PyTuple_GetItem", POINTER, bound, 1), number, *call)
+    result = native.call_python(f, f.call("PyTuple_GetItem", POINTER, bound, 1), number)
     f.call("Py_DecRef", VOID, number)
     f.return_(result)
     return module
+
+
+def _launch_in_context(f: Function, job: Value, frame: Value) -> Value:
+    """The driver refuses a function while another GPU's context is current, or none. Returns its status."""
+
+    def pointer(field: Job) -> Value:
+        return (job + field).load(POINTER)
+
+    current, status = f.stack(8), Variable(f.constant(I32, 0))
+    current.store(f.constant(I64, 0))
+    f.call(pointer(Job.GET_CONTEXT), I32, current)
+    is_elsewhere = current.load(I64).differs((job + Job.CONTEXT).load(I64))
+    with f.when(is_elsewhere):
+        status.value = f.call(pointer(Job.PUSH_CONTEXT), I32, pointer(Job.CONTEXT))
+    with f.when(status.value.equals(0)):
+        parameters, no_extra = frame + (job + Job.PARAMETERS).load(I64), f.constant(POINTER, 0)
+        status.value = f.call(
+            pointer(Job.LAUNCH_KERNEL), I32, frame, pointer(Job.FUNCTION), parameters, no_extra
+        )
+        with f.when(is_elsewhere):
+            f.call(pointer(Job.POP_CONTEXT), I32, current)
+    return status.value
 
 
 def _fill(f: Function, frame: Value, blank: Value, pointers: Value, numbers: Value, stream: Value) -> None:
