@@ -9,6 +9,7 @@ from anygemm._api.epilogue import trace_of
 from anygemm._core.errors import CompileError
 from anygemm._engines.cublaslt.step import MatmulStep
 from anygemm._engines.triton import compiler, maps, step
+from anygemm._planner import tune
 from anygemm._planner.explain import explain
 from anygemm._planner.kernel import Kernel, loaded_kernel
 from anygemm._planner.select import Choice
@@ -86,6 +87,12 @@ def test_the_error_stands_where_nothing_may_stand_in(broken):
     ]:
         with pytest.raises(CompileError, match=r"could not compile anygemm_triton_product.*PassManager"):
             loaded_kernel(problem, choice)
+
+
+def test_tuning_leaves_out_what_does_not_compile(broken):
+    broken.append("triton")
+    kernels = {engine: Kernel(FUSED, Choice(engine)) for engine in ("triton", "cuda")}
+    assert list(tune._loaded(kernels, in_parallel=False)) == ["cuda"]
 
 
 def test_nvrtcs_failures_are_of_the_same_kind():

@@ -16,7 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._arrays import Adapter
-from .._core.errors import UnsupportedError
+from .._core.errors import CompileError, UnsupportedError
 from .._core.problem import CPU, Problem
 from .._core.protocols import Launch
 from . import wisdom
@@ -90,7 +90,7 @@ def _loaded(kernels: dict[str, Kernel], in_parallel: bool) -> dict[str, tuple[La
         pending = {name: threads.submit(kernel.load) for name, kernel in kernels.items()}
         loaded = {}
         for name, future in pending.items():
-            with contextlib.suppress(UnsupportedError):  # a library may know only now that it cannot
+            with contextlib.suppress(UnsupportedError, CompileError):  # only loading shows these
                 loaded[name] = future.result()
         return loaded
     finally:
