@@ -3,8 +3,8 @@
     python tools/fit_hopper_costs.py measure times.jsonl --shapes 200     # on the card; needs PyTorch
     python tools/fit_hopper_costs.py fit times.jsonl                      # anywhere; needs SciPy
 
-`fit` prints the rates for `_engines/hopper/cost.py`. A file of times holds what the model knew of each
-configuration, so measure again after changing `Load`.
+`fit` prints the rates for `heuristics/estimates.py`. A file of times holds what the model knew of each
+configuration, so measure again after changing `Demand`.
 """
 
 import argparse
@@ -19,10 +19,10 @@ import numpy as np
 from anygemm._cli.bench import contenders, timing
 from anygemm._cli.case import Case
 from anygemm._cli.operands import operand_sets
-from anygemm._engines.hopper import cost, ranking
-from anygemm._engines.hopper.grid import grid_of
-from anygemm._engines.hopper.load import Load, load_of
-from anygemm._engines.hopper.workload import workload_of
+from anygemm._engines.hopper.heuristics import estimates, ranking
+from anygemm._engines.hopper.heuristics.cost_model import Demand, demand_of
+from anygemm._engines.hopper.heuristics.grid import grid_of
+from anygemm._engines.hopper.heuristics.workload import workload_of
 
 MOST_CONFIGURATIONS = 16
 UNLIKELY = 1.45  # times the best estimate
@@ -67,9 +67,9 @@ def measure_case(case, generator):
         work, tile = workload_of(form).with_round_m(), config.kernel.tile
         yield {
             "time": 1e6 * statistics.median(timed.seconds),
-            "preparation": 1e6 * cost.preparation_seconds(form),
+            "preparation": 1e6 * estimates.preparation_seconds(form),
             "tile": (tile.m, tile.n, tile.ping_pong),
-            "load": load_of(work, config, grid_of(work, config)),
+            "load": demand_of(work, config, grid_of(work, config)),
         }
 
 
@@ -94,9 +94,9 @@ def fit(path):
     times, preparation, loads = (
         np.array([row[key] for row in rows], float) for key in ("time", "preparation", "load")
     )
-    tiles = list(cost.TILE_SLOWDOWNS)
+    tiles = list(estimates.TILE_SLOWDOWNS)
     tile_of = np.array([tiles.index(tuple(row["tile"])) for row in rows])
-    start, count = np.log([*cost.RATES, *cost.TILE_SLOWDOWNS.values()]), len(cost.RATES)
+    start, count = np.log([*estimates.RATES, *estimates.TILE_SLOWDOWNS.values()]), len(estimates.RATES)
 
     stiffness = np.where(np.arange(len(start)) < count, 0.04, 0.5)  # holds what the times say little about
 
@@ -108,22 +108,22 @@ def fit(path):
     def mean_by_case(values, weights):
         return np.bincount(owner, values * weights) / np.bincount(owner, weights)
 
-    def estimates(logs):
-        slowdowns, rates = np.exp(logs[count:])[tile_of], cost.Rates(*np.exp(logs[:count]))
-        return np.log(cost.microseconds(Load(*loads.T), slowdowns, rates) + preparation)
+    def estimated(logs):
+        slowdowns, rates = np.exp(logs[count:])[tile_of], estimates.Rates(*np.exp(logs[:count]))
+        return np.log(estimates.microseconds(Demand(*loads.T), slowdowns, rates) + preparation)
 
     regret = above_least(np.log(times))
     weights = np.exp(-2.5 * regret)  # slow configurations need only be known to be slow
 
     def residuals(logs):
-        errors = estimates(logs) - np.log(times)
+        errors = estimated(logs) - np.log(times)
         errors -= 0.3 * mean_by_case(errors, weights)[owner]  # an error common to a case misleads less
         return np.concatenate(
             [errors * np.sqrt(weights / np.bincount(owner, weights)[owner]), stiffness * (logs - start)]
         )
 
     def loss_by_choice(logs, softness):
-        return mean_by_case(regret, np.exp(-above_least(estimates(logs)) / softness)).mean()
+        return mean_by_case(regret, np.exp(-above_least(estimated(logs)) / softness)).mean()
 
     logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.02, max_nfev=40).x
     logs = minimize(
@@ -133,7 +133,7 @@ def fit(path):
         bounds=[(value - 2.5, value + 2.5) for value in logs],
         options={"maxiter": 150},
     ).x
-    for name, value in zip([*cost.Rates._fields, *tiles], np.exp(logs), strict=True):
+    for name, value in zip([*estimates.Rates._fields, *tiles], np.exp(logs), strict=True):
         print(f"{name}: {value:.3g}")
     before, after = (loss_by_choice(values, 1e-9) for values in (start, logs))
     print(

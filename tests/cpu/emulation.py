@@ -3,7 +3,8 @@
 Vectors of any width compile for any processor, so everything else is the code that the real level runs.
 """
 
-from anygemm._engines.cpu import instructions, isa
+from anygemm._engines.cpu import isa
+from anygemm._engines.cpu.codegen import instructions
 from anygemm._runtime.ir import F32, I8, I16, I32, U8, U16, U32
 
 TILE_BYTES = 1024

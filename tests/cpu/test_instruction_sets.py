@@ -112,7 +112,7 @@ def test_the_real_instructions_compile(monkeypatch, name, dtype):
         listings.append(llvm.assembly(step.spec.write(), row.machine))
 
     monkeypatch.setattr(isa, "host", lambda: row)
-    monkeypatch.setattr(kernel.KernelStep, "load", compile_only)
+    monkeypatch.setattr(kernel.CpuStep, "load", compile_only)
     anygemm.plan(draw((256, 256), dtype), draw((256, 256), dtype))
     (listing,) = listings
     assert re.search(SIGNATURES[name][dtype], listing)

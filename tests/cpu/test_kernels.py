@@ -8,7 +8,8 @@ from conformance.epilogues import sum_of_parts
 
 import anygemm
 from anygemm import ops
-from anygemm._engines.cpu import blocking, isa, kernel
+from anygemm._engines.cpu import isa, kernel
+from anygemm._engines.cpu.blocked import blocking
 
 from .support import check_product, draw, every_algorithm, exact_product, guarded, numpy_type
 
@@ -115,7 +116,7 @@ def test_workspace_is_bounded(monkeypatch, shape, dtype, row):
     works = []
     monkeypatch.setattr(isa, "host", lambda: row)
     monkeypatch.setattr(kernel, "address", lambda spec: 0)
-    monkeypatch.setattr(kernel.KernelStep, "load", lambda step: works.extend(map(step.divide, (1, 16))))
+    monkeypatch.setattr(kernel.CpuStep, "load", lambda step: works.extend(map(step.divide, (1, 16))))
     a, b = (np.broadcast_to(np.zeros((), numpy_type(dtype)), sizes) for sizes in ((m, k), (k, n)))
     assert anygemm.plan(a, b).workspace_bytes == 0
     assert 0 < max(work.workspace_bytes for work in works) <= 8 << 20
@@ -127,7 +128,7 @@ def test_workspace_is_bounded_with_the_most_parts(monkeypatch, dtype):
     monkeypatch.setattr(isa, "host", lambda: isa.TABLE[0])
     monkeypatch.setattr(blocking, "l2_bytes", lambda: 2 << 20)
     monkeypatch.setattr(kernel, "address", lambda spec: 0)
-    monkeypatch.setattr(kernel.KernelStep, "load", lambda step: works.append(step.divide(1)))
+    monkeypatch.setattr(kernel.CpuStep, "load", lambda step: works.append(step.divide(1)))
     a, b = (np.zeros(shape, numpy_type(dtype)) for shape in ((300, 4), (4, 64 * 4096)))
     anygemm.plan(a, b, epilogue=lambda z: sum_of_parts(ops, z, 6))
     assert 0 < max(work.workspace_bytes for work in works) <= 8 << 20

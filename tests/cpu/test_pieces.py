@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anygemm
-from anygemm._engines.cpu import blocked_plan
+from anygemm._engines.cpu.blocked import plan as blocked_plan
 
 from .support import draw, exact_product, guarded
 
@@ -53,7 +53,7 @@ def test_infinities_and_nan_propagate(level):
 
 
 def test_short_sums_and_invariant_products_keep_whole_elements(level, monkeypatch):
-    monkeypatch.setattr(blocked_plan.KernelStep, "load", lambda step: None)
+    monkeypatch.setattr(blocked_plan.CpuStep, "load", lambda step: None)
 
     def offers_amx(k, **keywords):
         a = np.empty((200, k), np.float16)

@@ -10,7 +10,7 @@ import pytest
 import anygemm
 from anygemm._core import dtypes
 from anygemm._runtime.cuda import driver, fields, libraries, render, tensor_maps
-from anygemm._runtime.cuda.launch import Constant, KernelStep, Number, Pointer, TensorMap
+from anygemm._runtime.cuda.launch import Constant, CudaStep, Number, Pointer, TensorMap
 
 from .support import dense
 
@@ -60,7 +60,7 @@ def test_every_kind_of_field_arrives(substitutes, monkeypatch):
         pytest.skip("needs TMA")
     if not substitutes:
         monkeypatch.setattr(tensor_maps, "after_address", lambda field: None)
-    launch = KernelStep("echo", device, render.prelude() + ECHO, "echo", 1, 384, 0, FIELDS).load()
+    launch = CudaStep("echo", device, render.prelude() + ECHO, "echo", 1, 384, 0, FIELDS).load()
     out, matrix = torch.zeros(384, dtype=torch.uint8, device="cuda"), torch.zeros(9999, device="cuda")
     launch([out.data_ptr(), matrix.data_ptr()], [-(2**40), 0.25], 0)
     encoded = tensor_maps.encode(MAP, matrix.data_ptr() + 32)

@@ -8,8 +8,8 @@ from cuda_engines import toolchains
 
 from anygemm import ops
 from anygemm._engines.hopper.forms import forms_of
-from anygemm._engines.hopper.kernels import TILES, family_of, kernels_of
-from anygemm._engines.hopper.source import source
+from anygemm._engines.hopper.kernel.source import source
+from anygemm._engines.hopper.kernel.variants import TILES, family_of, kernels_of
 from anygemm._runtime.cuda import nvrtc
 
 from .offline import H100, array, kernel, problem

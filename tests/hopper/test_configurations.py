@@ -10,8 +10,8 @@ from conformance.scenario import Array, Layout, Scenario, product
 from load.support import run
 
 from anygemm import plan
-from anygemm._engines.hopper import grid, ranking
-from anygemm._engines.hopper.kernels import TILES, kernels_of
+from anygemm._engines.hopper.heuristics import grid, ranking
+from anygemm._engines.hopper.kernel.variants import TILES, kernels_of
 
 pytestmark = pytest.mark.gpu
 

@@ -10,11 +10,11 @@ from anygemm import UnsupportedError, ops
 from anygemm._core.protocols import Declined
 from anygemm._core.view import View
 from anygemm._engines import hopper
-from anygemm._engines.hopper import ranking
 from anygemm._engines.hopper.forms import forms_of
-from anygemm._engines.hopper.grid import grid_of, stretches
+from anygemm._engines.hopper.heuristics import ranking
+from anygemm._engines.hopper.heuristics.grid import grid_of, stretches
+from anygemm._engines.hopper.heuristics.workload import workload_of
 from anygemm._engines.hopper.steps import stream_bytes
-from anygemm._engines.hopper.workload import workload_of
 from anygemm._planner.rewrites import copy_problem
 
 from .offline import H100, array, kernel, problem

@@ -12,9 +12,9 @@ from cuda_engines.test_runtime import FIELDS, MAP
 
 from anygemm import UnsupportedError
 from anygemm._runtime.cuda import driver, launcher, portable, tensor_maps
-from anygemm._runtime.gpus import Geometry
+from anygemm._runtime.gpus import LaunchGeometry
 
-GEOMETRY = Geometry((5, 6), 384, 1024, is_dependent=True, cluster=2)
+GEOMETRY = LaunchGeometry((5, 6), 384, 1024, is_dependent=True, cluster=2)
 POINTERS, NUMBERS, STREAM = [1 << 46, 1 << 40], [-(2**62), -0.25], 1 << 41
 OWN_CONTEXT, ANOTHER_GPUS_CONTEXT, NO_CONTEXT = 100, 200, 0
 

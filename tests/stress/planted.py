@@ -65,27 +65,27 @@ class Fault(NamedTuple):
 FAULTS = {
     "cpu-load-mask": Fault(
         "cpu",
-        "_engines/cpu/runs.py",
+        "_engines/cpu/codegen/runs.py",
         'if count is None and self.spacing == "contiguous":\n            return',
         'if self.spacing == "contiguous":\n            return',
         f"{_WRONG}|{_CRASH}",
     ),
     "cpu-store-mask": Fault(
         "cpu",
-        "_engines/cpu/runs.py",
+        "_engines/cpu/codegen/runs.py",
         'if count is None and self.spacing == "contiguous":\n            first',
         'if self.spacing == "contiguous":\n            first',
         f"{_STRAY}|{_CRASH}",
     ),
     "cpu-sums-not-zeroed": Fault(
         "cpu:blocked",
-        "_engines/cpu/blocked.py",
+        "_engines/cpu/blocked/nest.py",
         "this.is_first.where(self.null, sums)",
         "sums",
     ),
     "cpu-padding-reduced": Fault(
         "cpu",
-        "_engines/cpu/reductions.py",
+        "_engines/cpu/elementwise/reductions.py",
         "< count.to(I32)",
         "<= count.to(I32)",
         suits=_sums(-1),
@@ -116,28 +116,28 @@ FAULTS = {
     ),
     "hopper-store-mask": Fault(
         "hopper",
-        "_engines/hopper/ports.cuh",
+        "_engines/hopper/kernel/ports.cuh",
         "column < c.p.n - first_column",
         "column <= c.p.n - first_column",
         f"{_STRAY}|{_WRONG}",
     ),
     "hopper-sums-not-zeroed": Fault(
         "hopper",
-        "_engines/hopper/loop_direct.cuh",
+        "_engines/hopper/kernel/loop_direct.cuh",
         "step > 0 || slice > 0",
         "true",
         suits=lambda recipe: _is_plain(recipe) and "many" in recipe.shapes,
         arguments=("--scale", "100", "--algorithms", "1"),  # only a block with several tiles shows it
         # Zeroed only before a block's first tile. The compiler is free to zero what is never written.
         further=(
-            ("_engines/hopper/gemm.cuh", "Sums sums;", ""),
-            ("_engines/hopper/gemm.cuh", "int turn = 0;", "int turn = 0; Sums sums = {};"),
+            ("_engines/hopper/kernel/gemm.cuh", "Sums sums;", ""),
+            ("_engines/hopper/kernel/gemm.cuh", "int turn = 0;", "int turn = 0; Sums sums = {};"),
         ),
     ),
     "hopper-padding-reduced": Fault(
         "hopper",
-        "_engines/hopper/reductions.cuh",
-        "if (c.column(piece, i) < c.p.n) result",
+        "_engines/hopper/kernel/reductions.cuh",
+        "if (c.column(patch, i) < c.p.n) result",
         "result",
         suits=_sums(-1),
     ),

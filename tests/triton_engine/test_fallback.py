@@ -15,7 +15,7 @@ from anygemm._planner.kernel import Kernel, loaded_kernel
 from anygemm._planner.select import Choice
 from anygemm._runtime import cache, gpus
 from anygemm._runtime.cuda import nvrtc
-from anygemm._runtime.cuda.launch import KernelStep
+from anygemm._runtime.cuda.launch import CudaStep
 
 from .offline import CARDS, RADEONS, problem_on
 
@@ -41,7 +41,7 @@ def broken(monkeypatch, tmp_path):
     monkeypatch.setattr(step, "_function", step._function.__wrapped__)
     monkeypatch.setattr(gpus, "runtime", lambda kind: runtime)
     monkeypatch.setattr(cache, "warn", cache.warn.__wrapped__)
-    for kind in (KernelStep, MatmulStep):
+    for kind in (CudaStep, MatmulStep):
         monkeypatch.setattr(kind, "load", lambda self: print)
     return words
 

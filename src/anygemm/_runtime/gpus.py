@@ -17,7 +17,7 @@ HOPPER = (9, 0)
 _TIMED_CARDS = ("H100", "H200")  # an H20 is a Hopper too, but multiplies several times more slowly
 
 
-class Geometry(NamedTuple):
+class LaunchGeometry(NamedTuple):
     grid: int | tuple[int, ...]
     block: int | tuple[int, ...]
     shared_bytes: int  # dynamic
@@ -41,7 +41,7 @@ class Runtime(Protocol):
     def load_function(self, ordinal: int, image: bytes, entry: str) -> int: ...
 
     def prepare_launch(
-        self, ordinal: int, function: int, geometry: Geometry, fields: Sequence[Field]
+        self, ordinal: int, function: int, geometry: LaunchGeometry, fields: Sequence[Field]
     ) -> Launch:
         """For a kernel that takes each field as a parameter."""
 

@@ -16,7 +16,7 @@ from .._core.errors import UnsupportedError
 from .._core.problem import Device
 from .._core.protocols import Launch
 from .cuda.fields import Constant, Field, Number, layout
-from .gpus import Geometry
+from .gpus import LaunchGeometry
 
 _LIBRARY = "libamdhip64.so"
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
@@ -109,7 +109,7 @@ def load_function(ordinal: int, image: bytes, entry: str) -> int:
     return function.value or 0
 
 
-def prepare_launch(ordinal: int, function: int, geometry: Geometry, fields: Sequence[Field]) -> Launch:
+def prepare_launch(ordinal: int, function: int, geometry: LaunchGeometry, fields: Sequence[Field]) -> Launch:
     fixed = c_void_p(function), *geometry.sizes, geometry.shared_bytes
     offsets, size = layout(fields)
     template, addresses, values = bytearray(size), [], []

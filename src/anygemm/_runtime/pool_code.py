@@ -74,10 +74,10 @@ class _Run(IntEnum):
 
 def write(module: Module, triple: str, monotonic_clock: int) -> Function:
     """Add the pool to `module`, and return `launch(job, frame)`."""
-    return _Writer(module, triple, monotonic_clock).launch
+    return _PoolWriter(module, triple, monotonic_clock).launch
 
 
-class _Writer:
+class _PoolWriter:
     def __init__(self, module: Module, triple: str, monotonic_clock: int) -> None:
         self.module, self.triple, self.monotonic_clock = module, triple, monotonic_clock
         self.workspace = self._workspace()

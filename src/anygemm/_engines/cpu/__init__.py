@@ -12,13 +12,17 @@ from ..._core.problem import Output, Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from ..._runtime import llvm, threads
-from . import blocked_plan, dot, isa, maps, reductions, split, tiny, units
+from . import isa
+from .blocked import plan as blocked_plan
+from .codegen import units
+from .elementwise import maps, reductions
 from .kernel import CYCLES_PER_SECOND
+from .small import dot, split, tiny
 
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"
 
-_Kernel = tiny.Tiny | dot.Dot | blocked_plan.Blocked
+_Option = tiny.Tiny | dot.Dot | blocked_plan.Blocked
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
@@ -30,7 +34,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     listed = [
         Algorithm(f"cpu:{kernel.name}", kernel.cycles / CYCLES_PER_SECOND, kernel) for kernel in kernels
     ]
-    if split.piece_length(problem):
+    if split.stretch_length(problem):
         listed.insert(0, Algorithm(_SPLIT, listed[0].seconds))
     return listed[:_MAX_ALGORITHMS]
 
@@ -43,7 +47,7 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
         build(bare, algorithm, schedule)
         schedule.solve(rest)
     elif algorithm.name == _SPLIT:
-        split.build(isa.host(), problem, schedule, lambda piece: _kernels(piece)[0].step(piece))
+        split.build(isa.host(), problem, schedule, lambda stretch: _kernels(stretch)[0].step(stretch))
     else:
         schedule.emit(algorithm.config.step(problem))
 
@@ -60,10 +64,10 @@ def describe() -> str:
     return f"{llvm.host_name()} with {isa.host().name} kernels, {count} thread{'s' * (count > 1)}"
 
 
-def _kernels(problem: Problem) -> list[_Kernel]:
+def _kernels(problem: Problem) -> list[_Option]:
     """Fastest first."""
     host = isa.host()
-    found: list[_Kernel] = [*tiny.candidates(host, problem), *dot.candidates(host, problem)]
+    found: list[_Option] = [*tiny.candidates(host, problem), *dot.candidates(host, problem)]
     found += blocked_plan.candidates(host, problem)
     return sorted(found, key=lambda kernel: kernel.cycles)
 

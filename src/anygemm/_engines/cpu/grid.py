@@ -26,7 +26,7 @@ class Block(NamedTuple):
     columns: Value
 
 
-class Grid(NamedTuple):
+class TaskGrid(NamedTuple):
     """A task is `items` whole matrices of the batch, or a `rows` by `columns` block of one."""
 
     shape: tuple[int, ...]
@@ -90,11 +90,11 @@ def _largest_block(
 
 def divide(
     shape: tuple[int, ...], threads: int, limits: tuple[int, int], multiples: tuple[int, int], costs: Costs
-) -> Grid:
+) -> TaskGrid:
     """The grid that should finish first, among those whose blocks are within `limits` (rows, columns)."""
     *batch, m, n = shape
     total = prod(batch)
-    largest = Grid(shape, 1, *_largest_block(m, n, limits, multiples, costs))
+    largest = TaskGrid(shape, 1, *_largest_block(m, n, limits, multiples, costs))
     _, down, across = largest.counts
     if down == across == 1 and total >= 8 * (threads - 1):
         items = min(total // (8 * threads) if threads > 1 else total, int(_TASK_CYCLES / costs.of(m, n)))
@@ -102,12 +102,12 @@ def divide(
     if threads == 1 or largest.tasks >= 16 * threads:
         return largest
 
-    def finish_time(grid: Grid) -> float:
+    def finish_time(grid: TaskGrid) -> float:
         return (ceil_div(grid.tasks, threads) + _LATENESS) * costs.of(min(grid.rows, m), min(grid.columns, n))
 
-    def cut(strips: int, tasks: int) -> Grid:
+    def cut(strips: int, tasks: int) -> TaskGrid:
         rows = even_block(m, ceil_div(m, max(tasks // strips, down)) + multiples[0] - 1, multiples[0])
-        return Grid(shape, 1, rows, even_block(n, ceil_div(n, strips) + multiples[1] - 1, multiples[1]))
+        return TaskGrid(shape, 1, rows, even_block(n, ceil_div(n, strips) + multiples[1] - 1, multiples[1]))
 
     options = [largest]
     for rounds in (1, 2, 3, 4, 6, 8, 12, 16):

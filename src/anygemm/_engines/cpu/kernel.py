@@ -27,7 +27,7 @@ L1_BYTES = 32 << 10
 LINE = 64  # the bytes of a cache line
 
 
-class Spec(Protocol):
+class KernelSpec(Protocol):
     """Hashable, with a repr that determines its code."""
 
     @property
@@ -40,7 +40,7 @@ class Spec(Protocol):
 
 
 @lru_cache(maxsize=None, typed=True)  # as tuples, two kinds of spec could be equal
-def address(spec: Spec) -> int:
+def address(spec: KernelSpec) -> int:
     key = f"{spec!r} {llvm.source_digest(__file__)}"
     return llvm.load(key, spec.write, spec.isa.machine, [ENTRY])[0]
 
@@ -61,9 +61,9 @@ class Frame:
         ]
 
 
-class KernelStep(NamedTuple):
+class CpuStep(NamedTuple):
     description: str
-    spec: Spec
+    spec: KernelSpec
     frame: Frame
     divide: Callable[[int], Work]  # among that many threads
     cycles: float
@@ -75,7 +75,7 @@ class KernelStep(NamedTuple):
         )
 
 
-class Window(NamedTuple):
+class StridedPointer(NamedTuple):
     """A view, inside a kernel."""
 
     first: Value
@@ -99,9 +99,9 @@ class Parameters:
         self.position += 8 * count
         return words
 
-    def view(self, rank: int) -> Window:
+    def view(self, rank: int) -> StridedPointer:
         slot, offset, *strides = self.words(2 + rank)
-        return Window((self.frame + slot).load(POINTER) + offset, strides)
+        return StridedPointer((self.frame + slot).load(POINTER) + offset, strides)
 
 
 def begin(module: Module) -> tuple[Function, Parameters, Value, Value]:

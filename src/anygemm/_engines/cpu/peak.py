@@ -9,11 +9,12 @@ from typing import NamedTuple
 from ..._core import dtypes
 from ..._core.dtypes import DType
 from ..._runtime.ir import I64, POINTER, Module, Variable
-from . import instructions, isa, kernel, units
-from .convert import storage
+from . import isa, kernel
+from .blocked.microkernel import accumulate
+from .codegen import instructions, units
+from .codegen.convert import storage
+from .codegen.units import AMX_WORDS, Unit
 from .isa import Isa
-from .microkernel import accumulate
-from .units import AMX_WORDS, Unit
 
 _CHAINS = 12  # independent sums, enough to cover the latency of any unit
 _AMX_CHAINS = 4

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..._core.dtypes import DType
 from ..._core.problem import Problem, Product
 from ..._core.protocols import Schedule
-from ..._runtime.cuda.launch import Field, KernelStep, Pointer
+from ..._runtime.cuda.launch import CudaStep, Field, Pointer
 from . import elementwise
 from .sizes import integers
 
@@ -22,7 +22,7 @@ class Offer(NamedTuple):
 
     name: str
     seconds: float
-    step: Callable[[Problem, Schedule], KernelStep]
+    step: Callable[[Problem, Schedule], CudaStep]
     splits: int = 1
 
 

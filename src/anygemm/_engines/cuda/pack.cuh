@@ -49,14 +49,14 @@ template <class T, int N> struct Pack {
     else if constexpr (BYTES == 2) return {{*static_cast<const u16*>(first)}};
     else if constexpr (BYTES == 4) return {{*static_cast<const u32*>(first)}};
     else if constexpr (BYTES == 8) {
-      const uint2 piece = *static_cast<const uint2*>(first);
-      return {{piece.x, piece.y}};
+      const uint2 loaded = *static_cast<const uint2*>(first);
+      return {{loaded.x, loaded.y}};
     } else {
       Pack pack;
       UNROLL for (int i = 0; i < WORDS; i += 4) {
-        const uint4 piece = static_cast<const uint4*>(first)[i / 4];
-        pack.words[i] = piece.x, pack.words[i + 1] = piece.y;
-        pack.words[i + 2] = piece.z, pack.words[i + 3] = piece.w;
+        const uint4 loaded = static_cast<const uint4*>(first)[i / 4];
+        pack.words[i] = loaded.x, pack.words[i + 1] = loaded.y;
+        pack.words[i + 2] = loaded.z, pack.words[i + 3] = loaded.w;
       }
       return pack;
     }

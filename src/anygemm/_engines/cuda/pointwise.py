@@ -7,7 +7,7 @@ from math import prod
 from ..._core.problem import Problem
 from ..._core.sizes import ceil_div
 from ..._core.view import View
-from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise
 from .axes import Axis, axes_of, in_memory_order, merged, unit_axis, with_axes
@@ -21,7 +21,7 @@ _MOST_STAGED = 2  # tiles take up to 16 KiB of shared memory each
 _VECTOR_SPAN = 8  # chunks along a side of a tile: one cache line
 
 
-def step(problem: Problem) -> KernelStep:
+def step(problem: Problem) -> CudaStep:
     axes = merged(in_memory_order(axes_of(problem), port=len(problem.operands)))
     if (down := _transposed_axis(problem, axes)) is not None:
         axes.insert(-1, axes.pop(down))
@@ -29,7 +29,7 @@ def step(problem: Problem) -> KernelStep:
     return _direct(with_axes(problem, [unit_axis(problem)] * (2 - len(axes)) + axes))
 
 
-def _direct(problem: Problem) -> KernelStep:
+def _direct(problem: Problem) -> CudaStep:
     vector = elementwise.widest_vector(problem)
     outputs = [output.view for output in problem.outputs]
     is_aligned = all(aligned_width(view, -1) >= vector for view in outputs)
@@ -44,7 +44,7 @@ def _direct(problem: Problem) -> KernelStep:
     sizes = (*problem.shape[:-1], ceil_div(problem.n + (vector - 1) * follows_output, vector))
     depth = VECTOR_DEPTH if vector > 1 else SCALAR_DEPTH
     constants = {"THREADS": THREADS, "DEPTH": depth, "FOLLOWS_OUTPUT": follows_output}
-    return KernelStep(
+    return CudaStep(
         f"pointwise map, {vector} elements an access",
         problem.device,
         elementwise.source(problem, ["pointwise.cuh"], constants, vector, access),
@@ -56,7 +56,7 @@ def _direct(problem: Problem) -> KernelStep:
     )
 
 
-def _transposing(problem: Problem) -> KernelStep:
+def _transposing(problem: Problem) -> CudaStep:
     crossing = [port for port, view in enumerate(problem.operands) if _crosses(view, *view.strides[-2:])]
     staged = sorted(crossing, key=lambda port: -problem.operands[port].stored_bytes)[:_MOST_STAGED]
     vector = elementwise.widest_vector(problem)
@@ -69,7 +69,7 @@ def _transposing(problem: Problem) -> KernelStep:
     span = _VECTOR_SPAN if vector > 1 else WARP
     sizes = (*problem.batch, ceil_div(problem.m, span * vector), ceil_div(problem.n, span * vector))
     constants = {"THREADS": THREADS, "SPAN": span}
-    return KernelStep(
+    return CudaStep(
         f"transposing map, {vector} elements an access",
         problem.device,
         elementwise.source(problem, ["transpose.cuh"], constants, vector, access, staged),

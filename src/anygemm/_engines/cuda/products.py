@@ -41,8 +41,8 @@ def build(problem: Problem, offer: Offer, schedule: Schedule) -> None:
     if reason := _unfusing_reason(problem, offer):
         bare, rest = schedule.unfuse(problem, reason)
         has_too_many_parts = len(product_of(bare).b) > _MOST_PARTS
-        for piece in bare.part_by_part() if has_too_many_parts else [bare]:
-            _run(piece, offer, schedule)
+        for part in bare.part_by_part() if has_too_many_parts else [bare]:
+            _run(part, offer, schedule)
         schedule.solve(rest)
     else:
         _run(problem, offer, schedule)

@@ -10,7 +10,7 @@ from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
-from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise
 from .axes import axes_of, in_memory_order, merged, unit_axis, with_axes
@@ -49,7 +49,7 @@ def build(problem: Problem, schedule: Schedule) -> None:
     }
     counts = integers(teams * splits, steps, stretch, problem.n, lanes.bit_length() - 1)
     schedule.emit(
-        KernelStep(
+        CudaStep(
             f"reduction by teams of {lanes} threads" + f", in {splits} stretches" * (splits > 1),
             problem.device,
             elementwise.source(problem, ["teams.cuh", "reduce.cuh"], constants, vector),

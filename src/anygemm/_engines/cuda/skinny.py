@@ -10,7 +10,7 @@ from ..._core.problem import Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
-from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, RESIDENT_THREADS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
@@ -24,7 +24,7 @@ _CACHE_LINE = 128
 _ROW_READS = (64, 128, 256, 512)  # bytes of one row of b that a block may read together
 
 
-class _Layout(NamedTuple):
+class _Constants(NamedTuple):
     """The constants of skinny.cuh."""
 
     interleaved: bool
@@ -57,7 +57,7 @@ def offers(problem: Problem) -> list[Offer]:
     return list(found.values())
 
 
-def _layout(problem: Problem) -> _Layout:
+def _layout(problem: Problem) -> _Constants:
     product = product_of(problem)
     rows, parts = power_of_two(problem.m), len(product.b)
     down, right = map(abs, product.b[0].strides[-2:])
@@ -83,14 +83,14 @@ def _layout(problem: Problem) -> _Layout:
         loads *= 2
     depth = max(loads // (parts * (terms if interleaved else columns)), 1)
     threads = 512 if is_light and interleaved else 256
-    return _Layout(interleaved, rows, columns, terms, depth, threads, resident // threads)
+    return _Constants(interleaved, rows, columns, terms, depth, threads, resident // threads)
 
 
-def _teams(problem: Problem, layout: _Layout) -> int:
+def _teams(problem: Problem, layout: _Constants) -> int:
     return prod(problem.batch) * ceil_div(problem.n, layout.columns)
 
 
-def _lane_counts(problem: Problem, layout: _Layout) -> set[int]:
+def _lane_counts(problem: Problem, layout: _Constants) -> set[int]:
     product = product_of(problem)
     teams, steps = _teams(problem, layout), product.k // layout.terms
     most = min(power_of_two(steps + 1) // 2, layout.threads)
@@ -102,7 +102,7 @@ def _lane_counts(problem: Problem, layout: _Layout) -> set[int]:
     return {min(max(power_of_two(ceil_div(wanted, teams)), min(most // 4, WARP), 8), most)}
 
 
-def _seconds(problem: Problem, layout: _Layout, lanes: int, splits: int) -> float:
+def _seconds(problem: Problem, layout: _Constants, lanes: int, splits: int) -> float:
     """The counts of instructions are fitted to timings on an H100."""
     product, device = product_of(problem), problem.device
     blocks = ceil_div(_teams(problem, layout) * lanes * splits, layout.threads)
@@ -123,7 +123,7 @@ def _seconds(problem: Problem, layout: _Layout, lanes: int, splits: int) -> floa
     return LAUNCH_SECONDS * (0.2 + 0.2 * layout.rows + _needs_copy(product.a, layout)) + overlapped
 
 
-def _has_adjacent_rows(a: View, layout: _Layout) -> bool:
+def _has_adjacent_rows(a: View, layout: _Constants) -> bool:
     """Whether a step's terms of all the rows are one aligned block."""
     size = a.dtype.size
     block = min(layout.rows * layout.terms * size, WIDEST_ACCESS)
@@ -131,7 +131,7 @@ def _has_adjacent_rows(a: View, layout: _Layout) -> bool:
     return is_dense and gcd(a.alignment, *a.strides[:-2]) % block == 0
 
 
-def _needs_copy(a: View, layout: _Layout) -> bool:
+def _needs_copy(a: View, layout: _Constants) -> bool:
     if layout.terms == 1 or _has_adjacent_rows(a, layout):
         return False
     # One element may fill a whole access, so a full width does not show that the terms are neighbours.
@@ -140,8 +140,8 @@ def _needs_copy(a: View, layout: _Layout) -> bool:
 
 
 def _step(
-    is_transposed: bool, layout: _Layout, lanes: int, is_split: bool, problem: Problem, schedule: Schedule
-) -> KernelStep:
+    is_transposed: bool, layout: _Constants, lanes: int, is_split: bool, problem: Problem, schedule: Schedule
+) -> CudaStep:
     if is_transposed:
         problem = problem.transposed()
     product = product_of(problem)
@@ -164,7 +164,7 @@ def _step(
     sizes = (*problem.batch, 1, ceil_div(problem.n, layout.columns))
     steps = product.k // layout.terms
     counts = (prod(sizes), steps, ceil_div(steps, splits), lanes.bit_length() - 1)
-    return KernelStep(
+    return CudaStep(
         f"skinny product, {layout.rows}x{layout.columns} elements to a team of {lanes} threads",
         problem.device,
         elementwise.source(problem, ["factors.cuh", "teams.cuh", "skinny.cuh"], constants),

@@ -10,7 +10,7 @@ from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import groups
-from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.cuda.nvrtc import header
 from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
@@ -64,7 +64,7 @@ def _seconds(problem: Problem, side: int, splits: int) -> float:
     return LAUNCH_SECONDS + max(steps * step, memory_seconds(problem.device, problem.traffic))
 
 
-def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> KernelStep:
+def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> CudaStep:
     product = product_of(problem)
     tiles, sums = _tiles(problem, side), _sums(problem)
     stretch = ceil_div(prod(sums), problem.shape[0] if is_split else 1)
@@ -76,7 +76,7 @@ def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> Ke
         "A_K_INNER": _is_last_inner(product.a),
         "B_K_INNER": _is_last_inner(product.b[0].transposed()),
     }
-    return KernelStep(
+    return CudaStep(
         f"product in tiles of {_GRID * side}x{_GRID * side}, without tensor cores",
         problem.device,
         elementwise.source(problem, ["factors.cuh"], constants)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
-from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
@@ -74,7 +74,7 @@ def _seconds(problem: Problem) -> float:
     )
 
 
-def _step(problem: Problem, schedule: Schedule) -> KernelStep:
+def _step(problem: Problem, schedule: Schedule) -> CudaStep:
     product, share = product_of(problem), _share(problem)
     sizes = _sizes(problem, share)
     constants = {
@@ -88,7 +88,7 @@ def _step(problem: Problem, schedule: Schedule) -> KernelStep:
         "B_WIDE_ROWS": all(1 < share.columns <= aligned_width(part, -1) for part in product.b),
         "B_WIDE_COLUMNS": all(aligned_width(part, -2) >= share.run for part in product.b),
     }
-    return KernelStep(
+    return CudaStep(
         f"short product, {share.rows}x{share.columns} elements a thread",
         problem.device,
         elementwise.source(problem, ["factors.cuh", "tiny.cuh"], constants, share.columns),

@@ -32,12 +32,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
     if constexpr (P::STAGED) {
       const PortView& view = p.elementwise.ports[P::INDEX];
       const char* first = view.at(corner) + along * view.strides[DOWN];
-      Fetched<P> pieces[DEPTH];
+      Fetched<P> fetched[DEPTH];
       UNROLL for (int d = 0; d < DEPTH; ++d) {
         const int end = across(d) < width ? min(height - along, VECTOR) : 0;
-        pieces[d].fetch(view, first + across(d) * view.strides[LAST], view.strides[DOWN], 0, end);
+        fetched[d].fetch(view, first + across(d) * view.strides[LAST], view.strides[DOWN], 0, end);
       }
-      UNROLL for (int d = 0; d < DEPTH; ++d) pieces[d].unskewed().store(tile_of<P>() + place(along, across(d)));
+      UNROLL for (int d = 0; d < DEPTH; ++d) fetched[d].unskewed().store(tile_of<P>() + place(along, across(d)));
     }
   });
   __syncthreads();

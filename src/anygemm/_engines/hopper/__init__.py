@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Schedule
-from . import batch_loop, cost, ranking, steps
+from . import batch_loop, steps
 from .forms import Form, forms_of
-from .grid import STREAM, Config
-from .workload import workload_of
+from .heuristics import estimates, ranking
+from .heuristics.grid import STREAM, Config
+from .heuristics.workload import workload_of
 
 TAKES_GROUPS = True
 
@@ -25,7 +26,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
         return forms
     offered = []
     for form in forms:
-        preparation = cost.preparation_seconds(form)
+        preparation = estimates.preparation_seconds(form)
         for seconds, config in ranking.shortlist(workload_of(form).with_round_m()):
             offered.append(Algorithm(name_of(form, config), preparation + seconds, (form, config)))
     if not offered:

@@ -17,10 +17,10 @@ _MIN_SPLIT_TERMS = 256  # in a shorter sum, the tensor cores' truncation outweig
 _MOST_OPTIONAL_COPY = 16 << 20  # bytes of workspace
 _LINE = 64  # elements of a 16-bit factor in a line of a box
 
-Loop = Literal["direct", "promoted", "converted"]
+MainLoop = Literal["direct", "promoted", "converted"]
 
 
-class Factor(NamedTuple):
+class FactorAccess(NamedTuple):
     """How the kernel reads a, or the parts of b."""
 
     dtype: DType
@@ -31,9 +31,9 @@ class Factor(NamedTuple):
 class Form(NamedTuple):
     problem: Problem  # perhaps transposed
     product: Product
-    a: Factor
-    b: Factor
-    loop: Loop
+    a: FactorAccess
+    b: FactorAccess
+    loop: MainLoop
     is_split: bool  # float32 as bfloat16 pieces
     label: str | None  # tells it from the problem's other forms
 
@@ -78,9 +78,9 @@ def _without_short_lines(form: Form) -> list[Form]:
     """The form with a narrow factor copied to lie along K, as TMA is slow to fill short lines with zeros."""
     if form.loop != "direct" or form.problem.groups:
         return []
-    copied = Factor(form.a.dtype, True, "a narrow factor is transposed, which loads faster")
+    copied = FactorAccess(form.a.dtype, True, "a narrow factor is transposed, which loads faster")
 
-    def gains(factor: Factor, size: int, views: Sequence[View]) -> bool:
+    def gains(factor: FactorAccess, size: int, views: Sequence[View]) -> bool:
         is_small = sum(view.stored_bytes for view in views) <= _MOST_OPTIONAL_COPY
         return size < _LINE and not factor.k_major and is_small
 
@@ -121,7 +121,7 @@ def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: b
     product = problem.product
     assert product is not None
     is_float8 = a.size == b.size == 1 and a.kind == "float"
-    loop: Loop = "converted" if a.size < b.size else "promoted" if is_split or is_float8 else "direct"
+    loop: MainLoop = "converted" if a.size < b.size else "promoted" if is_split or is_float8 else "direct"
     names = "ba" if is_transposed else "ab"
     stored = FLOAT32 if is_split else None
     # wgmma transposes only 16-bit operands; we can, for those that pass through registers.
@@ -139,25 +139,27 @@ def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: b
     )
 
 
-def _reoriented(name: str, factor: Factor, k_major: bool) -> Factor:
+def _reoriented(name: str, factor: FactorAccess, k_major: bool) -> FactorAccess:
     if factor.k_major == k_major:
         return factor
-    return Factor(factor.dtype, k_major, f"{name} is transposed, as its groups divide its contiguous axis")
+    return FactorAccess(
+        factor.dtype, k_major, f"{name} is transposed, as its groups divide its contiguous axis"
+    )
 
 
-def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_major: bool) -> Factor:
+def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_major: bool) -> FactorAccess:
     """`views` have K last."""
     if views[0].dtype is not stored:
         reason = f"{name} is converted to {stored}"
     elif all(map(tma.can_address, views)):
-        return Factor(dtype, True, None)
+        return FactorAccess(dtype, True, None)
     elif not all(tma.can_address(view.transposed()) for view in views):
         reason = f"{name} has no axis that is contiguous with the others aligned to 16 bytes"
     elif any_major:
-        return Factor(dtype, False, None)
+        return FactorAccess(dtype, False, None)
     else:
         reason = f"{name} is transposed, as the tensor cores read {dtype} only along K"
     across, along = (abs(stride) for stride in views[0].strides[-2:])
     # Short lines fit neither boxes nor cache lines. Not for a, where the kernel would then depend on M.
     is_narrow = name == "b" and views[0].shape[-2] < 4 * _LINE
-    return Factor(dtype, is_narrow or not (any_major and 0 < across < along), reason)
+    return FactorAccess(dtype, is_narrow or not (any_major and 0 < across < along), reason)

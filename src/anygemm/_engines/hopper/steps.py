@@ -12,17 +12,17 @@ from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
-from ..._runtime.cuda.launch import KernelStep
+from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.cuda.nvrtc import header
 from ..._runtime.cuda.render import prelude
 from ..._runtime.kernel_names import kernel_name
 from . import tma
-from .forms import Factor, Form
-from .grid import Config, Grid, grid_of, read_once, stretches
-from .kernels import LINE_BYTES, Kernel
-from .ports import PIECE_ROWS, Port
-from .source import source
-from .workload import Workload, workload_of
+from .forms import FactorAccess, Form
+from .heuristics.grid import Config, TileGrid, grid_of, read_once, stretches
+from .heuristics.workload import Workload, workload_of
+from .kernel.ports import PATCH_ROWS, Port
+from .kernel.source import source
+from .kernel.variants import LINE_BYTES, KernelVariant
 
 _THREADS = 384
 _STREAMING_INTENSITY = 150  # operations a byte
@@ -59,7 +59,7 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
     )
     for stretch in [grid] if problem.groups else stretches(grid):
         schedule.emit(
-            KernelStep(
+            CudaStep(
                 description,
                 problem.device,
                 source(kernel),
@@ -76,14 +76,14 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
             schedule.solve(_second_pass(problem, output, partial))
 
 
-def _name(kernel: Kernel) -> str:
+def _name(kernel: KernelVariant) -> str:
     family, tile = kernel.family, kernel.tile
     kind = "pingpong" if tile.ping_pong else "cooperative"
     outputs = [port.stored for port in family.ports[family.operands :]]
     return kernel_name("hopper", kind, (tile.m, tile.n, kernel.tile_k), (family.a, family.b), outputs)
 
 
-def stream_bytes(config: Config, grid: Grid) -> int:
+def stream_bytes(config: Config, grid: TileGrid) -> int:
     """The workspace of stream_k.cuh: each block's sums, and a line for each warp's flag."""
     if not grid.streamed_tiles:
         return 0
@@ -92,7 +92,7 @@ def stream_bytes(config: Config, grid: Grid) -> int:
 
 
 def _maps(
-    form: Form, config: Config, grid: Grid, a: View, b: list[View], views: list[View]
+    form: Form, config: Config, grid: TileGrid, a: View, b: list[View], views: list[View]
 ) -> list[TensorMap]:
     kernel, (cluster_m, cluster_n), _ = config
     grouped_axis = form.problem.groups.axis if form.problem.groups else None
@@ -107,12 +107,12 @@ def _maps(
         maps.append(tma.clipped(whole) if grouped_axis == "k" else whole)
     for view, port in zip(views, kernel.family.ports, strict=True):
         if port.has_map:
-            whole = tma.tensor_map(view, kernel.staging.piece_n, PIECE_ROWS)
+            whole = tma.tensor_map(view, kernel.staging.patch_n, PATCH_ROWS)
             maps.append(tma.clipped(whole) if grouped_axis == "rows" and port.is_staged else whole)
     return maps
 
 
-def _sizes(form: Form, work: Workload, config: Config, grid: Grid) -> Constant:
+def _sizes(form: Form, work: Workload, config: Config, grid: TileGrid) -> Constant:
     """The integers at the end of the kernel's `Arguments`."""
     problem, product, kernel = form.problem, form.product, config.kernel
     # Only a kernel that streams from memory gains by starting early; for others L2 is busy enough.
@@ -131,7 +131,7 @@ def _three(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
     return (*values, filler, filler, filler)[:3]
 
 
-def _readable(form: Form, factor: Factor, view: View, schedule: Schedule) -> View:
+def _readable(form: Form, factor: FactorAccess, view: View, schedule: Schedule) -> View:
     """From a factor with K last, the view that TMA loads, with its contiguous axis last."""
     if not factor.k_major:
         view = view.transposed()
@@ -152,16 +152,16 @@ def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
         Constant("q", (0, 0, *view.strides[:-1])[-3:] + (0, 0, *pieces.strides[:-1])[-4:]),
         Constant("q", (prod(batch[-1:]), rows, quads_in_row, quads)),
     ]
-    text = prelude() + header(__file__, "split.cuh")
+    text = prelude() + header(__file__, "kernel/split.cuh")
     blocks = ceil_div(quads, _SPLIT_THREADS)
     name = kernel_name("hopper", "split", (_SPLIT_THREADS, 4), [FLOAT32], [BFLOAT16])
     schedule.emit(
-        KernelStep("float32 to three bfloat16 pieces", device, text, name, blocks, _SPLIT_THREADS, 0, fields)
+        CudaStep("float32 to three bfloat16 pieces", device, text, name, blocks, _SPLIT_THREADS, 0, fields)
     )
     return pieces
 
 
-def _partial_results(output: Output, port: Port, kernel: Kernel, schedule: Schedule) -> View:
+def _partial_results(output: Output, port: Port, kernel: KernelVariant, schedule: Schedule) -> View:
     *batch, m, n = output.view.shape
     if port.reduces_rows:
         return schedule.scratch(port.value, (*batch, ceil_div(n, kernel.width), m)).transposed()

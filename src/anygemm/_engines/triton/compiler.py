@@ -16,7 +16,7 @@ from ..._core.errors import CompileError
 from ..._runtime import cache as disk
 from .no_cache import throwaway_cache
 from .targets import Target
-from .writer import Source
+from .writer import KernelSource
 
 _OLDEST = (3, 6)
 _FIRST_WITHOUT_RDNA2 = (3, 9)
@@ -58,7 +58,7 @@ def _library() -> str:
     return Path(__file__).with_name("library.py").read_text(encoding="utf-8")
 
 
-def function_of(source: Source) -> Any:
+def function_of(source: KernelSource) -> Any:
     """The kernel as Triton's decorator returns it."""
     text = f"{_library()}\n\n{source.text}"
     name = f"<anygemm kernel {hash(text):x}>"
@@ -68,7 +68,7 @@ def function_of(source: Source) -> Any:
     return namespace[source.name]
 
 
-def compiled(source: Source, target: Target) -> Any:
+def compiled(source: KernelSource, target: Target) -> Any:
     """Triton's compiled kernel, with as many of the stages as shared memory holds."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -84,7 +84,7 @@ def compiled(source: Source, target: Target) -> Any:
     raise CompileError(f"the kernel needs {kernel.metadata.shared} bytes of shared memory")
 
 
-def binary(source: Source, target: Target) -> Binary:
+def binary(source: KernelSource, target: Target) -> Binary:
     def compile_it() -> bytes:
         try:
             with _compiling, throwaway_cache():

@@ -15,7 +15,7 @@ from ..._runtime.kernel_names import name_for
 from . import targets
 from .render import converted, evaluate, literal, stored, type_name
 from .step import MAX_PROGRAMS, TritonStep
-from .window import Window
+from .window import TileWindow
 from .writer import NARROW_LIMIT, Writer, vector_divisor
 
 _WARPS = 4
@@ -181,15 +181,15 @@ class _MapKernel:
         )
         return self.writer.unravel("rows", "row", self.problem.shape[: self.count])
 
-    def _window(self, rows: list[str], first_column: str) -> Window:
+    def _window(self, rows: list[str], first_column: str) -> TileWindow:
         self.writer.write(
             f"columns = {first_column} + tl.arange(0, {self.tile[1]})[None, :]",
             "in_columns = columns < width",
         )
         columns = self.writer.unravel("columns", "column", self.problem.shape[self.count :])
-        return Window(self.writer, (), rows, columns, self.vector_axes, self.is_general)
+        return TileWindow(self.writer, (), rows, columns, self.vector_axes, self.is_general)
 
-    def _evaluate(self, window: Window) -> list[tuple[str, DType]]:
+    def _evaluate(self, window: TileWindow) -> list[tuple[str, DType]]:
         return evaluate(self.writer, self.problem, lambda node: window.operand(self.problem, node))
 
     def _step(self, kind: str, description: str) -> TritonStep:

@@ -14,12 +14,12 @@ from .arithmetic import Arithmetic
 from .render import converted, evaluate, loaded, stored, type_name
 from .step import MAX_PROGRAMS, TritonStep
 from .targets import Target
-from .tiles import Tile, stores_with_tma, tile_count, tiles_down, vector_axis
-from .window import Window
+from .tiles import ProgramTile, stores_with_tma, tile_count, tiles_down, vector_axis
+from .window import TileWindow
 from .writer import NARROW_LIMIT, Writer, lanes, vector_divisor
 
 
-def step(problem: Problem, arithmetic: Arithmetic, tile: Tile, target: Target) -> TritonStep:
+def step(problem: Problem, arithmetic: Arithmetic, tile: ProgramTile, target: Target) -> TritonStep:
     """With splits of K, the problem's first batch axis counts them."""
     tiles = tile_count(problem, tile)
     largest = max(tiles, problem.m, problem.n, problem.product.terms if problem.product else 0)
@@ -42,7 +42,7 @@ def _matrix(view: View) -> View:
 
 class _ProductKernel:
     def __init__(
-        self, writer: Writer, problem: Problem, arithmetic: Arithmetic, tile: Tile, target: Target
+        self, writer: Writer, problem: Problem, arithmetic: Arithmetic, tile: ProgramTile, target: Target
     ) -> None:
         self.writer, self.problem, self.arithmetic = writer, problem, arithmetic
         self.tile, self.target = tile, target
@@ -198,7 +198,7 @@ class _ProductKernel:
 
     def _finish(self, vector_axes: list[int]) -> None:
         writer, problem, tile = self.writer, self.problem, self.tile
-        window = Window(writer, self.batch, ["rows"], ["columns"], vector_axes)
+        window = TileWindow(writer, self.batch, ["rows"], ["columns"], vector_axes)
 
         def leaf(node: Node) -> str:
             if node.op == "operand":

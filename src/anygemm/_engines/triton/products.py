@@ -10,7 +10,7 @@ from ..._core.protocols import Algorithm, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from . import product_kernel, targets
 from .arithmetic import arithmetic_of
-from .tiles import Tile, seconds, tiles_for, vector_axis
+from .tiles import ProgramTile, seconds, tiles_for, vector_axis
 from .writer import VECTOR_BYTES
 
 _MOST_LISTED = 4
@@ -39,7 +39,7 @@ def algorithms(problem: Problem) -> list[Algorithm]:
     return sorted(listed, key=lambda algorithm: algorithm.seconds)[:_MOST_LISTED]
 
 
-def build(problem: Problem, tile: Tile, schedule: Schedule) -> None:
+def build(problem: Problem, tile: ProgramTile, schedule: Schedule) -> None:
     if len(_factors(problem)) - 1 > _MOST_PARTS:
         _build_part_by_part(problem, tile, schedule)
         return
@@ -60,11 +60,11 @@ def build(problem: Problem, tile: Tile, schedule: Schedule) -> None:
         schedule.solve(rest)
 
 
-def _build_part_by_part(problem: Problem, tile: Tile, schedule: Schedule) -> None:
+def _build_part_by_part(problem: Problem, tile: ProgramTile, schedule: Schedule) -> None:
     bare, rest = schedule.unfuse(problem, f"the product is split into more than {_MOST_PARTS} parts")
-    for piece in bare.part_by_part():
-        tiles = [algorithm.config for algorithm in algorithms(piece)]  # the parts differ in alignment
-        build(piece, tile if tile in tiles else tiles[0], schedule)
+    for part in bare.part_by_part():
+        tiles = [algorithm.config for algorithm in algorithms(part)]  # the parts differ in alignment
+        build(part, tile if tile in tiles else tiles[0], schedule)
     schedule.solve(rest)
 
 

@@ -11,7 +11,7 @@ from ..._runtime import gpus
 from ..._runtime.cuda.fields import Constant, Field, TensorMap
 from . import compiler
 from .targets import Target
-from .writer import Source
+from .writer import KernelSource
 
 MAX_PROGRAMS = 1 << 22  # HIP counts a grid's threads in 32 bits
 _SCRATCH_POINTERS = (Constant("Q", 0),) * 2  # Triton appends them to every kernel's parameters
@@ -21,7 +21,7 @@ class TritonStep(NamedTuple):
     description: str
     device: Device
     target: Target
-    source: Source
+    source: KernelSource
     fields: tuple[Field, ...]
     programs: int
 
@@ -35,12 +35,12 @@ class TritonStep(NamedTuple):
 
         fields = [as_compiled(field) if isinstance(field, TensorMap) else field for field in self.fields]
         threads = binary.warps * self.target.warp_size
-        geometry = gpus.Geometry(self.programs, threads, binary.shared_bytes, self.target.has_tma)
+        geometry = gpus.LaunchGeometry(self.programs, threads, binary.shared_bytes, self.target.has_tma)
         runtime = gpus.runtime(self.device.kind)
         return runtime.prepare_launch(self.device.ordinal, function, geometry, [*fields, *_SCRATCH_POINTERS])
 
 
 @cache
-def _function(source: Source, target: Target, device: Device) -> tuple[compiler.Binary, int]:
+def _function(source: KernelSource, target: Target, device: Device) -> tuple[compiler.Binary, int]:
     binary = compiler.binary(source, target)
     return binary, gpus.runtime(device.kind).load_function(device.ordinal, binary.image, source.name)

@@ -25,7 +25,7 @@ _MAX_PARTIAL_BYTES = 48 << 20
 _FEED_BYTES_PER_FLOP = 0.0125  # what the cache can deliver to a multiprocessor, beside its matrix rate
 
 
-class Tile(NamedTuple):
+class ProgramTile(NamedTuple):
     m: int
     n: int
     k: int
@@ -51,7 +51,7 @@ def suits_tma(view: View, axis: int | None) -> bool:
     return count == 1 or length * view.dtype.size <= pitch < 2**40
 
 
-def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Iterator[Tile]:
+def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Iterator[ProgramTile]:
     product = problem.product
     assert product is not None
     factors = (product.a, *product.b)
@@ -77,12 +77,12 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
         budget = min(budget, _SQUARE // product.accumulators)
     element = max(arithmetic.factor.size, *(view.dtype.size for view in factors))
 
-    def tile_of(m: int, n: int, k_bytes: int, warps: int) -> Tile:
+    def tile_of(m: int, n: int, k_bytes: int, warps: int) -> ProgramTile:
         k_bytes = max(k_bytes // 2, _SMALLEST[2]) if is_cramped else k_bytes
         k = 1 if arithmetic.method == "outer" else 16 if arithmetic.is_scalar else max(k_bytes // element, 16)
-        return Tile(m, n, k, warps, 1, 1, uses_tma)
+        return ProgramTile(m, n, k, warps, 1, 1, uses_tma)
 
-    def room_for(tile: Tile) -> int:
+    def room_for(tile: ProgramTile) -> int:
         """How many stages shared memory holds."""
         staging = 2 * tile.m * tile.n if stores_with_tma(problem, tile) else 0
         return (target.shared_bytes - staging - 1024) // (
@@ -98,7 +98,7 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
             overlaps = room >= (1 if target.backend == "hip" else 2)  # its loads with its arithmetic
             if (overlaps or whole is unsplit[-1]) and _may_split(problem, tile, splits, target):
                 yield tile._replace(stages=_stages(room, uses_tma, target))
-                if problem.invariant:  # one tile for every M, with K in one piece
+                if problem.invariant:  # one tile for every M, with K in one stretch
                     return
 
 
@@ -109,7 +109,7 @@ def _stages(room: int, uses_tma: bool, target: Target) -> int:
     return max(min(room + target.multiplies_from_registers, 5 if uses_tma else 4), 1)
 
 
-def stores_with_tma(problem: Problem, tile: Tile) -> bool:
+def stores_with_tma(problem: Problem, tile: ProgramTile) -> bool:
     """Shared memory has room to stage one narrow tile, while the next tile's loads are under way."""
     (view, reduction), *others = problem.outputs
     if not tile.uses_tma or tile.splits > 1 or others or reduction or view.dtype.size > 2:
@@ -118,7 +118,7 @@ def stores_with_tma(problem: Problem, tile: Tile) -> bool:
     return problem.n % lanes(view.dtype) == 0 and is_vectorised(view, -1) and suits_tma(matrix, -1)
 
 
-def _may_split(problem: Problem, tile: Tile, splits: int, target: Target) -> bool:
+def _may_split(problem: Problem, tile: ProgramTile, splits: int, target: Target) -> bool:
     product = problem.product
     assert product is not None
     partial_bytes = splits * prod(problem.shape) * product.accumulator.size * len(product.b)
@@ -131,18 +131,18 @@ def _may_split(problem: Problem, tile: Tile, splits: int, target: Target) -> boo
     )
 
 
-def tiles_down(problem: Problem, tile: Tile) -> int:
+def tiles_down(problem: Problem, tile: ProgramTile) -> int:
     """Groups of rows each start a new tile, and so do the rows after them."""
     is_grouped = problem.groups is not None and problem.groups.axis == "rows"
     return ceil_div(problem.m, tile.m) + (problem.batch[0] if is_grouped else 0)
 
 
-def tile_count(problem: Problem, tile: Tile) -> int:
+def tile_count(problem: Problem, tile: ProgramTile) -> int:
     matrices = 1 if problem.groups and problem.groups.axis == "rows" else prod(problem.batch)
     return matrices * tiles_down(problem, tile) * ceil_div(problem.n, tile.n)
 
 
-def seconds(problem: Problem, arithmetic: Arithmetic, tile: Tile, target: Target) -> float:
+def seconds(problem: Problem, arithmetic: Arithmetic, tile: ProgramTile, target: Target) -> float:
     product = problem.product
     assert product is not None
     streaming = problem.traffic / (0.8 * target.bandwidth)

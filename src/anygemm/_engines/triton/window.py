@@ -12,7 +12,7 @@ from .render import loaded
 from .writer import Writer, is_vectorised
 
 
-class Window(NamedTuple):
+class TileWindow(NamedTuple):
     """A tile of a problem. The kernel defines the masks `in_rows` and `in_columns`."""
 
     writer: Writer

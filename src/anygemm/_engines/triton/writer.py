@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
     divisor: int  # of the value, or of an address in bytes: what lets Triton use vectors
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """All that a binary depends on, but for the target."""
 
     name: str
@@ -81,9 +81,9 @@ class Writer:
         yield
         self._depth -= 1
 
-    def source(self, name: str, warps: int, stages: int, fuses: bool) -> Source:
+    def source(self, name: str, warps: int, stages: int, fuses: bool) -> KernelSource:
         text = "\n".join(["@triton.jit", f"def {name}({', '.join(self._parameters)}):", *self._lines, ""])
-        return Source(name, text, tuple(self._parameters.values()), warps, stages, fuses)
+        return KernelSource(name, text, tuple(self._parameters.values()), warps, stages, fuses)
 
     def size(self, name: str, value: int, divisor: int = 1) -> str:
         kind, format = ("i64", "q") if self.is_wide else ("i32", "i")

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from ..._core.problem import Device
 from ..._core.protocols import Launch
-from ..gpus import Geometry
+from ..gpus import LaunchGeometry
 from . import driver, launcher, nvrtc
 from .fields import Constant, Field, Number, Pointer, TensorMap, layout
 
-__all__ = ["Constant", "Field", "KernelStep", "Number", "Pointer", "TensorMap"]
+__all__ = ["Constant", "CudaStep", "Field", "Number", "Pointer", "TensorMap"]
 
 _LARGE_CLUSTERS = 14  # CUfunction_attribute
 _PORTABLE_CLUSTER = 8
@@ -23,7 +23,7 @@ _loading: dict[tuple[int, str, str], threading.Lock] = {}  # so that threads tha
 
 
 @dataclass(frozen=True)
-class KernelStep:
+class CudaStep:
     """A kernel whose one parameter is a `const __grid_constant__` struct with the members `fields`.
 
     The source may call it KERNEL_NAME, which is defined as `entry`.
@@ -52,7 +52,7 @@ class KernelStep:
             with driver.loading(ordinal):
                 driver.call("cuFuncSetAttribute", c_void_p(function), _LARGE_CLUSTERS, 1)
         is_dependent = self.device.capability >= (9, 0)
-        geometry = Geometry(self.grid, self.block, self.shared_bytes, is_dependent, self.cluster)
+        geometry = LaunchGeometry(self.grid, self.block, self.shared_bytes, is_dependent, self.cluster)
         return launcher.prepare(ordinal, function, geometry, self.fields, as_one_struct=True)
 
     def _function(self) -> int:

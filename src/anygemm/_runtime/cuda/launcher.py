@@ -11,10 +11,10 @@ from ..._core.errors import UnsupportedError
 from ..._core.protocols import Launch
 from ..._core.sizes import round_up
 from .. import forking, native
-from ..gpus import Geometry
+from ..gpus import LaunchGeometry
 from . import driver, launcher_code, tensor_maps
 from .fields import TENSOR_MAP_BYTES, Constant, Field, Number, TensorMap, layout
-from .launcher_code import LINE, Source
+from .launcher_code import LINE, BlankSource
 
 _CONFIG = struct.Struct("=3I3II4xQQI4x")  # CUlaunchConfig: grid, block, shared, stream, attributes, count
 _STREAM, _ATTRIBUTES = 32, 40  # its offsets
@@ -24,10 +24,14 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
 def prepare(
-    ordinal: int, function: int, geometry: Geometry, fields: Sequence[Field], as_one_struct: bool = False
+    ordinal: int,
+    function: int,
+    geometry: LaunchGeometry,
+    fields: Sequence[Field],
+    as_one_struct: bool = False,
 ) -> Launch:
     """The kernel's parameters are the fields, or one struct of them."""
-    frame = _Frame(geometry)
+    frame = _DriverFrame(geometry)
     with driver.loading(ordinal):
         places = frame.add_arguments(fields)
     frame.add_parameters(places[:1] if as_one_struct else places)
@@ -60,10 +64,10 @@ def _binder() -> native.Binder:
     return native.load("launcher", launcher_code.write, entries, imports)[launcher_code.ENTRY]
 
 
-class _Frame:
+class _DriverFrame:
     """All that the driver reads of a launch: its configuration, the arguments, and pointers to them."""
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: LaunchGeometry) -> None:
         grid = geometry.sizes[:3]
         if any(size > largest for size, largest in zip(grid, _LARGEST_GRID, strict=True)):
             raise UnsupportedError(f"the problem is too large: it takes a grid of {grid} blocks")
@@ -73,7 +77,7 @@ class _Frame:
         config = _CONFIG.pack(*geometry.sizes, geometry.shared_bytes, 0, _CONFIG.size, len(attributes))
         self.content = bytearray(config + b"".join(attributes))
         self.maps_to_encode: list[tuple[int, TensorMap]] = []
-        self._blanks = [(_STREAM, Source.STREAM, 0), (_ATTRIBUTES, Source.FRAME, 0)]
+        self._blanks = [(_STREAM, BlankSource.STREAM, 0), (_ATTRIBUTES, BlankSource.FRAME, 0)]
         self._parameters = 0
 
     def add_arguments(self, fields: Sequence[Field]) -> list[int]:
@@ -88,10 +92,10 @@ class _Frame:
     def add_parameters(self, places: Sequence[int]) -> None:
         self._parameters = self._grow(8 * len(places))
         struct.pack_into(f"={len(places)}q", self.content, self._parameters, *places)
-        self._blanks += [(self._parameters + 8 * index, Source.FRAME, 0) for index in range(len(places))]
+        self._blanks += [(self._parameters + 8 * index, BlankSource.FRAME, 0) for index in range(len(places))]
 
     def job(self, ordinal: int, function: int, content: bytearray) -> bytes:
-        """In the order of `launcher_code.Job`."""
+        """In the order of `launcher_code.LaunchField`."""
         calls = native.addresses(driver.library(), *launcher_code.DRIVER_CALLS).values()
         context = driver.primary_context(ordinal).value
         sizes = self._parameters, len(content), len(self._blanks)
@@ -104,7 +108,7 @@ class _Frame:
             return field.packed
         if isinstance(field, Number):
             self._blanks.append(
-                (place, Source.FLOAT if field.format == "d" else Source.INTEGER, field.position)
+                (place, BlankSource.FLOAT if field.format == "d" else BlankSource.INTEGER, field.position)
             )
             return b""
         rest = tensor_maps.after_address(field) if isinstance(field, TensorMap) else b""
@@ -112,7 +116,7 @@ class _Frame:
             assert isinstance(field, TensorMap)
             self.maps_to_encode.append((place, field))
             return b""
-        self._blanks.append((place, Source.POINTER, field.view.slot))
+        self._blanks.append((place, BlankSource.POINTER, field.view.slot))
         return struct.pack("=q", field.view.offset) + rest
 
     def _grow(self, size: int) -> int:

@@ -23,7 +23,7 @@ DRIVER_CALLS = ("cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "c
 LINE = 64  # a frame is whole lines
 
 
-class Job(IntEnum):
+class LaunchField(IntEnum):
     """Byte offsets in the description of a launch, which never changes. The blanks follow the frame."""
 
     LAUNCH_KERNEL = 0  # the first four are the addresses of DRIVER_CALLS
@@ -38,7 +38,7 @@ class Job(IntEnum):
     FRAME = 72
 
 
-class Source(IntEnum):
+class BlankSource(IntEnum):
     """A blank is three words: its place in the frame, its source, and an index. The source is added to it."""
 
     FRAME = 0  # the address of the frame's copy
@@ -53,12 +53,12 @@ def write() -> Module:
     module = Module()
     f, bound, call = native.fast_call(module, ENTRY, 3)
     job = f.call("PyTuple_GetItem", POINTER, bound, 0) + native.BYTES_CONTENT
-    size = (job + Job.FRAME_BYTES).load(I64)
+    size = (job + LaunchField.FRAME_BYTES).load(I64)
     frame = f.emit(POINTER, f"alloca i8, {size}, align {LINE}")  # so threads share nothing
     for offset in f.range(0, size, LINE):
-        (frame + offset).store((job + Job.FRAME + offset).load(I64[LINE // 8]))
-    for position in f.range((job + Job.BLANKS).load(I64)):
-        _fill(f, frame, job + Job.FRAME + size + position * 24, *call)
+        (frame + offset).store((job + LaunchField.FRAME + offset).load(I64[LINE // 8]))
+    for position in f.range((job + LaunchField.BLANKS).load(I64)):
+        _fill(f, frame, job + LaunchField.FRAME + size + position * 24, *call)
 
     thread = f.call("PyEval_SaveThread", POINTER)  # the driver waits when its queue is full
     status = _launch_in_context(f, job, frame)
@@ -77,22 +77,27 @@ def write() -> Module:
 def _launch_in_context(f: Function, job: Value, frame: Value) -> Value:
     """The driver refuses a function while another GPU's context is current, or none. Returns its status."""
 
-    def pointer(field: Job) -> Value:
+    def pointer(field: LaunchField) -> Value:
         return (job + field).load(POINTER)
 
     current, status = f.stack(8), Variable(f.constant(I32, 0))
     current.store(f.constant(I64, 0))
-    f.call(pointer(Job.GET_CONTEXT), I32, current)
-    is_elsewhere = current.load(I64).differs((job + Job.CONTEXT).load(I64))
+    f.call(pointer(LaunchField.GET_CONTEXT), I32, current)
+    is_elsewhere = current.load(I64).differs((job + LaunchField.CONTEXT).load(I64))
     with f.when(is_elsewhere):
-        status.value = f.call(pointer(Job.PUSH_CONTEXT), I32, pointer(Job.CONTEXT))
+        status.value = f.call(pointer(LaunchField.PUSH_CONTEXT), I32, pointer(LaunchField.CONTEXT))
     with f.when(status.value.equals(0)):
-        parameters, no_extra = frame + (job + Job.PARAMETERS).load(I64), f.constant(POINTER, 0)
+        parameters, no_extra = frame + (job + LaunchField.PARAMETERS).load(I64), f.constant(POINTER, 0)
         status.value = f.call(
-            pointer(Job.LAUNCH_KERNEL), I32, frame, pointer(Job.FUNCTION), parameters, no_extra
+            pointer(LaunchField.LAUNCH_KERNEL),
+            I32,
+            frame,
+            pointer(LaunchField.FUNCTION),
+            parameters,
+            no_extra,
         )
         with f.when(is_elsewhere):
-            f.call(pointer(Job.POP_CONTEXT), I32, current)
+            f.call(pointer(LaunchField.POP_CONTEXT), I32, current)
     return status.value
 
 
@@ -103,16 +108,16 @@ def _fill(f: Function, frame: Value, blank: Value, pointers: Value, numbers: Val
     def add_integer(item: Value) -> None:
         place.store(place.load(I64) + f.call("PyLong_AsLongLong", I64, item))
 
-    with f.when(source.equals(Source.FRAME)):
+    with f.when(source.equals(BlankSource.FRAME)):
         place.store(frame + place.load(I64))
-    with f.when(source.equals(Source.STREAM)):
+    with f.when(source.equals(BlankSource.STREAM)):
         add_integer(stream)
-    with f.when(source >= Source.POINTER):
+    with f.when(source >= BlankSource.POINTER):
         item = f.call(
-            "PySequence_GetItem", POINTER, source.equals(Source.POINTER).where(pointers, numbers), index
+            "PySequence_GetItem", POINTER, source.equals(BlankSource.POINTER).where(pointers, numbers), index
         )
         _leave_on_error(f)
-        for is_float in f.either(source.equals(Source.FLOAT)):
+        for is_float in f.either(source.equals(BlankSource.FLOAT)):
             if is_float:
                 place.store(f.call("PyFloat_AsDouble", F64, item))
             else:

@@ -18,7 +18,7 @@ _OUT_OF_MEMORY, _COMPILATION = 1, 6  # nvrtcResult
 @cache
 def header(package_file: str, name: str) -> str:
     """The text of the .cuh file `name`, which lies beside `package_file` (a module's `__file__`)."""
-    return f'#line 1 "{name}"\n' + Path(package_file).with_name(name).read_text(encoding="utf-8")
+    return f'#line 1 "{name}"\n' + Path(package_file).parent.joinpath(name).read_text(encoding="utf-8")
 
 
 def version() -> str:

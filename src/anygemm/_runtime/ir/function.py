@@ -154,11 +154,11 @@ class Function:
         self._enter(after)
 
     @contextmanager
-    def loop(self) -> Iterator[Loop]:
-        """Repeat the body until it leaves through `Loop.leave_if`, or returns."""
+    def loop(self) -> Iterator[OpenLoop]:
+        """Repeat the body until it leaves through `OpenLoop.leave_if`, or returns."""
         body, after = self._label(), self._label()
         self._enter(body)
-        yield Loop(self, after)
+        yield OpenLoop(self, after)
         self._body += [f"br label %{body}", f"{after}:"]
 
     def _label(self) -> str:
@@ -171,7 +171,7 @@ class Function:
         self._body += [f"br {condition}, label %{taken}, label %{other}", f"{following}:"]
 
 
-class Loop:
+class OpenLoop:
     def __init__(self, function: Function, after: str) -> None:
         self._function, self._after = function, after
 

@@ -1,0 +1,1 @@
+"""Vector code that all kernels share: conversions, loads, shuffles and multiply-adds."""

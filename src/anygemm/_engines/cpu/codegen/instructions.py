@@ -1,0 +1,63 @@
+"""The instructions that plain IR cannot express. Each aborts LLVM on a target that lacks it."""
+
+from __future__ import annotations
+
+from ...._runtime.ir import I8, I16, I32, VOID, Function, Type, Value
+
+
+def multiply_pairs(a: Value, b: Value) -> Value:
+    """pmaddwd: each int32 lane is the sum of two products of int16."""
+    name = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}[a.type.size]
+    return a.function.call(f"llvm.x86.{name}", I32[a.lanes // 2], a.view(I16), b.view(I16))
+
+
+def dot_mixed_bytes(sums: Value, unsigned: Value, signed: Value) -> Value:
+    """vpdpbusd: each lane gains four products of a uint8 and an int8, without saturation."""
+    name = f"llvm.x86.avx512.vpdpbusd.{8 * sums.type.size}"
+    # LLVM before 22 takes the bytes as words, and later ones still read that form.
+    return sums.function.call(name, sums.type, sums, unsigned.view(I32), signed.view(I32))
+
+
+def dot_like_bytes(sums: Value, a: Value, b: Value) -> Value:
+    """NEON's sdot or udot: each lane gains four products of bytes of one signedness."""
+    name = "sdot" if a.type.kind == "int" else "udot"
+    return sums.function.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", sums.type, sums, a, b)
+
+
+def dot_bfloat16(sums: Value, a: Value, b: Value) -> Value:
+    """vdpbf16ps: each lane gains two products. Subnormals count as zero."""
+    bfloat = Type("bfloat", 16)
+    return sums.function.call(
+        "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, a.view(bfloat), b.view(bfloat)
+    )
+
+
+def configure_tiles(f: Function) -> None:
+    """Make each of AMX's eight tiles 16 rows of 64 bytes."""
+    palette, row_bytes, rows = [1] + [0] * 15, [64, 0] * 8 + [0] * 16, [16] * 8 + [0] * 8
+    configuration = f.stack(64)
+    configuration.store(f.vector(I8, palette + row_bytes + rows))
+    f.call("llvm.x86.ldtilecfg", VOID, configuration)
+
+
+def release_tiles(f: Function) -> None:
+    f.call("llvm.x86.tilerelease")
+
+
+def zero_tile(f: Function, tile: int) -> None:
+    f.call("llvm.x86.tilezero", VOID, f.constant(I8, tile))
+
+
+def load_tile(f: Function, tile: int, address: Value, stride: Value | int, streaming: bool = False) -> None:
+    """With `streaming`, the data is the first to leave the L1 cache."""
+    name = "tileloaddt164" if streaming else "tileloadd64"
+    f.call(f"llvm.x86.{name}", VOID, f.constant(I8, tile), address, stride)
+
+
+def store_tile(f: Function, tile: int, address: Value, stride: Value | int) -> None:
+    f.call("llvm.x86.tilestored64", VOID, f.constant(I8, tile), address, stride)
+
+
+def multiply_tiles(f: Function, instruction: str, sums: int, a: int, b: int) -> None:
+    """`sums += a @ b`, by tdpbf16ps or, for signed and unsigned bytes, tdpb[su][su]d."""
+    f.call(f"llvm.x86.{instruction}", VOID, *(f.constant(I8, tile) for tile in (sums, a, b)))

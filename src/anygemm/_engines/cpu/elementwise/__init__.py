@@ -1,0 +1,1 @@
+"""What follows a product, or runs without one: epilogues, maps and reductions."""

@@ -1,0 +1,64 @@
+"""Turns an epilogue's graph into vector code."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from ...._core.graph import Graph
+from ...._runtime.ir import Function, Value
+from ..codegen.convert import arithmetic, cast
+from . import elementary
+
+
+def maximum(x: Value, y: Value) -> Value:
+    return y.is_nan().where(y, x.at_least(y))
+
+
+def minimum(x: Value, y: Value) -> Value:
+    return y.is_nan().where(y, x.at_most(y))
+
+
+TRANSCENDENTAL: dict[str, Callable[..., Value]] = {
+    "exp": elementary.exp,
+    "log": elementary.log,
+    "tanh": elementary.tanh,
+    "erf": elementary.erf,
+    "sigmoid": elementary.sigmoid,
+    "gelu": elementary.gelu,
+}
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    **TRANSCENDENTAL,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "neg": operator.neg,
+    "abs": abs,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "maximum": maximum,
+    "minimum": minimum,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Value.equals,
+    "not": operator.invert,
+    "and": operator.and_,
+    "or": operator.or_,
+    "where": Value.where,
+}
+
+
+def render(f: Function, graph: Graph, lanes: int, leaves: Mapping[str, Sequence[Value]]) -> list[Value]:
+    """The graph's results, given a decoded vector for each "acc", "operand" and "number"."""
+    values: list[Value] = []
+    for node in graph.nodes:
+        inputs = [values[source] for source in node.inputs]
+        if node.op == "const":
+            values.append(f.constant(arithmetic(node.dtype)[lanes], node.constant))
+        elif node.op in leaves:
+            values.append(cast(leaves[node.op][node.value], node.dtype))
+        elif node.op == "cast":
+            values.append(cast(inputs[0], node.dtype))
+        else:
+            values.append(_OPERATIONS[node.op](*inputs))
+    return [values[result] for result in graph.results]

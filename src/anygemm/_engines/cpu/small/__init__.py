@@ -1,0 +1,1 @@
+"""Products with few rows or a small output, which the blocked kernel would serve badly."""

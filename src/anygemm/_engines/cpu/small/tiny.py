@@ -1,0 +1,120 @@
+"""The kernel for matrices so small that b fits in registers. It is compiled for one N and K."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from ...._core.dtypes import DType
+from ...._core.problem import Problem
+from ...._core.sizes import ceil_div
+from ...._runtime.ir import Module
+from ...._runtime.pool import Work
+from .. import grid, kernel
+from ..codegen import terms, units
+from ..codegen.convert import restore, storage
+from ..codegen.runs import Access
+from ..codegen.terms import Terms, TermsSpec
+from ..codegen.units import Unit
+from ..elementwise import epilogue
+from ..elementwise.epilogue import EpilogueSpec, EpilogueWriter
+from ..isa import Isa
+from ..kernel import LINE, CpuStep, Frame, unravel
+
+_MAX_SIZE = 16
+_PREFETCH_BYTES = 2048  # a batch is usually dense, and the hardware's prefetch stops at each page
+
+
+class TinySpec(NamedTuple):
+    unit: Unit
+    n: int
+    k: int
+    a: Access
+    b: Access
+    terms: TermsSpec
+    epilogue: EpilogueSpec
+
+    @property
+    def isa(self) -> Isa:
+        return self.epilogue.isa
+
+    def write(self) -> Module:
+        module = Module()
+        f, parameters, _, task = kernel.begin(module)
+        blocks = grid.blocks(f, parameters, task)
+        factors, code = Terms(parameters, self.terms), EpilogueWriter(f, self.epilogue, parameters)
+        isa, unit = self.isa, self.unit._replace(width=self.n)
+        a_step, b_step = self.a.step(factors.a_k_stride), self.b.step(factors.b_column_stride)
+        for block in blocks:
+            (term,) = factors.loop(block)
+            stored = [
+                self.b.load(isa, term.b + factors.b_k_stride * k, b_step, self.n) for k in range(self.k)
+            ]
+            b = [restore(row, self.b.dtype, unit.b, isa) for row in stored]
+            for line in range(0, self.n * self.k * self.b.dtype.size, LINE):
+                (term.b + _PREFETCH_BYTES + line).prefetch()
+            corners = [view.at(*unravel(block.item, code.batch), block.row) for view in code.views]
+            for row in f.range(block.rows):
+                states, a_row = unit.zero(f), term.a + row * factors.a_row_stride
+                for k in range(self.k):
+                    a = restore(
+                        (a_row + a_step * k).load(storage(self.a.dtype, 1)), self.a.dtype, unit.a, isa
+                    )
+                    for state, sums in enumerate(states):
+                        states[state] = unit.step(sums, a.shuffle([state] * sums.lanes), b[k])
+                addresses = code.moved_down(corners, row)
+                for address in (a_row, addresses[-1]):
+                    (address + _PREFETCH_BYTES).prefetch()
+                code.store(addresses, code.evaluate(addresses, [unit.total(states)], self.n))
+        return module
+
+
+class Tiny(NamedTuple):
+    isa: Isa
+    unit: Unit
+    costs: grid.Costs
+    cycles: float
+
+    @property
+    def name(self) -> str:
+        return "tiny"
+
+    def step(self, problem: Problem) -> CpuStep:
+        problem = kernel.batched(problem)
+        product, frame = problem.product, Frame(problem)
+        assert product
+        accesses = Access.of(product.a), Access.of(product.b[0])
+        code = TermsSpec.of(problem), EpilogueSpec.of(self.isa, problem)
+
+        def divide(threads: int) -> Work:
+            cut = grid.divide(problem.shape, threads, (problem.m, problem.n), (1, problem.n), self.costs)
+            return Work(
+                cut.tasks, [*cut.words, *terms.words(problem, frame), *epilogue.words(problem, frame)]
+            )
+
+        spec = TinySpec(self.unit, problem.n, product.k, *accesses, *code)
+        return CpuStep(f"cpu: kernel for tiny matrices ({self.isa.name})", spec, frame, divide, self.cycles)
+
+
+def candidates(isa: Isa, problem: Problem) -> Iterator[Tiny]:
+    product = problem.product
+    assert product
+    if max(problem.n, product.k) > _MAX_SIZE or product.summed or product.panels or len(product.b) > 1:
+        return
+    a, b = product.a, product.b[0]
+    *better, unit = units.available(isa, a.dtype, b.dtype, product.accumulator)
+    if problem.invariant and better and _rounds(product.accumulator):
+        return  # only the plain unit sums as this kernel does
+    vectors = ceil_div(problem.n, unit.width)
+    spills = product.k * vectors > isa.registers
+    row = product.k * max(vectors * unit.cycles * (1 + spills), 0.6) + product.k * (a.dtype is not unit.a) + 2
+    column = product.k * (0.6 / min(problem.n, unit.width) if b.is_contiguous_along(-1) else 1.0)
+    element = EpilogueSpec.of(isa, problem).cycles * vectors * unit.width / problem.n / 2
+    cycles = prod(problem.batch) * (problem.m * (row + element * problem.n) + column * problem.n + 10)
+    cycles = max(cycles, 0.1 * problem.traffic / kernel.MEMORY_BYTES_PER_CYCLE)
+    yield Tiny(isa, unit, grid.Costs(element, row, column), cycles)
+
+
+def _rounds(accumulator: DType) -> bool:
+    return accumulator.kind in ("float", "complex")

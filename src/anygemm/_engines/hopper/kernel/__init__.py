@@ -1,0 +1,1 @@
+"""The kernel's CUDA source, and the variants of it that are compiled."""

@@ -1,0 +1,114 @@
+"""Picks a port of ports.cuh for each operand and output, and lays out the shared memory that they use."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...._core.dtypes import DType
+from ...._core.problem import Output, Problem
+from ...._core.sizes import round_up
+from ...._core.view import View
+from .. import tma
+
+PATCH_ROWS = 16
+_SWIZZLE_SPAN = 1024  # a buffer must start where the widest swizzle pattern does
+_MAX_LOADED_SIZE = 8  # bytes an element, over all operands that TMA fetches; the rest are gathered
+
+
+class Port(NamedTuple):
+    kind: str  # the template's name
+    stored: DType
+    value: DType
+
+    @property
+    def instructions(self) -> float:
+        """Roughly, for one element."""
+        costs = {"PerRow": 0, "PerColumn": 0.5, "TmaLoad": 2, "Gather": 8, "TmaStore": 0.5 * self.stored.size}
+        return costs.get(self.kind, 11 if self.is_staged else 4)
+
+    @property
+    def has_map(self) -> bool:
+        return self.kind in ("TmaLoad", "TmaStore")
+
+    @property
+    def is_staged(self) -> bool:
+        return self.kind in ("TmaStore", "ScatterRows", "ScatterColumns")
+
+    @property
+    def reduces_columns(self) -> bool:
+        return self.kind.endswith("DownColumns")
+
+    @property
+    def reduces_rows(self) -> bool:
+        return self.kind.endswith("AlongRows")
+
+
+class Staging(NamedTuple):
+    """The epilogue's shared memory, in bytes."""
+
+    patch_n: int
+    offsets: tuple[int, ...]  # of each port, within the buffer that it uses
+    load_bytes: int  # one of a warp's two buffers for operands
+    loaded_bytes: int  # what TMA puts in it
+    store_bytes: int  # one of a warp's buffers for outputs
+    group_bytes: int
+
+
+def choose_ports(problem: Problem) -> tuple[Port, ...]:
+    """For the operands, then the outputs."""
+    graph = problem.graph
+    ports, loaded_size = [], 0
+    for index, view in enumerate(problem.operands):
+        read_as = {node.dtype for node in graph.nodes if node.op == "operand" and node.value == index}
+        if view.strides[-1] == 0:
+            kind = "PerRow"
+        elif view.strides[-2] == 0:
+            kind = "PerColumn"
+        elif tma.can_address(view) and loaded_size + view.dtype.size <= _MAX_LOADED_SIZE:
+            kind, loaded_size = "TmaLoad", loaded_size + view.dtype.size
+        else:
+            kind = "Gather"
+        ports.append(Port(kind, view.dtype, read_as.pop() if len(read_as) == 1 else view.dtype))
+    for output, result in zip(problem.outputs, graph.results, strict=True):
+        value = graph.nodes[result].dtype
+        ports.append(Port(_output_kind(output), value if output.reduce else output.view.dtype, value))
+    return tuple(ports)
+
+
+def _output_kind(output: Output) -> str:
+    view = output.view
+    if output.reduce:
+        for axis, direction in ((-1, "AlongRows"), (-2, "DownColumns")):
+            if _is_reduced(view, axis):
+                return output.reduce.capitalize() + direction
+        return "ScatterRows"  # only batch axes are reduced, which the second pass does
+    if tma.can_store(view):
+        return "TmaStore"
+    down, across = (abs(stride) for stride in view.strides[-2:])
+    return "ScatterColumns" if down and not 0 < across < down else "ScatterRows"
+
+
+def _is_reduced(view: View, axis: int) -> bool:
+    return view.strides[axis] == 0 and view.shape[axis] > 1
+
+
+def lay_out(ports: tuple[Port, ...], width: int, max_patch_n: int) -> Staging:
+    """For tiles of `width` result columns."""
+    widest = max((port.stored.size for port in ports if port.has_map or port.is_staged), default=2)
+    patch_n = min(width & -width, 128 // widest, max_patch_n)
+    offsets = []
+    load_bytes = loaded_bytes = store_bytes = group_bytes = 0
+    for port in ports:
+        patch_bytes = PATCH_ROWS * patch_n * port.stored.size
+        buffer_bytes = round_up(patch_bytes, _SWIZZLE_SPAN)
+        if port.kind == "TmaLoad":
+            offsets.append(load_bytes)
+            load_bytes, loaded_bytes = load_bytes + buffer_bytes, loaded_bytes + patch_bytes
+        elif port.is_staged:
+            offsets.append(store_bytes)
+            store_bytes += buffer_bytes
+        else:
+            offsets.append(group_bytes)
+            vectors = 4 if port.reduces_columns else port.kind == "PerColumn"
+            group_bytes += vectors * width * port.value.size
+    return Staging(patch_n, tuple(offsets), load_bytes, loaded_bytes, store_bytes, group_bytes)

@@ -1,0 +1,141 @@
+"""A kernel's CUDA source: its constants, the wgmma wrapper and the epilogue, around the .cuh files."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from ...._core.dtypes import FLOAT32, INT32, DType
+from ...._core.graph import Node
+from ...._runtime.cuda import groups
+from ...._runtime.cuda.nvrtc import header
+from ...._runtime.cuda.render import C_TYPES, constants, prelude, render
+from .variants import MAX_STAGES, Family, KernelVariant
+
+_FACTOR_MEMORIES = 2
+
+
+@lru_cache(maxsize=256)
+def source(kernel: KernelVariant) -> str:
+    family = kernel.family
+    before = (
+        "ptx",
+        "work",
+        "ring",
+        "producer",
+        "slices",
+        f"loop_{family.loop}",
+        "stream_k",
+        "ports",
+        "reductions",
+    )
+    return "\n".join(
+        [
+            prelude(),
+            groups.source(),
+            _constants(kernel),
+            _wgmma(family, kernel.tile.n),
+            *(header(__file__, f"{name}.cuh") for name in before),
+            _epilogue(kernel),
+            header(__file__, "gemm.cuh"),
+        ]
+    )
+
+
+def _constants(kernel: KernelVariant) -> str:
+    family, staging, ports = kernel.family, kernel.staging, kernel.family.ports
+    return constants(
+        {
+            "A": family.a,
+            "B": family.b,
+            "Sum": family.sum,
+            "A_K_MAJOR": family.a_k_major,
+            "B_K_MAJOR": family.b_k_major,
+            "B_LINE_BYTES": kernel.b_line_bytes,
+            "SPLIT_PRECISION": family.is_split,
+            "PARTS": family.parts,
+            "BATCH_AXES": family.batch_axes,
+            "HAS_SUMMED_AXIS": family.has_summed_axis,
+            "GROUPING": family.grouping,
+            "TILE_M": kernel.tile.m,
+            "TILE_N": kernel.tile.n,
+            "TILE_K": kernel.tile_k,
+            "PING_PONG": kernel.tile.ping_pong,
+            "PRODUCERS": kernel.tile.producers,
+            "MAX_STAGES": MAX_STAGES,
+            "MAPS": 1 + family.parts + sum(port.has_map for port in ports),
+            "MEMORIES": _FACTOR_MEMORIES + len(ports),
+            "NUMBERS": max(family.numbers, 1),
+            "PATCH_N": staging.patch_n,
+            "LOAD_BYTES": staging.load_bytes,
+            "LOADED_BYTES": staging.loaded_bytes,
+            "STORE_BYTES": staging.store_bytes,
+            "STORE_BUFFERS": kernel.store_buffers,
+            "WARP_MEMORY": kernel.warp_memory,
+            "WARP_BYTES": kernel.warp_bytes,
+            "GROUP_BYTES": staging.group_bytes,
+            "ROLLS_STRIPS": kernel.rolls_strips,
+            "STORES_BY_TMA": any(port.kind == "TmaStore" for port in ports),
+            "REDUCES_COLUMNS": any(port.reduces_columns for port in ports),
+        }
+    )
+
+
+def _ptx_type(dtype: DType) -> str:
+    return "tf32" if dtype is FLOAT32 else C_TYPES[dtype].replace("i8", "s8")
+
+
+def _wgmma(family: Family, n: int) -> str:
+    """PTX names each register of the sums, so the wrapper cannot be a template."""
+    count, from_registers = n // 2, family.loop == "converted"
+    sum_type, constraint = ("s32", "r") if family.sum is INT32 else ("f32", "f")
+    types = f"{sum_type}.{_ptx_type(family.b if from_registers else family.a)}.{_ptx_type(family.b)}"
+    options = [] if family.sum is INT32 else [1, 1]  # neither factor is negated
+    if family.b.size == 2:
+        options += [int(not major) for major in (family.a_k_major, family.b_k_major)[from_registers:]]
+    a_inputs = [f'"r"(a[{i}])' for i in range(4)] if from_registers else ['"l"(a)']
+    a = ", ".join(f"%{count + 2 + i}" for i in range(len(a_inputs)))
+    sums = ", ".join(f"%{i}" for i in range(count))
+    operands = [f"{{{sums}}}", f"{{{a}}}" if from_registers else a, f"%{count}", "p", *map(str, options)]
+    outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
+    parameter = "const u32 (&a)[4]" if from_registers else "u64 a"
+    return f"""
+DEVICE void wgmma(Sum (&sums)[{count}], {parameter}, u64 b, bool accumulate) {{
+  asm volatile("{{.reg .pred p; setp.ne.u32 p, %{count + 1}, 0;"
+               " wgmma.mma_async.sync.aligned.m64n{n}k{32 // family.b.size}.{types} {", ".join(operands)};}}"
+               : {outputs} : "l"(b), "r"(u32(accumulate)), {", ".join(a_inputs)});
+}}"""
+
+
+def _epilogue(kernel: KernelVariant) -> str:
+    family = kernel.family
+    members, next_map = [], 1 + family.parts
+    for index, (port, offset) in enumerate(zip(family.ports, kernel.staging.offsets, strict=True)):
+        parameters = (
+            f"{C_TYPES[port.stored]}, {C_TYPES[port.value]}, {_FACTOR_MEMORIES + index}, {next_map}, {offset}"
+        )
+        members.append(f"{port.kind}<{parameters}> port{index};")
+        next_map += port.has_map
+
+    def leaf(node: Node) -> str:
+        if node.op == "acc":
+            return f"parts[{node.value}]"
+        if node.op == "operand":
+            return f"convert<{C_TYPES[node.dtype]}>(port{node.value}.get(c, patch, i))"
+        bits = f"c.p.numbers[{node.value}]"
+        return f"__longlong_as_double({bits})" if node.dtype.kind == "float" else bits
+
+    statements, results = render(family.graph, leaf, family.output_eps)
+    statements += [
+        f"port{index}.put(c, patch, i, {result});" for index, result in enumerate(results, family.operands)
+    ]
+    visits = " ".join(f"visit(port{index});" for index in range(len(members)))
+    return "\n".join(
+        [
+            '#line 1 "epilogue"\nstruct Epilogue {',
+            *members,
+            f"template <class Visit> DEVICE void each(Visit visit) {{ {visits} }}",
+            "DEVICE void compute(const Context& c, Patch patch, int i, const Sum (&parts)[PARTS]) {",
+            *statements,
+            "}\n};",
+        ]
+    )
