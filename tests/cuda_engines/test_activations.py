@@ -9,7 +9,7 @@ from conformance.backends import CUDA
 
 from anygemm._core import dtypes
 from anygemm._core.graph import GraphBuilder, Node
-from anygemm._runtime.cuda import render
+from anygemm._runtime.cuda import nvrtc, render
 
 from .support import run_map
 
@@ -26,7 +26,8 @@ EXACT = {
 
 
 def polynomials(function):
-    body = re.search(rf"DEVICE float {function}\(.*?\n}}", render.prelude(), re.DOTALL)[0]
+    text = nvrtc.CudaSource("").headers()["activations.cuh"]
+    body = re.search(rf"DEVICE float {function}\(.*?\n}}", text, re.DOTALL)[0]
     lists = re.findall(r"polynomial\(\w+, (.*?)\);", body, re.DOTALL)
     return [[float(text.strip().removesuffix("f")) for text in found.split(",")] for found in lists]
 

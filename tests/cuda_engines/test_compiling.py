@@ -79,7 +79,8 @@ def test_compiles_without_spills(case, version, device, monkeypatch):
     make, algorithm = CASES[case]
     (step,) = kernel(make(device), algorithm=algorithm).steps
     _, size = fields.layout(step.fields)
-    source = step.named_source + f"static_assert(sizeof(Parameters) == {size});"
+    source = step.named_source
+    source = source._replace(text=source.text + f"static_assert(sizeof(Parameters) == {size});")
     _, log = nvrtc.compile_with_log(source, device.capability)
     assert "warning" not in log
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log

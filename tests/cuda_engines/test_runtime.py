@@ -9,12 +9,13 @@ import pytest
 
 import anygemm
 from anygemm._core import dtypes
-from anygemm._runtime.cuda import driver, fields, libraries, render, tensor_maps
+from anygemm._runtime.cuda import driver, fields, libraries, nvrtc, tensor_maps
 from anygemm._runtime.cuda.launch import Constant, CudaStep, Number, Pointer, TensorMap
 
 from .support import dense
 
 ECHO = """
+#include "elements.cuh"
 struct Parameters { u8 flag; TensorMap map; int sizes[3]; double real; short small; i64 whole; char* out; };
 extern "C" __global__ void echo(const __grid_constant__ Parameters p) {
   wait_for_previous_kernel();
@@ -60,7 +61,7 @@ def test_every_kind_of_field_arrives(substitutes, monkeypatch):
         pytest.skip("needs TMA")
     if not substitutes:
         monkeypatch.setattr(tensor_maps, "after_address", lambda field: None)
-    launch = CudaStep("echo", device, render.prelude() + ECHO, "echo", 1, 384, 0, FIELDS).load()
+    launch = CudaStep("echo", device, nvrtc.CudaSource(ECHO), "echo", 1, 384, 0, FIELDS).load()
     out, matrix = torch.zeros(384, dtype=torch.uint8, device="cuda"), torch.zeros(9999, device="cuda")
     launch([out.data_ptr(), matrix.data_ptr()], [-(2**40), 0.25], 0)
     encoded = tensor_maps.encode(MAP, matrix.data_ptr() + 32)

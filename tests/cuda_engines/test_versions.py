@@ -77,7 +77,7 @@ def test_a_card_newer_than_nvrtc_gets_an_older_targets_ptx(monkeypatch, version,
 def test_a_card_older_than_nvrtc_is_told_the_minimum(monkeypatch):
     toolchains.use("13", monkeypatch)
     with pytest.raises(anygemm.UnsupportedError, match=r"capability 7\.0; anygemm needs 7\.5"):
-        nvrtc.compile("", (7, 0))
+        nvrtc.compile(nvrtc.CudaSource(""), (7, 0))
 
 
 @pytest.mark.gpu

@@ -100,7 +100,7 @@ def test_threads_race_to_load_nvrtc():
     script = """
         from concurrent.futures import ThreadPoolExecutor
         from anygemm._runtime.cuda import nvrtc
-        source = 'extern "C" __global__ void store(int* p) { *p = 1; }'
+        source = nvrtc.CudaSource('extern "C" __global__ void store(int* p) { *p = 1; }')
         with ThreadPoolExecutor(8) as executor:
             compiled = executor.map(nvrtc.compile_with_log, [source] * 8, [(9, 0)] * 8)
         print(*{cubin[1:4] for cubin, _ in compiled})

@@ -130,7 +130,7 @@ FAULTS = {
         arguments=("--scale", "100", "--algorithms", "1"),  # only a block with several tiles shows it
         # Zeroed only before a block's first tile. The compiler is free to zero what is never written.
         further=(
-            ("_engines/hopper/kernel/gemm.cuh", "Sums sums;", ""),
+            ("_engines/hopper/kernel/gemm.cuh", "Sums sums = {};", ""),
             ("_engines/hopper/kernel/gemm.cuh", "int turn = 0;", "int turn = 0; Sums sums = {};"),
         ),
     ),

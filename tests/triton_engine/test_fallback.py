@@ -98,4 +98,4 @@ def test_tuning_leaves_out_what_does_not_compile(broken):
 def test_nvrtcs_failures_are_of_the_same_kind():
     pytest.importorskip("cuda.pathfinder")
     with pytest.raises(CompileError, match="no such tile"):
-        nvrtc.compile("#error no such tile", (8, 0))
+        nvrtc.compile(nvrtc.CudaSource("#error no such tile"), (8, 0))

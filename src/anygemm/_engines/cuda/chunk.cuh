@@ -1,4 +1,8 @@
 // The elementwise part of every kernel: fetch the operands, evaluate the graph, store the outputs.
+#include "generated_constants.cuh"
+#include "generated_epilogue.cuh"
+#include "indexing.cuh"
+#include "pack.cuh"
 
 constexpr int PORTS = OPERANDS + OUTPUTS, LAST = RANK - 1;
 

@@ -6,6 +6,7 @@ A port is an operand or an output. chunk.cuh fetches and stores them.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 from ..._core.dtypes import DType
@@ -14,11 +15,13 @@ from ..._core.problem import Problem
 from ..._core.view import View
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import Field, Number, Pointer
-from ..._runtime.cuda.nvrtc import header
+from ..._runtime.cuda.nvrtc import CudaSource
 from .sizes import WIDEST_ACCESS, aligned_width, integers
 
 Access = Literal["STRIDED", "BROADCAST", "ALIGNED", "SHIFTED"]
 
+_FOLDER = Path(__file__).parent
+_INCLUDES = '#include "activations.cuh"\n#include "indexing.cuh"\n'
 _MOST_WIDE_PORTS = 16  # wide accesses to more would take NVRTC minutes
 
 
@@ -57,7 +60,7 @@ def source(
     vector: int = 1,
     access: Sequence[Access] | None = None,
     staged: Collection[int] = (),
-) -> str:
+) -> CudaSource:
     """The kernel in `files`, whose threads take `vector` neighbours at a time. No size appears in it."""
     counts = {
         "RANK": len(problem.shape),
@@ -66,17 +69,12 @@ def source(
         "OUTPUTS": len(problem.outputs),
         "NUMBERS": len(problem.numbers),
     }
-    return "".join(
-        [
-            render.prelude(),
-            header(__file__, "pack.cuh"),
-            header(__file__, "indexing.cuh"),
-            render.constants({**counts, **constants}),
-            _ports(problem, access or accesses(problem, vector), staged),
-            _epilogue(problem),
-            *(header(__file__, name) for name in ("chunk.cuh", *files)),
-        ]
+    ports = _ports(problem, access or accesses(problem, vector), staged)
+    generated = (
+        ("generated_constants.cuh", render.constants({**counts, **constants})),
+        ("generated_epilogue.cuh", _INCLUDES + ports + _epilogue(problem)),
     )
+    return CudaSource("".join(f'#include "{name}"\n' for name in files), _FOLDER, generated)
 
 
 def fields(problem: Problem) -> list[Field]:

@@ -1,4 +1,8 @@
 // What the product kernels share. `a` holds elements of type A and `b` of type B; both become Sum.
+#include "activations.cuh"
+#include "generated_constants.cuh"
+#include "indexing.cuh"
+#include "pack.cuh"
 
 constexpr int BATCH_RANK = RANK - 2, ROW = RANK - 2, FACTOR_RANK = RANK + SUMMED_RANK;
 

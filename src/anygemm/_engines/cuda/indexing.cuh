@@ -1,4 +1,5 @@
 // Strided views and flat indices, all in 64 bits.
+#include "elements.cuh"
 
 // Division by multiplication (Granlund and Montgomery), for numerators below 2^63.
 struct Divisor {

@@ -1,4 +1,5 @@
 // Neighbouring elements held as 32-bit words, so that they move in wide loads and stores.
+#include "elements.cuh"
 
 template <class To, class From> DEVICE To bit_cast(const From& from) {
   To to;

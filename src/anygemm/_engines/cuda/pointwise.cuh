@@ -1,4 +1,5 @@
 // A map with no reduction. Each thread takes DEPTH chunks, and fetches them all before it uses any.
+#include "chunk.cuh"
 
 struct Parameters {
   Elementwise elementwise;

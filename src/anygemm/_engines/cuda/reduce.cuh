@@ -1,6 +1,8 @@
 // A map whose reductions all run over the same axes. A team owns one result, or VECTOR of them when the
 // last axis is kept (INTERLEAVED). Axes come as [reduced, kept] then, and as [kept, reduced] otherwise.
 // With SPLIT, the first kept axis tells which stretch of the reduced axes the team covers.
+#include "chunk.cuh"
+#include "teams.cuh"
 
 constexpr int KEPT = INTERLEAVED ? RANK - KEPT_RANK : 0, REDUCED = INTERLEAVED ? 0 : KEPT_RANK;
 constexpr int OWNED = INTERLEAVED ? VECTOR : 1;

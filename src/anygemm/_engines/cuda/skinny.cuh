@@ -2,6 +2,9 @@
 // lanes share out K in steps of TERMS terms. Where `b` is contiguous along N (INTERLEAVED) a load takes one
 // term of all the columns; otherwise it takes all the terms of one column.
 // With SPLIT, the first batch axis tells which stretch of the steps the team covers.
+#include "chunk.cuh"
+#include "factors.cuh"
+#include "teams.cuh"
 
 constexpr int WIDTH = INTERLEAVED ? COLUMNS : TERMS, LOADS = INTERLEAVED ? TERMS : COLUMNS;
 constexpr int SUMS = ROWS * COLUMNS * PARTS;

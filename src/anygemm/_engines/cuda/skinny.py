@@ -167,7 +167,7 @@ def _step(
     return CudaStep(
         f"skinny product, {layout.rows}x{layout.columns} elements to a team of {lanes} threads",
         problem.device,
-        elementwise.source(problem, ["factors.cuh", "teams.cuh", "skinny.cuh"], constants),
+        elementwise.source(problem, ["skinny.cuh"], constants),
         name_for(problem, "cuda", "skinny", layout.rows, layout.columns),
         grid=ceil_div(prod(sizes) * lanes, layout.threads),
         block=layout.threads,

@@ -1,5 +1,7 @@
 // A block is divided into teams of 2^n lanes, each of which combines its lanes' values in a fixed order.
 // With INTERLEAVED, neighbouring threads belong to neighbouring teams; otherwise to the same one.
+#include "generated_constants.cuh"
+#include "pack.cuh"
 
 template <class T> DEVICE T shuffle_xor(T x, u32 mask) {
   Pack<T, 1> pack{};

@@ -1,6 +1,9 @@
 // The general product. A block of 16 x 16 threads owns a square tile, and each thread SIDE x SIDE elements.
 // Every element adds its terms in order, one at a time, so its bits do not depend on the tile or its place.
 // With SPLIT, the first batch axis tells which stretch of the steps the block covers.
+#include "chunk.cuh"
+#include "factors.cuh"
+#include "groups.cuh"
 
 constexpr int GRID = 16, THREADS = GRID * GRID, TILE = GRID * SIDE, RUN = SIDE < 4 ? SIDE : 4;
 constexpr int STEP = GRID;  // terms between barriers

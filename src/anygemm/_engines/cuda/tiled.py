@@ -11,7 +11,6 @@ from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.launch import CudaStep
-from ..._runtime.cuda.nvrtc import header
 from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
@@ -79,9 +78,7 @@ def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> Cu
     return CudaStep(
         f"product in tiles of {_GRID * side}x{_GRID * side}, without tensor cores",
         problem.device,
-        elementwise.source(problem, ["factors.cuh"], constants)
-        + groups.source()
-        + header(__file__, "tiled.cuh"),
+        elementwise.source(problem, ["tiled.cuh"], constants),
         name_for(problem, "cuda", "tiled", _GRID * side, _GRID * side),
         grid=prod(tiles),
         block=_GRID * _GRID,

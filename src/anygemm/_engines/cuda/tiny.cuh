@@ -1,6 +1,8 @@
 // Products with a short K, such as batches of small matrices. A thread owns ROWS x VECTOR elements and reads
 // its factors straight from global memory: the L1 cache does the sharing, and no barrier holds up a load.
 // A thread's rows are spread out, so that neighbouring threads touch neighbouring rows.
+#include "chunk.cuh"
+#include "factors.cuh"
 
 struct Parameters {
   Elementwise elementwise;

@@ -91,7 +91,7 @@ def _step(problem: Problem, schedule: Schedule) -> CudaStep:
     return CudaStep(
         f"short product, {share.rows}x{share.columns} elements a thread",
         problem.device,
-        elementwise.source(problem, ["factors.cuh", "tiny.cuh"], constants, share.columns),
+        elementwise.source(problem, ["tiny.cuh"], constants, share.columns),
         name_for(problem, "cuda", "tiny", share.rows, share.columns),
         grid=ceil_div(prod(sizes), THREADS),
         block=THREADS,

@@ -1,5 +1,6 @@
 // A map some of whose operands are contiguous down the columns. Those are staged: a square tile is read
 // along its columns into shared memory, and taken from there along its rows.
+#include "chunk.cuh"
 
 constexpr int TILE = SPAN * VECTOR, DEPTH = TILE * SPAN / THREADS, DOWN = RANK - 2;
 

@@ -13,15 +13,13 @@ from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
 from ..._runtime.cuda.launch import CudaStep
-from ..._runtime.cuda.nvrtc import header
-from ..._runtime.cuda.render import prelude
 from ..._runtime.kernel_names import kernel_name
 from . import tma
 from .forms import FactorAccess, Form
 from .heuristics.grid import Config, TileGrid, grid_of, read_once, stretches
 from .heuristics.workload import Workload, workload_of
 from .kernel.ports import PATCH_ROWS, Port
-from .kernel.source import source
+from .kernel.source import SPLITTING, source
 from .kernel.variants import LINE_BYTES, KernelVariant
 
 _THREADS = 384
@@ -152,12 +150,10 @@ def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
         Constant("q", (0, 0, *view.strides[:-1])[-3:] + (0, 0, *pieces.strides[:-1])[-4:]),
         Constant("q", (prod(batch[-1:]), rows, quads_in_row, quads)),
     ]
-    text = prelude() + header(__file__, "kernel/split.cuh")
     blocks = ceil_div(quads, _SPLIT_THREADS)
     name = kernel_name("hopper", "split", (_SPLIT_THREADS, 4), [FLOAT32], [BFLOAT16])
-    schedule.emit(
-        CudaStep("float32 to three bfloat16 pieces", device, text, name, blocks, _SPLIT_THREADS, 0, fields)
-    )
+    description = "float32 to three bfloat16 pieces"
+    schedule.emit(CudaStep(description, device, SPLITTING, name, blocks, _SPLIT_THREADS, 0, fields))
     return pieces
 
 

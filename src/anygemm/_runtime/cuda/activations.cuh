@@ -1,5 +1,6 @@
 // The graph's primitives. The float32 ones have no branches, so that they interleave across elements, and
 // spend only the instructions that the outputs' precision can show.
+#include "elements.cuh"
 
 namespace op {
 

@@ -1,4 +1,5 @@
 // The cumulative ends of a grouped product's groups, which only the device knows.
+#include "elements.cuh"
 
 enum Grouping { UNGROUPED, GROUPED_ROWS, GROUPED_K };
 

@@ -4,11 +4,6 @@ from __future__ import annotations
 
 from ..._core.problem import Groups
 from .fields import Constant, Field, Pointer
-from .nvrtc import header
-
-
-def source() -> str:
-    return header(__file__, "groups.cuh")
 
 
 def grouping(groups: Groups | None) -> int:

@@ -18,8 +18,8 @@ __all__ = ["Constant", "CudaStep", "Field", "Number", "Pointer", "TensorMap"]
 _LARGE_CLUSTERS = 14  # CUfunction_attribute
 _PORTABLE_CLUSTER = 8
 
-_functions: dict[tuple[int, str, str], int] = {}
-_loading: dict[tuple[int, str, str], threading.Lock] = {}  # so that threads that race compile once
+_functions: dict[tuple[int, nvrtc.CudaSource, str], int] = {}
+_loading: dict[tuple[int, nvrtc.CudaSource, str], threading.Lock] = {}  # so racing threads compile once
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CudaStep:
 
     description: str
     device: Device
-    source: str = field(repr=False)
+    source: nvrtc.CudaSource = field(repr=False)
     entry: str
     grid: int | tuple[int, ...]
     block: int | tuple[int, ...]
@@ -43,8 +43,8 @@ class CudaStep:
     cluster: int = 1  # blocks along x
 
     @property
-    def named_source(self) -> str:
-        return f"#define KERNEL_NAME {self.entry}\n{self.source}"
+    def named_source(self) -> nvrtc.CudaSource:
+        return self.source._replace(text=f"#define KERNEL_NAME {self.entry}\n{self.source.text}")
 
     def load(self) -> Launch:
         ordinal, function = self.device.ordinal, self._function()

@@ -1,12 +1,13 @@
-"""CUDA C++ to machine code. Sources are self-contained, so no CUDA headers are needed."""
+"""CUDA C++ to machine code. Sources include only our own .cuh files, and none of CUDA's headers."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Collection
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._core.errors import CompileError, UnsupportedError
 from .. import cache as disk
@@ -15,10 +16,22 @@ from . import libraries
 _OUT_OF_MEMORY, _COMPILATION = 1, 6  # nvrtcResult
 
 
+class CudaSource(NamedTuple):
+    """`text` can include the .cuh files of `folder`, those beside this module, and the generated ones."""
+
+    text: str
+    folder: Path = Path(__file__).parent
+    generated: tuple[tuple[str, str], ...] = ()  # each header's name and text
+
+    def headers(self) -> dict[str, str]:
+        """Each is included at most once, so none needs a guard of its own."""
+        texts = _files(Path(__file__).parent) | _files(self.folder) | dict(self.generated)
+        return {name: f"#pragma once\n#line 1\n{text}" for name, text in texts.items()}
+
+
 @cache
-def header(package_file: str, name: str) -> str:
-    """The text of the .cuh file `name`, which lies beside `package_file` (a module's `__file__`)."""
-    return f'#line 1 "{name}"\n' + Path(package_file).parent.joinpath(name).read_text(encoding="utf-8")
+def _files(folder: Path) -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.cuh"))}
 
 
 def version() -> str:
@@ -43,21 +56,21 @@ def target(capability: tuple[int, int]) -> str:
     )
 
 
-def compile(source: str, capability: tuple[int, int]) -> bytes:
+def compile(source: CudaSource, capability: tuple[int, int]) -> bytes:
     """The cubin or PTX, from the disk cache if it is there."""
-    key = "\n".join([version(), *_options(capability), source])
+    key = repr((version(), _options(capability), source.text, source.headers()))
     return disk.binary("cuda", key, lambda: compile_with_log(source, capability)[0])
 
 
-def compile_with_log(source: str, capability: tuple[int, int]) -> tuple[bytes, str]:
+def compile_with_log(source: CudaSource, capability: tuple[int, int]) -> tuple[bytes, str]:
     """A fresh cubin or PTX, and the compiler's warnings with its report of registers and spills."""
     has_own_cache = tuple(map(int, version().split("."))) >= (12, 9)  # which would hold a second copy
-    options = [option.encode() for option in _options(capability) + ["--no-cache"] * has_own_cache]
-    program = c_void_p()
-    _call("nvrtcCreateProgram", byref(program), source.encode(), b"generated.cu", 0, None, None)
+    options = _options(capability) + ["--no-cache"] * has_own_cache
+    program, headers = c_void_p(), source.headers()
+    included = len(headers), _strings(headers.values()), _strings(headers)
+    _call("nvrtcCreateProgram", byref(program), source.text.encode(), b"generated.cu", *included)
     try:
-        array = (c_char_p * len(options))(*options)
-        status = libraries.load("nvrtc").nvrtcCompileProgram(program, len(options), array)
+        status = libraries.load("nvrtc").nvrtcCompileProgram(program, len(options), _strings(options))
         log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         _check(status, "nvrtcCompileProgram", log)
         return _fetch(program, "CUBIN" if target(capability).startswith("sm_") else "PTX"), log
@@ -67,6 +80,10 @@ def compile_with_log(source: str, capability: tuple[int, int]) -> tuple[bytes, s
 
 def _options(capability: tuple[int, int]) -> list[str]:
     return [f"-arch={target(capability)}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
+
+
+def _strings(texts: Collection[str]) -> ctypes.Array[c_char_p]:
+    return (c_char_p * len(texts))(*(text.encode() for text in texts))
 
 
 def _fetch(program: c_void_p, what: str) -> bytes:

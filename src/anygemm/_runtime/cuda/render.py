@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import cache
 
 import numpy as np
 
 from ..._core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, FLOAT64, DType
 from ..._core.graph import FLOAT_ONLY, Graph, Node
 from ..._core.problem import Problem
-from .nvrtc import header
 
 _NAMED_TYPES = {
     "bool": "bool",
@@ -40,12 +38,6 @@ _OPERATORS = {
 }
 
 
-@cache
-def prelude() -> str:
-    """What every source starts with."""
-    return header(__file__, "elements.cuh") + header(__file__, "activations.cuh")
-
-
 def constants(values: Mapping[str, int | DType]) -> str:
     """Declarations of a kernel's compile-time parameters: integers, booleans and element types."""
     lines = [
@@ -54,7 +46,7 @@ def constants(values: Mapping[str, int | DType]) -> str:
         else f"constexpr {type(value).__name__} {name} = {int(value)};"
         for name, value in values.items()
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(['#include "elements.cuh"', *lines, ""])
 
 
 def output_eps(problem: Problem) -> float:

@@ -2,6 +2,10 @@
 //
 // Cooperative: the two take half of each tile's rows. Ping-pong: they take whole tiles in turn, so that one's
 // epilogue hides behind the other's main loop.
+#include "generated_epilogue.cuh"
+#include "producer.cuh"
+#include "stream_k.cuh"
+#include MAIN_LOOP  // one of loop_*.cuh, named among the generated constants
 
 constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;  // one of each for each consumer warpgroup
 

@@ -1,5 +1,6 @@
 // The main loop for 8-bit weights under 16-bit activations. The weights are `a`, and are widened in
 // registers, which wgmma can take its first operand from.
+#include "slices.cuh"
 
 // Two 8-bit numbers as two 16-bit floats, exactly, and without the slow conversion unit where bits will do.
 template <class To, class From> DEVICE u32 widen_pair(u32 bytes) {

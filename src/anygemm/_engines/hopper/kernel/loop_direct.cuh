@@ -1,4 +1,5 @@
 // The plain main loop. Both operands come from shared memory, and one step is in flight behind the next.
+#include "slices.cuh"
 
 template <class Issued>
 DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {

@@ -1,6 +1,8 @@
 // The main loop for float8 and split precision. The tensor cores truncate their sums, to about 13 bits for
 // float8. So each step starts from zero, and is added by the ordinary units while the other warpgroup has
 // the tensor cores.
+#include "activations.cuh"
+#include "slices.cuh"
 
 template <class Issued>
 DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, Origin origin, int lane, Issued issued) {

@@ -1,5 +1,7 @@
 // The threads that feed the ring, one in each of PRODUCERS warps. Each always fills the same stages: a barrier's
 // one bit of phase could not tell it whether another's filling had been drained.
+#include "ring.cuh"
+#include "work.cuh"
 
 // For split precision, the summed axis counts the products of pieces, smallest first. Two bits each give
 // the piece of a and of b: (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0).

@@ -1,4 +1,5 @@
 // Hopper's instructions, by name. Shared memory is addressed by 32-bit offsets throughout.
+#include "elements.cuh"
 
 DEVICE bool elect_one() {
   u32 elected;

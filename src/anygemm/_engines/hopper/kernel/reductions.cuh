@@ -1,5 +1,6 @@
 // Ports that reduce a warpgroup's rows or columns. Each stores one partial result per tile, for a second
 // kernel to finish, so that there are no atomics and the order is fixed.
+#include "ports.cuh"
 
 template <class Reduction, class T> DEVICE T across_lanes(T value, int first_bit, int end_bit) {
   UNROLL for (int bit = first_bit; bit < end_bit; bit *= 2) {

@@ -3,6 +3,8 @@
 // In order: the ring, each warp's staging buffers, each warpgroup's vectors, and the barriers. The ring comes
 // first, as wgmma reads past the end of a tile that was loaded short or shifted. What it finds there only
 // reaches rows and columns that are never stored.
+#include "ptx.cuh"
+#include "work.cuh"
 
 constexpr int CONSUMER_WARPS = 8;
 constexpr u32 GROUP_MEMORY = WARP_MEMORY + CONSUMER_WARPS * WARP_BYTES;
@@ -16,7 +18,7 @@ DEVICE u32 shared_base() {
 }
 
 // One stage of a factor is a row of boxes, each made of lines along the contiguous axis.
-template <class T, bool K_MAJOR, int ROWS, int LINE_BYTES> struct Factor {
+template <class T, bool K_MAJOR, int ROWS, int LINE_BYTES> struct StagedFactor {
   static constexpr int LINE = LINE_BYTES / sizeof(T);
   static constexpr int BOXES = (K_MAJOR ? TILE_K : ROWS) / LINE;
   static constexpr int LINES = K_MAJOR ? ROWS : TILE_K;
@@ -26,8 +28,8 @@ template <class T, bool K_MAJOR, int ROWS, int LINE_BYTES> struct Factor {
     return K_MAJOR ? slice / 4 * box_size + row * 8 + slice % 4 * 2 : row / LINE * box_size + slice * LINE_BYTES;
   }
 };
-using FactorA = Factor<A, A_K_MAJOR, TILE_M, 128>;
-using FactorB = Factor<B, B_K_MAJOR, TILE_N, B_LINE_BYTES>;
+using FactorA = StagedFactor<A, A_K_MAJOR, TILE_M, 128>;
+using FactorB = StagedFactor<B, B_K_MAJOR, TILE_N, B_LINE_BYTES>;
 constexpr u32 B_BOX_BYTES = FactorB::LINES * B_LINE_BYTES;
 
 struct Ring {

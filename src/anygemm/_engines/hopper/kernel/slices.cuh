@@ -1,5 +1,8 @@
 // What the main loops share. Each defines `multiply`, in which a warpgroup sums an item's steps into its
 // registers, and calls issued() once the tensor cores have all of that work. A kernel includes one of them.
+#include "generated_wgmma.cuh"
+#include "ring.cuh"
+#include "work.cuh"
 
 constexpr int SLICES = TILE_K * sizeof(B) / 32;  // of K, one wgmma each
 

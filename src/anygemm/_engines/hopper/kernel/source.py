@@ -1,44 +1,29 @@
-"""A kernel's CUDA source: its constants, the wgmma wrapper and the epilogue, around the .cuh files."""
+"""The generated headers that gemm.cuh includes: its constants, the wgmma wrapper and the epilogue."""
 
 from __future__ import annotations
 
 from functools import lru_cache
+from pathlib import Path
 
 from ...._core.dtypes import FLOAT32, INT32, DType
 from ...._core.graph import Node
-from ...._runtime.cuda import groups
-from ...._runtime.cuda.nvrtc import header
-from ...._runtime.cuda.render import C_TYPES, constants, prelude, render
+from ...._runtime.cuda.nvrtc import CudaSource
+from ...._runtime.cuda.render import C_TYPES, constants, render
 from .variants import MAX_STAGES, Family, KernelVariant
 
+SPLITTING = CudaSource('#include "split.cuh"\n', Path(__file__).parent)
 _FACTOR_MEMORIES = 2
 
 
 @lru_cache(maxsize=256)
-def source(kernel: KernelVariant) -> str:
-    family = kernel.family
-    before = (
-        "ptx",
-        "work",
-        "ring",
-        "producer",
-        "slices",
-        f"loop_{family.loop}",
-        "stream_k",
-        "ports",
-        "reductions",
+def source(kernel: KernelVariant) -> CudaSource:
+    main_loop = f'#define MAIN_LOOP "loop_{kernel.family.loop}.cuh"\n'
+    generated = (
+        ("generated_constants.cuh", _constants(kernel) + main_loop),
+        ("generated_wgmma.cuh", _wgmma(kernel.family, kernel.tile.n)),
+        ("generated_epilogue.cuh", _epilogue(kernel)),
     )
-    return "\n".join(
-        [
-            prelude(),
-            groups.source(),
-            _constants(kernel),
-            _wgmma(family, kernel.tile.n),
-            *(header(__file__, f"{name}.cuh") for name in before),
-            _epilogue(kernel),
-            header(__file__, "gemm.cuh"),
-        ]
-    )
+    return CudaSource('#include "gemm.cuh"\n', Path(__file__).parent, generated)
 
 
 def _constants(kernel: KernelVariant) -> str:
@@ -98,7 +83,7 @@ def _wgmma(family: Family, n: int) -> str:
     operands = [f"{{{sums}}}", f"{{{a}}}" if from_registers else a, f"%{count}", "p", *map(str, options)]
     outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     parameter = "const u32 (&a)[4]" if from_registers else "u64 a"
-    return f"""
+    return f"""#include "generated_constants.cuh"
 DEVICE void wgmma(Sum (&sums)[{count}], {parameter}, u64 b, bool accumulate) {{
   asm volatile("{{.reg .pred p; setp.ne.u32 p, %{count + 1}, 0;"
                " wgmma.mma_async.sync.aligned.m64n{n}k{32 // family.b.size}.{types} {", ".join(operands)};}}"
@@ -131,7 +116,7 @@ def _epilogue(kernel: KernelVariant) -> str:
     visits = " ".join(f"visit(port{index});" for index in range(len(members)))
     return "\n".join(
         [
-            '#line 1 "epilogue"\nstruct Epilogue {',
+            '#include "ports.cuh"\n#include "reductions.cuh"\nstruct Epilogue {',
             *members,
             f"template <class Visit> DEVICE void each(Visit visit) {{ {visits} }}",
             "DEVICE void compute(const Context& c, Patch patch, int i, const Sum (&parts)[PARTS]) {",

@@ -1,4 +1,5 @@
 // Writes each float32 as three bfloat16: x = first + second / 128 + third / 128².
+#include "activations.cuh"
 
 struct Arguments {
   const char* source;

@@ -1,4 +1,6 @@
 // How the blocks that share a tile's K add up their sums: through workspace, warp to warp, in a fixed order.
+#include "activations.cuh"
+#include "work.cuh"
 
 // The workspace is never cleared. A flag counts as raised only when it holds this value, and the one warp
 // that waits for it lowers it again.

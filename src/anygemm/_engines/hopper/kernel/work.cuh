@@ -1,4 +1,7 @@
 // The kernel's argument, and which tiles and steps of K each block takes.
+#include "generated_constants.cuh"
+#include "groups.cuh"
+#include "ptx.cuh"
 
 constexpr int WIDTH = TILE_N / PARTS;                     // result columns of a tile
 constexpr int GROUP_ROWS = PING_PONG ? TILE_M : TILE_M / 2;  // rows of a tile that one warpgroup sums
