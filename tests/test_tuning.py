@@ -184,9 +184,8 @@ def test_an_algorithm_with_a_wrong_result_cannot_win(last_wins, monkeypatch, key
 
     def lose_a_term(problem, algorithm, schedule):
         if algorithm.name == faulty:
-            product = problem.product
-            a, b = product.a.sliced(-1, 0, product.k - 1), product.b[0].sliced(-2, 0, product.k - 1)
-            problem = problem._replace(product=product._replace(a=a, b=(b,)))
+            k = problem.product.k
+            problem = problem.map_views(lambda view, axes: view.sliced(axes.k, 0, k - 1) if axes.k else view)
         build(problem, algorithm, schedule)
 
     monkeypatch.setattr(cpu, "build", lose_a_term)

@@ -53,7 +53,7 @@ def drawn_cases(count, generator):
 def measure_case(case, generator):
     """For each likely configuration: its time in microseconds, its tile, and the model's view of it."""
     sets = operand_sets(case, "cuda", min(150, 1 + math.ceil(ROTATED_BYTES / case.input_bytes)))
-    offered = contenders.ours(case, sets[0])[1]._kernel.selection.candidates
+    offered = contenders.ours(case, sets[0])[1]._schedule.selection.candidates
     likely, half = (
         [one for one in offered if one.seconds < UNLIKELY * offered[0].seconds],
         MOST_CONFIGURATIONS // 2,

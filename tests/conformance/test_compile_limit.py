@@ -12,7 +12,7 @@ from anygemm import ops
 from anygemm._api.dispatch import describe
 from anygemm._api.epilogue import trace_of
 from anygemm._api.request import Options, translate
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
 
 from .scenario import numpy_dtype
@@ -42,7 +42,7 @@ def h100_kernel(a, b, bias, epilogue):
     options = Options(trace_of(epilogue, 0), None, (), "ieee", False)
     request = describe((a, b, None, None, None, bias), None, options)
     moved = {name: layout._replace(device=H100, alignment=16) for name, layout in request.operands.items()}
-    return Kernel(translate(request._replace(operands=moved, result_alignment=16)).problem, Choice())
+    return Schedule(translate(request._replace(operands=moved, result_alignment=16)).problem, Choice())
 
 
 @pytest.mark.parametrize(

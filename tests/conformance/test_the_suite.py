@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
+from anygemm._core.problem import Factor
 from anygemm._engines import reference
 
 from .backends import NUMPY
@@ -29,7 +30,7 @@ def rounds_twice(output, value, pointers):
 
 def loses_a_term(product, pointers, invariant):
     a, b = product.a.sliced(-1, 0, product.k - 1), product.b[0].sliced(-2, 0, product.k - 1)
-    return MULTIPLY(product._replace(a=a, b=(b,)), pointers, invariant)
+    return MULTIPLY(product._replace(factors=(Factor(a), Factor(b))), pointers, invariant)
 
 
 def reads_past_k(product, pointers, invariant):

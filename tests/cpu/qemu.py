@@ -89,8 +89,8 @@ def _recording_extents(initialise):
         initialise(frame, problem)
         product, frame.extents = problem.product, {}
         views = [*problem.elementwise_views, *((product.a, *product.b) if product else ())]
-        if product and product.panels:
-            elements = product.panels.padded_k(product.k) * kernel.round_up(problem.n, product.panels.width)
+        if panels := problem.encoding:
+            elements = panels.padded_k(product.k) * kernel.round_up(problem.n, panels.width)
             views[-1] = views[-1].with_axes([(elements, views[-1].dtype.size)])
         for view in views:
             low, high = frame.extents.get(view.slot, view.extent)

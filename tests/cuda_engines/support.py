@@ -2,9 +2,9 @@
 
 from anygemm._core import dtypes
 from anygemm._core.graph import passthrough
-from anygemm._core.problem import Device, Output, Problem, Product
+from anygemm._core.problem import Device, Factor, Output, Problem, Product
 from anygemm._core.view import View, dense_strides
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
 
 H100 = Device("cuda", 0, "H100", (9, 0), 132, 232448, 3.35e12)
@@ -27,12 +27,12 @@ def product(m, n, k, dtype, b_dtype=None, *, batch=(), layout="nt", device=H100,
     out = dense(2, (typing.result or typing.accumulator).name, *batch, m, n)
     components = [out.component(index) for index in range(2 if out.dtype.kind == "complex" else 1)]
     graph = passthrough("acc", [typing.accumulator.real] * len(components))
-    factors = Product(a, (b,), typing.accumulator)
+    factors = Product((Factor(a), Factor(b)), typing.accumulator)
     return Problem(device, out.shape, factors, graph, (), tuple(map(Output, components)), **fields)
 
 
 def kernel(problem, engine="cuda", algorithm=None):
-    return Kernel(problem, Choice(engine, algorithm))
+    return Schedule(problem, Choice(engine, algorithm))
 
 
 def run_map(graph, operands, outputs, reductions=None):

@@ -7,7 +7,8 @@ import pytest
 from anygemm._core import dtypes
 from anygemm._core.graph import FLOAT_ONLY, GraphBuilder, Node, passthrough
 from anygemm._core.problem import Output, Problem
-from anygemm._planner.rewrites import copy_problem
+from anygemm._core.reducers import SUM
+from anygemm._planner.rewrites.maps import copy as copy_problem
 from anygemm._runtime.cuda import fields, nvrtc
 
 from . import toolchains
@@ -25,7 +26,7 @@ def transpose(device):
 
 
 def column_sum(device):
-    total = Output(dense(1, "float32", 4096).broadcast((512, 4096)), "sum")
+    total = Output(dense(1, "float32", 4096).broadcast((512, 4096)), SUM)
     graph = passthrough("operand", [dtypes.FLOAT32])
     return Problem(device, (512, 4096), None, graph, (dense(0, "float32", 512, 4096),), (total,))
 

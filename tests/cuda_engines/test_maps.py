@@ -10,6 +10,7 @@ from conformance.scenario import Layout, numpy_dtype
 
 from anygemm._core import dtypes
 from anygemm._core.graph import Graph, GraphBuilder, Node, passthrough
+from anygemm._core.reducers import MAX, SUM
 
 from .support import run_map
 
@@ -120,7 +121,7 @@ def test_reductions_beside_a_plain_output(shape, axes, layout, passes):
     total, largest, plain = blank(kept, "float32"), blank(kept, "float16"), blank(shape, "float32", layout)
     graph = Graph((Node("operand", dtypes.FLOAT32),), (0, 0, 0))
     outputs = [total.array, largest.array, plain.array]
-    built = run_map(graph, [Placed(CUDA, values, layout).array], outputs, ["sum", "max", None])
+    built = run_map(graph, [Placed(CUDA, values, layout).array], outputs, [SUM, MAX, None])
     assert len(built.steps) == passes
     assert_holds(total, values.sum(axes, np.float64, keepdims=True))
     assert_holds(largest, values.max(axes, keepdims=True))
@@ -133,7 +134,7 @@ def test_every_reduction_reads_an_operand_before_it_is_overwritten():
     x = builder.add(Node("operand", dtypes.INT64))
     both, rows, columns = Placed(CUDA, values), blank((50, 1), "int64"), blank((60,), "int64")
     graph = builder.finish([builder.apply("neg", x), x, x])
-    run_map(graph, [both.array], [both.array, rows.array, columns.array], [None, "sum", "max"])
+    run_map(graph, [both.array], [both.array, rows.array, columns.array], [None, SUM, MAX])
     assert_holds(both, -values)
     assert_holds(rows, values.sum(1, keepdims=True))
     assert_holds(columns, values.max(0))

@@ -3,10 +3,12 @@
 import pytest
 
 from anygemm._core.graph import GraphBuilder, Node, constant
+from anygemm._core.problem import Factor
 from anygemm._core.protocols import Declined
 from anygemm._engines import cublaslt, cuda
 from anygemm._engines.cublaslt.route import route_for
 from anygemm._engines.cuda.sizes import divisors
+from anygemm._planner.rewrites.bands import Loop
 
 from .support import A100, dense, kernel, product
 
@@ -81,7 +83,7 @@ def with_epilogue(problem, operand, *, scale=None, op=None):
 )
 def test_cublaslt_takes_only_epilogues_that_it_gets_right(operand, keywords, steps):
     built = kernel(with_epilogue(product(4096, 4096, 64, "float64"), operand, **keywords), "cublaslt")
-    assert len(built.steps) == steps
+    assert sum(step.bands * len(step.body) if isinstance(step, Loop) else 1 for step in built.steps) == steps
     assert built.workspace_bytes <= 64 << 20
 
 
@@ -89,7 +91,7 @@ def test_cublaslt_takes_only_epilogues_that_it_gets_right(operand, keywords, ste
 def test_cublaslt_adds_a_narrow_bias_only_where_a_copied_factor_is_in_vectors(k, is_fused):
     problem = with_epilogue(product(64, 64, k, "bfloat16", layout="nn"), dense(3, "bfloat16", 64))
     gapped = problem.product.a._replace(strides=(16 * k, 16))
-    route = route_for(problem._replace(product=problem.product._replace(a=gapped)))
+    route = route_for(problem.with_factors([Factor(gapped), *problem.factors[1:]]))
     assert route.copies[0] and bool(route.fused) == is_fused
 
 

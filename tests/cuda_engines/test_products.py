@@ -11,7 +11,8 @@ from conformance.scenario import COLUMNS, ROWS, Array, Layout, Scenario, product
 import anygemm
 from anygemm._core import dtypes
 from anygemm._core.graph import passthrough
-from anygemm._engines.cublaslt import unfusing
+from anygemm._core.reducers import SUM
+from anygemm._planner.rewrites import bands
 
 from .support import run_map
 
@@ -152,10 +153,10 @@ def test_parts_that_are_less_aligned_than_the_first(family, k, dtype):
     ],
 )
 def test_an_unfused_epilogue_in_bands(scenario, monkeypatch):
-    monkeypatch.setattr(unfusing, "MOST_SUMS_BYTES", 2048)
+    monkeypatch.setattr(bands, "_GPU_BYTES", 2048)
     values = operand_values(scenario)
     call = Call(scenario, values, expectations(scenario, values, True), CUDA)
-    assert call.plan(engine="cublaslt").explain().count("cuBLASLt product") > 2
+    assert call.plan(engine="cublaslt").explain().count("bands: (") > 0
     assert call.fault(engine="cublaslt") is None
 
 
@@ -180,6 +181,6 @@ def test_offsets_beyond_32_bits():
     run_map(bytes_graph, [matrix.T], [turned])
     run_map(bytes_graph, [turned[:, 1:]], [matrix.view(columns, rows)[:, :-1]])
     total = torch.zeros(1, dtype=torch.int32, device="cuda")
-    run_map(passthrough("operand", [dtypes.INT32]), [turned], [total], ["sum"])
+    run_map(passthrough("operand", [dtypes.INT32]), [turned], [total], [SUM])
     assert total.item() == 12
     assert matrix.view(columns, rows)[-1, -3:-1].tolist() == [0, 7]

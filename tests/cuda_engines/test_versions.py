@@ -3,7 +3,7 @@
 import pytest
 
 import anygemm
-from anygemm._planner.kernel import loaded_kernel
+from anygemm._planner.schedule import loaded_schedule
 from anygemm._planner.select import Choice
 from anygemm._runtime.cuda import driver, libraries, nvrtc
 
@@ -32,7 +32,7 @@ def test_a_toolkit_newer_than_the_driver_gets_one_error_that_names_the_cure(monk
     pretend_driver(monkeypatch, 12, 8)
     monkeypatch.setattr(libraries, "cuda12_copy", lambda name: None)
     with pytest.raises(anygemm.UnsupportedError) as caught:
-        loaded_kernel(
+        loaded_schedule(
             product(64, 64, 72, "bfloat16", device=H100._replace(ordinal=9), invariant=True), Choice()
         )
     assert str(caught.value) == (

@@ -6,9 +6,9 @@ from anygemm._arrays import Layout
 from anygemm._core import dtypes
 from anygemm._core.problem import Device
 from anygemm._core.view import dense_strides
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.rewrites.simplify import simplified
+from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
-from anygemm._planner.simplify import simplified
 
 H100 = Device("cuda", 0, "NVIDIA H100 80GB HBM3", (9, 0), 132, 232448, 3.35e12)
 
@@ -45,4 +45,4 @@ def problem(m, n, k, a="bfloat16", b=None, layout="nt", batch=(), epilogue=None,
 
 
 def kernel(problem, engine="hopper", algorithm=None):
-    return Kernel(problem, Choice(engine, algorithm))
+    return Schedule(problem, Choice(engine, algorithm))

@@ -159,5 +159,5 @@ def test_tensor_maps_whose_axes_overlap_or_shrink():
     signal = torch.randint(-2, 3, (2, 3, 2000), generator=torch.Generator().manual_seed(0))
     windows = signal.to("cuda", torch.bfloat16).unfold(-1, 128, 8).transpose(0, 1)
     planned = plan(windows, windows.mT, engine="hopper", out_dtype="float32")
-    assert len(planned._kernel.steps) == 1  # nothing is copied
+    assert len(planned._schedule.steps) == 1  # nothing is copied
     assert torch.equal(planned(windows, windows.mT).double(), windows.double() @ windows.double().mT)

@@ -15,7 +15,7 @@ from anygemm._engines.hopper.heuristics import ranking
 from anygemm._engines.hopper.heuristics.grid import grid_of, stretches
 from anygemm._engines.hopper.heuristics.workload import workload_of
 from anygemm._engines.hopper.steps import stream_bytes
-from anygemm._planner.rewrites import copy_problem
+from anygemm._planner.rewrites.maps import copy as copy_problem
 
 from .offline import H100, array, kernel, problem
 

@@ -76,7 +76,7 @@ def test_workspace_on_the_cpu(shape, scale):
     for operand in (b.T, as_strided(b, (k, n), (4 * n, 4))):
         plan = anygemm.plan(a, operand)
         for count in (1, 16):
-            scratch = max(step.divide(count).workspace_bytes for step in plan._kernel.steps)
+            scratch = max(step.divide(count).workspace_bytes for step in plan._schedule.steps)
             assert plan.workspace_bytes / count + scratch <= 16 * MIB
 
 

@@ -93,7 +93,7 @@ FAULTS = {
     "overlap-not-staged": Fault("cpu", "_api/call.py", "if self._overlaps_an_input(pointers):", "if False:"),
     "workspace-too-small": Fault(
         "cpu",
-        "_planner/kernel.py",
+        "_planner/schedule.py",
         "prod(shape[:-1]) * row_bytes",
         "(prod(shape[:-1]) - 1) * row_bytes",
         _CRASH,
@@ -101,14 +101,14 @@ FAULTS = {
     ),
     "offsets-not-clamped": Fault(
         "cpu",
-        "_planner/host_groups.py",
+        "_planner/rewrites/host_groups.py",
         "max(read_end(address).value, begin)",
         "max(read_end(address).value, 0)",
         suits=lambda recipe: recipe.groups,
     ),
     "hang": Fault(
         "cpu",
-        "_planner/simplify.py",
+        "_planner/rewrites/simplify.py",
         "if problem.groups:",
         "if __import__('time').sleep(1e6):",
         "hung",

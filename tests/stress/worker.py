@@ -20,7 +20,7 @@ import anygemm
 from anygemm._api import dispatch
 from anygemm._api.request import translate
 from anygemm._engines.cpu import isa
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.schedule import Schedule
 from anygemm._runtime import cache
 
 from . import invariance, problems
@@ -152,7 +152,7 @@ class Worker:
 def _choices(call, engine, random):
     """How to ask for each algorithm, by name: the default first, and the others shuffled."""
     try:
-        with mock.patch.object(Kernel, "load", lambda kernel: ()):  # lists them without compiling
+        with mock.patch.object(Schedule, "load", lambda kernel: ()):  # lists them without compiling
             default = call.plan(engine=engine)
     except anygemm.UnsupportedError:
         if engine is None:

@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction
 from anygemm import _engines
 from anygemm._engines.triton import compiler, targets
 from anygemm._engines.triton.step import TritonStep
-from anygemm._planner import kernel
+from anygemm._planner import schedule
 from anygemm._planner.select import select
 from anygemm._runtime.cuda.fields import Constant, Number
 
@@ -84,9 +84,9 @@ def _load(step):
 
 
 def _build_on_the_device(self, problem, choice):
-    """`Kernel._build`, without the host's loop over groups."""
+    """`Schedule._build`, without the host's loop over groups."""
     selection = select(problem, choice)
-    _engines.load(selection.algorithm.name.partition(":")[0]).build(problem, selection.algorithm, self)
+    self._run(problem, selection.algorithm)
     return selection
 
 
@@ -95,7 +95,7 @@ def as_the_only_cpu_engine():
     """NumPy arrays get the kernels that an MI300X would, but for the packed layout."""
     from anygemm._api.matmul import forget_prepared_calls
 
-    target, build = targets.target_of(DEVICES["gfx942"]), kernel.Kernel._build
+    target, build = targets.target_of(DEVICES["gfx942"]), schedule.Schedule._build
 
     def build_groups_too(self, problem, choice):
         return (build if choice.engine == "reference" else _build_on_the_device)(self, problem, choice)
@@ -104,7 +104,7 @@ def as_the_only_cpu_engine():
         mock.patch.dict(_engines.DEVICE_KINDS, {"cpu": (), "triton": ("cpu",)}),
         mock.patch.object(targets, "target_of", lambda device: target),
         mock.patch.object(TritonStep, "load", _load),
-        mock.patch.object(kernel.Kernel, "_build", build_groups_too),
+        mock.patch.object(schedule.Schedule, "_build", build_groups_too),
         contextlib.ExitStack() as stack,
     ):
         forget_prepared_calls()

@@ -9,7 +9,7 @@ from anygemm._core.problem import Device
 from anygemm._core.view import dense_strides
 from anygemm._engines.triton import compiler
 from anygemm._engines.triton.step import TritonStep
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
 
 DEVICES = {
@@ -60,6 +60,6 @@ def problem_on(device, m, n, k, dtype, layout="nt", fused=False, **options):
 
 def compiled_product(problem, algorithm=None):
     """The product's step, and what Triton makes of it."""
-    steps = Kernel(problem, Choice("triton", algorithm)).steps
+    steps = Schedule(problem, Choice("triton", algorithm)).steps
     step = next(step for step in steps if isinstance(step, TritonStep) and "product" in step.description)
     return step, compiler.compiled(step.source, step.target)

@@ -11,7 +11,7 @@ from hopper import offline as h100
 import anygemm
 from anygemm._api.epilogue import trace_of
 from anygemm._engines.triton import compiler
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice, select
 
 from .offline import DEVICES, compiled_product, problem_on
@@ -69,7 +69,7 @@ def test_every_step_of_an_unusual_problem_compiles_for_amd():
         return anygemm.ops.sum(z * z, axis=-2), anygemm.ops.erf(z)
 
     options = {"epilogue": trace_of(statistics, 0), "out_dtype": ("int8", "float8_e5m2")}
-    steps = Kernel(problem_on(DEVICES["gfx942"], 9, 33, 7, "float8_e4m3fn", **options), Choice()).steps
+    steps = Schedule(problem_on(DEVICES["gfx942"], 9, 33, 7, "float8_e4m3fn", **options), Choice()).steps
     assert len(steps) == 3
     for step in steps:
         assert compiler.binary(step.source, step.target).image.startswith(b"\x7fELF")
@@ -81,7 +81,7 @@ def test_it_is_the_default_with_few_kernels_over_every_m(name):
     sources = {
         step.source
         for problem in problems
-        for step in Kernel(problem, Choice("triton")).steps
+        for step in Schedule(problem, Choice("triton")).steps
         if hasattr(step, "target")
     }
     assert len(sources) <= 12
@@ -93,7 +93,7 @@ def test_planning_never_imports_triton():
 import sys
 from triton_engine.offline import *
 for device in DEVICES.values():
-    chosen = Kernel(problem_on(device, 512, 512, 512, "bfloat16"), Choice()).selection
+    chosen = Schedule(problem_on(device, 512, 512, 512, "bfloat16"), Choice()).selection
     assert ("triton" in chosen.declined) == (device.name == "H100")
 assert "triton" not in sys.modules
 """

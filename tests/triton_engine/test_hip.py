@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from anygemm._engines.triton import compiler
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
 from anygemm._runtime import hip
 
@@ -33,7 +33,7 @@ def library(tmp_path, monkeypatch):
 def test_a_launch_on_the_second_gpu(library):
     device = hip.device(1)
     assert device == ("hip", 1, "MI300X", (0, 0), 304, 65536, 2.6624e12, "gfx942")
-    (step,) = Kernel(problem_on(device, 16, 640, 64, "float16"), Choice()).steps
+    (step,) = Schedule(problem_on(device, 16, 640, 64, "float16"), Choice()).steps
     step.load()([256, 512, 768], (), 1 << 41)
     shared_bytes = compiler.binary(step.source, step.target).shared_bytes
     assert list((ctypes.c_long * 6).in_dll(library, "launched")) == [1, 10, 256, shared_bytes, 1 << 41, 10]

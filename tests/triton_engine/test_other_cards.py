@@ -11,7 +11,7 @@ import anygemm
 from anygemm._engines.triton import compiler
 from anygemm._planner import wisdom
 from anygemm._planner.explain import explain
-from anygemm._planner.kernel import Kernel
+from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice, select
 from anygemm._runtime.gpus import was_timed
 
@@ -24,7 +24,7 @@ each_card = pytest.mark.parametrize("device", CARDS.values(), ids=CARDS)
 
 
 def chosen(problem, **choice):
-    return Kernel(problem, Choice(**choice)).selection.algorithm.name
+    return Schedule(problem, Choice(**choice)).selection.algorithm.name
 
 
 def test_only_the_h100_and_h200_were_timed():
@@ -48,8 +48,8 @@ def test_what_cublaslt_does_unaided_goes_to_it(device):
         h100_problem(512, 512, 64, batch=(96,))._replace(device=device),
     ]
     for problem in problems:
-        built = Kernel(problem, Choice())
-        assert built.authors == ["cublaslt:0"], problem
+        built = Schedule(problem, Choice())
+        assert [author for _, author in built.authored] == ["cublaslt:0"], problem
     assert "cuda was not chosen: it was never timed on this GPU" in explain(problem, built)
 
 

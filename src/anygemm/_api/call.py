@@ -11,7 +11,7 @@ from .._core.problem import Device
 from .._core.protocols import Launch
 from .._core.sizes import round_up
 from .._core.view import WORKSPACE_ALIGNMENT
-from .._planner.kernel import Kernel, loaded_kernel
+from .._planner.schedule import Schedule, loaded_schedule
 from .._planner.select import Choice
 from .overlap import shares_memory
 from .request import Request, Translation
@@ -50,15 +50,15 @@ def _extent_pairs(translation: Translation) -> list[tuple[int, int, int, int, st
 
 
 class Program:
-    """A kernel, loaded, with the allocator of its workspace."""
+    """A schedule, loaded, with the allocator of its workspace."""
 
     def __init__(
-        self, kernel: Kernel, launches: tuple[Launch, ...], adapter: Adapter, device: Device
+        self, schedule: Schedule, launches: tuple[Launch, ...], adapter: Adapter, device: Device
     ) -> None:
-        self.kernel, self.launches = kernel, launches
+        self.schedule, self.launches = schedule, launches
         self.allocate_workspace: Callable[[], Any] | None = None
-        if kernel.workspace_bytes:
-            shape = (kernel.workspace_bytes + WORKSPACE_ALIGNMENT,)
+        if schedule.workspace_bytes:
+            shape = (schedule.workspace_bytes + WORKSPACE_ALIGNMENT,)
             self.allocate_workspace = adapter.allocator(shape, dtypes.UINT8, device)
 
 
@@ -127,10 +127,10 @@ class Call:
     def _load(self, stage_outputs: bool) -> Program:
         choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice
         device = self.translation.problem.device
-        kernel, launches = loaded_kernel(self.translation.problem, choice, stage_outputs)
+        schedule, launches = loaded_schedule(self.translation.problem, choice, stage_outputs)
         if self._guests and device.kind != "cpu":
             launches = in_order_with(self._guests, device, launches)
-        return Program(kernel, launches, self.adapter, device)
+        return Program(schedule, launches, self.adapter, device)
 
     def _overlaps_an_input(self, pointers: list[int]) -> bool:
         found = False
@@ -150,7 +150,7 @@ class Call:
             and translation.is_elementwise
         ):
             is_reduced = any(
-                output.reduce for output in translation.problem.outputs if output.view.slot == slot
+                output.reducer for output in translation.problem.outputs if output.view.slot == slot
             )
             if not is_reduced and (result.dtype, result.axes) == (other.dtype, other.axes):
                 return False  # each element is read before it is written

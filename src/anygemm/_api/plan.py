@@ -91,7 +91,7 @@ class Plan:
         choice = choice._replace(races=wisdom.race_count())  # later tuning must not change what it runs
         self._dispatcher = PlanDispatcher(operands, out, options, choice)
         call = self._dispatcher.planned_call
-        self._problem, self._kernel = call.translation.problem, call.program.kernel
+        self._problem, self._schedule = call.translation.problem, call.program.schedule
         self._options, self._is_grouped = tuple(self._dispatcher.options), options.is_grouped
         self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
         if options.is_grouped:
@@ -147,23 +147,23 @@ class Plan:
 
     @property
     def algorithm(self) -> str:
-        selection = self._kernel.selection
+        selection = self._schedule.selection
         return selection.algorithm.name if selection else NOTHING
 
     @property
     def algorithms(self) -> tuple[str, ...]:
         """What `algorithm=` accepts for this problem, best first. The names may change between releases."""
-        selection = self._kernel.selection
+        selection = self._schedule.selection
         return tuple(candidate.name for candidate in selection.candidates) if selection else (NOTHING,)
 
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that each call takes from the framework's allocator."""
-        return self._kernel.workspace_bytes
+        return self._schedule.workspace_bytes
 
     def explain(self) -> str:
         """What runs, whether the epilogue is fused, what is copied, and why each other engine declined."""
-        return explain(self._problem, self._kernel)
+        return explain(self._problem, self._schedule)
 
     def __repr__(self) -> str:
         return f"<Plan {self.algorithm}>"

@@ -11,7 +11,8 @@ from .._core.columns import BROADCAST, Span
 from .._core.dtypes import DType, Typing
 from .._core.lower import Input, Lowered, Result, Window, lower, with_affine
 from .._core.panels import Panels
-from .._core.problem import Output, Precision, Problem, Product
+from .._core.problem import Factor, Output, Precision, Problem, Product
+from .._core.reducers import MAX
 from .._core.trace import Trace
 from .._core.view import View, dense_strides
 from .geometry import Geometry, grouped_geometry
@@ -101,16 +102,15 @@ def translate(request: Request) -> Translation:
     )
     targets = [_unreduced(*pair, geometry) for pair in zip(results, lowered.results, strict=True)]
     outputs = tuple(
-        Output(_in_window(targets[window.owner], window, lowered), window.reduce)
+        Output(_in_window(targets[window.owner], window, lowered), window.reducer)
         for window in lowered.outputs
     )
     if groups:
         over_rows = (0 in lowered.results[window.owner].axes for window in lowered.outputs)
         groups = groups._replace(reduced_over_rows=tuple(over_rows) if groups.axis == "rows" else ())
     parts = tuple(_columns(geometry.b, span, lowered) for span in lowered.parts)
-    product = (
-        Product(geometry.a, parts, typing.accumulator, geometry.summed, request.panels) if parts else None
-    )
+    factors = (Factor(geometry.a), *(Factor(part, request.panels) for part in parts))
+    product = Product(factors, typing.accumulator, geometry.summed) if parts else None
     every_column = BROADCAST if geometry.width == 1 else Span(0, 1)
     takes_b_whole = lowered.parts == (every_column,) and lowered.width == geometry.width
     numbers = tuple(
@@ -216,7 +216,7 @@ def _requested_types(request: Request) -> tuple[DType | None, ...]:
 def _result_view(slot: int, result: Result, out: Layout | None, geometry: Geometry, alignment: int) -> View:
     full = geometry.shape_at(result.width)
     shape = tuple(size for axis, size in enumerate(full) if axis not in result.axes)
-    if result.reduce == "max" and any(full[axis] == 0 for axis in result.axes):
+    if result.reducer is MAX and any(full[axis] == 0 for axis in result.axes):
         raise ValueError(f"ops.max has nothing to choose from: it reduces an empty axis of the shape {full}")
     if out is None:
         return View(slot, result.dtype, shape, dense_strides(shape, result.dtype.size), 0, alignment)

@@ -86,7 +86,7 @@ def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:
     return key, pointer
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many elements of storage a view reaches over, from its first."""
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ class DType:
 
     name: str
     kind: Kind
-    size: int
+    bits: int
     signed: bool = True
     eps: float = 0.0
 
@@ -26,6 +26,11 @@ class DType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse, (self.name, "dtype")
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes, which is what strides count."""
+        return self.bits // 8
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -44,21 +49,21 @@ class DType:
     @property
     def limits(self) -> tuple[int, int]:
         """The lowest and highest value of an integer type."""
-        bits = 8 * self.size
+        bits = self.bits
         return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.signed else (0, (1 << bits) - 1)
 
 
-BOOL = DType("bool", "bool", 1, signed=False)
-INT8, INT16, INT32, INT64 = (DType(f"int{8 * size}", "int", size) for size in (1, 2, 4, 8))
-UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{8 * size}", "int", size, signed=False) for size in (1, 2, 4, 8))
-FLOAT8_E4M3 = DType("float8_e4m3fn", "float", 1, eps=2.0**-3)
-FLOAT8_E5M2 = DType("float8_e5m2", "float", 1, eps=2.0**-2)
-FLOAT16 = DType("float16", "float", 2, eps=2.0**-10)
-BFLOAT16 = DType("bfloat16", "float", 2, eps=2.0**-7)
-FLOAT32 = DType("float32", "float", 4, eps=2.0**-23)
-FLOAT64 = DType("float64", "float", 8, eps=2.0**-52)
-COMPLEX64 = DType("complex64", "complex", 8, eps=2.0**-23)
-COMPLEX128 = DType("complex128", "complex", 16, eps=2.0**-52)
+BOOL = DType("bool", "bool", 8, signed=False)
+INT8, INT16, INT32, INT64 = (DType(f"int{bits}", "int", bits) for bits in (8, 16, 32, 64))
+UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{n}", "int", n, signed=False) for n in (8, 16, 32, 64))
+FLOAT8_E4M3 = DType("float8_e4m3fn", "float", 8, eps=2.0**-3)
+FLOAT8_E5M2 = DType("float8_e5m2", "float", 8, eps=2.0**-2)
+FLOAT16 = DType("float16", "float", 16, eps=2.0**-10)
+BFLOAT16 = DType("bfloat16", "float", 16, eps=2.0**-7)
+FLOAT32 = DType("float32", "float", 32, eps=2.0**-23)
+FLOAT64 = DType("float64", "float", 64, eps=2.0**-52)
+COMPLEX64 = DType("complex64", "complex", 64, eps=2.0**-23)
+COMPLEX128 = DType("complex128", "complex", 128, eps=2.0**-52)
 
 BY_NAME = {
     dtype.name: dtype

@@ -66,6 +66,9 @@ class Graph(NamedTuple):
             moved[index] = builder.add(node._replace(inputs=inputs) if inputs else change(node))
         return builder.finish([moved[result] for result in results])
 
+    def with_zero_sums(self) -> Graph:
+        return self.rewritten(lambda leaf: constant(0, leaf.dtype) if leaf.op == "acc" else leaf)
+
 
 def constant(value: float, dtype: DType) -> Node:
     """Floats are kept as bits, so that 0.0 and -0.0 differ and NaN equals itself."""

@@ -11,7 +11,7 @@ from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
 from .columns import BROADCAST, Columns, Place, Span
 from .dtypes import BOOL, INT64, UINT64, DType, Typing
 from .graph import FLOAT_ONLY, Graph, Node
-from .problem import Reduction
+from .reducers import BY_NAME, MAX, SUM, Reducer
 from .trace import Trace, constant_value, replay, trace
 
 _T = TypeVar("_T")
@@ -32,13 +32,13 @@ class Window(NamedTuple):
     owner: int
     span: Span
     component: int
-    reduce: Reduction | None = None
+    reducer: Reducer | None = None
 
 
 class Result(NamedTuple):
     dtype: DType
     width: int
-    reduce: Reduction | None
+    reducer: Reducer | None
     axes: frozenset[int]  # the reduced ones
 
 
@@ -97,23 +97,23 @@ def lower(
     algebra, results, outputs, stored = evaluator.algebra, [], [], []
     for position, index in enumerate(recorded.results):
         op, _, attribute = recorded.instructions[index]
-        reduce: Reduction | None = "sum" if op == "sum" else "max" if op == "max" else None
-        axes = _reduced_axes(op, attribute, rank) if reduce else frozenset()
+        reducer = BY_NAME.get(op)
+        axes = _reduced_axes(op, attribute, rank) if reducer else frozenset()
         values, spans = [evaluator.values[place] for place in places[position]], pieces[position]
-        if reduce and rank == 0 and columns.result_widths[position] > 1:
+        if reducer and rank == 0 and columns.result_widths[position] > 1:
             raise ValueError(f"ops.{op} cannot reduce a join of scalars: give a or b a second axis")
-        if reduce:
-            values = [_reducible(algebra, reduce, value) for value in values]
-        if rank - 1 in axes:
-            combine = functools.partial(algebra.apply, "add" if reduce == "sum" else "maximum")
+        if reducer:
+            values = [_reducible(algebra, reducer, value) for value in values]
+        if reducer and rank - 1 in axes:
+            combine = functools.partial(algebra.apply, reducer.operation)
             values, spans = [functools.reduce(combine, values)], [Span(0, 0)]
-        dtype = _result_type(algebra, typing, values, requested[position], reduce)
-        results.append(Result(dtype, columns.result_widths[position], reduce, axes))
+        dtype = _result_type(algebra, typing, values, requested[position], reducer)
+        results.append(Result(dtype, columns.result_widths[position], reducer, axes))
         for value, span in zip(values, spans, strict=True):
             components = as_complex(value) if dtype.kind == "complex" else as_complex(value)[:1]
             for component, part in enumerate(components):
                 # A real maximum's imaginary part is zero even over nothing, as a sum of zeros is.
-                outputs.append(Window(position, span, component, "sum" if reduce and component else reduce))
+                outputs.append(Window(position, span, component, SUM if reducer and component else reducer))
                 stored.append(algebra.node(part))
 
     graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)
@@ -220,9 +220,9 @@ def _reduced_axes(op: str, axes: tuple[int, ...] | None, rank: int) -> frozenset
     return frozenset(axis % rank for axis in axes)
 
 
-def _reducible(algebra: Algebra, reduce: Reduction, value: Scalar) -> Scalar:
+def _reducible(algebra: Algebra, reducer: Reducer, value: Scalar) -> Scalar:
     if isinstance(value, Complex):
-        if reduce == "max":
+        if reducer is MAX:
             raise TypeError("ops.max is not defined for complex values; take ops.abs first")
         return value
     if value.kind != "bool":
@@ -236,7 +236,7 @@ def _result_type(
     typing: Typing,
     values: Sequence[Scalar],
     requested: DType | None,
-    reduce: Reduction | None,
+    reducer: Reducer | None,
 ) -> DType:
     kinds = {"complex" if isinstance(value, Complex) else value.kind for value in values}
     if requested is not None:
@@ -247,7 +247,7 @@ def _result_type(
         return BOOL
     if not algebra.sums_floats:
         return algebra.types["float" if "float" in kinds else "int"]
-    dtype = typing.accumulator if reduce else typing.result
+    dtype = typing.accumulator if reducer else typing.result
     if dtype is None:
         raise TypeError('float8 inputs have no default result type: pass out_dtype, such as "bfloat16"')
     return dtype if "complex" in kinds else dtype.real

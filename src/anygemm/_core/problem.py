@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Literal, NamedTuple
 
 from .dtypes import DType
 from .graph import Graph, passthrough
 from .panels import Panels
+from .reducers import Reducer
 from .view import View
 
 Precision = Literal["ieee", "split", "tf32"]
-Reduction = Literal["sum", "max"]
+Encoding = Panels  # the ways to store a factor other than as a strided matrix
 
 
 class Device(NamedTuple):
@@ -34,6 +35,44 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 
 
+class Axes(NamedTuple):
+    """Where a view has the product's three axes, from its end. The batch axes come first in every view."""
+
+    m: int | None
+    n: int | None
+    k: int | None
+
+    def of(self, axis: int, rank: int) -> int | None:
+        """Where the view has an axis of a problem of this rank. That axis counts from the end."""
+        return {-2: self.m, -1: self.n}.get(axis, axis + rank)
+
+
+OF_A, OF_B, ELEMENTWISE = Axes(-2, None, -1), Axes(None, -1, -2), Axes(-2, -1, None)
+
+
+class Factor(NamedTuple):
+    """`a`, or one part of `b`.
+
+    With an encoding it is one matrix in that layout, and its view's strides mean nothing. With a graph, the
+    prologue, its values are that graph's one result as stored to `rounded_to`. The graph's operands are
+    the view and then the side views, which have the view's shape.
+    """
+
+    view: View
+    encoding: Encoding | None = None
+    side_views: tuple[View, ...] = ()
+    graph: Graph | None = None
+    rounded_to: DType | None = None  # None for the view's own type
+
+    @property
+    def dtype(self) -> DType:
+        return self.rounded_to or self.view.dtype
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.view, *self.side_views
+
+
 class Product(NamedTuple):
     """`a @ part`, summed over the `summed` axes too, for each part of `b`.
 
@@ -41,11 +80,19 @@ class Product(NamedTuple):
     Part i is accumulator i of the graph, or for a complex product accumulators 2i (real) and 2i + 1.
     """
 
-    a: View  # (*batch, *summed, m, k)
-    b: tuple[View, ...]  # each (*batch, *summed, k, n)
+    factors: tuple[
+        Factor, ...
+    ]  # a, which is (*batch, *summed, m, k), then each part, (*batch, *summed, k, n)
     accumulator: DType
     summed: tuple[int, ...] = ()
-    panels: Panels | None = None  # if set, b is one matrix in this layout, and its strides mean nothing
+
+    @property
+    def a(self) -> View:
+        return self.factors[0].view
+
+    @property
+    def b(self) -> tuple[View, ...]:
+        return tuple([factor.view for factor in self.factors[1:]])
 
     @property
     def k(self) -> int:
@@ -79,12 +126,17 @@ class Output(NamedTuple):
     """Where a result goes. It is converted to the view's type as it is stored, and rounded once.
 
     Stores to an integer round half to even and saturate, with NaN as 0; stores to float8 saturate, and
-    keep NaN; stores to bool mean "not zero". With `reduce`, the values that share an address (along the
+    keep NaN; stores to bool mean "not zero". With a reducer, the values that share an address (along the
     axes of stride 0) are combined in the node's type, in a fixed order, and then stored.
     """
 
     view: View
-    reduce: Reduction | None = None
+    reducer: Reducer | None = None
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        repeated = (axis for axis, (size, stride) in enumerate(self.view.axes) if size > 1 and not stride)
+        return tuple(repeated) if self.reducer else ()
 
 
 class Problem(NamedTuple):
@@ -105,7 +157,7 @@ class Problem(NamedTuple):
     numbers: tuple[DType, ...] = ()  # float64 or int64, for each number that a launch is given
     precision: Precision = "ieee"
     invariant: bool = False
-    groups: Groups | None = None  # only engines whose module sets TAKES_GROUPS are asked
+    groups: Groups | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -120,12 +172,26 @@ class Problem(NamedTuple):
         return self.shape[-1]
 
     @property
+    def factors(self) -> tuple[Factor, ...]:
+        return self.product.factors if self.product else ()
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """That of b, as no `a` has one."""
+        return self.product.factors[1].encoding if self.product else None
+
+    @property
+    def result_types(self) -> list[DType]:
+        """Of the node that each output receives."""
+        return [self.graph.nodes[result].dtype for result in self.graph.results]
+
+    @property
     def elementwise_views(self) -> tuple[View, ...]:
         return (*self.operands, *(output.view for output in self.outputs))
 
     @property
     def reduces(self) -> bool:
-        return any(output.reduce for output in self.outputs)
+        return any(output.reducer for output in self.outputs)
 
     @property
     def flops(self) -> int:
@@ -137,32 +203,50 @@ class Problem(NamedTuple):
     @property
     def traffic(self) -> int:
         """The fewest bytes that must be read and written."""
-        factors = (self.product.a, *self.product.b) if self.product else ()
+        factors = (view for factor in self.factors for view in factor.views)
         return sum(view.stored_bytes for view in (*factors, *self.elementwise_views))
 
-    def with_views(self, change: Callable[[View], View]) -> Problem:
-        """Pass each operand and output through `change`; the shape follows. The product is left alone."""
-        outputs = tuple(Output(change(output.view), output.reduce) for output in self.outputs)
-        operands = tuple(map(change, self.operands))
-        return self._replace(shape=outputs[0].view.shape, operands=operands, outputs=outputs)
+    def map_views(self, change: Callable[[View, Axes], View]) -> Problem:
+        """Pass every view of the factors, operands and outputs through `change`. The shape follows."""
+        factors = []
+        for position, (view, encoding, sides, graph, rounded_to) in enumerate(self.factors):
+            axes = OF_B if position else OF_A
+            view, sides = change(view, axes), tuple([change(side, axes) for side in sides])
+            factors.append(Factor(view, encoding, sides, graph, rounded_to))
+        operands = tuple([change(view, ELEMENTWISE) for view in self.operands])
+        outputs = tuple([Output(change(view, ELEMENTWISE), reducer) for view, reducer in self.outputs])
+        shape, product = outputs[0].view.shape, self.product
+        if product:
+            product = Product(tuple(factors), product.accumulator, factors[0].view.shape[len(shape) - 2 : -2])
+        return self._replace(shape=shape, product=product, operands=operands, outputs=outputs)
 
-    def part_by_part(self) -> list[Problem]:
-        """Of a problem that only stores its sums: one product for each part of b."""
-        product = self.product
-        assert product is not None
-        each = product.accumulators // len(product.b)
-        graph = passthrough("acc", [product.accumulator.real] * each)
-        return [
-            self._replace(
-                product=product._replace(b=(part,)), graph=graph, outputs=self.outputs[i * each :][:each]
-            )
-            for i, part in enumerate(product.b)
-        ]
+    def band(self, axis: int, start: int, count: int) -> Problem:
+        """Some indices of one axis, which counts from the end."""
+
+        def sliced(view: View, axes: Axes) -> View:
+            own = axes.of(axis, len(self.shape))
+            return view if own is None else view.sliced(own, start, count)
+
+        return self.map_views(sliced)
+
+    def with_leading_axis(self, size: int) -> Problem:
+        """The same work, `size` times over."""
+        return self.map_views(lambda view, _: view.broadcast((size, *view.shape)))
 
     def transposed(self) -> Problem:
-        """The same work as `b.T @ a.T`. The product, if any, must have one part and no panels."""
-        product = self.product
-        if product is not None:
-            (b,) = product.b
-            product = product._replace(a=b.transposed(), b=(product.a.transposed(),))
-        return self.with_views(View.transposed)._replace(product=product)
+        """The same work as `b.T @ a.T`. The product, if any, must have one part and no encoding."""
+        turned = self.map_views(lambda view, _: view.transposed())
+        return turned.with_factors(turned.factors[::-1])
+
+    def with_factors(self, factors: Sequence[Factor]) -> Problem:
+        return self._replace(product=self.product and self.product._replace(factors=tuple(factors)))
+
+    def with_outputs(self, positions: Sequence[int]) -> Problem:
+        """Without the other outputs, or the nodes that only they need."""
+        graph = self.graph.rewritten(lambda leaf: leaf, [self.graph.results[at] for at in positions])
+        return self._replace(graph=graph, outputs=tuple(self.outputs[at] for at in positions))
+
+    def storing_sums(self, views: Sequence[View]) -> Problem:
+        """The product alone, with accumulator i stored in view i."""
+        graph = passthrough("acc", [view.dtype for view in views])
+        return self._replace(graph=graph, operands=(), outputs=tuple(map(Output, views)))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .dtypes import DType
-from .problem import Problem
+from .problem import Output, Problem
 from .view import View
 
 # launch(pointers, numbers, stream) runs one step, and may be called from several threads at once.
@@ -25,10 +25,54 @@ class Step(Protocol):
     def load(self) -> Launch: ...
 
 
+class Fuses(NamedTuple):
+    """What an engine's kernels do by themselves. The planner does the rest round them, or asks another."""
+
+    parts: int | None = None  # the most parts of b in one kernel, if there is a limit
+    reductions: bool = False  # in a product's epilogue
+    groups: bool = False
+    encodings: tuple[type, ...] = ()
+
+
+class Copy(NamedTuple):
+    """Of a matrix, converted, so that `inner_axis` (-1 or -2) is contiguous.
+
+    Its other strides become multiples of 128 bytes (16 for short rows), and the padding holds anything.
+    Broadcast batch axes stay broadcast.
+    """
+
+    reason: str
+    dtype: DType | None = None
+    inner_axis: int = -1
+
+
+class SplitK(NamedTuple):
+    """The engine gets bare products with a new first axis, which counts the stretches of K."""
+
+    stretches: int
+    # Who adds them: a reduction, for a bare product; the epilogue's map; or a step of the engine's own,
+    # made from the problem and the sums of each part.
+    total: Literal["reduction", "epilogue"] | Callable[[Problem, Sequence[View]], Step]
+    length: int = 0  # of a stretch. With 0 the engine gets all of K at each index, and takes its share.
+    row_alignment: int = 1  # of the sums
+
+
+class Needs(NamedTuple):
+    """What the planner must do, in this order, before one algorithm's kernel can be built."""
+
+    transposed: bool = False
+    copies: Sequence[Copy | None] = ()  # for each factor, if any is copied
+    partial_bytes: int = 0  # workspace of the engine's own that grows with M·N, and so calls for bands
+    unfused: str | None = None  # why the epilogue must be a pass of its own
+    sums_in: View | None = None  # an output that can hold the sums until that pass
+    split: SplitK | None = None
+
+
 class Algorithm(NamedTuple):
     name: str  # "engine:fields", free of the problem's sizes: users pass it and tuning files store it
     seconds: float  # the cost model's estimate, with the copies and further passes that it needs
     config: Any = None  # the engine's own
+    needs: Needs = Needs()
 
 
 class Declined(NamedTuple):
@@ -36,7 +80,7 @@ class Declined(NamedTuple):
 
 
 class Schedule(Protocol):
-    """Collects the steps of a call, in order, and offers engines the shared rewrites."""
+    """Collects the steps of a call, in order."""
 
     def emit(self, step: Step) -> None: ...
 
@@ -46,28 +90,29 @@ class Schedule(Protocol):
     def solve(self, problem: Problem) -> None:
         """Append the steps of a further problem, on whichever engine suits it."""
 
-    def copy(self, view: View, reason: str, dtype: DType | None = None, inner_axis: int = -1) -> View:
-        """Copy and convert a matrix operand, so that `inner_axis` (-1 or -2) is contiguous.
+    def copy(self, view: View, how: Copy) -> View: ...
 
-        Its other strides become multiples of 128 bytes (16 for short rows), and the padding holds
-        anything. Broadcast batch axes stay broadcast.
+    def second_pass(self, problem: Problem, partials: Sequence[View], outputs: Sequence[Output]) -> Problem:
+        """The map that reduces arrays of partial results, along the axes that their outputs lack or repeat.
+
+        An output with no reducer gets a sum. Nothing is emitted.
         """
 
-    def unfuse(self, problem: Problem, reason: str) -> tuple[Problem, Problem]:
-        """Split into a bare product, stored row-major in workspace in the accumulator's type, and a map.
-
-        Nothing is emitted: the caller runs the first and passes the second to `solve`.
-        """
+    def steps_of(self, work: Callable[[], None]) -> list[Step]:
+        """Plan some work without emitting it. Its workspace is free again for what is planned next."""
 
 
 class Engine(Protocol):
-    """A module with these two functions. Neither compiles anything.
+    """A module with `FUSES` and these two functions. Neither compiles anything.
 
     Problems arrive simplified: no size is 0, and batch and summed axes are merged as far as strides
     allow, into one another and into M and K.
     """
 
+    FUSES: Fuses
+
     def algorithms(self, problem: Problem) -> Sequence[Algorithm] | Declined:
         """Every algorithm that can run the problem, best first."""
 
-    def build(self, problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None: ...
+    def build(self, problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
+        """Emit the kernel, for the problem as it is once the algorithm's needs are met."""

@@ -81,12 +81,20 @@ class View(NamedTuple):
         axes[axis] = count, stride * step
         return self._replace(offset=self.offset + start * stride).with_axes(axes)
 
+    def at(self, axis: int, index: int) -> View:
+        """One index of an axis, which is dropped."""
+        return self.sliced(axis, index, 1).with_axes(self.axes[:axis] + self.axes[axis + 1 :])
+
     def broadcast(self, shape: Sequence[int]) -> View:
         """Stretch axes of size 1, and add leading ones, as NumPy does. The caller has checked the shapes."""
         if shape == self.shape:
             return self
         strides = (0,) * (len(shape) - len(self.shape)) + self.strides
         return self.with_axes(list(zip(shape, strides, strict=True)))
+
+    @property
+    def components(self) -> list[View]:
+        return [self.component(index) for index in range(2 if self.dtype.kind == "complex" else 1)]
 
     def component(self, index: int) -> View:
         """The real (0) or imaginary (1) parts of a complex view; a real view is its own component 0."""

@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 from .._core.dtypes import FLOAT8_MAX, DType
 from .._core.graph import Node
 from .._core.problem import Output, Problem, Product
-from .._core.protocols import Algorithm, Declined, Launch, Schedule
+from .._core.protocols import Algorithm, Fuses, Launch, Schedule
 from .._core.view import View
 
 Array = NDArray[Any]
+
+FUSES = Fuses(reductions=True)
 
 _erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))
 
@@ -43,9 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
-    if problem.product and problem.product.panels:
-        return Declined("it reads plain matrices, not packed panels")
+def algorithms(problem: Problem) -> Sequence[Algorithm]:
     return [Algorithm("reference:numpy", math.inf)]
 
 
@@ -129,10 +129,9 @@ def _matrices(view: View) -> tuple[int, ...]:
 
 def _store(output: Output, value: Array, pointers: Sequence[int]) -> None:
     view = output.view
-    if output.reduce:
-        axes = tuple(axis for axis, stride in enumerate(view.strides) if stride == 0)
-        combine = np.add if output.reduce == "sum" else np.maximum
-        value = combine.reduce(value, axis=axes, dtype=value.dtype, keepdims=True)
+    if output.reducer:
+        combine: Any = _OPERATIONS[output.reducer.operation]
+        value = combine.reduce(value, axis=output.reduced_axes, dtype=value.dtype, keepdims=True)
         view = view._replace(shape=view.stored_shape)
     _array(view, pointers)[...] = _saturated(value, view.dtype)
 

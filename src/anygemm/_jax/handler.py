@@ -16,7 +16,7 @@ import jax
 from .._core.problem import Problem
 from .._core.protocols import OWN_THREADS, Launch
 from .._core.view import WORKSPACE_ALIGNMENT
-from .._planner.kernel import loaded_kernel
+from .._planner.schedule import loaded_schedule
 from .._planner.select import Choice
 from .._runtime import gpus
 from . import c_api
@@ -27,15 +27,17 @@ _METADATA, _INTERNAL_ERROR = 1, 13
 
 
 class Program:
-    """A problem's kernel, on each device that XLA runs it on. Its workspace is the call's last result."""
+    """A problem's schedule, on each device that XLA runs it on. Its workspace is the call's last result."""
 
     def __init__(self, problem: Problem, choice: Choice) -> None:
-        kernel, launches = loaded_kernel(problem, choice)
+        schedule, launches = loaded_schedule(problem, choice)
         self.problem, self.choice = problem, choice
-        self.workspace_bytes = kernel.workspace_bytes and kernel.workspace_bytes + WORKSPACE_ALIGNMENT
+        self.workspace_bytes = schedule.workspace_bytes and schedule.workspace_bytes + WORKSPACE_ALIGNMENT
         self._launches = {problem.device.ordinal: launches}
         # The same in every process, so that XLA's own disk cache still finds the program that calls it.
-        identity = repr((problem, self.workspace_bytes, [step.description for step in kernel.steps], choice))
+        identity = repr(
+            (problem, self.workspace_bytes, [step.description for step in schedule.steps], choice)
+        )
         self.key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7])
         _register(problem.device.kind)
         _programs[self.key] = self
@@ -43,8 +45,8 @@ class Program:
     def launches(self, ordinal: int) -> tuple[Launch, ...]:
         if ordinal not in self._launches:
             device = gpus.runtime(self.problem.device.kind).device(ordinal)
-            kernel, launches = loaded_kernel(self.problem._replace(device=device), self.choice)
-            if kernel.workspace_bytes > max(self.workspace_bytes - WORKSPACE_ALIGNMENT, 0):
+            schedule, launches = loaded_schedule(self.problem._replace(device=device), self.choice)
+            if schedule.workspace_bytes > max(self.workspace_bytes - WORKSPACE_ALIGNMENT, 0):
                 raise RuntimeError(
                     f"{device} needs more workspace than {self.problem.device}, which it was planned for"
                 )

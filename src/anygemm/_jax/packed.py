@@ -12,7 +12,7 @@ import jax
 from .._api.pack import Packed
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU
-from .._planner.kernel import Kernel
+from .._planner.schedule import Schedule
 from .spec import Spec, translation_of
 
 _uploaded: WeakKeyDictionary[Packed, Any] = WeakKeyDictionary()
@@ -51,7 +51,7 @@ def _reads_panels(spec: Spec, arrays: tuple[Any, ...]) -> bool:
     if not translation.takes_b_whole:
         return False
     try:
-        Kernel(translation.problem, spec.choice)
+        Schedule(translation.problem, spec.choice)
     except UnsupportedError:
         return False
     return True

@@ -80,8 +80,4 @@ def _extended(view: View, size: int, strides: Sequence[int]) -> View:
 
 
 def _batched(problem: Problem, size: int, strides: Sequence[int]) -> Problem:
-    product = problem.product
-    if product:
-        b = tuple(_extended(part, size, strides) for part in product.b)
-        product = product._replace(a=_extended(product.a, size, strides), b=b)
-    return problem.with_views(lambda view: _extended(view, size, strides))._replace(product=product)
+    return problem.map_views(lambda view, _: _extended(view, size, strides))

@@ -1,28 +1,28 @@
-"""A kernel in words."""
+"""A schedule in words."""
 
 from __future__ import annotations
 
 from .._core.problem import Problem
-from .kernel import Kernel
+from .schedule import Schedule
 from .select import engine_of
 
 _BY_RULE = "it was never timed on this GPU, and cuBLASLt needs no copy or pass"
 
 
-def explain(problem: Problem, kernel: Kernel) -> str:
+def explain(problem: Problem, schedule: Schedule) -> str:
     lines = [f"problem: {_summary(problem)}"]
-    selection = kernel.selection
+    selection = schedule.selection
     if selection is None:
         return "\n".join([*lines, "runs: nothing, as the result is empty"])
     chosen = selection.algorithm
     lines.append(f"algorithm: {chosen.name}{' (the stored winner of tuning)' * selection.is_tuned}")
-    lines += [f"step {number}: {step.description}" for number, step in enumerate(kernel.steps, 1)]
-    if kernel.unfused:
-        lines.append(f"epilogue: not fused, as {'; '.join(kernel.unfused)}")
+    lines += [f"step {number}: {step.description}" for number, step in enumerate(schedule.steps, 1)]
+    if schedule.unfused:
+        lines.append(f"epilogue: not fused, as {'; '.join(dict.fromkeys(schedule.unfused))}")
     else:
         lines.append(f"epilogue: {'none' if problem.graph.is_identity and not problem.reduces else 'fused'}")
-    lines.append(f"copies: {'; '.join(kernel.copies) or 'none'}")
-    lines.append(f"workspace: {kernel.workspace_bytes:,} bytes")
+    lines.append(f"copies: {'; '.join(dict.fromkeys(schedule.copies)) or 'none'}")
+    lines.append(f"workspace: {schedule.workspace_bytes:,} bytes")
     rivals = {engine_of(candidate.name): candidate for candidate in reversed(selection.candidates)}
     for engine, rival in rivals.items():
         if engine != engine_of(chosen.name) and not selection.is_tuned:

@@ -81,9 +81,8 @@ def _trusted(problem: Problem, candidates: list[Algorithm]) -> list[Algorithm]:
     """Where our estimates are guesses, none may take from cuBLASLt what it does with no help."""
     if problem.device.kind != "cuda" or was_timed(problem.device):
         return []
-    from .._engines.cublaslt import is_direct
-
-    return [each for each in candidates if engine_of(each.name) == "cublaslt" and is_direct(each)]
+    of_cublaslt = (each for each in candidates if engine_of(each.name) == "cublaslt")
+    return [each for each in of_cublaslt if not (each.needs.copies or each.needs.unfused)]
 
 
 def _stored_winner(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> Algorithm | None:
@@ -113,8 +112,10 @@ def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[A
         # Estimates depend on M, and two engines sum in different orders.
         return Declined("invariant=True keeps to the first engine that accepts")
     engine = _engines.load(name)
-    if problem.groups and not getattr(engine, "TAKES_GROUPS", False):
+    if problem.groups and not engine.FUSES.groups:
         return Declined("it has no grouped product")
+    if problem.encoding and not isinstance(problem.encoding, engine.FUSES.encodings):
+        return Declined("it reads plain matrices, and b is packed for the CPU engine")
     offer = engine.algorithms(problem)
     return offer if isinstance(offer, Declined) else list(offer)
 

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from .._arrays import Adapter
 from .._core import dtypes
-from .._core.panels import Panels
-from .._core.problem import CPU, Problem
+from .._core.problem import CPU, Encoding, Problem
 from .._core.protocols import Launch
 from .._core.view import WORKSPACE_ALIGNMENT, View
-from .kernel import Kernel
+from .schedule import Schedule
 from .select import Choice
 
 Block = NDArray[np.uint8]
@@ -34,7 +33,7 @@ class Trial:
         assert problem.product is not None
         self._problem, self._adapter = problem, adapter
         self.numbers = [1.0 if dtype.kind == "float" else 1 for dtype in problem.numbers]
-        inputs = (problem.product.a, *problem.product.b, *problem.operands)
+        inputs = (*(view for factor in problem.factors for view in factor.views), *problem.operands)
         inputs += (problem.groups.ends,) if problem.groups else ()
         self._outputs = [view._replace(shape=view.stored_shape) for view, _ in problem.outputs]
         self._slots = 1 + max(view.slot for view in (*inputs, *self._outputs))
@@ -76,15 +75,15 @@ class Trial:
         """None where the reference engine would take too long, or cannot read the operands."""
         problem = self._problem
         is_large = problem.flops > _MAX_REFERENCE_FLOPS or math.prod(problem.shape) > _MAX_REFERENCE_ELEMENTS
-        if is_large or (problem.product and problem.product.panels):
+        if is_large or problem.encoding:
             return None
         blocks = self._host | {view.slot: self._host[view.slot].copy() for view in self._outputs}
         pointers = [0] * self._slots
         for slot, block in blocks.items():
             pointers[slot] = block.ctypes.data + self._origins[slot]
-        kernel = Kernel(problem._replace(device=CPU), Choice("reference"))
-        workspace = _aligned_copy(np.zeros(kernel.workspace_bytes, np.uint8))
-        for launch in kernel.load():
+        schedule = Schedule(problem._replace(device=CPU), Choice("reference"))
+        workspace = _aligned_copy(np.zeros(schedule.workspace_bytes, np.uint8))
+        for launch in schedule.load():
             launch([*pointers, workspace.ctypes.data], self.numbers, 0)
         return [self._array(view, blocks[view.slot]) for view in self._outputs]
 
@@ -121,12 +120,15 @@ class Trial:
         return blocks
 
     def _end(self, view: View) -> int:
-        panels = self._panels(view)
-        return math.prod(panels.stored_shape(view.shape[-2:])) * view.dtype.size if panels else view.extent[1]
+        encoding = self._encoding(view)
+        return (
+            math.prod(encoding.stored_shape(view.shape[-2:])) * view.dtype.size
+            if encoding
+            else view.extent[1]
+        )
 
-    def _panels(self, view: View) -> Panels | None:
-        product = self._problem.product
-        return product.panels if product and view.slot == product.b[0].slot else None
+    def _encoding(self, view: View) -> Encoding | None:
+        return next((x.encoding for x in self._problem.factors if x.view.slot == view.slot), None)
 
     def _fill(self, views: Sequence[View]) -> None:
         generator = np.random.default_rng(0)
@@ -136,12 +138,12 @@ class Trial:
                 choices /= 4
             if position == 0 and view.dtype.kind == "float" and view.dtype.size > 1:
                 choices /= 2 ** min(view.shape[-1].bit_length() // 2, 8)  # keeps activations off their limits
-            panels = self._panels(view)
-            shape = view.shape[-2:] if panels else view.stored_shape
+            encoding = self._encoding(view)
+            shape = view.shape[-2:] if encoding else view.stored_shape
             values = choices.astype(view.dtype.numpy)[generator.integers(0, len(choices), shape, np.uint8)]
             block = self._host[view.slot]
-            if panels:
-                arranged = panels.arranged(values)
+            if encoding:
+                arranged = encoding.arranged(values)
                 np.ndarray(arranged.shape, values.dtype, block, self._origins[view.slot])[...] = arranged
             else:
                 self._array(view._replace(shape=shape), block)[...] = values

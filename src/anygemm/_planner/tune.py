@@ -20,7 +20,7 @@ from .._core.errors import CompileError, UnsupportedError
 from .._core.problem import CPU, Problem
 from .._core.protocols import Launch
 from . import wisdom
-from .kernel import Kernel
+from .schedule import Schedule
 from .select import Choice
 from .trial import Trial
 
@@ -48,7 +48,7 @@ def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float,
 
     Returns None where there is nothing to choose, or where a winner is stored already and `again` is off.
     """
-    selection = Kernel(problem, Choice(engine, is_tuned=False)).selection
+    selection = Schedule(problem, Choice(engine, is_tuned=False)).selection
     if selection is None or selection.problem.product is None or problem.invariant:
         return None
     names = [candidate.name for candidate in selection.candidates]
@@ -56,9 +56,9 @@ def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float,
     if len(names) == 1 or (stored and stored.algorithm in names and not again):
         return None
 
-    kernels = {name: Kernel(problem, Choice(algorithm=name)) for name in names}
-    trial = Trial(problem, adapter, max(kernel.workspace_bytes for kernel in kernels.values()))
-    sound = _checked(_loaded(kernels, in_parallel=problem.device != CPU), trial)
+    schedules = {name: Schedule(problem, Choice(algorithm=name)) for name in names}
+    trial = Trial(problem, adapter, max(schedule.workspace_bytes for schedule in schedules.values()))
+    sound = _checked(_loaded(schedules, in_parallel=problem.device != CPU), trial)
     with contextlib.ExitStack() as stack:
         if problem.device == CPU:
             make_timer = partial(_host_timer, adapter.stream_getter(CPU)())
@@ -101,10 +101,10 @@ def _is_clear_win(theirs: Sequence[float], own: Sequence[float]) -> bool:
     return _gain(theirs, own) > _MARGIN and wins >= _SHARE_OF_WINS * len(own) and min(own) < min(theirs)
 
 
-def _loaded(kernels: dict[str, Kernel], in_parallel: bool) -> dict[str, tuple[Launch, ...]]:
+def _loaded(schedules: dict[str, Schedule], in_parallel: bool) -> dict[str, tuple[Launch, ...]]:
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if in_parallel else 1)
     try:
-        pending = {name: threads.submit(kernel.load) for name, kernel in kernels.items()}
+        pending = {name: threads.submit(schedule.load) for name, schedule in schedules.items()}
         loaded = {}
         for name, future in pending.items():
             with contextlib.suppress(UnsupportedError, CompileError):  # only loading shows these

@@ -142,7 +142,7 @@ def key(problem: Problem, engine: str | None) -> str:
     words = [
         f"batch={bucket(math.prod(problem.batch))} m={bucket(problem.m)} n={problem.n} k={product.k}",
         f"a={layout(product.a)}",
-        f"b={product.b[0].dtype}:packed" if product.panels else f"b={layout(product.b[0])}",
+        f"b={product.b[0].dtype}:packed" if problem.encoding else f"b={layout(product.b[0])}",
         f"out={','.join(layout(output.view) for output in problem.outputs)}",
     ]
     if problem.groups:
@@ -152,7 +152,9 @@ def key(problem: Problem, engine: str | None) -> str:
     if problem.reduces or not problem.graph.is_identity:
         # Strides along M are left out: where M is 1 they are 0 whether or not the array has rows.
         operands = [(layout(view), view.strides[-1] == 0) for view in problem.operands]
-        described = repr((problem.graph, operands, [output.reduce for output in problem.outputs]))
+        described = repr(
+            (problem.graph, operands, [reducer and reducer.name for _, reducer in problem.outputs])
+        )
         words.append(f"epilogue={hashlib.sha256(described.encode()).hexdigest()[:12]}")
     if problem.precision != "ieee":
         words.append(f"precision={problem.precision}")

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from ..._core import dtypes
 from ..._core.dtypes import DType
-from ..._core.graph import passthrough
 from ..._core.panels import Panels
-from ..._core.problem import Output, Problem
-from ..._core.protocols import Algorithm, Declined, Schedule
+from ..._core.problem import Problem
+from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from ..._runtime import llvm, threads
 from . import isa
@@ -18,6 +17,8 @@ from .codegen import units
 from .elementwise import maps, reductions
 from .kernel import CYCLES_PER_SECOND
 from .small import dot, split, tiny
+
+FUSES = Fuses(encodings=(Panels,))
 
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"
@@ -34,22 +35,16 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     listed = [
         Algorithm(f"cpu:{kernel.name}", kernel.cycles / CYCLES_PER_SECOND, kernel) for kernel in kernels
     ]
-    if split.stretch_length(problem):
-        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds))
+    if stretches := split.offered(isa.host(), problem):
+        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds, needs=Needs(split=stretches)))
     return listed[:_MAX_ALGORITHMS]
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     if algorithm.name == _MAP:
         reductions.build(isa.host(), problem, schedule)
-    elif problem.reduces:
-        bare, rest = schedule.unfuse(problem, "the epilogue has a reduction")
-        build(bare, algorithm, schedule)
-        schedule.solve(rest)
-    elif algorithm.name == _SPLIT:
-        split.build(isa.host(), problem, schedule, lambda stretch: _kernels(stretch)[0].step(stretch))
-    else:
-        schedule.emit(algorithm.config.step(problem))
+    else:  # the stretches of a split K get the best kernel for their own shape
+        schedule.emit((algorithm.config or _kernels(problem)[0]).step(problem))
 
 
 def panels(dtype: DType) -> Panels | None:
@@ -73,8 +68,8 @@ def _kernels(problem: Problem) -> list[_Option]:
 
 
 def _bare(problem: Problem) -> Problem:
-    """Stands for the product that `Schedule.unfuse` will give, when choosing its kernel."""
+    """Stands for the product that the planner will unfuse, when choosing its kernel."""
     assert problem.product
     real = problem.product.accumulator.real
     sums = View(WORKSPACE, real, problem.shape, dense_strides(problem.shape, real.size))
-    return problem._replace(graph=passthrough("acc", [real]), operands=(), outputs=(Output(sums),))
+    return problem.storing_sums([sums])

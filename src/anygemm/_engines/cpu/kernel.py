@@ -122,16 +122,7 @@ def unravel(flat: Value, sizes: Sequence[Value]) -> list[Value]:
 
 def batched(problem: Problem) -> Problem:
     """The same problem with at least one batch axis, so that batched and plain calls share their code."""
-    if problem.batch:
-        return problem
-
-    def widen(view: View) -> View:
-        return view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
-
-    product = problem.product
-    if product:
-        product = product._replace(a=widen(product.a), b=tuple(map(widen, product.b)))
-    return problem.with_views(widen)._replace(product=product)
+    return problem if problem.batch else problem.with_leading_axis(1)
 
 
 def even_block(count: int, limit: int, multiple: int) -> int:

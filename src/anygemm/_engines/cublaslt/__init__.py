@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from math import prod
+
+from ..._core.dtypes import UINT8
 from ..._core.problem import Problem
-from ..._core.protocols import Algorithm, Declined, Schedule
-from . import costs, passes
-from .route import refusal, route_for
-from .step import CANDIDATES
+from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
+from . import costs
+from .affine import Affine
+from .route import needs_of, refusal, route_for, uses_tf32
+from .step import CANDIDATES, MatmulStep
+
+FUSES = Fuses()
+
+# Given less than 32 MiB the heuristic ranks other kernels first, some 20 times slower, though those it
+# passes over need only a fraction of that. Only small products with a short K lose nothing by it.
+_SMALL_WORKSPACE, _LARGE_WORKSPACE = 1 << 20, 32 << 20
+_SHORT_K, _FEW_ELEMENTS = 128, 1 << 20
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:
@@ -14,19 +25,20 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
     if reason := refusal(problem):
         return Declined(reason)
     route = route_for(problem)
-    seconds = costs.seconds(problem, route)
+    seconds, needs = costs.seconds(problem, route), needs_of(problem, route)
     return [
-        Algorithm(f"cublaslt:{rank}", seconds * (1 + 0.05 * rank), (route, rank))
+        Algorithm(f"cublaslt:{rank}", seconds * (1 + 0.05 * rank), (route.fused, rank), needs)
         for rank in range(CANDIDATES)
     ]
 
 
-def is_direct(algorithm: Algorithm) -> bool:
-    """Whether the library does it all, with no copy before it and no pass after it."""
-    route, _ = algorithm.config
-    return route.fused is not None and not any(route.copies)
-
-
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
-    route, rank = algorithm.config
-    passes.build(problem, route, rank, schedule)
+    product, (fused, rank) = problem.product, algorithm.config
+    assert product is not None
+    is_small = product.k <= _SHORT_K and prod(problem.shape) <= _FEW_ELEMENTS
+    workspace = schedule.scratch(UINT8, (_SMALL_WORKSPACE if is_small else _LARGE_WORKSPACE,))
+    settings = product.accumulator, uses_tf32(problem, product.a.dtype), workspace, rank
+    # A complex sum is two outputs, of which the first starts where the whole does.
+    for b, output in zip(product.b, problem.outputs[:: product.accumulators // len(product.b)], strict=False):
+        target = fused or Affine(output.view._replace(dtype=product.accumulator))
+        schedule.emit(MatmulStep(problem.device, product.a, b, target, *settings))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._core import dtypes
 from ..._core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, INT32, DType
 from ..._core.problem import Problem, Product
+from ..._core.protocols import Copy, Needs
 from ..._core.view import View
 from . import affine
 from .affine import Affine
@@ -34,8 +35,6 @@ def refusal(problem: Problem) -> str | None:
         return "there is no product"
     if problem.invariant:
         return "its order of summation depends on M"
-    if product.panels:
-        return "b is packed for the CPU"
     if product.summed:
         return "the summed batch axes do not merge into K"
     if any(view.stored_shape[-2:] != view.shape[-2:] for view in (product.a, *product.b)):
@@ -108,6 +107,32 @@ def route_for(problem: Problem) -> Route:
     if fused and _can_store(fused, types[0], product.accumulator) and _rounds_once(problem, route, fused):
         return route
     return route._replace(fused=None)
+
+
+def needs_of(problem: Problem, route: Route) -> Needs:
+    problem = problem.transposed() if route.is_transposed else problem
+    copies = []
+    for position, factor in enumerate(problem.factors):
+        reason, dtype, k_axis = route.copies[position > 0], route.types[position > 0], -2 if position else -1
+        copies.append(Copy(reason, dtype, inner_axis_of_copy(factor.view, dtype, k_axis)) if reason else None)
+    needs = Needs(route.is_transposed, copies if any(copies) else ())
+    if route.fused:
+        return needs
+    reason = "cuBLASLt cannot apply this epilogue, or store to this output"
+    return needs._replace(unfused=reason, sums_in=_output_that_holds_sums(problem, route))
+
+
+def _output_that_holds_sums(problem: Problem, route: Route) -> View | None:
+    """An output in which the epilogue can run in place."""
+    product = problem.product
+    assert product is not None
+    for view, reducer in problem.outputs:
+        fits = not reducer and product.accumulators == 1 and view.dtype is product.accumulator
+        may_be_an_operand = any(operand.strides == view.strides for operand in problem.operands)
+        is_fast = is_aligned(view) or not uses_tensor_cores(problem, route)
+        if fits and is_row_major(view) and is_fast and not may_be_an_operand:
+            return view
+    return None
 
 
 def _types(problem: Problem, product: Product) -> tuple[DType, DType]:

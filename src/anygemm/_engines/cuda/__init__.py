@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from ..._core.problem import Problem
-from ..._core.protocols import Algorithm, Declined, Schedule
+from ..._core.protocols import Algorithm, Fuses, Schedule
 from . import maps, products
 
-TAKES_GROUPS = True
+FUSES = Fuses(parts=products.MOST_PARTS, groups=True)
 
 
-def algorithms(problem: Problem) -> list[Algorithm] | Declined:
+def algorithms(problem: Problem) -> list[Algorithm]:
     if problem.product is None:
         return [Algorithm("cuda:map", maps.seconds(problem))]
-    if problem.product.panels:
-        return Declined("b is packed for the CPU")
     return products.algorithms(problem)
 
 
@@ -21,4 +19,4 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     if problem.product is None:
         maps.build(problem, schedule)
     else:
-        products.build(problem, algorithm.config, schedule)
+        schedule.emit(algorithm.config.step(problem, schedule))

@@ -48,5 +48,5 @@ def with_axes(problem: Problem, axes: Sequence[Axis]) -> Problem:
         for port, view in enumerate(problem.elementwise_views)
     ]
     count = len(problem.operands)
-    outputs = (Output(view, old.reduce) for view, old in zip(views[count:], problem.outputs, strict=True))
+    outputs = (Output(view, old.reducer) for view, old in zip(views[count:], problem.outputs, strict=True))
     return problem._replace(shape=views[-1].shape, operands=tuple(views[:count]), outputs=tuple(outputs))

@@ -112,7 +112,7 @@ struct Chunk {
   // Reductions are left to the caller.
   DEVICE void store(const Elementwise& elementwise) {
     each_output([&](auto port) {
-      if constexpr (port.REDUCTION == NONE) {
+      if constexpr (!port.REDUCES) {
         const PortView& view = elementwise.ports[port.INDEX];
         using Stored = typename decltype(port)::Stored;
         const auto pack = Pack<Stored, VECTOR>::rounded(results[port]);

@@ -86,22 +86,19 @@ def fields(problem: Problem) -> list[Field]:
     return members + (numbers or [integers(0)])
 
 
-def result_types(problem: Problem) -> list[DType]:
-    return [problem.graph.nodes[result].dtype for result in problem.graph.results]
-
-
 def _ports(problem: Problem, access: Sequence[Access], staged: Collection[int]) -> str:
-    values = [view.dtype for view in problem.operands] + result_types(problem)
-    reductions = [None] * len(problem.operands) + [output.reduce for output in problem.outputs]
+    values = [view.dtype for view in problem.operands] + problem.result_types
+    reducers = [None] * len(problem.operands) + [output.reducer for output in problem.outputs]
     return "".join(
         f"template <> struct Port<{index}> {{\n"
         f"  using Stored = {render.C_TYPES[view.dtype]};\n"
         f"  using Value = {render.C_TYPES[values[index]]};\n"
         f"  static constexpr int INDEX = {index}, STAGED = {int(index in staged)};\n"
         f"  static constexpr Access ACCESS = {access[index]};\n"
-        f"  static constexpr Reduction REDUCTION = {(reductions[index] or 'none').upper()};\n"
+        f"  static constexpr bool REDUCES = {int(bool(reducer))};\n"
+        f"{render.reducer_struct('Reducer', reducer, values[index]) if reducer else ''}"
         "};\n"
-        for index, view in enumerate(problem.elementwise_views)
+        for index, (view, reducer) in enumerate(zip(problem.elementwise_views, reducers, strict=True))
     )
 
 

@@ -41,8 +41,6 @@ enum Access {
   SHIFTED,  // a contiguous operand at any address: two aligned loads and a shift
 };
 
-enum Reduction { NONE, SUM, MAX };
-
 union Number {
   double real;
   i64 integer;

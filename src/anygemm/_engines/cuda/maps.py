@@ -16,7 +16,7 @@ def seconds(problem: Problem) -> float:
 def build(problem: Problem, schedule: Schedule) -> None:
     passes: dict[tuple[int, ...], list[int]] = {}
     for position, output in enumerate(problem.outputs):
-        passes.setdefault(_reduced_axes(output), []).append(position)
+        passes.setdefault(output.reduced_axes, []).append(position)
     # Plain outputs may overwrite operands, so they are stored by the last pass.
     plain = passes.pop((), [])
     *earlier, last = passes.values() or [[]]
@@ -35,12 +35,7 @@ def only_outputs(problem: Problem, positions: list[int]) -> Problem:
     def renumbered(leaf: Node) -> Node:
         return leaf._replace(value=used.setdefault(leaf.value, len(used))) if leaf.op == "operand" else leaf
 
-    graph = problem.graph.rewritten(renumbered, [problem.graph.results[position] for position in positions])
-    chosen = (problem.outputs[position] for position in positions)
-    outputs = tuple(output if _reduced_axes(output) else Output(output.view) for output in chosen)
+    problem = problem.with_outputs(positions)
+    graph = problem.graph.rewritten(renumbered)
+    outputs = tuple(output if output.reduced_axes else Output(output.view) for output in problem.outputs)
     return problem._replace(graph=graph, operands=tuple(problem.operands[i] for i in used), outputs=outputs)
-
-
-def _reduced_axes(output: Output) -> tuple[int, ...]:
-    repeated = (axis for axis, (size, stride) in enumerate(output.view.axes) if size > 1 and not stride)
-    return tuple(repeated) if output.reduce else ()

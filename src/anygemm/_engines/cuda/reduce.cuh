@@ -17,8 +17,7 @@ template <class P> using Totals = typename P::Value[OWNED];
 
 template <class Visit> DEVICE void each_reduction(Visit visit) {
   each_output([&](auto port) {
-    if constexpr (port.REDUCTION == SUM) visit(port, op::Total{});
-    if constexpr (port.REDUCTION == MAX) visit(port, op::Largest{});
+    if constexpr (port.REDUCES) visit(port, typename decltype(port)::Reducer{});
   });
 }
 
@@ -35,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
   PerPort<Totals, OPERANDS, PORTS> totals;
   each_reduction([&](auto port, auto combine) {
     using Value = typename decltype(port)::Value;
-    UNROLL for (Value& total : totals[port]) total = combine.template neutral<Value>();
+    UNROLL for (Value& total : totals[port]) total = combine.start();
   });
   wait_for_previous_kernel();
 

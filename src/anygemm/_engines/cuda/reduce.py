@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
-from ..._core.graph import passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
-from ..._core.view import View
 from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise
 from .axes import axes_of, in_memory_order, merged, unit_axis, with_axes
 from .costs import RESIDENT_THREADS
-from .sizes import WARP, aligned_width, divisors, integers, power_of_two, with_leading_axis
+from .sizes import WARP, aligned_width, divisors, integers, power_of_two
 
 THREADS = 512
 DEPTH = 4  # chunks that a thread has in flight
@@ -64,18 +61,10 @@ def build(problem: Problem, schedule: Schedule) -> None:
         schedule.solve(second_pass)
 
 
-def combining(problem: Problem, partials: Sequence[View], outputs: Sequence[Output]) -> Problem:
-    """The map that reduces each array of partial results along its first axis. Plain outputs get sums."""
-    shape = partials[0].shape
-    graph = passthrough("operand", [partial.dtype for partial in partials])
-    totals = tuple(Output(view.broadcast(shape), reduce or "sum") for view, reduce in outputs)
-    return Problem(problem.device, shape, None, graph, tuple(partials), totals, invariant=problem.invariant)
-
-
 def _arranged(problem: Problem) -> tuple[Problem, int, bool]:
     """The problem with its axes as reduce.cuh wants them, how many are kept, and whether the last one is."""
     views = problem.elementwise_views
-    result = len(problem.operands) + next(i for i, output in enumerate(problem.outputs) if output.reduce)
+    result = len(problem.operands) + next(i for i, output in enumerate(problem.outputs) if output.reducer)
     axes = axes_of(problem)
     if not problem.invariant:
         axes = in_memory_order(axes, max(range(len(views)), key=lambda port: prod(views[port].stored_shape)))
@@ -89,13 +78,13 @@ def _vector(problem: Problem) -> int:
     if problem.invariant:
         return 1  # the layout, which changes with M, must not change the order
     vector = min(elementwise.widest_vector(problem), 32 // _widest_reduction(problem))
-    plain = (output.view for output in problem.outputs if not output.reduce)
+    plain = (output.view for output in problem.outputs if not output.reducer)
     return vector if problem.n >= vector and all(aligned_width(view, -1) >= vector for view in plain) else 1
 
 
 def _widest_reduction(problem: Problem) -> int:
-    types = elementwise.result_types(problem)
-    return max(dtype.size for dtype, output in zip(types, problem.outputs, strict=True) if output.reduce)
+    types = problem.result_types
+    return max(dtype.size for dtype, output in zip(types, problem.outputs, strict=True) if output.reducer)
 
 
 def _shares(problem: Problem, teams: int, steps: int, vector: int, interleaved: bool) -> tuple[int, int]:
@@ -121,14 +110,14 @@ def _in_two_passes(problem: Problem, splits: int, axis: int, schedule: Schedule)
     """The problem with a new `axis` of stretches and its reductions sent to workspace, and what remains."""
     order = list(range(1, len(problem.shape) + 1))
     order.insert(axis, 0)
-    first = problem.with_views(lambda view: with_leading_axis(view, splits))
+    first = problem.with_leading_axis(splits)
     outputs, partials, finals = list(first.outputs), [], []
-    for position, dtype in enumerate(elementwise.result_types(problem)):
-        view, reduce = problem.outputs[position]
-        if reduce:
+    for position, dtype in enumerate(problem.result_types):
+        view, reducer = problem.outputs[position]
+        if reducer:
             dense = schedule.scratch(dtype, (splits, *view.stored_shape))
-            outputs[position] = Output(dense.broadcast(first.shape), reduce)
+            outputs[position] = Output(dense.broadcast(first.shape), reducer)
             partials.append(dense)
-            finals.append(Output(view._replace(shape=view.stored_shape), reduce))
-    first = first._replace(outputs=tuple(outputs)).with_views(lambda view: view.permuted(order))
-    return first, combining(problem, partials, finals)
+            finals.append(Output(view._replace(shape=view.stored_shape), reducer))
+    first = first._replace(outputs=tuple(outputs)).map_views(lambda view, _: view.permuted(order))
+    return first, schedule.second_pass(problem, partials, finals)

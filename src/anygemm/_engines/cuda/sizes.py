@@ -35,7 +35,3 @@ def aligned_width(view: View, axis: int) -> int:
         return 1
     others = (stride for index, stride in enumerate(view.strides) if index != axis % len(view.shape))
     return max(gcd(WIDEST_ACCESS, view.alignment, *others) // view.dtype.size, 1)
-
-
-def with_leading_axis(view: View, size: int) -> View:
-    return view.broadcast((size, *view.shape))

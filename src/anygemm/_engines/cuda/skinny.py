@@ -6,8 +6,8 @@ from functools import partial
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..._core.problem import Problem
-from ..._core.protocols import Schedule
+from ..._core.problem import Factor, Problem
+from ..._core.protocols import Copy, Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import CudaStep
@@ -146,8 +146,8 @@ def _step(
         problem = problem.transposed()
     product = product_of(problem)
     if _needs_copy(product.a, layout):
-        product = product._replace(a=schedule.copy(product.a, "the small factor is not aligned along K"))
-        problem = problem._replace(product=product)
+        a = schedule.copy(product.a, Copy("the small factor is not aligned along K"))
+        product = product_of(problem := problem.with_factors([Factor(a), *problem.factors[1:]]))
     splits = problem.shape[0] if is_split else 1
     constants = {
         **factors.constants(problem),

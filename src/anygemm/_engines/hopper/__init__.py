@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._core.problem import Problem
-from ..._core.protocols import Algorithm, Declined, Schedule
+from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from . import batch_loop, steps
 from .forms import Form, forms_of
 from .heuristics import estimates, ranking
 from .heuristics.grid import STREAM, Config
 from .heuristics.workload import workload_of
 
-TAKES_GROUPS = True
+FUSES = Fuses(reductions=True, groups=True)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if (axis := batch_loop.spare_axis(problem)) is not None:
-        each = algorithms(batch_loop.at(problem, axis, 0))
+        each, count = algorithms(batch_loop.at(problem, axis, 0)), problem.shape[axis]
         if isinstance(each, Declined):
             return each
-        return [Algorithm(name, seconds * problem.shape[axis]) for name, seconds, _ in each]
+        return [
+            Algorithm(x.name, x.seconds * count, needs=Needs(partial_bytes=x.needs.partial_bytes * count))
+            for x in each
+        ]
     forms = forms_of(problem)
     if isinstance(forms, Declined):
         return forms
@@ -28,7 +31,8 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     for form in forms:
         preparation = estimates.preparation_seconds(form)
         for seconds, config in ranking.shortlist(workload_of(form).with_round_m()):
-            offered.append(Algorithm(name_of(form, config), preparation + seconds, (form, config)))
+            needs = Needs(partial_bytes=steps.partial_bytes(form.problem, config.kernel))
+            offered.append(Algorithm(name_of(form, config), preparation + seconds, (form, config), needs))
     if not offered:
         return Declined("no tile has room for this epilogue's operands and outputs")
     return sorted(offered, key=lambda algorithm: algorithm.seconds)

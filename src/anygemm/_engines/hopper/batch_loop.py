@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..._core.problem import Problem
-from ..._core.view import View
 from . import tma
 
 
@@ -21,10 +20,4 @@ def spare_axis(problem: Problem) -> int | None:
 
 
 def at(problem: Problem, axis: int, index: int) -> Problem:
-    def without_axis(view: View) -> View:
-        return view.sliced(axis, index, 1).with_axes(view.axes[:axis] + view.axes[axis + 1 :])
-
-    product = problem.product
-    assert product is not None
-    product = product._replace(a=without_axis(product.a), b=tuple(map(without_axis, product.b)))
-    return problem.with_views(without_axis)._replace(product=product)
+    return problem.map_views(lambda view, _: view.at(axis, index))

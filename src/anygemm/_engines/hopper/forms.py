@@ -113,7 +113,7 @@ def _tensor_core_types(problem: Problem, product: Product) -> list[tuple[DType, 
 
 
 def _is_column_major(problem: Problem) -> bool:
-    stored = [output.view for output in problem.outputs if not output.reduce]
+    stored = [output.view for output in problem.outputs if not output.reducer]
     return bool(stored) and all(0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in stored)
 
 

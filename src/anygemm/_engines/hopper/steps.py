@@ -5,9 +5,8 @@ from __future__ import annotations
 from math import prod
 
 from ..._core.dtypes import BFLOAT16, FLOAT32, UINT8
-from ..._core.graph import passthrough
 from ..._core.problem import Device, Output, Problem
-from ..._core.protocols import Schedule
+from ..._core.protocols import Copy, Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import groups
@@ -37,17 +36,17 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
     ports = kernel.family.ports
     outputs = zip(problem.outputs, ports[len(problem.operands) :], strict=True)
     targets = [
-        _partial_results(output, port, kernel, schedule) if output.reduce else output.view
+        _partial_results(output, port, kernel, schedule) if output.reducer else output.view
         for output, port in outputs
     ]
     views = [*problem.operands, *targets]
 
-    partial_bytes = stream_bytes(config, grid)
+    shared_bytes = stream_bytes(config, grid)
     fields: list[Field] = [*_maps(form, config, grid, a, b, views)]
     for view in (a, b[0], *views):
         fields += [Pointer(view), Constant("q", (*view.strides[-2:], *_three(view.strides[:-2], 0)))]
     fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [Constant("q", 0)]
-    fields.append(Pointer(schedule.scratch(UINT8, (partial_bytes,))) if partial_bytes else Constant("q", 0))
+    fields.append(Pointer(schedule.scratch(UINT8, (shared_bytes,))) if shared_bytes else Constant("q", 0))
     fields += groups.fields(problem.groups)
 
     blocks = config.blocks
@@ -70,8 +69,8 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
             )
         )
     for output, partial in zip(problem.outputs, targets, strict=True):
-        if output.reduce:
-            schedule.solve(_second_pass(problem, output, partial))
+        if output.reducer:
+            schedule.solve(schedule.second_pass(problem, [partial], [output]))
 
 
 def _name(kernel: KernelVariant) -> str:
@@ -134,7 +133,7 @@ def _readable(form: Form, factor: FactorAccess, view: View, schedule: Schedule) 
     if not factor.k_major:
         view = view.transposed()
     if factor.copy_reason:
-        view = schedule.copy(view, factor.copy_reason, FLOAT32 if form.is_split else factor.dtype)
+        view = schedule.copy(view, Copy(factor.copy_reason, FLOAT32 if form.is_split else factor.dtype))
     return _in_pieces(form.problem.device, view, schedule) if form.is_split else view
 
 
@@ -157,18 +156,18 @@ def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
     return pieces
 
 
-def _partial_results(output: Output, port: Port, kernel: KernelVariant, schedule: Schedule) -> View:
+def partial_bytes(problem: Problem, kernel: KernelVariant) -> int:
+    pairs = zip(problem.outputs, kernel.family.ports[len(problem.operands) :], strict=True)
+    return sum(prod(_partial_shape(x, port, kernel)) * port.value.size for x, port in pairs if x.reducer)
+
+
+def _partial_shape(output: Output, port: Port, kernel: KernelVariant) -> tuple[int, ...]:
     *batch, m, n = output.view.shape
-    if port.reduces_rows:
-        return schedule.scratch(port.value, (*batch, ceil_div(n, kernel.width), m)).transposed()
-    return schedule.scratch(
-        port.value, (*batch, ceil_div(m, kernel.tile.group_rows) if port.reduces_columns else m, n), 16
-    )
+    if port.reduces_rows:  # stored transposed
+        return *batch, ceil_div(n, kernel.width), m
+    return *batch, ceil_div(m, kernel.tile.group_rows) if port.reduces_columns else m, n
 
 
-def _second_pass(problem: Problem, output: Output, partial: View) -> Problem:
-    target = output.view.with_axes(list(zip(partial.shape, output.view.strides, strict=True)))
-    graph, outputs = passthrough("operand", [partial.dtype]), (Output(target, output.reduce),)
-    return Problem(
-        problem.device, partial.shape, None, graph, (partial,), outputs, invariant=problem.invariant
-    )
+def _partial_results(output: Output, port: Port, kernel: KernelVariant, schedule: Schedule) -> View:
+    room = schedule.scratch(port.value, _partial_shape(output, port, kernel), 1 if port.reduces_rows else 16)
+    return room.transposed() if port.reduces_rows else room

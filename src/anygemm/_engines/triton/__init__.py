@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..._core.problem import Problem
-from ..._core.protocols import Algorithm, Declined, Schedule
+from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
 from . import compiler, maps, products, targets
 
-TAKES_GROUPS = True
+FUSES = Fuses(parts=products.MOST_PARTS, groups=True)
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:
@@ -14,8 +14,6 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
         return Declined(reason)
     if problem.device.kind == "cuda" and problem.device.capability < (8, 0):
         return Declined("Triton needs compute capability 8.0 or later")
-    if problem.product and problem.product.panels:
-        return Declined("b is packed for the CPU")
     if problem.product:
         return products.algorithms(problem)
     return [Algorithm("triton:map", maps.seconds(problem))]

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf, prod
+from math import prod
 
 from ..._core.dtypes import BOOL, INT32, DType
-from ..._core.graph import Node, constant, passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.kernel_names import name_for
 from . import targets
-from .render import converted, evaluate, literal, stored, type_name
+from .render import OPERATIONS, converted, evaluate, literal, stored, type_name
 from .step import MAX_PROGRAMS, TritonStep
 from .window import TileWindow
 from .writer import NARROW_LIMIT, Writer, vector_divisor
 
 _WARPS = 4
+_ALONG_A_ROW = {"add": "tl.sum({}, 1, keep_dims=True)", "maximum": "row_maximum({})"}
 _LONG_SHARE, _SHORT_SHARE = 16384, 512  # how much of a reduction one program takes
 
 
@@ -28,16 +28,11 @@ def seconds(problem: Problem) -> float:
 
 def build(problem: Problem, schedule: Schedule) -> None:
     passes: dict[tuple[int, ...], list[int]] = {}
-    for position, (view, reduction) in enumerate(problem.outputs):
-        repeated = tuple(axis for axis, (size, stride) in enumerate(view.axes) if size > 1 and not stride)
-        passes.setdefault(repeated if reduction else (), []).append(position)
+    for position, output in enumerate(problem.outputs):
+        passes.setdefault(output.reduced_axes, []).append(position)
     # Plain outputs may overwrite operands, so they come last.
     for axes, positions in sorted(passes.items(), reverse=True):
-        results = [problem.graph.results[position] for position in positions]
-        part = problem._replace(
-            graph=problem.graph.rewritten(lambda leaf: leaf, results),
-            outputs=tuple(problem.outputs[position] for position in positions),
-        )
+        part = problem.with_outputs(positions)
         if axes:
             _reduce(part, axes, schedule)
         else:
@@ -64,8 +59,8 @@ def _runs(problem: Problem, axes: Sequence[int]) -> list[list[int]]:
 def _regrouped(problem: Problem, runs: list[list[int]]) -> Problem:
     """The problem with one axis for each run. An empty run is an axis of size 1."""
     sizes = [prod(problem.shape[axis] for axis in run) for run in runs]
-    return problem.with_views(
-        lambda view: view.with_axes(
+    return problem.map_views(
+        lambda view, _: view.with_axes(
             [(size, view.strides[run[-1]] if run else 0) for size, run in zip(sizes, runs, strict=True)]
         )
     )
@@ -93,23 +88,10 @@ def _reduce(problem: Problem, axes: tuple[int, ...], schedule: Schedule) -> None
     if shares == 1:
         schedule.emit(_MapKernel(problem, count, tile, share).reduce([view for view, _ in problem.outputs]))
         return
-    types = [problem.graph.nodes[result].dtype for result in problem.graph.results]
-    shape = (*problem.shape[:count], shares)
-    partials = [schedule.scratch(dtype, shape) for dtype in types]
+    partials = [schedule.scratch(dtype, (*problem.shape[:count], shares)) for dtype in problem.result_types]
     schedule.emit(_MapKernel(problem, count, tile, share).reduce(partials))
-    outputs = tuple(
-        Output(view.with_axes([*view.axes[:count], (shares, 0)]), reduction)
-        for view, reduction in problem.outputs
-    )
-    graph = passthrough("operand", types)
-    rest = problem._replace(shape=shape, graph=graph, operands=tuple(partials), outputs=outputs)
-    _reduce(rest, (count,), schedule)
-
-
-def _neutral(reduction: str | None, dtype: DType) -> Node:
-    if reduction == "sum":
-        return constant(0, dtype)
-    return constant(-inf if dtype.kind == "float" else dtype.limits[0], dtype)
+    outputs = [Output(view.with_axes(view.axes[: count + 1]), reducer) for view, reducer in problem.outputs]
+    _reduce(schedule.second_pass(problem, partials, outputs), (count,), schedule)
 
 
 class _MapKernel:
@@ -145,14 +127,13 @@ class _MapKernel:
 
     def reduce(self, destinations: list[View]) -> TritonStep:
         """Each destination has the rows' axes, and then one along which the shares are stored."""
-        writer, graph = self.writer, self.problem.graph
-        reductions = [reduction for _, reduction in self.problem.outputs]
-        types = [graph.nodes[result].dtype for result in graph.results]
+        writer, types = self.writer, self.problem.result_types
+        reducers = [reducer for _, reducer in self.problem.outputs if reducer]
         carriers = [INT32 if dtype is BOOL else dtype for dtype in types]
         with writer.block("for tile in range(tl.program_id(0), tiles, tl.num_programs(0))"):
             rows = self._rows()
             for index, carrier in enumerate(carriers):
-                writer.write(f"total{index} = {literal(_neutral(reductions[index], carrier), self.tile)}")
+                writer.write(f"total{index} = {literal(reducers[index].start(carrier), self.tile)}")
             writer.write(
                 f"begin = tile % shares * {self.share}", f"left = tl.minimum(width - begin, {self.share})"
             )
@@ -160,12 +141,10 @@ class _MapKernel:
                 window = self._window(rows, f"begin + step * {self.tile[1]}")
                 for index, (value, dtype) in enumerate(self._evaluate(window)):
                     term, total = converted(value, dtype, carriers[index]), f"total{index}"
-                    combined = (
-                        f"{total} + {term}" if reductions[index] == "sum" else f"maximum({total}, {term})"
-                    )
+                    combined = OPERATIONS[reducers[index].operation].format(total, term)
                     writer.write(f"{total} = tl.where(in_columns, {combined}, {total})")
             for index, (view, dtype) in enumerate(zip(destinations, types, strict=True)):
-                across = "tl.sum({}, 1, keep_dims=True)" if reductions[index] == "sum" else "row_maximum({})"
+                across = _ALONG_A_ROW[reducers[index].operation]
                 value = f"{across.format(f'total{index}')}.to({type_name(carriers[index])})"
                 writer.write(f"reduced{index} = {converted(value, carriers[index], dtype)}")
                 view = view.with_axes(view.axes[: self.count + 1])

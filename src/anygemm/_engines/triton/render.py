@@ -11,7 +11,7 @@ from ..._core.graph import Node, constant
 from ..._core.problem import Problem
 from .writer import Writer
 
-_OPERATIONS = {
+OPERATIONS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "sqrt", "erf")},
     **{name: f"{name}({{}})" for name in ("tanh", "sigmoid", "gelu")},
     **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum")},
@@ -121,7 +121,7 @@ def evaluate(writer: Writer, problem: Problem, leaf: Callable[[Node], str]) -> l
         if node.op == "cast":
             return converted(inputs[0], nodes[node.inputs[0]].dtype, node.dtype)
         special = _BY_TYPE.get(node.dtype, {}) | (_EXACT_FLOAT32 if is_fine and node.dtype is FLOAT32 else {})
-        return (special.get(node.op) or _OPERATIONS[node.op]).format(*inputs)
+        return (special.get(node.op) or OPERATIONS[node.op]).format(*inputs)
 
     for index, node in enumerate(nodes):
         writer.write(f"v{index} = {expression(node)}")

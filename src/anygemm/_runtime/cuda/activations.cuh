@@ -170,18 +170,4 @@ DEVICE double gelu(double x) {
   return mul(mul(0.5, bounded), erfc(mul(bounded, -0.70710678118654752)));
 }
 
-// The reductions: what each starts from, and how it takes in a value.
-struct Total {
-  template <class T> static DEVICE T neutral() { return T(0); }
-  template <class T> DEVICE T operator()(T x, T y) const { return add(x, y); }
-};
-
-struct Largest {
-  template <class T> static DEVICE T neutral() {
-    if constexpr (is_float<T>) return -__uint_as_float(0x7f800000);
-    else return lowest<T>;
-  }
-  template <class T> DEVICE T operator()(T x, T y) const { return maximum(x, y); }
-};
-
 }  // namespace op

@@ -10,6 +10,7 @@ import numpy as np
 from ..._core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, FLOAT64, DType
 from ..._core.graph import FLOAT_ONLY, Graph, Node
 from ..._core.problem import Problem
+from ..._core.reducers import Reducer
 
 _NAMED_TYPES = {
     "bool": "bool",
@@ -52,7 +53,7 @@ def constants(values: Mapping[str, int | DType]) -> str:
 def output_eps(problem: Problem) -> float:
     """The finest precision that any output keeps, which is all that activations need to deliver."""
     # The coarsest approximations are biased enough to show in a long sum.
-    return min(min(out.view.dtype.eps, FLOAT16.eps if out.reduce else 1.0) for out in problem.outputs)
+    return min(min(out.view.dtype.eps, FLOAT16.eps if out.reducer else 1.0) for out in problem.outputs)
 
 
 def render(graph: Graph, leaf: Callable[[Node], str], output_eps: float) -> tuple[list[str], list[str]]:
@@ -90,6 +91,17 @@ def render(graph: Graph, leaf: Callable[[Node], str], output_eps: float) -> tupl
         for index, node in enumerate(graph.nodes)
     ]
     return statements, [f"v{result}" for result in graph.results]
+
+
+def reducer_struct(name: str, reducer: Reducer, dtype: DType) -> str:
+    """A function object that joins two states, and knows the state to start from."""
+    statements, (result,) = render(reducer.combine(dtype), lambda state: "xy"[state.value], 0.0)
+    value = C_TYPES[dtype]
+    return f"""struct {name} {{
+  static DEVICE {value} start() {{ return {_literal(reducer.start(dtype))}; }}
+  DEVICE {value} operator()({value} x, {value} y) const {{ {" ".join(statements)} return {result}; }}
+}};
+"""
 
 
 def _literal(node: Node) -> str:

@@ -85,7 +85,7 @@ def _units(isa: Isa, problem: Problem) -> tuple[Unit, ...]:
 def _may_gain_by_transposing(problem: Problem) -> bool:
     """The kernel streams `a` without packing it, and is vectorised along the output's columns."""
     assert problem.product
-    if len(problem.product.b) > 1 or problem.product.panels:
+    if len(problem.product.b) > 1 or problem.encoding:
         return False
     if not problem.outputs[0].view.is_contiguous_along(-1):
         return True

@@ -41,7 +41,7 @@ def words(problem: Problem, frame: Frame) -> list[int]:
 
 def parts(product: Product) -> tuple[View, ...]:
     """For panels, with strides that hold at the first column of a panel and the first element of a word."""
-    b, panels = product.b[0], product.panels
+    b, panels = product.b[0], product.factors[1].encoding
     if not panels:
         return product.b
     k = panels.padded_k(product.k)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ...._core.dtypes import DType
-from ...._core.graph import passthrough
-from ...._core.problem import Output, Problem, Reduction
+from ...._core.problem import Axes, Problem
 from ...._core.protocols import Schedule
+from ...._core.reducers import Reducer
 from ...._core.view import View
 from ...._runtime.ir import I32, Module, Value, Variable
 from ...._runtime.pool import Work
@@ -21,7 +19,7 @@ from ..isa import Isa
 from ..kernel import CpuStep, Frame, unravel
 from . import epilogue, maps
 from .epilogue import EpilogueSpec, EpilogueWriter
-from .render import maximum
+from .render import render
 
 _MAX_PARTIALS = 2048  # running results that a task keeps
 _LONG_ROW = 256
@@ -31,7 +29,7 @@ class ReductionSpec(NamedTuple):
     """The problem's axes are (*kept, *reduced, last), and the last may be either."""
 
     epilogue: EpilogueSpec
-    reduce: Reduction
+    reducer: Reducer
     kept: int
     reduces_last: bool
 
@@ -43,18 +41,6 @@ class ReductionSpec(NamedTuple):
     def dtype(self) -> DType:
         return self.epilogue.graph.nodes[self.epilogue.graph.results[0]].dtype
 
-    @property
-    def combine(self) -> Callable[[Value, Value], Value]:
-        if self.dtype.kind == "bool":
-            return operator.or_
-        return operator.add if self.reduce == "sum" else maximum
-
-    @property
-    def identity(self) -> float:
-        if self.reduce == "sum" or self.dtype.kind == "bool":
-            return 0
-        return -math.inf if self.dtype.kind == "float" else self.dtype.limits[0]
-
     def write(self) -> Module:
         module = Module()
         f, parameters, _, task = kernel.begin(module)
@@ -62,8 +48,11 @@ class ReductionSpec(NamedTuple):
         rows, m, period = parameters.words(3)
         code = EpilogueWriter(f, self.epilogue, parameters)
         sizes, lanes, dtype = [*code.batch, m], self.epilogue.lanes, self.dtype
-        identity = f.constant(arithmetic(dtype)[lanes], self.identity)
+        identity = f.constant(arithmetic(dtype)[lanes], self.reducer.start(dtype).constant)
         partials = f.stack(_MAX_PARTIALS * dtype.size)
+
+        def combine(state: Value, value: Value) -> Value:
+            return render(f, self.reducer.combine(dtype), lanes, {"operand": [state, value]})[0]
 
         def read(column: Value) -> Value:
             # Frozen, or LLVM would turn keeping a maximum into a masked store, which is slow on AMD.
@@ -84,13 +73,13 @@ class ReductionSpec(NamedTuple):
                     (value,) = code.evaluate(code.moved_across(starts, column), (), lanes, count)
                     if count is not None:
                         value = (f.vector(I32, range(lanes)) < count.to(I32)).where(value, identity)
-                    keep(column & period - 1, self.combine(read(column & period - 1), value))
+                    keep(column & period - 1, combine(read(column & period - 1), value))
             starts = code.moved_across([view.at(*kept) for view in code.views], block.column)
             if self.reduces_last:
                 total = Variable(read(f.index(0)))
                 for column in f.range(lanes, used, lanes):
-                    total.value = self.combine(total.value, read(column))
-                code.store(starts, [fold(total.value, self.combine)])
+                    total.value = combine(total.value, read(column))
+                code.store(starts, [fold(total.value, combine)])
             else:
                 for column, count in code.runs(block.columns):
                     code.store(code.moved_across(starts, column), [read(column)], count)
@@ -99,17 +88,12 @@ class ReductionSpec(NamedTuple):
 
 def build(isa: Isa, problem: Problem, schedule: Schedule) -> None:
     """The reductions go first: another output may overwrite an operand."""
-    plain = [index for index, output in enumerate(problem.outputs) if not output.reduce]
+    plain = [index for index, output in enumerate(problem.outputs) if not output.reducer]
     for index in range(len(problem.outputs)):
         if index not in plain:
-            _reduce(isa, _only(problem, [index]), schedule)
+            _reduce(isa, problem.with_outputs([index]), schedule)
     if plain:
-        schedule.emit(maps.step(isa, _only(problem, plain)))
-
-
-def _only(problem: Problem, outputs: list[int]) -> Problem:
-    graph = problem.graph.rewritten(lambda node: node, [problem.graph.results[index] for index in outputs])
-    return problem._replace(graph=graph, outputs=tuple(problem.outputs[index] for index in outputs))
+        schedule.emit(maps.step(isa, problem.with_outputs(plain)))
 
 
 def _reduce(isa: Isa, problem: Problem, schedule: Schedule) -> None:
@@ -117,31 +101,26 @@ def _reduce(isa: Isa, problem: Problem, schedule: Schedule) -> None:
     reduced = [size > 1 and not stride for size, stride in output.view.axes]
     if reduced[-1] and any(reduced[:-1]) and problem.n >= _LONG_ROW:
         # Each row first: threads can share those, and the chains of sums are shorter.
-        dtype = problem.graph.nodes[problem.graph.results[0]].dtype
-        of_rows = schedule.scratch(dtype, (*problem.shape[:-1], 1))
-        by_row = Output(of_rows.broadcast(problem.shape), output.reduce)
+        of_rows = schedule.scratch(problem.result_types[0], (*problem.shape[:-1], 1))
+        by_row = output._replace(view=of_rows.broadcast(problem.shape))
         schedule.emit(_step(isa, problem._replace(outputs=(by_row,))))
-        rest = Output(output.view.sliced(-1, 0, 1), output.reduce)
-        problem = Problem(
-            problem.device, of_rows.shape, None, passthrough("operand", [dtype]), (of_rows,), (rest,)
-        )
-        problem = problem.transposed()
+        problem = schedule.second_pass(problem, [of_rows], [output]).transposed()
     schedule.emit(_step(isa, problem))
 
 
 def _step(isa: Isa, problem: Problem) -> CpuStep:
     (output,) = problem.outputs
-    assert output.reduce
+    assert output.reducer
     *leading, reduces_last = (size > 1 and not stride for size, stride in output.view.axes)
     axes = [axis for axis in range(len(leading)) if problem.shape[axis] > 1]
     kept, reduced = ([axis for axis in axes if leading[axis] is wanted] for wanted in (False, True))
 
-    def arranged(view: View) -> View:
+    def arranged(view: View, _: Axes) -> View:
         groups = ([view.axes[axis] for axis in group] or [(1, 0)] for group in (kept, reduced))
         return view.with_axes([*(axis for group in groups for axis in group), view.axes[-1]])
 
-    problem, kept_rank = problem.with_views(arranged), max(len(kept), 1)
-    spec = ReductionSpec(EpilogueSpec.of(isa, problem), output.reduce, kept_rank, reduces_last)
+    problem, kept_rank = problem.map_views(arranged), max(len(kept), 1)
+    spec = ReductionSpec(EpilogueSpec.of(isa, problem), output.reducer, kept_rank, reduces_last)
     frame, total = Frame(problem), maps.cycles(isa, problem)
     shape, rows = (*problem.shape[:kept_rank], 1, problem.n), math.prod(problem.shape[kept_rank:-1])
     limit, multiple, period = _MAX_PARTIALS, 64, _MAX_PARTIALS
@@ -155,4 +134,4 @@ def _step(isa: Isa, problem: Problem) -> CpuStep:
         cut = grid.divide(shape, threads, (1, limit), (1, multiple), grid.Costs(total / math.prod(shape)))
         return Work(cut.tasks, [*cut.words, rows, problem.m, period, *epilogue.words(problem, frame)])
 
-    return CpuStep(f"cpu: {output.reduce} kernel ({isa.name})", spec, frame, divide, total)
+    return CpuStep(f"cpu: {output.reducer.name} kernel ({isa.name})", spec, frame, divide, total)

@@ -202,7 +202,7 @@ def _spec(isa: Isa, unit: Unit, problem: Problem) -> DotSpec:
 def candidates(isa: Isa, problem: Problem) -> Iterator[Dot]:
     # The order of its sums is not the blocked kernel's, which a larger M would run.
     assert problem.product
-    if problem.invariant or problem.product.panels or min(problem.m, problem.n) > _MAX_ROWS:
+    if problem.invariant or problem.encoding or min(problem.m, problem.n) > _MAX_ROWS:
         return
     transposed = problem.n < problem.m and len(problem.product.b) == 1
     oriented = problem.transposed() if transposed else problem

@@ -5,15 +5,15 @@ The stretches depend on the shape alone, and their sums are added in order, so b
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from ...._core.dtypes import DType
-from ...._core.graph import passthrough
-from ...._core.problem import Output, Problem
-from ...._core.protocols import Schedule, Step
-from ...._core.sizes import round_up
+from ...._core.problem import Problem
+from ...._core.protocols import SplitK
+from ...._core.sizes import ceil_div, round_up
 from ...._core.view import View
 from ...._runtime.ir import Module, Variable
 from ...._runtime.pool import Work
@@ -32,39 +32,17 @@ _MAX_STRETCHES = 64
 _RUN_BYTES = 4096  # of totals, for each call of the epilogue
 
 
-def stretch_length(problem: Problem) -> int:
-    """Along K; 0 where splitting does not apply."""
+def offered(isa: Isa, problem: Problem) -> SplitK | None:
     product, elements = problem.product, prod(problem.shape)
     assert product
-    if problem.invariant or product.panels or product.accumulator.kind == "bool" or elements > _MAX_ELEMENTS:
-        return 0
-    if prod(problem.batch) >= _MAX_STRETCHES // 4:
-        return 0
+    if problem.invariant or problem.encoding or product.accumulator.kind == "bool":
+        return None
+    if elements > _MAX_ELEMENTS or prod(problem.batch) >= _MAX_STRETCHES // 4:
+        return None
     length = round_up(max(_MIN_STRETCH, _MIN_MULTIPLIES // elements, product.k // _MAX_STRETCHES), 256)
-    return length if product.k >= max(4 * length, 32 * max(problem.m, problem.n)) else 0
-
-
-def build(isa: Isa, problem: Problem, schedule: Schedule, step_for: Callable[[Problem], Step]) -> None:
-    """`step_for` gives the kernel of a product that is not split further."""
-    product, length = problem.product, stretch_length(problem)
-    assert product
-    whole, rest = divmod(product.k, length)
-    partials = schedule.scratch(product.accumulator, (len(product.b), whole + bool(rest), *problem.shape))
-    parts = [partials.sliced(0, part, 1).with_axes(partials.axes[1:]) for part in range(len(product.b))]
-    views = [part.component(index) for part in parts for index in range(product.accumulators // len(parts))]
-    bare = problem._replace(graph=passthrough("acc", [view.dtype for view in views]), operands=())
-
-    def cut(view: View, axis: int, first: int, count: int, size: int) -> View:
-        one = view.sliced(axis, first * length, size)
-        return one.with_axes([(count, length * view.strides[axis]), *one.axes])
-
-    for first, count, size in [(0, whole, length), (whole, 1, rest)][: 1 + bool(rest)]:
-        a = cut(product.a, -1, first, count, size)
-        b = tuple(cut(part, -2, first, count, size) for part in product.b)
-        outputs = tuple(Output(view.sliced(0, first, count)) for view in views)
-        batch = bare._replace(shape=(count, *problem.shape), outputs=outputs)
-        schedule.emit(step_for(batch._replace(product=product._replace(a=a, b=b))))
-    schedule.emit(_total_step(isa, kernel.batched(problem), partials))
+    if product.k < max(4 * length, 32 * max(problem.m, problem.n)):
+        return None
+    return SplitK(ceil_div(product.k, length), partial(_total_step, isa), length)
 
 
 class _TotalSpec(NamedTuple):
@@ -92,7 +70,10 @@ class _TotalSpec(NamedTuple):
         return module
 
 
-def _total_step(isa: Isa, problem: Problem, partials: View) -> CpuStep:
+def _total_step(isa: Isa, problem: Problem, sums: Sequence[View]) -> CpuStep:
+    """The parts' sums were allocated one after another, so they lie evenly spaced."""
+    problem, spacing = kernel.batched(problem), sums[1].offset - sums[0].offset if sums[1:] else 0
+    partials = sums[0].with_axes([(len(sums), spacing), *sums[0].axes])
     (parts, stretches), size = partials.shape[:2], partials.dtype.size
     items = prod(problem.batch), problem.m * problem.n * size
     partials = partials.with_axes([*partials.axes[:2], items, *partials.axes[-2:]])

@@ -100,7 +100,7 @@ class Tiny(NamedTuple):
 def candidates(isa: Isa, problem: Problem) -> Iterator[Tiny]:
     product = problem.product
     assert product
-    if max(problem.n, product.k) > _MAX_SIZE or product.summed or product.panels or len(product.b) > 1:
+    if max(problem.n, product.k) > _MAX_SIZE or product.summed or problem.encoding or len(product.b) > 1:
         return
     a, b = product.a, product.b[0]
     *better, unit = units.available(isa, a.dtype, b.dtype, product.accumulator)

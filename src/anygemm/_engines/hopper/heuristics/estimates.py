@@ -95,7 +95,7 @@ TILE_SLOWDOWNS: dict[tuple[int, int, bool], float] = {
 
 def preparation_seconds(form: Form) -> float:
     """The copies before the kernel, and the second passes after it."""
-    passes, traffic = sum(output.reduce is not None for output in form.problem.outputs), 0
+    passes, traffic = sum(output.reducer is not None for output in form.problem.outputs), 0
     for factor, views in ((form.a, (form.product.a,)), (form.b, form.product.b)):
         elements = sum(prod(view.stored_shape) for view in views)
         copies = factor.copy_reason is not None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...._core.dtypes import DType
 from ...._core.problem import Output, Problem
+from ...._core.reducers import Reducer
 from ...._core.sizes import round_up
 from ...._core.view import View
 from .. import tma
@@ -19,6 +20,7 @@ class Port(NamedTuple):
     kind: str  # the template's name
     stored: DType
     value: DType
+    reducer: Reducer | None = None  # which the template takes in place of the stored type
 
     @property
     def instructions(self) -> float:
@@ -36,11 +38,11 @@ class Port(NamedTuple):
 
     @property
     def reduces_columns(self) -> bool:
-        return self.kind.endswith("DownColumns")
+        return self.kind == "DownColumns"
 
     @property
     def reduces_rows(self) -> bool:
-        return self.kind.endswith("AlongRows")
+        return self.kind == "AlongRows"
 
 
 class Staging(NamedTuple):
@@ -71,16 +73,19 @@ def choose_ports(problem: Problem) -> tuple[Port, ...]:
         ports.append(Port(kind, view.dtype, read_as.pop() if len(read_as) == 1 else view.dtype))
     for output, result in zip(problem.outputs, graph.results, strict=True):
         value = graph.nodes[result].dtype
-        ports.append(Port(_output_kind(output), value if output.reduce else output.view.dtype, value))
+        port = Port(_output_kind(output), value if output.reducer else output.view.dtype, value)
+        ports.append(
+            port._replace(reducer=output.reducer) if port.reduces_rows or port.reduces_columns else port
+        )
     return tuple(ports)
 
 
 def _output_kind(output: Output) -> str:
     view = output.view
-    if output.reduce:
+    if output.reducer:
         for axis, direction in ((-1, "AlongRows"), (-2, "DownColumns")):
             if _is_reduced(view, axis):
-                return output.reduce.capitalize() + direction
+                return direction
         return "ScatterRows"  # only batch axes are reduced, which the second pass does
     if tma.can_store(view):
         return "TmaStore"

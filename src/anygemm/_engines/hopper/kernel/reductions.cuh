@@ -2,30 +2,30 @@
 // kernel to finish, so that there are no atomics and the order is fixed.
 #include "ports.cuh"
 
-template <class Reduction, class T> DEVICE T across_lanes(T value, int first_bit, int end_bit) {
+template <class Reducer, class T> DEVICE T across_lanes(T value, int first_bit, int end_bit) {
   UNROLL for (int bit = first_bit; bit < end_bit; bit *= 2) {
-    value = Reduction{}(value, T(__shfl_xor_sync(~0u, value, bit)));
+    value = Reducer{}(value, T(__shfl_xor_sync(~0u, value, bit)));
   }
   return value;
 }
 
 // The memory is (M, tiles along N).
-template <class Reduction, class Value, int MEMORY> struct AlongRows : Port {
+template <class Reducer, class Value, int MEMORY, int, int> struct AlongRows : Port {
   Value running[SLABS][2];
 
   DEVICE void before_sums(const Context&) {
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
-      running[slab][0] = running[slab][1] = Reduction::template neutral<Value>();
+      running[slab][0] = running[slab][1] = Reducer::start();
     }
   }
   DEVICE void put(const Context& c, Patch patch, int i, Value value) {
     Value& result = running[patch.slab][i / 2 % 2];
-    if (c.column(patch, i) < c.p.n) result = Reduction{}(result, value);
+    if (c.column(patch, i) < c.p.n) result = Reducer{}(result, value);
   }
   DEVICE void after_patches(const Context& c) {
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
       UNROLL for (int half = 0; half < 2; half++) {
-        const Value result = across_lanes<Reduction>(running[slab][half], 1, 4);
+        const Value result = across_lanes<Reducer>(running[slab][half], 1, 4);
         const int row = c.row({slab}, 2 * half);
         if (c.lane % 4 == 0 && row < c.p.m && c.place.column < c.p.n) {
           c.element<Value>(MEMORY, row, c.place.column / WIDTH) = result;
@@ -36,7 +36,7 @@ template <class Reduction, class Value, int MEMORY> struct AlongRows : Port {
 };
 
 // The memory is (warpgroups along M, N). The four warps meet in the warpgroup's shared memory.
-template <class Reduction, class Value, int MEMORY, int OFFSET> struct DownColumns : Port {
+template <class Reducer, class Value, int MEMORY, int, int OFFSET> struct DownColumns : Port {
   Value running[VALUES / 2];
 
   static DEVICE Value& of_warp(const Context& c, int warp, int column) {
@@ -44,12 +44,12 @@ template <class Reduction, class Value, int MEMORY, int OFFSET> struct DownColum
   }
   DEVICE void put(const Context& c, Patch patch, int i, Value value) {
     Value& result = running[i / 4 * 2 + i % 2];
-    value = c.row(patch, i) < c.p.m ? value : Reduction::template neutral<Value>();
-    result = patch.slab == 0 && i % 4 < 2 ? value : Reduction{}(result, value);
+    value = c.row(patch, i) < c.p.m ? value : Reducer::start();
+    result = patch.slab == 0 && i % 4 < 2 ? value : Reducer{}(result, value);
   }
   DEVICE void copy_out(const Context& c, Patch patch) {
     if (patch.slab < SLABS - 1) return;
-    UNROLL for (int j = 0; j < VALUES / 2; j++) running[j] = across_lanes<Reduction>(running[j], 4, 32);
+    UNROLL for (int j = 0; j < VALUES / 2; j++) running[j] = across_lanes<Reducer>(running[j], 4, 32);
     if (c.lane < 4) {
       UNROLL for (int j = 0; j < VALUES / 2; j++) {
         of_warp(c, c.warp % 4, patch.column() + c.column_in_patch(j / 2 * 4 + j % 2)) = running[j];
@@ -60,13 +60,8 @@ template <class Reduction, class Value, int MEMORY, int OFFSET> struct DownColum
     const int columns = c.place.row < c.p.m ? min(WIDTH, c.p.n - c.place.column) : 0;
     for (int column = c.group_thread(); column < columns; column += 128) {
       Value result = of_warp(c, 0, column);
-      UNROLL for (int warp = 1; warp < 4; warp++) result = Reduction{}(result, of_warp(c, warp, column));
+      UNROLL for (int warp = 1; warp < 4; warp++) result = Reducer{}(result, of_warp(c, warp, column));
       c.element<Value>(MEMORY, c.place.row / GROUP_ROWS, c.place.column + column) = result;
     }
   }
 };
-
-PORT using SumAlongRows = AlongRows<op::Total, Value, MEMORY>;
-PORT using MaxAlongRows = AlongRows<op::Largest, Value, MEMORY>;
-PORT using SumDownColumns = DownColumns<op::Total, Value, MEMORY, OFFSET>;
-PORT using MaxDownColumns = DownColumns<op::Largest, Value, MEMORY, OFFSET>;

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...._core.dtypes import FLOAT32, INT32, DType
 from ...._core.graph import Node
 from ...._runtime.cuda.nvrtc import CudaSource
-from ...._runtime.cuda.render import C_TYPES, constants, render
+from ...._runtime.cuda.render import C_TYPES, constants, reducer_struct, render
 from .variants import MAX_STAGES, Family, KernelVariant
 
 SPLITTING = CudaSource('#include "split.cuh"\n', Path(__file__).parent)
@@ -93,11 +93,11 @@ DEVICE void wgmma(Sum (&sums)[{count}], {parameter}, u64 b, bool accumulate) {{
 
 def _epilogue(kernel: KernelVariant) -> str:
     family = kernel.family
-    members, next_map = [], 1 + family.parts
+    members, reducers, next_map = [], list[str](), 1 + family.parts
     for index, (port, offset) in enumerate(zip(family.ports, kernel.staging.offsets, strict=True)):
-        parameters = (
-            f"{C_TYPES[port.stored]}, {C_TYPES[port.value]}, {_FACTOR_MEMORIES + index}, {next_map}, {offset}"
-        )
+        first = f"Reducer{index}" if port.reducer else C_TYPES[port.stored]
+        reducers += [reducer_struct(first, port.reducer, port.value)] if port.reducer else []
+        parameters = f"{first}, {C_TYPES[port.value]}, {_FACTOR_MEMORIES + index}, {next_map}, {offset}"
         members.append(f"{port.kind}<{parameters}> port{index};")
         next_map += port.has_map
 
@@ -116,7 +116,9 @@ def _epilogue(kernel: KernelVariant) -> str:
     visits = " ".join(f"visit(port{index});" for index in range(len(members)))
     return "\n".join(
         [
-            '#include "ports.cuh"\n#include "reductions.cuh"\nstruct Epilogue {',
+            '#include "ports.cuh"\n#include "reductions.cuh"',
+            *reducers,
+            "struct Epilogue {",
             *members,
             f"template <class Visit> DEVICE void each(Visit visit) {{ {visits} }}",
             "DEVICE void compute(const Context& c, Patch patch, int i, const Sum (&parts)[PARTS]) {",

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.problem import Output, Problem
-from .._core.protocols import Launch
-from .._core.sizes import round_up
-from .._core.view import WORKSPACE_ALIGNMENT, View
-from . import rewrites
+from ..._core.problem import Axes, Problem
+from ..._core.protocols import Launch
+from ..._core.sizes import round_up
+from ..._core.view import WORKSPACE_ALIGNMENT, View
+from . import maps
 
 # Plans and loads a problem: its launches, and the bytes of workspace that they need.
 Loader = Callable[[Problem], tuple[Sequence[Launch], int]]
@@ -27,22 +28,15 @@ def typical_group(problem: Problem) -> Problem:
 
 
 def one_group(problem: Problem, size: int) -> Problem:
-    """The product of a group of `size` rows or terms. Each view gets a slot of its own, in `_views` order."""
-    assert problem.groups is not None and problem.product is not None
-    product = problem.product
-    views = []
-    for slot, (view, axis) in enumerate(_views(problem)):
+    """The product of a group of `size` rows or terms. Each view gets a slot of its own, in order."""
+    slots = itertools.count()
+
+    def of_group(view: View, axes: Axes) -> View:
+        axis = _divided_axis(problem, axes)
         view = view if axis is None else view.sliced(axis, 0, size)
-        views.append(view._replace(slot=slot, offset=0).with_axes(view.axes[1:]))
-    first_operand = 1 + len(product.b)
-    first_output = first_operand + len(problem.operands)
-    return problem._replace(
-        shape=views[-1].shape,
-        product=product._replace(a=views[0], b=tuple(views[1:first_operand])),
-        operands=tuple(views[first_operand:first_output]),
-        outputs=tuple(map(Output, views[first_output:])),
-        groups=None,
-    )
+        return view.at(0, 0)._replace(slot=next(slots), offset=0)
+
+    return problem.map_views(of_group)._replace(groups=None)
 
 
 def _length(problem: Problem) -> int:
@@ -50,15 +44,8 @@ def _length(problem: Problem) -> int:
     return problem.m if problem.groups.axis == "rows" else problem.product.k
 
 
-def _views(problem: Problem) -> list[tuple[View, int | None]]:
-    """Every view, with the axis along which groups divide it."""
-    assert problem.groups is not None and problem.product is not None
-    in_a, in_b, in_others = (-2, None, -2) if problem.groups.axis == "rows" else (-1, -2, None)
-    return [
-        (problem.product.a, in_a),
-        *((part, in_b) for part in problem.product.b),
-        *((view, in_others) for view in problem.elementwise_views),
-    ]
+def _divided_axis(problem: Problem, axes: Axes) -> int | None:
+    return axes.m if problem.groups and problem.groups.axis == "rows" else axes.k
 
 
 class GroupLoop(NamedTuple):
@@ -77,10 +64,14 @@ class GroupLoop(NamedTuple):
             _length(problem),
             (ctypes.c_int64 if ends_view.dtype.size == 8 else ctypes.c_int32).from_address,
         )
-        moves = [
-            (view.slot, view.offset, view.strides[0], 0 if axis is None else view.strides[axis])
-            for view, axis in _views(problem)
-        ]
+        moves = []
+
+        def note_moves(view: View, axes: Axes) -> View:
+            axis = _divided_axis(problem, axes)
+            moves.append((view.slot, view.offset, view.strides[0], 0 if axis is None else view.strides[axis]))
+            return view
+
+        problem.map_views(note_moves)
 
         @lru_cache(maxsize=_MAX_SIZES)
         def product_of_size(size: int) -> tuple[Sequence[Launch], int]:
@@ -88,7 +79,7 @@ class GroupLoop(NamedTuple):
 
         @lru_cache(maxsize=_MAX_SIZES)
         def fill_of_size(size: int) -> tuple[Sequence[Launch], int]:
-            fills = (rewrites.zero_fill(problem.device, view) for view, _ in one_group(problem, size).outputs)
+            fills = (maps.zero_fill(problem.device, view) for view, _ in one_group(problem, size).outputs)
             return [launch for fill in fills for launch in loader(fill)[0]], 0
 
         def launch(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:

@@ -1,0 +1,20 @@
+"""Sends the outputs through workspace, for a call whose `out` overlaps an input."""
+
+from __future__ import annotations
+
+from ..._core.problem import Problem
+from ..._core.protocols import Schedule
+from . import maps
+
+_VECTOR = 16
+
+
+def staged(schedule: Schedule, problem: Problem) -> tuple[Problem, list[Problem]]:
+    """The problem storing to workspace, and the copies to its real outputs."""
+    outputs, copies = [], []
+    for output in problem.outputs:
+        target = output.view._replace(shape=output.view.stored_shape)
+        room = schedule.scratch(target.dtype, target.shape, _VECTOR)
+        outputs.append(output._replace(view=room.broadcast(problem.shape)))
+        copies.append(maps.copy(problem.device, room, target))
+    return problem._replace(outputs=tuple(outputs)), copies

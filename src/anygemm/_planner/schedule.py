@@ -1,0 +1,182 @@
+"""Lays out the steps and the workspace that solve a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+from .. import _engines
+from .._core.dtypes import DType
+from .._core.errors import CompileError, UnsupportedError
+from .._core.problem import Problem
+from .._core.protocols import Algorithm, Copy, Launch, Step
+from .._core.sizes import round_up
+from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
+from .._runtime import cache
+from .rewrites import bands, groups, materialise, reduce, split_k, staging, unfuse
+from .rewrites.host_groups import GroupLoop, typical_group
+from .rewrites.simplify import simplified
+from .select import NOTHING, Choice, Selection, engine_of, select
+
+
+class Schedule:
+    """The steps for one problem. It implements the protocol of the same name, which is what engines see."""
+
+    second_pass = staticmethod(reduce.second_pass)
+
+    def __init__(self, problem: Problem, choice: Choice, stage_outputs: bool = False) -> None:
+        self.steps: list[Step] = []
+        self.authored: list[tuple[Step, str]] = []  # each step, those in loops too, and its algorithm
+        self.workspace_bytes = 0
+        self.copies: list[str] = []  # the reason for each
+        self.unfused: list[str] = []
+        self.selection: Selection | None = None  # None when there is nothing to compute
+        self._device, self._author, self._used_bytes = problem.device, NOTHING, 0
+        # A named engine is meant for the product. Only the reference also does all that surrounds it.
+        engine = "reference" if choice.named_engine == "reference" else None
+        self._helper_choice = Choice(engine, failed=choice.failed)
+
+        copies: list[Problem] = []
+        if stage_outputs and 0 not in problem.shape:
+            problem, copies = staging.staged(self, problem)
+        self._solve_call(choice, problem)
+        for copy in copies:
+            self.solve(copy)
+
+    def load(self) -> tuple[Launch, ...]:
+        """Compile every step before any runs, so that a failure leaves the outputs untouched."""
+        return tuple(step.load() for step in self.steps)
+
+    def emit(self, step: Step) -> None:
+        self.steps.append(step)
+        self.authored.append((step, self._author))
+
+    def scratch(self, dtype: DType, shape: Sequence[int], row_alignment: int = 1) -> View:
+        offset = round_up(self._used_bytes, WORKSPACE_ALIGNMENT)
+        row_bytes = round_up(prod(shape[-1:]) * dtype.size, row_alignment)
+        self._used_bytes = offset + prod(shape[:-1]) * row_bytes
+        self.workspace_bytes = max(self.workspace_bytes, self._used_bytes)
+        strides = dense_strides(shape, dtype.size, row_alignment)
+        return View(WORKSPACE, dtype, tuple(shape), strides, offset, WORKSPACE_ALIGNMENT)
+
+    def solve(self, problem: Problem) -> None:
+        for simple in simplified(problem):
+            self._build(simple, self._helper_choice)
+
+    def copy(self, view: View, how: Copy) -> View:
+        self.copies.append(how.reason)
+        return materialise.copy(self, self._device, view, how)
+
+    def steps_of(self, work: Callable[[], None]) -> list[Step]:
+        start, used = len(self.steps), self._used_bytes
+        work()
+        steps, self._used_bytes = self.steps[start:], used
+        del self.steps[start:]
+        return steps
+
+    def _solve_call(self, choice: Choice, problem: Problem) -> None:
+        """The rewrites that every engine needs, and then the caller's choice of one."""
+        if cut := materialise.prologue_cut(problem) or groups.cut(problem):
+            bands.run(self, problem, cut, partial(self._solve_call, choice))
+            return
+        problem = materialise.with_like_parts(self, materialise.with_prologues_applied(self, problem))
+        self.unfused += filter(None, [groups.why_unfused(problem)])
+        cases = [simple for case in groups.plain_cases(self, problem) for simple in simplified(case)]
+        first = next((simple for simple in cases if simple.product), cases[0] if cases else None)
+        for simple in cases:
+            is_the_callers = simple.product and first and simple.factors[0] == first.factors[0]
+            # The algorithms on offer are those of the first, and may not suit another part or band.
+            own = choice if self.selection is None else choice._replace(is_strict=False)
+            selection = self._build(simple, own if is_the_callers else self._helper_choice)
+            if simple is first and self.selection is None:
+                self.selection = selection
+
+    def _build(self, problem: Problem, choice: Choice) -> Selection:
+        if problem.groups and problem.device.kind == "cpu":
+            self.emit(GroupLoop(problem, partial(_loaded, choice._replace(is_strict=False))))
+            return select(simplified(typical_group(problem))[0], choice)
+        selection = select(problem, choice)
+        self._run(problem, selection.algorithm)
+        return selection
+
+    def _run(self, problem: Problem, algorithm: Algorithm) -> None:
+        """Does for an algorithm whatever its engine does not fuse."""
+        outer, self._author = self._author, algorithm.name
+        engine, needs = _engines.load(engine_of(algorithm.name)), algorithm.needs
+        problem = problem.transposed() if needs.transposed else problem
+        problem = materialise.with_copies(self, problem, needs.copies) if needs.copies else problem
+        reason = unfuse.reason(problem, engine.FUSES, needs)
+        stored_bytes = unfuse.bytes_of_sums(problem) if reason and not needs.sums_in else needs.partial_bytes
+
+        def multiply(product: Problem) -> None:
+            build = partial(engine.build, algorithm=algorithm, schedule=self)
+            if needs.split:
+                split_k.run(self, product, needs.split, build)
+            else:
+                build(product)
+
+        if cut := bands.cut(problem, stored_bytes):
+            bands.run(self, problem, cut, partial(self._solve_band, algorithm.name))
+        elif reason:
+            self.unfused.append(reason)
+            bare, rest = unfuse.in_two(self, problem, needs.sums_in)
+            for part in unfuse.within_limit(bare, engine.FUSES.parts):
+                multiply(part)
+            self.solve(rest)
+        else:
+            multiply(problem)
+        self._author = outer
+
+    def _solve_band(self, algorithm: str, band: Problem) -> None:
+        """By the whole problem's algorithm if it suits the band, and else by its engine's best."""
+        (simple,) = simplified(band)
+        try:
+            selection = select(simple, self._helper_choice._replace(algorithm=algorithm, is_strict=False))
+        except UnsupportedError:
+            selection = select(simple, self._helper_choice)
+        self._run(simple, selection.algorithm)
+
+
+def loaded_schedule(
+    problem: Problem, choice: Choice, stage_outputs: bool = False
+) -> tuple[Schedule, tuple[Launch, ...]]:
+    """A step may learn only as it loads that it cannot run. Then the problem is planned again without it."""
+    schedule, errors = Schedule(problem, choice, stage_outputs), []
+    while True:
+        try:
+            launches = schedule.load()
+            break
+        except (UnsupportedError, CompileError) as error:
+            author = next((author for step, author in schedule.authored if _fails(step)), None)
+            if author is None:
+                raise
+            # A missing library stops its whole engine, and a failed compile only one algorithm.
+            culprit = author if isinstance(error, CompileError) else engine_of(author)
+            # The kernel for another M may compile, and a stand-in would sum in another order.
+            breaks_invariance = problem.invariant and isinstance(error, CompileError)
+            if author == choice.algorithm or breaks_invariance or culprit in dict(choice.failed):
+                raise
+            errors.append(error)
+            choice = choice._replace(failed=(*choice.failed, (culprit, str(error))))
+        try:
+            schedule = Schedule(problem, choice, stage_outputs)
+        except UnsupportedError:
+            raise errors[0] from errors[0].__cause__  # nothing is left, and the first failure says why
+    for failure in errors:
+        if isinstance(failure, CompileError):
+            cache.warn(f"another algorithm runs in place of one that failed to compile: {failure}")
+    return schedule, launches
+
+
+def _fails(step: Step) -> bool:
+    try:
+        step.load()
+    except (UnsupportedError, CompileError):
+        return True
+    return False
+
+
+def _loaded(choice: Choice, problem: Problem) -> tuple[tuple[Launch, ...], int]:
+    schedule = Schedule(problem, choice)
+    return schedule.load(), schedule.workspace_bytes
