@@ -39,7 +39,7 @@ def test_a_toolkit_newer_than_the_driver_gets_one_error_that_names_the_cure(monk
         "NVIDIA's nvrtc library is from CUDA 13, but the driver runs only CUDA 12: run "
         '`pip install ".[cuda12]"` in the anygemm checkout, or update the driver to release 580 or later'
     )
-    assert driver.versions()["NVRTC"] == str(caught.value)
+    assert libraries.versions()["NVRTC"] == str(caught.value)
 
 
 def test_a_missing_library_names_the_extra_that_suits_the_driver(monkeypatch):

@@ -133,7 +133,7 @@ def test_groups_that_end_in_each_slab_of_a_tile(monkeypatch, loop, dtype, tile):
 def test_a_product_in_several_launches(monkeypatch):
     offer_all_of(monkeypatch, "direct", "pingpong,tile=64x64")
     monkeypatch.setattr(grid, "_CACHED_STEPS", 0)
-    monkeypatch.setattr(grid, "_STRETCH_STEPS", 16)
+    monkeypatch.setattr(grid, "_LAUNCH_STEPS", 16)
     scenario = product(1500, 1608, 500, BF16, whole=True, c=Array((1500, 1608), BF16), out="c")
     values = operand_values(scenario)
     call = Call(scenario, values, expectations(scenario, values, True), CUDA)

@@ -12,7 +12,7 @@ from anygemm._core.view import View
 from anygemm._engines import hopper
 from anygemm._engines.hopper.forms import forms_of
 from anygemm._engines.hopper.heuristics import ranking
-from anygemm._engines.hopper.heuristics.grid import grid_of, stretches
+from anygemm._engines.hopper.heuristics.grid import grid_of, launches_of
 from anygemm._engines.hopper.heuristics.workload import workload_of
 from anygemm._engines.hopper.steps import stream_bytes
 from anygemm._planner.rewrites import copy_problem
@@ -60,7 +60,7 @@ def test_every_configuration_fits_the_card():
 
 def test_a_long_run_is_cut_into_launches_that_take_each_tile_once():
     for _, grid in every_configuration(problem(20000, 30000, 40000)):
-        launches = stretches(grid)
+        launches = launches_of(grid)
         assert 1 < len(launches) <= 256
         assert launches[0].streamed_tiles == grid.streamed_tiles and launches[-1].tiles == grid.tiles
         for earlier, later in pairwise(launches):

@@ -11,7 +11,7 @@ import pytest
 from cuda_engines.test_runtime import FIELDS, MAP
 
 from anygemm import UnsupportedError
-from anygemm._runtime.cuda import driver, launcher, portable, tensor_maps
+from anygemm._runtime.cuda import driver, launcher, tensor_maps
 from anygemm._runtime.gpus import LaunchGeometry
 
 GEOMETRY = LaunchGeometry((5, 6), 384, 1024, is_dependent=True, cluster=2)
@@ -104,7 +104,7 @@ def test_every_failure_is_raised_and_keeps_no_reference(library, current):
     with pytest.raises(UnsupportedError, match="too large"):
         prepared(GEOMETRY._replace(grid=2**31))
     with pytest.raises(RuntimeError, match="cuEventQuery"):
-        portable.has_passed(0, 1)
+        launcher.RUNTIME.has_passed(0, 1)
 
 
 @pytest.mark.parametrize(("rows", "is_large"), [(1023, False), (1024, True)])

@@ -10,7 +10,7 @@ import pytest
 from anygemm._engines.triton import compiler
 from anygemm._planner.kernel import Kernel
 from anygemm._planner.select import Choice
-from anygemm._runtime import hip
+from anygemm._runtime import gpus, hip
 
 from .offline import problem_on
 
@@ -39,4 +39,4 @@ def test_a_launch_on_the_second_gpu(library):
     assert list((ctypes.c_long * 6).in_dll(library, "launched")) == [1, 10, 256, shared_bytes, 1 << 41, 10]
     assert ctypes.c_int.in_dll(library, "current").value == 0
     with pytest.raises(MemoryError, match="hipMalloc failed: no room"):
-        hip.allocate(1, 64, in_order=False)
+        gpus.runtime("hip").allocate(1, 64, in_order=False)

@@ -11,7 +11,7 @@ from .._core.errors import UnsupportedError
 from .._engines import DEVICE_KINDS
 from .._planner import wisdom
 from .._runtime import cache, hip
-from .._runtime.cuda import driver
+from .._runtime.cuda import driver, libraries
 
 _PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "torch", "jax", "triton")
 
@@ -32,7 +32,7 @@ def run(options: Namespace) -> int:
         names = ", ".join(name for name, drives in DEVICE_KINDS.items() if kind in drives)
         rows[f"{kind} engines"] = names + ("" if count else " (no device)")
     rows |= {package: _version(package) for package in _PACKAGES}
-    rows |= driver.versions()
+    rows |= libraries.versions()
     rows["cache"] = f"{cache.directory()} ({_cache_state()})"
     winners = sum(map(len, wisdom.loaded().values()))
     rows["tuning"] = f"{wisdom.path()} ({winners} winners)"

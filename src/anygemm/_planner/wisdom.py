@@ -114,9 +114,9 @@ def machine(device: Device) -> str:
     elif device.kind == "hip":
         hardware = f"{device.name}, {device.architecture}, {device.multiprocessors} compute units"
     else:
-        from .._runtime.cuda import driver
+        from .._runtime.cuda import libraries
 
-        library = driver.versions()["cuBLASLt"]
+        library = libraries.versions()["cuBLASLt"]
         hardware = f"{device.name}, {device.multiprocessors} multiprocessors, cuBLASLt {library}"
     return f"{device.kind}: {hardware}; anygemm {VERSION}"
 

@@ -38,7 +38,7 @@ def directory() -> Path:
 
 
 def kernel_folder() -> Path:
-    """Makes it if need be. An OSError says why it cannot be used."""
+    """The folder of compiled kernels, made if need be. An OSError says why it cannot be used."""
     folder = directory() / "kernels"
     files.make_folder(folder)
     files.check_private(folder)
@@ -67,7 +67,7 @@ def usage() -> tuple[int, int]:
 
 @functools.cache
 def warn(message: str) -> None:
-    """Once a process, since planning would repeat it for every new shape."""
+    """Warns once in a process, since planning would repeat the message for every new shape."""
     warnings.warn(f"anygemm: {message}", RuntimeWarning, stacklevel=2)
 
 

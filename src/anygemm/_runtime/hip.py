@@ -7,7 +7,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,10 @@ from .._core.errors import UnsupportedError
 from .._core.problem import Device
 from .._core.protocols import Launch
 from .cuda.fields import Constant, Field, Number, layout
-from .gpus import LaunchGeometry
+from .gpus import LaunchGeometry, Runtime
 
 _LIBRARY = "libamdhip64.so"
-_OUT_OF_MEMORY, _NOT_READY = 2, 600
-_UNTIMED = 2  # an event's flag
-_INFER_DIRECTION = 4  # hipMemcpyDefault
+_OUT_OF_MEMORY = 2
 _RELAXED_CAPTURE = 2
 # hipDeviceProp_t: name, sharedMemPerBlock, multiProcessorCount, memoryClockRate, memoryBusWidth, gcnArchName
 _PROPERTIES = struct.Struct("=256s40xQ84xi216xii544x256s56x")
@@ -40,17 +38,15 @@ def library() -> ctypes.CDLL:
         raise UnsupportedError(f"AMD's HIP runtime could not be loaded: {error}") from None
 
 
-def _call(name: str, *arguments: Any) -> None:
-    _check(getattr(library(), name)(*arguments), name)
-
-
-def _check(status: int, name: str) -> None:
-    if status:
+def _call(name: str, *arguments: Any, allowed: int = 0) -> int:
+    status: int = getattr(library(), name)(*arguments)
+    if status not in (0, allowed):
         library().hipGetLastError()  # or the framework's next check would report it as its own
         describe = library().hipGetErrorString
         describe.restype = c_char_p
         kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
         raise kind(f"{name} failed: {describe(status).decode()} (HIP status {status})")
+    return status
 
 
 @contextmanager
@@ -142,47 +138,7 @@ def prepare_launch(ordinal: int, function: int, geometry: LaunchGeometry, fields
     return launch if device_count() == 1 else launch_on_its_device
 
 
-def allocate(ordinal: int, size: int, in_order: bool) -> int:
-    address = c_void_p()
-    with _loading(ordinal):
-        name, stream = ("hipMallocAsync", [None]) if in_order else ("hipMalloc", [])
-        _call(name, byref(address), c_size_t(size), *stream)
-    return address.value or 0
-
-
-def free(ordinal: int, address: int, in_order: bool) -> None:
-    with _loading(ordinal):
-        name, stream = ("hipFreeAsync", [None]) if in_order else ("hipFree", [])
-        _call(name, c_void_p(address), *stream)
-
-
-def copy(ordinal: int, target: int, source: int, size: int) -> None:
-    with _on(ordinal):
-        _call("hipMemcpy", c_void_p(target), c_void_p(source), c_size_t(size), _INFER_DIRECTION)
-        _call("hipStreamSynchronize", None)
-
-
-def record(ordinal: int, stream: int) -> int:
-    event = c_void_p()
-    with _on(ordinal):
-        _call("hipEventCreateWithFlags", byref(event), _UNTIMED)
-        _call("hipEventRecord", event, c_void_p(stream))
-    return event.value or 0
-
-
-def make_wait(ordinal: int, stream: int, event: int) -> None:
-    with _on(ordinal):
-        _call("hipStreamWaitEvent", c_void_p(stream), c_void_p(event), 0)
-        _call("hipEventDestroy", c_void_p(event))
-
-
-def has_passed(ordinal: int, event: int) -> bool:
-    with _loading(ordinal):
-        if (status := library().hipEventQuery(c_void_p(event))) == _NOT_READY:
-            return False
-        _check(status, "hipEventQuery")
-        _call("hipEventDestroy", c_void_p(event))
-    return True
+RUNTIME = Runtime("hip", _call, _on, _loading, device_count, device, load_function, prepare_launch)
 
 
 def timer(ordinal: int, work: Callable[[int], None]) -> Callable[[], float]:

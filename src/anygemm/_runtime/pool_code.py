@@ -119,7 +119,7 @@ class _PoolWriter:
         return f.call("pthread_getspecific", POINTER, (pool + Pool.WORKSPACE_KEY).load(I64))
 
     def _run_next_task(self, f: Function, run: Value, workspace: Value) -> Value:
-        """Whether there was a task left."""
+        """Runs the next task, and returns whether there was one."""
         job = (run + _Run.JOB).load(POINTER)
         task = (run + _Run.NEXT_TASK).atomic("add", 1)
         found = task < (job + Job.TASKS).load(I64)
@@ -149,7 +149,7 @@ class _PoolWriter:
         return f
 
     def _help(self) -> Function:
-        """Another thread's share, in the caller's rounding and flushing modes. Without memory it abstains."""
+        """Runs tasks on another thread, in the caller's rounding modes. With no workspace it runs none."""
         f = self.module.function("help", POINTER)
         (run,) = f.arguments
         workspace = f.call(self.workspace, POINTER, (run + _Run.JOB).load(POINTER))

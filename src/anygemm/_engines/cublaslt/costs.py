@@ -66,7 +66,7 @@ def _padded_seconds(problem: Problem, tile: int, rate: float) -> float:
 
 
 def _fast_seconds(problem: Problem, route: Route, rate: float) -> float:
-    """It has so many tiles that one of them nearly always fills the last wave."""
+    """The time on tensor cores. Waves are ignored, as one of the library's many tiles nearly always fits."""
     product, device = problem.product, problem.device
     assert product is not None
     short, long = sorted((problem.m, problem.n))

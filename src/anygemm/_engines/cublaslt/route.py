@@ -127,7 +127,7 @@ def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
 
 
 def _copy_reason(name: str, view: View, dtype: DType) -> str | None:
-    """K is the last axis of `view`."""
+    """Why the library needs a copy of this factor, if it does. K is the last axis of `view`."""
     if view.dtype is not dtype:
         return f"{name} is converted from {view.dtype} to {dtype}"
     if dtype.size == 1 and not is_row_major(view):

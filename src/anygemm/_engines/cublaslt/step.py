@@ -91,7 +91,7 @@ class MatmulStep(NamedTuple):
         return as_stored(self.b.transposed())
 
     def _batch_axis(self) -> int | None:
-        """The one that the library loops over."""
+        """The batch axis that the library itself loops over."""
         batch = self.a.shape[:-2]
         return batch.index(max(batch)) if batch else None
 

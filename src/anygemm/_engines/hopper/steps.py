@@ -16,7 +16,7 @@ from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import kernel_name
 from . import tma
 from .forms import FactorAccess, Form
-from .heuristics.grid import Config, TileGrid, grid_of, read_once, stretches
+from .heuristics.grid import Config, TileGrid, grid_of, launches_of, read_once
 from .heuristics.workload import Workload, workload_of
 from .kernel.ports import PATCH_ROWS, Port
 from .kernel.source import SPLITTING, source
@@ -55,7 +55,7 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
         f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
         f"on {grid.clusters * blocks} blocks"
     )
-    for stretch in [grid] if problem.groups else stretches(grid):
+    for launch in [grid] if problem.groups else launches_of(grid):
         schedule.emit(
             CudaStep(
                 description,
@@ -65,7 +65,7 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
                 (blocks, grid.clusters),
                 _THREADS,
                 kernel.shared_limit,
-                [*fields, _sizes(form, work, config, stretch)],
+                [*fields, _sizes(form, work, config, launch)],
                 blocks,
             )
         )

@@ -32,7 +32,7 @@ class Binary(NamedTuple):
 
 @cache
 def version() -> str | None:
-    """Read from the package's text: its distribution goes by several names, and importing it is slow."""
+    """Triton's version, read from its source: importing it is slow, and its distribution has many names."""
     spec = importlib.util.find_spec("triton")
     if spec is None or spec.origin is None:
         return None

@@ -20,7 +20,7 @@ from .writer import NARROW_LIMIT, Writer, lanes, vector_divisor
 
 
 def step(problem: Problem, arithmetic: Arithmetic, tile: ProgramTile, target: Target) -> TritonStep:
-    """With splits of K, the problem's first batch axis counts them."""
+    """The product's launch. If K is split, the problem's first batch axis counts the stretches."""
     tiles = tile_count(problem, tile)
     largest = max(tiles, problem.m, problem.n, problem.product.terms if problem.product else 0)
     writer = Writer(is_wide=largest >= NARROW_LIMIT)

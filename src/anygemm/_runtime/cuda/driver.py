@@ -43,9 +43,11 @@ def check(status: int, what: str) -> None:
         raise kinds.get(status, RuntimeError)(f"{what} failed: {_describe(library(), status)}")
 
 
-def call(name: str, *arguments: Any) -> None:
-    """A checked driver call. Arguments wider than a C int must be ctypes objects."""
-    check(getattr(library(), name)(*arguments), name)
+def call(name: str, *arguments: Any, allowed: int = 0) -> int:
+    """Raises on failure, but for the `allowed` status. Arguments wider than int must be ctypes objects."""
+    status: int = getattr(library(), name)(*arguments)
+    check(0 if status == allowed else status, name)
+    return status
 
 
 def device_count() -> int:
@@ -94,7 +96,7 @@ def device(ordinal: int) -> Device:
 
 
 def load_function(ordinal: int, image: bytes, entry: str) -> int:
-    """It stays loaded, and may use all the shared memory that a block can have."""
+    """Loads a kernel for good, and lets it use all the shared memory that a block can have."""
     newest_toolkit()  # refuses a driver that is too old
     module, function = c_void_p(), c_void_p()
     with loading(ordinal):
@@ -103,20 +105,6 @@ def load_function(ordinal: int, image: bytes, entry: str) -> int:
         room = device(ordinal).shared_bytes - _integer("cuFuncGetAttribute", _STATIC_SHARED_BYTES, function)
         call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, room)
     return function.value or 0
-
-
-def versions() -> dict[str, str]:
-    """The version of each GPU library, or "not found", or why it cannot be used."""
-    from . import libraries  # which asks this module what the driver runs
-
-    found = {}
-    for title, name in (("CUDA driver", None), ("NVRTC", "nvrtc"), ("cuBLASLt", "cublasLt")):
-        try:
-            numbers = libraries.version(name, libraries.load(name)) if name else version()
-            found[title] = ".".join(map(str, numbers))
-        except UnsupportedError as error:
-            found[title] = str(error) if isinstance(error, VersionError) else "not found"
-    return found
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from ..._core.errors import UnsupportedError
 from ..._core.protocols import Launch
 from ..._core.sizes import round_up
 from .. import forking, native
-from ..gpus import LaunchGeometry
+from ..gpus import LaunchGeometry, Runtime
 from . import driver, launcher_code, tensor_maps
 from .fields import TENSOR_MAP_BYTES, Constant, Field, Number, TensorMap, layout
 from .launcher_code import LINE, BlankSource
@@ -49,6 +49,12 @@ def prepare(
     return _launch_of(frame.job(ordinal, function, frame.content))
 
 
+RUNTIME = Runtime(
+    "cuda", driver.call, driver.context, driver.loading,
+    driver.device_count, driver.device, driver.load_function, prepare,
+)  # fmt: skip
+
+
 def _launch_of(job: bytes) -> Launch:
     return _binder()((job, _fail))
 
@@ -81,7 +87,7 @@ class _DriverFrame:
         self._parameters = 0
 
     def add_arguments(self, fields: Sequence[Field]) -> list[int]:
-        """Returns the place of each."""
+        """Appends the kernel's arguments, and returns the offset of each."""
         offsets, size = layout(fields)
         start = self._grow(size)
         for offset, field in zip(offsets, fields, strict=True):
@@ -95,7 +101,7 @@ class _DriverFrame:
         self._blanks += [(self._parameters + 8 * index, BlankSource.FRAME, 0) for index in range(len(places))]
 
     def job(self, ordinal: int, function: int, content: bytearray) -> bytes:
-        """In the order of `launcher_code.LaunchField`."""
+        """The launch as the native launcher reads it, in the order of `launcher_code.LaunchField`."""
         calls = native.addresses(driver.library(), *launcher_code.DRIVER_CALLS).values()
         context = driver.primary_context(ordinal).value
         sizes = self._parameters, len(content), len(self._blanks)
@@ -103,7 +109,7 @@ class _DriverFrame:
         return head + content + b"".join(struct.pack("=3q", *blank) for blank in self._blanks)
 
     def _known_bytes(self, place: int, field: Field) -> bytes:
-        """Also notes the blank that the field leaves."""
+        """The bytes of a field that are known now. What each launch must fill in is noted as a blank."""
         if isinstance(field, Constant):
             return field.packed
         if isinstance(field, Number):

@@ -37,7 +37,7 @@ def load(name: str) -> ctypes.CDLL:
 
 
 def cuda12_copy(name: str) -> ctypes.CDLL | None:
-    """From a wheel or the system. Pathfinder cannot be asked for a version, and prefers the newest."""
+    """CUDA 12's library, from a wheel or the system. Pathfinder cannot be asked for a version."""
     file = f"lib{name}.so.12"
     wheels = (Path(folder, "nvidia", _WHEEL_FOLDERS[name], "lib", file) for folder in sys.path)
     for path in (*map(str, wheels), file):
@@ -53,6 +53,17 @@ def version(name: str, library: ctypes.CDLL) -> tuple[int, ...]:
     major, minor = ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     return major.value, minor.value
+
+
+def versions() -> dict[str, str]:
+    """The version of each GPU library, or "not found", or why it cannot be used."""
+    found = {}
+    for title, name in (("CUDA driver", None), ("NVRTC", "nvrtc"), ("cuBLASLt", "cublasLt")):
+        try:
+            found[title] = ".".join(map(str, version(name, load(name)) if name else driver.version()))
+        except UnsupportedError as error:
+            found[title] = str(error) if isinstance(error, driver.VersionError) else "not found"
+    return found
 
 
 def _first_found(name: str, advice: str) -> ctypes.CDLL:

@@ -5,24 +5,6 @@ from .types import BOOL, F16, F32, F64, I8, I16, I32, I64, POINTER, U8, U16, U32
 from .value import Operand, Value
 
 __all__ = [
-    "BOOL",
-    "F16",
-    "F32",
-    "F64",
-    "I8",
-    "I16",
-    "I32",
-    "I64",
-    "POINTER",
-    "U8",
-    "U16",
-    "U32",
-    "U64",
-    "VOID",
-    "Function",
-    "Module",
-    "Operand",
-    "Type",
-    "Value",
-    "Variable",
-]
+    "BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "POINTER", "U8", "U16", "U32", "U64", "VOID",
+    "Function", "Module", "Operand", "Type", "Value", "Variable",
+]  # fmt: skip

@@ -45,7 +45,7 @@ class Value:
         return other
 
     def _pick(self, opcodes: str) -> str:
-        """One of "signed unsigned float"."""
+        """Picks this value's opcode from a list in the order "signed unsigned float"."""
         return opcodes.split()[{"int": 0, "float": 2}.get(self.type.kind, 1)]
 
     def _binary(self, opcodes: str, other: Operand) -> Value:
@@ -80,7 +80,7 @@ class Value:
         return self.like(other) / self
 
     def __floordiv__(self, other: Operand) -> Value:
-        """For counts and indices, which are never negative."""
+        """Divides counts and indices, which are never negative."""
         return self._binary("udiv udiv", other)
 
     def __mod__(self, other: Operand) -> Value:
@@ -142,7 +142,7 @@ class Value:
         return (self < limit).where(limit, self)
 
     def rounded_up(self, power_of_two: int) -> Value:
-        """The next multiple."""
+        """Rounds up to a multiple of `power_of_two`."""
         return self + (power_of_two - 1) & -power_of_two
 
     def intrinsic(self, name: str, *others: Operand) -> Value:

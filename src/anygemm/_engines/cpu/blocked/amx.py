@@ -45,7 +45,7 @@ class _TileStrip(StripWriter):
                 instructions.store_tile(f, tile, corner, given.target_stride)
 
     def corners(self, first: Value, stride: Value | int) -> Iterator[tuple[int, Value]]:
-        """Each register of sums, and its place in memory."""
+        """Yields each tile register of sums with its address in memory."""
         for down, across in self.cells:
             yield 2 * down + across, first + stride * (down * AMX_WORDS) + across * _ROW_BYTES
 

@@ -19,7 +19,7 @@ _L1_WAY_BYTES = 4096  # rows this far apart compete for the same sets of the L1 
 
 
 class Blocking:
-    """`problem` is in the orientation that the kernel runs in."""
+    """Chooses MC, NC and KC. `problem` is already transposed, if the kernel runs it so."""
 
     def __init__(self, problem: Problem, design: Design, kc_limit: int) -> None:
         product, unit = problem.product, design.unit
@@ -45,7 +45,7 @@ class Blocking:
         return collides and n > 4 * FEW and self.problem.m > FEW
 
     def _limits(self) -> tuple[int, int]:
-        """MC and NC."""
+        """The most rows (MC) and columns (NC) that a block may have."""
         design, m = self.design, self.problem.m
         sum_bytes = self.unit.accumulator.size * len(self.product.b)
         # When b streams, the next block shares the cache with this one.
@@ -74,7 +74,7 @@ class Blocking:
 
     @property
     def calls_epilogue(self) -> bool:
-        """Sums that fill only part of a vector, or of an AMX tile, always go through it."""
+        """Whether the epilogue stores the sums, as it must if they fill only part of a vector or tile."""
         return not self.stores_directly or self.problem.n % self.unit.width > 0 or self.unit.name == "amx"
 
     def sizes(self, cut: grid.TaskGrid, threads: int) -> tuple[Sizes[int], int]:

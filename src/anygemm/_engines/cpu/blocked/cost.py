@@ -18,7 +18,7 @@ _RUN_CYCLES = 60  # the wait at the start of a block's part of each row of a lar
 
 
 def step_cycles(unit: Unit, tile: RegisterTile, conversions: float = 0.0) -> float:
-    """For one word of K: bound by arithmetic, by loads, or by the latency of one sum."""
+    """The cycles for one word of K, which arithmetic, loads or the latency of one sum may limit."""
     arithmetic = (tile.rows * unit.cycles + conversions) * tile.vectors
     if unit.name == "amx":  # both operands' tiles come from the L2 cache
         b_loads = tile.vectors * (unit.arrangements if unit.accumulator.kind == "int" else 1)
@@ -28,7 +28,7 @@ def step_cycles(unit: Unit, tile: RegisterTile, conversions: float = 0.0) -> flo
 
 
 def cycles(blocking: Blocking) -> float:
-    """On one thread."""
+    """The cycles that the whole product takes on one thread."""
     (*batch, m, n), (mc, nc), each = blocking.problem.shape, blocking.limits, costs(blocking)
     # A few rows stay in some cache from one block to the next.
     across = 1 if m <= FEW and not blocking.packs_a else ceil_div(n, nc)
@@ -71,7 +71,7 @@ def costs(blocking: Blocking) -> grid.Costs:
 
 
 def _strip_cycles(blocking: Blocking, rows: int) -> float:
-    """For one word of K, across all of N."""
+    """The cycles that a strip takes for one word of K, across all of N."""
     design, unit = blocking.design, blocking.unit
     height = min(height for height in design.heights if height >= rows)
     conversions = conversion_cycles(design.b.dtype, unit.b) + 0.5 * (design.b.depth > unit.depth)
@@ -87,7 +87,7 @@ def _strip_cycles(blocking: Blocking, rows: int) -> float:
 
 
 def _memory_cycles(blocking: Blocking, source: StoredFactor, lines: int) -> float:
-    """For reading one of an operand's lines."""
+    """The cycles to read one of a factor's lines from memory."""
     line_bytes = blocking.product.terms * source.dtype.size
     # A row-major b under one strip is usually one of many weights, which no cache holds together.
     design = blocking.design
@@ -97,7 +97,7 @@ def _memory_cycles(blocking: Blocking, source: StoredFactor, lines: int) -> floa
 
 
 def _packing_cycles(unit: Unit, source: StoredFactor, lines: int, transposes: bool) -> float:
-    """For one word of one line."""
+    """The cycles to pack one word of one line."""
     gathered = 1.0 if source.order == "strided" else transposes * (lines % unit.width) / lines
     vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, unit.b)
     if not transposes and lines % unit.width:

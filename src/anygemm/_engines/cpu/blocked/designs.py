@@ -108,7 +108,7 @@ def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) 
 
 
 def _with_prefetches(design: Design, problem: Problem, transposed: bool) -> Design:
-    """Each costs an issue slot in the innermost loop, so there are only as many as pay."""
+    """Adds only the prefetches that pay for the issue slots that they take in the innermost loop."""
     assert problem.product
     mr, is_amx = design.tile.rows, design.unit.name == "amx"
     if (problem.batch or problem.m <= FEW) and _is_small(problem.product) and not (transposed or is_amx):

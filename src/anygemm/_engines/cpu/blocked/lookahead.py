@@ -18,7 +18,7 @@ _STRIPS = 16  # the next block of b is fetched during the last so many strips
 
 
 class Lookahead:
-    """The loop nest's side: it aims the cursor at a block of contiguous runs, and sets its pace."""
+    """Writes the loop nest's part of prefetching: it aims a cursor at the next block and sets its pace."""
 
     def __init__(self, design: Design, terms: Terms) -> None:
         self.design, self.terms, self.cursor = design, terms, terms.f.stack(_SIZE)
@@ -54,7 +54,7 @@ class Lookahead:
             (self.cursor + _PACE).store((rows_left <= _STRIPS * design.tile.rows).where(self._pace, 0))
 
     def _aim(self, first: Value, run_bytes: Value, run_stride: Value) -> None:
-        """The cursor rests until a strip begins."""
+        """Points the cursor at a block. It does not move until a strip begins."""
         zero = first.function.index(0)
         fields = first, zero, run_bytes + _SLACK, run_stride, zero
         for field, value in zip((_RUN, _OFFSET, _RUN_BYTES, _RUN_STRIDE, _PACE), fields, strict=True):
@@ -67,7 +67,7 @@ def _pace(runs: Value, run_bytes: Value, prefetches: Value) -> Value:
 
 
 class Walk:
-    """The micro-kernel's side: the cursor, in registers."""
+    """Writes the micro-kernel's part of prefetching: it keeps the cursor in registers and advances it."""
 
     def __init__(self, cursor: Value) -> None:
         self.cursor = cursor

@@ -53,7 +53,7 @@ class StripVariant(NamedTuple):
 
 
 class StripWriter:
-    """A micro-kernel being written: what is the same whichever registers hold the sums."""
+    """Writes what all micro-kernels share, whether vector registers or AMX tiles hold their sums."""
 
     def __init__(self, module: Module, design: Design, variant: StripVariant) -> None:
         name = f"tile_{variant.tile}{'_masked' * variant.masked}"
@@ -72,7 +72,7 @@ class StripWriter:
         self._walk.save()
 
     def prefetch(self, k: Value) -> None:
-        """One turn's share of what later calls will read."""
+        """Prefetches this turn's share of the memory that later calls will read."""
         given = self.given
         self._walk.turn(self.design.walk_prefetches)
         for row in range(self.design.a_prefetches):
@@ -203,7 +203,7 @@ class _VectorStrip(StripWriter):
             address.store(total.value)
 
     def addresses(self, first: Value, stride: Value | int, column: Value) -> list[list[Value]]:
-        """Of each vector of a tile of sums."""
+        """The address of each vector in a tile of sums."""
         unit = self.design.unit
         starts = [first + column * unit.accumulator.size + row * stride for row in self.rows]
         return [

@@ -32,19 +32,16 @@ _LONG_RUN_BYTES = 4096  # along rows of `a` as long as this, the hardware prefet
 
 
 class BlockedSpec(NamedTuple):
+    isa: Isa
     design: Design
     terms: TermsSpec
-
-    @property
-    def isa(self) -> Isa:
-        return self.design.isa
 
     def write(self) -> Module:
         return _Nest(self).module
 
 
 class _Pass(NamedTuple):
-    """One KC of K, over a block."""
+    """One pass over a block of the output, which adds up to KC terms to each sum."""
 
     a: Value  # at the block's first row
     b: Value  # at the block's first column, or packed

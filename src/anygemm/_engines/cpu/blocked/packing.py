@@ -73,14 +73,14 @@ class _Packer(ABC):
     def convert(self, stored: Value) -> Value: ...
 
     def along_k(self, line: Value, k: Value, count: Value | None = None) -> Value:
-        """`width` words of one line."""
+        """Reads `width` neighbouring words of one line."""
         access = Access(self.source.dtype, "contiguous" if self.source.order == "k" else "strided")
         return self.convert(
             access.load(self.isa, self.at(line, k), access.step(self.k_stride), self.square, count)
         )
 
     def across_lines(self, line: Value, k: Value, at_edge: bool = False) -> Value:
-        """One word of `width` lines."""
+        """Reads the same word of `width` neighbouring lines."""
         access = Access(self.source.dtype, "contiguous" if self.source.order == "lines" else "strided")
         runs = []
         for depth in range(self.unit.depth):

@@ -33,10 +33,8 @@ class Blocked(NamedTuple):
 
     @property
     def name(self) -> str:
-        design = self.design
-        return (
-            f"blocked,unit={design.unit.name},b={design.feed},kc={self.kc}{',transposed' * self.transposed}"
-        )
+        unit, feed = self.design.unit.name, self.design.feed
+        return f"blocked,unit={unit},b={feed},kc={self.kc}{',transposed' * self.transposed}"
 
     def step(self, problem: Problem) -> CpuStep:
         problem = kernel.batched(problem.transposed() if self.transposed else problem)
@@ -57,7 +55,8 @@ class Blocked(NamedTuple):
             return Work(cut.tasks, words, workspace_bytes)
 
         description = f"cpu: blocked kernel ({design.isa.name}), {design.tile.rows} x {design.nr} tiles"
-        return CpuStep(description, BlockedSpec(design, TermsSpec.of(problem)), frame, divide, self.cycles)
+        spec = BlockedSpec(design.isa, design, TermsSpec.of(problem))
+        return CpuStep(description, spec, frame, divide, self.cycles)
 
 
 def candidates(isa: Isa, problem: Problem) -> Iterator[Blocked]:

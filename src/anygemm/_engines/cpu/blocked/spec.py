@@ -79,7 +79,7 @@ class Design(NamedTuple):
 
     @property
     def lent_rows(self) -> int:
-        """A last strip of no more rows than this is so slow that it takes as many from the one before."""
+        """A last strip with at most this many rows is slow, so it borrows this many from the one before."""
         return 2 if self.tile.rows == 6 else 0
 
     @property

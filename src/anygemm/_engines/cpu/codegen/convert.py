@@ -35,7 +35,7 @@ _FORMATS = {
 
 
 def storage(dtype: DType, elements: int = 0) -> Type:
-    """The stored vector of that many elements, or with none the type of one lane."""
+    """The IR type that holds that many elements as they lie in memory; with no count, one lane's."""
     if dtype.kind == "complex":
         return storage(dtype.real, 2 * elements)
     if dtype.kind == "float" and dtype not in _FORMATS:
@@ -49,7 +49,7 @@ def arithmetic(dtype: DType) -> Type:
 
 
 def decode(stored: Value, dtype: DType, isa: Isa) -> Value:
-    """Exact, for every type."""
+    """Converts stored elements to the type that arithmetic is done in. This is exact for every type."""
     if dtype is dtypes.BOOL:
         return stored.differs(0)
     if dtype is BFLOAT16:
@@ -108,7 +108,7 @@ def restore(stored: Value, source: DType, wanted: DType, isa: Isa) -> Value:
 
 
 def conversion_cycles(source: DType, wanted: DType) -> float:
-    """Roughly, for `restore` to give one vector."""
+    """Roughly the cycles that `restore` takes for one vector."""
     if source is wanted:
         return 0.0
     widening = {FLOAT8_E4M3: 2.5, FLOAT8_E5M2: 0.8}.get(source, 0.5)
@@ -126,7 +126,7 @@ def _decode_half(half: Value, isa: Isa) -> Value:
 
 
 def _round_to_small_float(value: Value, dtype: DType) -> Value:
-    """With integer operations alone: LLVM's own conversions become library calls."""
+    """Rounds with integer operations alone, as LLVM's own conversions become library calls."""
     small = _FORMATS[dtype]
     unsigned, fraction_bits, bias = (U32, 23, 127) if value.type.bits == 32 else (U64, 52, 1023)
     dropped = fraction_bits - small.fraction_bits

@@ -12,7 +12,7 @@ _TOP_HALF = 0xFFFF0000
 
 
 def of_b(elements: Value) -> Value:
-    """An integer is bytes already. A float32 that holds a float16 is the sum of two bfloat16."""
+    """Cuts each float16, held as float32, into two bfloat16. Integers are bytes already, and stay."""
     if elements.type.is_integer:
         return elements
     bits = elements.view(U32)

@@ -50,7 +50,7 @@ def parts(product: Product) -> tuple[View, ...]:
 
 
 class Terms:
-    """The parts of b must have the same strides."""
+    """Writes the loop over a block's products. The parts of b must have the same strides."""
 
     def __init__(self, parameters: Parameters, spec: TermsSpec) -> None:
         self.f, self.spec = parameters.frame.function, spec

@@ -46,7 +46,7 @@ class EpilogueSpec(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """A long chain of dependent operations needs a second vector to keep the processor busy."""
+        """How many elements go at once. A long chain of operations takes two vectors, to hide latency."""
         sizes = [node.dtype.size for node in self.graph.nodes if node.inputs or node.op != "number"]
         widest = max(2, *sizes, *(access.dtype.size for access in self.outputs))
         chained = any(node.op in TRANSCENDENTAL for node in self.graph.nodes)
@@ -54,7 +54,7 @@ class EpilogueSpec(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        """For each element."""
+        """The cycles that one element takes."""
         operations = sum(25 if node.op in TRANSCENDENTAL else 1 for node in self.graph.nodes)
         scalar = sum(access.spacing == "strided" for access in (*self.operands, *self.outputs))
         return (2 + operations) * 2 / self.isa.vector_bytes + 3.0 * (scalar - 2 * len(self.pairs))
@@ -117,7 +117,7 @@ class EpilogueWriter:
         ]
 
     def apply(self, block: Block, load_sums: Callable[[Value, Value], Sequence[Value]]) -> None:
-        """`load_sums(row, column)` counts from the block's corner."""
+        """Writes the loops that finish a block. `load_sums(row, column)` counts from its corner."""
         f, lanes = self.f, self.spec.lanes
         corners = [view.at(*unravel(block.item, self.batch), block.row, block.column) for view in self.views]
         for row in f.range(block.rows):

@@ -16,11 +16,8 @@ from .epilogue import EpilogueSpec, EpilogueWriter
 
 
 class MapSpec(NamedTuple):
+    isa: Isa
     epilogue: EpilogueSpec
-
-    @property
-    def isa(self) -> Isa:
-        return self.epilogue.isa
 
     def write(self) -> Module:
         module = Module()
@@ -52,4 +49,4 @@ def step(isa: Isa, problem: Problem) -> CpuStep:
         cut = grid.divide(problem.shape, threads, limits, (1, 64), costs)
         return Work(cut.tasks, [*cut.words, *epilogue.words(problem, frame)])
 
-    return CpuStep(f"cpu: elementwise kernel ({isa.name})", MapSpec(spec), frame, divide, total)
+    return CpuStep(f"cpu: elementwise kernel ({isa.name})", MapSpec(isa, spec), frame, divide, total)

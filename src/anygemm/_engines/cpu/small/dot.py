@@ -35,7 +35,7 @@ _PART_STRIDE = _MAX_ROWS * _SUMS_STRIDE
 
 
 class _Arguments(NamedTuple):
-    """Of a tile. Rows and columns past the real ones repeat the last, and their sums land in padding."""
+    """A tile's arguments. Rows and columns past the end repeat the last, and their sums go to padding."""
 
     a: Value
     b: Value
@@ -92,7 +92,7 @@ class DotSpec(NamedTuple):
 
 
 class _TileWriter:
-    """Its sums are indexed by set, row, component (real and imaginary, or just the one) and column."""
+    """Writes the code for one tile. Sums are indexed by set, row, real or imaginary part, and column."""
 
     def __init__(self, module: Module, spec: DotSpec, height: int) -> None:
         self.f = f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 8, BOOL)

@@ -27,6 +27,7 @@ _PREFETCH_BYTES = 2048  # a batch is usually dense, and the hardware's prefetch 
 
 
 class TinySpec(NamedTuple):
+    isa: Isa
     unit: Unit
     n: int
     k: int
@@ -34,10 +35,6 @@ class TinySpec(NamedTuple):
     b: Access
     terms: TermsSpec
     epilogue: EpilogueSpec
-
-    @property
-    def isa(self) -> Isa:
-        return self.epilogue.isa
 
     def write(self) -> Module:
         module = Module()
@@ -93,7 +90,7 @@ class Tiny(NamedTuple):
                 cut.tasks, [*cut.words, *terms.words(problem, frame), *epilogue.words(problem, frame)]
             )
 
-        spec = TinySpec(self.unit, problem.n, product.k, *accesses, *code)
+        spec = TinySpec(self.isa, self.unit, problem.n, product.k, *accesses, *code)
         return CpuStep(f"cpu: kernel for tiny matrices ({self.isa.name})", spec, frame, divide, self.cycles)
 
 

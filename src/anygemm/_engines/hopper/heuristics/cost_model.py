@@ -1,4 +1,4 @@
-"""What a configuration asks of the tensor cores, shared memory, L2 and memory."""
+"""The cost model: what a configuration asks of the tensor cores, shared memory, L2 and memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _CACHED_BYTES = 16e6  # L2 keeps about half of a factor of this size from one wa
 
 
 class Demand(NamedTuple):
-    """A flag is 0 or 1."""
+    """The quantities that estimates.py turns into a time. A flag is 0 or 1."""
 
     # One step of one block
     math_cycles: float
@@ -125,6 +125,6 @@ def math_cycles(kernel: KernelVariant) -> float:
 
 
 def _short_boxes(size: int, extent: int, line: int) -> float:
-    """In an average tile, weighted by how much of each line overhangs."""
+    """Counts the boxes of an average tile that overhang the matrix, weighted by how far they do."""
     boxes = extent // line if size < line else 1 / ceil_div(size, extent)
     return boxes * (-size % line / line) ** 2

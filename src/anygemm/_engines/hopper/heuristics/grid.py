@@ -11,7 +11,7 @@ from .workload import Workload
 
 STREAM = 0  # as a split: deal out the steps of the last, partial wave evenly among all clusters
 _CACHED_STEPS = 64  # L2 holds what a wave of tiles reads in about this many
-_STRETCH_STEPS, _MOST_STRETCHES = 4096, 256
+_LAUNCH_STEPS, _MOST_LAUNCHES = 4096, 256
 
 
 class Config(NamedTuple):
@@ -25,7 +25,7 @@ class Config(NamedTuple):
 
 
 class TileGrid(NamedTuple):
-    """Tiles are counted by the cluster."""
+    """How one launch covers the output. The tiles of one cluster's blocks count as one tile."""
 
     tiles_m: int
     tiles_n: int
@@ -89,15 +89,15 @@ def grid_of(work: Workload, config: Config) -> TileGrid:
     )
 
 
-def stretches(grid: TileGrid) -> list[TileGrid]:
+def launches_of(grid: TileGrid) -> list[TileGrid]:
     """The grid as successive launches, each of which starts all blocks in step again.
 
     Over a long run blocks drift apart, until one's part of a factor has left L2 when another wants it.
     """
     waves = ceil_div(grid.tiles - grid.streamed_tiles, grid.clusters)
-    if grid.steps <= _CACHED_STEPS or waves * grid.steps <= _STRETCH_STEPS:
+    if grid.steps <= _CACHED_STEPS or waves * grid.steps <= _LAUNCH_STEPS:
         return [grid]
-    launches = min(ceil_div(waves * grid.steps, _STRETCH_STEPS), _MOST_STRETCHES)
+    launches = min(ceil_div(waves * grid.steps, _LAUNCH_STEPS), _MOST_LAUNCHES)
     tiles = ceil_div(waves, launches) * grid.clusters
     # With no share of them, a later launch passes over its "streamed" tiles.
     later = [
