@@ -1,11 +1,15 @@
 """The manual's code runs, its commands exist, its sample files are read, and its links lead somewhere."""
 
+import argparse
 import doctest
+import importlib
 import re
 import shlex
 import sys
+import tomllib
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,6 +32,10 @@ def blocks(language):
         for index, (found, text) in enumerate(BLOCK.findall(page.read_text()))
         if found == language
     ]
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text())
 
 
 def needs_gpu(language, text):
@@ -53,18 +61,80 @@ def test_python_runs(block):
     exec(block, {"__name__": __name__})
 
 
-@pytest.mark.parametrize("block", blocks("sh"))
-def test_commands_exist(block):
+def shell_lines():
+    """The lines of `sh` blocks, and the commands that are quoted in the prose."""
+    in_blocks = [line for block in blocks("sh") for line in block.values[0].splitlines()]
+    quoted = [line for page in PAGES for line in re.findall(r"`((?:make|pip) [^`]+)`", prose(page))]
+    return list(dict.fromkeys(in_blocks + quoted))
+
+
+class Parsed(Exception):
+    """Stops a script once its parser has accepted the arguments."""
+
+
+def check_script(module, arguments):
+    parse = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser, given=None):
+        parse(parser, arguments)
+        raise Parsed
+
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop), pytest.raises(Parsed):
+        importlib.import_module(module).main()
+
+
+def check_command(words):
+    """Raises if the command would be refused, and for any kind of command that it does not know."""
+    match words:
+        case ["anygemm", *arguments]:
+            assert main.parser().parse_args(arguments).module
+        case ["make", target, *settings]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+            assert all(setting.startswith("ARGS=") for setting in settings)
+            arguments = shlex.split(" ".join(setting.removeprefix("ARGS=") for setting in settings))
+            if target == "bench":
+                check_command(["anygemm", "bench", *arguments])
+            elif target == "stress":
+                check_script("stress.command", arguments)
+            else:
+                assert target == "package" or not arguments
+                assert all(re.fullmatch(r"python3\.\d+", argument) for argument in arguments)
+        case ["PYTHONPATH=tests", ".venv/bin/python", "-m", module, *arguments]:
+            check_script(module, arguments)
+        case ["pip", "install", requirement]:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            extras = project["optional-dependencies"]
+            if own := re.fullmatch(r"\.(?:\[(.+)\])?", requirement):
+                assert not own[1] or set(own[1].split(",")) <= set(extras)
+            else:
+                known = {re.match(r"[\w-]+", each)[0] for group in extras.values() for each in group}
+                assert re.match(r"[\w-]+", requirement)[0] in known
+        case _:
+            raise AssertionError(f"nothing checks the command {words}")
+
+
+@pytest.mark.parametrize("line", shell_lines())
+def test_a_command_is_accepted(line):
     """They install, or time for minutes, so they are parsed here and run by other tests."""
-    for line in block.splitlines():
-        match shlex.split(line, comments=True):
-            case ["anygemm", *arguments]:
-                assert main.parser().parse_args(arguments).module
-            case ["make", target, *_]:
-                assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-            case words:
-                paths = [word.partition("::")[0] for word in words if word.startswith(("tests/", "tools/"))]
-                assert all((ROOT / path).exists() for path in paths)
+    check_command(shlex.split(line, comments=True))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "anygemm bench --no-such-option",
+        "make nothing",
+        'make bench ARGS="--no-such-option"',
+        'make stress ARGS="--no-such-option"',
+        "PYTHONPATH=tests .venv/bin/python -m stress.nothing",
+        "PYTHONPATH=tests .venv/bin/python -m stress.planted --no-such-option",
+        'pip install ".[nothing]"',
+        "nothing --help",
+    ],
+)
+def test_a_wrong_command_is_noticed(line):
+    with pytest.raises((AssertionError, ImportError, SystemExit)):
+        check_command(shlex.split(line))
 
 
 @pytest.mark.parametrize("block", blocks("console"))
@@ -95,10 +165,6 @@ def test_the_recipe_for_an_engine_makes_one(monkeypatch):
     assert "blas:numpy" in anygemm.plan(a, b).algorithms
     plan = anygemm.plan(a, b, bias=b[0], epilogue=anygemm.ops.relu, engine="blas")
     np.testing.assert_array_equal(plan(a, b, bias=b[0]), np.maximum(a @ b + b[0], 0))
-
-
-def prose(page):
-    return BLOCK.sub("", page.read_text())
 
 
 def links(page):

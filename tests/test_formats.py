@@ -5,11 +5,10 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import anygemm
 from anygemm._cli import operands, shapes
@@ -72,15 +71,40 @@ def test_saved_results():
     assert groups["shapes-bfloat16"].points[0][1:] == pytest.approx((4.7991e-05, 2.71836, 0.49718), rel=1e-4)
 
 
-@given(st.data(), st.sampled_from([None, True, -1, 0, 10**400, float("nan"), "x", [], {}]))
-def test_damaged_results_give_sound_points_or_a_value_error(data, value):
+DAMAGE = [None, True, -1, 0, 7, 10**400, float("nan"), "x", [], {}]
+# What the sample still reads with, by the key that is damaged. Keys that are not here take any value.
+SOUND_DAMAGE = {
+    "dtype": [],
+    **{key: [7] for key in ("m", "n", "k", "batch")},
+    **{key: [True, 7] for key in ("target", "seconds")},
+    **{key: [None, True, 7] for key in ("ratio", "share_of_peak")},
+    "format": [True],
+    "devices": [{}],
+    "cases": [[], {}],
+}
+
+
+def is_sound(key, value, is_in_a_case):
+    if key == "groups":
+        return value in (0, 7) if is_in_a_case else value == {}
+    return key not in SOUND_DAMAGE or any(repr(value) == repr(sound) for sound in SOUND_DAMAGE[key])
+
+
+@pytest.mark.parametrize("value", DAMAGE, ids=lambda value: f"{value!r:.8}")
+def test_damaged_results_are_refused_exactly_when_they_are_unsound(value):
     record = json.loads((SAMPLES / "bench-1.json").read_text())
     group = record["devices"]["cpu"]["groups"]["call"]
-    holder = data.draw(st.sampled_from([record, record["devices"]["cpu"], group, *group["cases"]]))
-    holder[data.draw(st.sampled_from(list(holder)))] = value
-    try:
-        machines = results.parse(json.dumps(record).encode())
-    except ValueError:
-        return
-    points = [point for groups in machines.values() for x in groups.values() for point in x.points]
-    assert all(point.case.moved_bytes / point.seconds > 0 for point in points)
+    case, untouched = group["cases"]
+    for holder in (record, record["devices"]["cpu"], group, case):
+        for key in holder:
+            with mock.patch.dict(holder, {key: value}):
+                content = json.dumps(record).encode()
+            if not is_sound(key, value, holder is case):
+                with pytest.raises(ValueError, match=r"format|bench --json"):
+                    results.parse(content)
+                continue
+            machines = results.parse(content)
+            points = [point for groups in machines.values() for x in groups.values() for point in x.points]
+            assert all(point.case.moved_bytes / point.seconds > 0 for point in points)
+            is_emptied = key in ("devices", "groups", "cases") and holder is not case
+            assert (untouched["seconds"] in [point.seconds for point in points]) != is_emptied, key

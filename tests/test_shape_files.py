@@ -1,7 +1,9 @@
 """Shape files as people save them read the same as a clean one, or get a message with the line."""
 
+import re
+
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from anygemm._cli import shapes
@@ -86,6 +88,25 @@ def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
         shapes.read(tmp_path / "shapes.csv", ["float32"])
 
 
+SIZES = st.integers(1, shapes.MAX_SIZE)
+DRAWN_CASES = st.tuples(
+    SIZES, SIZES, SIZES, st.sampled_from(["float16", "int8"]), st.sampled_from(["nn", "nt", "tn"]), SIZES
+).map(lambda values: Case(*values))
+
+
+@given(
+    st.lists(DRAWN_CASES, min_size=1, max_size=4, unique=True),
+    st.permutations(["m", "n", "k", "batch", "dtype", "trans_a", "trans_b"]),
+    st.sampled_from(",;\t| "),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_any_sound_file_is_read_as_it_was_written(cases, columns, delimiter, newline):
+    rows = [case._asdict() | {"trans_a": case.layout[0], "trans_b": case.layout[1]} for case in cases]
+    lines = [columns, *([str(row[column]) for column in columns] for row in rows)]
+    assert shapes.parse(newline.join(map(delimiter.join, lines)).encode(), "float32") == cases
+
+
+@example(CLEAN.index("scores"), 3, b"\xe9")
 @given(
     st.integers(0, len(CLEAN)),
     st.integers(0, 5),
@@ -93,8 +114,16 @@ def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
 )
 def test_a_damaged_file_gives_sound_cases_or_a_value_error(position, removed, inserted):
     clean = CLEAN.encode()
+    damaged = clean[:position] + inserted + clean[position + removed :]
+    # Damage to a row's name, which means nothing to the reader, must change nothing.
+    is_harmless = damaged == clean or re.fullmatch(clean.replace(b"scores", rb"[\w\x80-\xff]*"), damaged)
     try:
-        cases = shapes.parse(clean[:position] + inserted + clean[position + removed :], "float32")
-    except ValueError:
+        cases = shapes.parse(damaged, "float32")
+    except ValueError as error:
+        assert not is_harmless and re.match(
+            r"line [1-9]: |no line near|there are no shapes|this is a", str(error)
+        )
         return
-    assert all(min(case.m, case.n, case.k, case.batch) >= 1 and len(case.layout) == 2 for case in cases)
+    assert cases == CASES or not is_harmless
+    assert cases and all(min(case.m, case.n, case.k, case.batch) >= 1 for case in cases)
+    assert all(re.fullmatch("[nt]{2}", case.layout) for case in cases)

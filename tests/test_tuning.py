@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -361,15 +362,49 @@ JSON = st.recursive(
     st.sampled_from([None, True, 1, 2, 1.5, "cpu:x"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELDS, inner, max_size=4),
 )
-ENTRIES = st.fixed_dictionaries({name: JSON for name in ("algorithm", "shape", "seconds")})
-DOCUMENTS = JSON | (JSON | ENTRIES).map(lambda entry: {"format": 1, "machines": {"cpu: x": {"m=1": entry}}})
+SOUND_ENTRY = {
+    "algorithm": st.text(max_size=8),
+    "shape": st.lists(st.integers(1, 2**40), max_size=4),
+    "seconds": st.floats(0, 100),
+}
+SOUND_MACHINES = st.dictionaries(
+    st.text(max_size=4), st.dictionaries(st.text(max_size=4), st.fixed_dictionaries(SOUND_ENTRY), max_size=2)
+)
+
+
+@given(SOUND_MACHINES)
+def test_any_sound_file_is_read_as_it_was_written(machines):
+    assert wisdom.parse(json.dumps({"format": 1, "machines": machines}).encode()) == {
+        name: {key: (x["algorithm"], tuple(x["shape"]), x["seconds"]) for key, x in entries.items()}
+        for name, entries in machines.items()
+    }
+
+
+@given(st.fixed_dictionaries(SOUND_ENTRY), st.sampled_from(list(SOUND_ENTRY)), JSON)
+def test_a_damaged_entry_is_refused_exactly_when_it_is_unsound(entry, field, value):
+    is_sound = {
+        "algorithm": isinstance(value, str),
+        "shape": isinstance(value, list) and all(type(size) is int for size in value),
+        "seconds": isinstance(value, int | float),
+    }
+    content = json.dumps({"format": 1, "machines": {"cpu: x": {"m=1": entry | {field: value}}}}).encode()
+    if is_sound[field]:
+        found = getattr(wisdom.parse(content)["cpu: x"]["m=1"], field)
+        assert found == (tuple(value) if field == "shape" else value)
+    else:
+        with pytest.raises(ValueError, match="'m=1' lacks"):
+            wisdom.parse(content)
+
+
+DOCUMENTS = JSON | JSON.map(lambda entry: {"format": 1, "machines": {"cpu: x": {"m=1": entry}}})
 
 
 @given(st.binary() | st.just(b"[" * 100_000) | DOCUMENTS.map(lambda value: json.dumps(value).encode()))
 def test_the_reader_gives_sound_winners_or_a_value_error(content):
     try:
         machines = wisdom.parse(content)
-    except ValueError:
+    except ValueError as error:
+        assert re.search("not JSON|not a JSON object|its format is|lacks a sound", str(error))
         return
     for winners in machines.values():
         assert all(type(winner.algorithm) is str and hash(winner) for winner in winners.values())

@@ -46,6 +46,8 @@ def main() -> None:
         sys.exit(__doc__)
     is_sound, sample = READERS[sys.argv[1]]
 
+    assert is_sound((SAMPLES / sample).read_bytes())  # or a reader that refused everything would pass
+
     def try_one(content: bytes) -> None:
         try:
             assert is_sound(content)

@@ -74,7 +74,7 @@ def _series(group: dict[str, Any]) -> Series:
 
 def _point(entry: dict[str, Any]) -> Point:
     case = Case(**{name: entry[name] for name in Case._fields})
-    sizes = case.m, case.n, case.k, case.batch, case.groups or 1
+    sizes = case.m, case.n, case.k, case.batch, 1 if case.groups == 0 else case.groups
     if case.dtype not in dtypes.BY_NAME or not all(type(x) is int and 0 < x <= MAX_SIZE for x in sizes):
         raise ValueError("a case has no sound type and sizes")
     ratio, share = (
