@@ -12,7 +12,7 @@ from cuda_engines.test_runtime import FIELDS, MAP
 
 from anygemm import UnsupportedError
 from anygemm._runtime.cuda import driver, launcher, tensor_maps
-from anygemm._runtime.gpus import LaunchGeometry
+from anygemm._runtime.drivers import LaunchGeometry
 
 GEOMETRY = LaunchGeometry((5, 6), 384, 1024, is_dependent=True, cluster=2)
 POINTERS, NUMBERS, STREAM = [1 << 46, 1 << 40], [-(2**62), -0.25], 1 << 41

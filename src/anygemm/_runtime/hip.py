@@ -1,4 +1,4 @@
-"""`gpus.Runtime` for AMD: the HIP runtime of ROCm 6 and later, through ctypes."""
+"""`drivers.Runtime` for AMD: the HIP runtime of ROCm 6 and later, through ctypes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .._core.errors import UnsupportedError
 from .._core.problem import Device
 from .._core.protocols import Launch
 from .cuda.fields import Constant, Field, Number, layout
-from .gpus import LaunchGeometry, Runtime
+from .drivers import LaunchGeometry, Runtime
 
 _LIBRARY = "libamdhip64.so"
 _OUT_OF_MEMORY = 2

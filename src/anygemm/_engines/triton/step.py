@@ -9,6 +9,7 @@ from ..._core.problem import Device
 from ..._core.protocols import Launch
 from ..._runtime import gpus
 from ..._runtime.cuda.fields import Constant, Field, TensorMap
+from ..._runtime.drivers import LaunchGeometry
 from . import compiler
 from .targets import Target
 from .writer import KernelSource
@@ -35,7 +36,7 @@ class TritonStep(NamedTuple):
 
         fields = [as_compiled(field) if isinstance(field, TensorMap) else field for field in self.fields]
         threads = binary.warps * self.target.warp_size
-        geometry = gpus.LaunchGeometry(self.programs, threads, binary.shared_bytes, self.target.has_tma)
+        geometry = LaunchGeometry(self.programs, threads, binary.shared_bytes, self.target.has_tma)
         runtime = gpus.runtime(self.device.kind)
         return runtime.prepare_launch(self.device.ordinal, function, geometry, [*fields, *_SCRATCH_POINTERS])
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ..._core.problem import Device
 from ..._core.protocols import Launch
-from ..gpus import LaunchGeometry
+from ..drivers import LaunchGeometry
 from . import driver, launcher, nvrtc
 from .fields import Constant, Field, Number, Pointer, TensorMap, layout
 

@@ -11,7 +11,7 @@ from ..._core.errors import UnsupportedError
 from ..._core.protocols import Launch
 from ..._core.sizes import round_up
 from .. import forking, native
-from ..gpus import LaunchGeometry, Runtime
+from ..drivers import LaunchGeometry, Runtime
 from . import driver, launcher_code, tensor_maps
 from .fields import TENSOR_MAP_BYTES, Constant, Field, Number, TensorMap, layout
 from .launcher_code import LINE, BlankSource
