@@ -30,6 +30,7 @@ class Machine:
         self.start = self._link(_start())
         monkeypatch.setattr(kernel, "address", self.address)
         monkeypatch.setattr(kernel.CpuStep, "load", lambda step: functools.partial(self._launch, step))
+        monkeypatch.setattr(kernel.CpuStep, "can_drop_rows", False)
         monkeypatch.setattr(kernel.Frame, "__init__", _recording_extents(kernel.Frame.__init__))
 
     def _launch(self, step, pointers, numbers, stream):

@@ -52,7 +52,7 @@ def broken(monkeypatch, tmp_path):
 
 def fallen_back(problem, **choice):
     with pytest.warns(RuntimeWarning, match=r"failed to compile.*PassManager"):
-        kernel, launches = loaded_schedule(problem, Choice(**choice))
+        kernel, launches, _ = loaded_schedule(problem, Choice(**choice))
     assert len(launches) == len(kernel.steps)
     return kernel
 

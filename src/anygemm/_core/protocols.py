@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from .dtypes import DType
 from .problem import Output, Problem
@@ -23,6 +23,19 @@ class Step(Protocol):
     def description(self) -> str: ...
 
     def load(self) -> Launch: ...
+
+
+Resizer = Callable[[int], Launch]  # from a number of rows, no more than the step was made for
+
+
+@runtime_checkable
+class Resizable(Protocol):
+    """A step that may be able to leave out its problem's last rows, at little cost."""
+
+    @property
+    def can_drop_rows(self) -> bool: ...
+
+    def load_resizer(self) -> Resizer: ...
 
 
 class Fuses(NamedTuple):

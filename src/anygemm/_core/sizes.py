@@ -9,3 +9,9 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def bucket(size: int) -> int:
+    """The least of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on that is no less than `size`."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
+from typing import NamedTuple
 
 from .. import _engines
 from .._core.dtypes import DType
 from .._core.errors import CompileError, UnsupportedError
 from .._core.problem import Problem
-from .._core.protocols import Algorithm, Copy, Launch, Step
+from .._core.protocols import Algorithm, Copy, Launch, Resizable, Resizer, Step
 from .._core.sizes import round_up
 from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
 from .._runtime import cache
+from . import ranges
 from .rewrites import bands, groups, materialise, reduce, split_k, staging, unfuse
 from .rewrites.host_groups import GroupLoop, typical_group
 from .rewrites.simplify import simplified
@@ -26,6 +29,7 @@ class Schedule:
     second_pass = staticmethod(reduce.second_pass)
 
     def __init__(self, problem: Problem, choice: Choice, stage_outputs: bool = False) -> None:
+        self.problem = problem
         self.steps: list[Step] = []
         self.authored: list[tuple[Step, str]] = []  # each step, those in loops too, and its algorithm
         self.workspace_bytes = 0
@@ -94,7 +98,7 @@ class Schedule:
 
     def _build(self, problem: Problem, choice: Choice) -> Selection:
         if problem.groups and problem.device.kind == "cpu":
-            self.emit(GroupLoop(problem, partial(_loaded, choice._replace(is_strict=False))))
+            self.emit(GroupLoop(problem, partial(_group_loader, choice._replace(is_strict=False))))
             return select(simplified(typical_group(problem))[0], choice)
         selection = select(problem, choice)
         self._run(problem, selection.algorithm)
@@ -138,11 +142,30 @@ class Schedule:
         self._run(simple, selection.algorithm)
 
 
-def loaded_schedule(
-    problem: Problem, choice: Choice, stage_outputs: bool = False
-) -> tuple[Schedule, tuple[Launch, ...]]:
+class Loaded(NamedTuple):
+    schedule: Schedule
+    launches: tuple[Launch, ...]
+    resize: Resizer | None = None  # gives the one launch for any other M of the range, if it has one
+
+
+def loaded_schedule(problem: Problem, choice: Choice, stage_outputs: bool = False) -> Loaded:
+    """Planned for the problem's whole range of M if one kernel serves that, and else for M itself."""
+    simple = None if stage_outputs or not choice.uses_ranges else ranges.as_one_matrix(problem)
+    schedule = None
+    if simple:
+        top = ranges.top_of(simple.m, simple.device.kind == "cpu")
+        with contextlib.suppress(UnsupportedError, CompileError):  # M itself may fare better
+            of_range = Schedule(simple.band(-2, 0, top), choice)
+            schedule, (step, *others) = of_range if top == simple.m else None, of_range.steps
+            if not others and isinstance(step, Resizable) and step.can_drop_rows:
+                resize = step.load_resizer()
+                return Loaded(of_range, (resize(simple.m),), resize)
+    return _with_fallbacks(schedule or Schedule(problem, choice, stage_outputs), problem, choice, stage_outputs)
+
+
+def _with_fallbacks(schedule: Schedule, problem: Problem, choice: Choice, stage_outputs: bool) -> Loaded:
     """A step may learn only as it loads that it cannot run. Then the problem is planned again without it."""
-    schedule, errors = Schedule(problem, choice, stage_outputs), []
+    errors = []
     while True:
         try:
             launches = schedule.load()
@@ -166,7 +189,7 @@ def loaded_schedule(
     for failure in errors:
         if isinstance(failure, CompileError):
             cache.warn(f"another algorithm runs in place of one that failed to compile: {failure}")
-    return schedule, launches
+    return Loaded(schedule, launches)
 
 
 def _fails(step: Step) -> bool:
@@ -177,6 +200,6 @@ def _fails(step: Step) -> bool:
     return False
 
 
-def _loaded(choice: Choice, problem: Problem) -> tuple[tuple[Launch, ...], int]:
-    schedule = Schedule(problem, choice)
-    return schedule.load(), schedule.workspace_bytes
+def _group_loader(choice: Choice, problem: Problem) -> tuple[tuple[Launch, ...], int, Resizer | None]:
+    schedule, launches, resize = loaded_schedule(problem, choice)
+    return launches, schedule.workspace_bytes, resize

@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     is_tuned: bool = True  # whether a stored winner comes before the cost model's choice
     failed: tuple[tuple[str, str], ...] = ()  # engines and algorithms that could not load, and why
     races: int | None = None  # if set, later tuning than this many of the process's races is not heeded
+    uses_ranges: bool = True  # off where it is known already that no one kernel serves M's range
 
     @property
     def named_engine(self) -> str | None:

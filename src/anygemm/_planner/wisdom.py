@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from .._core.problem import Device, Problem
 from .._core.version import VERSION
+from .._core.sizes import bucket
 from .._core.view import View
 from .._runtime import cache as disk
 from .._runtime import files
@@ -119,12 +120,6 @@ def machine(device: Device) -> str:
         library = libraries.versions()["cuBLASLt"]
         hardware = f"{device.name}, {device.multiprocessors} multiprocessors, cuBLASLt {library}"
     return f"{device.kind}: {hardware}; anygemm {VERSION}"
-
-
-def bucket(size: int) -> int:
-    """The least of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on that is no less than `size`."""
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 def key(problem: Problem, engine: str | None) -> str:

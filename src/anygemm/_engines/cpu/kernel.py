@@ -7,11 +7,11 @@ places of pointers in the frame are its parameters: int64 words, read in the ord
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, Protocol
 
 from ..._core.problem import Problem
-from ..._core.protocols import Launch
+from ..._core.protocols import Launch, Resizer
 from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from ..._runtime import llvm
@@ -61,18 +61,51 @@ class Frame:
         ]
 
 
+class CallersRows(NamedTuple):
+    """Says that the grid of tasks is all that a kernel knows of the caller's M."""
+
+    most: int
+    axis: int  # 1 for the grid's rows, and 2 for its columns
+    multiple: int  # of a block's size along that axis
+
+    def lowered(self, work: Work, m: int) -> Work:
+        """As many blocks as before or fewer, none larger. The words start with those of a `TaskGrid`."""
+        words, axis = list(work.parameters), self.axis
+        size = min(words[3 + axis], round_up(ceil_div(m, words[6 + axis]), self.multiple))
+        words[axis], words[3 + axis], words[6 + axis] = m, size, ceil_div(m, size)
+        return Work(words[6] * words[7] * words[8], words, work.workspace_bytes)
+
+
 class CpuStep(NamedTuple):
     description: str
     spec: KernelSpec
     frame: Frame
     divide: Callable[[int], Work]  # among that many threads
     cycles: float
+    rows: CallersRows | None = None
 
     def load(self) -> Launch:
         seconds = self.cycles / CYCLES_PER_SECOND
         return NativeLaunch(
             address(self.spec), self.divide, seconds, self.frame.slots, self.frame.number_codes
         )
+
+    @property
+    def can_drop_rows(self) -> bool:
+        return self.rows is not None
+
+    def load_resizer(self) -> Resizer:
+        rows, divide, frame = self.rows, cache(self.divide), self.frame
+        assert rows is not None
+        entry, row_seconds = address(self.spec), self.cycles / CYCLES_PER_SECOND / rows.most
+
+        def resized(m: int) -> Launch:
+            def work(threads: int) -> Work:
+                return divide(threads) if m == rows.most else rows.lowered(divide(threads), m)
+
+            return NativeLaunch(entry, work, row_seconds * m, frame.slots, frame.number_codes)
+
+        return resized
 
 
 class StridedPointer(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from ..._core.dtypes import FLOAT32, DType
 from ..._core.errors import UnsupportedError
 from ..._core.problem import Device
-from ..._core.protocols import Launch
+from ..._core.protocols import Launch, Resizer
 from ..._core.view import View
 from ..._runtime.cuda import driver
 from . import bindings
@@ -46,6 +46,21 @@ class MatmulStep(NamedTuple):
         terms = [name for name in ("c", "bias") if getattr(self.target, name)]
         types = "TF32" if self.tf32 else f"{self.a.dtype} by {self.b.dtype}"
         return f"cuBLASLt product of {types}, candidate {self.rank}" + "".join(f", plus {t}" for t in terms)
+
+    @property
+    def can_drop_rows(self) -> bool:
+        return self.a.dtype.bits > 8  # the 8-bit kernels take only round sizes
+
+    def load_resizer(self) -> Resizer:
+        """The library is asked afresh for each M, as its choice for another can be much slower."""
+        target = self.target
+
+        def resized(m: int) -> Launch:
+            a, out, c, bias = (x and x.sliced(-2, 0, m) for x in (self.a, target.out, target.c, target.bias))
+            assert a and out
+            return self._replace(a=a, target=target._replace(out=out, c=c, bias=bias)).load()
+
+        return resized
 
     def load(self) -> Launch:
         ordinal, bias, workspace = self.device.ordinal, self.target.bias, self.workspace

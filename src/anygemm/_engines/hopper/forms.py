@@ -29,13 +29,14 @@ class FactorAccess(NamedTuple):
 
 
 class Form(NamedTuple):
-    problem: Problem  # perhaps transposed
+    problem: Problem
     product: Product
     a: FactorAccess
     b: FactorAccess
     loop: MainLoop
     is_split: bool  # float32 as bfloat16 pieces
     label: str | None  # tells it from the problem's other forms
+    is_transposed: bool
 
 
 def forms_of(problem: Problem) -> list[Form] | Declined:
@@ -135,7 +136,7 @@ def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: b
         factor_a = _reoriented(names[0], factor_a, k_major)
         factor_b = factor_b if k_major else _reoriented(names[1], factor_b, k_major)
     return Form(
-        problem, product, factor_a, factor_b, loop, is_split, "converting" if loop == "converted" else None
+        problem, product, factor_a, factor_b, loop, is_split, "converting" if loop == "converted" else None, is_transposed
     )
 
 

@@ -10,7 +10,7 @@ from ..._core.protocols import Copy, Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import groups
-from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
+from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, RowsField, TensorMap
 from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import kernel_name
 from . import tma
@@ -66,11 +66,21 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
                 kernel.shared_limit,
                 [*fields, _sizes(form, work, config, launch)],
                 blocks,
+                _rows_at(form, kernel, len(fields)),
             )
         )
     for output, partial in zip(problem.outputs, targets, strict=True):
         if output.reducer:
             schedule.solve(schedule.second_pass(problem, [partial], [output]))
+
+
+def _rows_at(form: Form, kernel: KernelVariant, sizes_field: int) -> list[RowsField]:
+    """With fewer rows the tiles stay as they are, and TMA and the ports leave out what lies past the end."""
+    port_maps = range(sum(port.has_map for port in kernel.family.ports))
+    if form.is_transposed:  # the caller's rows are the kernel's columns
+        return [RowsField(sizes_field, 1), RowsField(1, 1)] if form.b.k_major and not port_maps else []
+    of_ports = (RowsField(len(form.product.factors) + index, 1) for index in port_maps)
+    return [RowsField(sizes_field, 0), RowsField(0, 1), *of_ports] if form.a.k_major else []
 
 
 def _name(kernel: KernelVariant) -> str:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._core.problem import Axes, Problem
-from ..._core.protocols import Launch
-from ..._core.sizes import round_up
+from ..._core.protocols import Launch, Resizer
+from ..._core.sizes import bucket, round_up
 from ..._core.view import WORKSPACE_ALIGNMENT, View
 from . import maps
 
-# Plans and loads a problem: its launches, and the bytes of workspace that they need.
-Loader = Callable[[Problem], tuple[Sequence[Launch], int]]
+# Plans and loads a problem: its launches, the bytes of workspace that they need, and any resizer.
+Loader = Callable[[Problem], tuple[Sequence[Launch], int, Resizer | None]]
 
 _MAX_SIZES = 2048
 
@@ -73,9 +73,14 @@ class GroupLoop(NamedTuple):
 
         problem.map_views(note_moves)
 
+        @cache
+        def product_of_range(top: int) -> tuple[Sequence[Launch], int, Resizer | None]:
+            return loader(one_group(problem, top))
+
         @lru_cache(maxsize=_MAX_SIZES)
         def product_of_size(size: int) -> tuple[Sequence[Launch], int]:
-            return loader(one_group(problem, size))
+            _, workspace_bytes, resize = product_of_range(bucket(size)) if is_over_rows else ((), 0, None)
+            return ([resize(size)], workspace_bytes) if resize else loader(one_group(problem, size))[:2]
 
         @lru_cache(maxsize=_MAX_SIZES)
         def fill_of_size(size: int) -> tuple[Sequence[Launch], int]:

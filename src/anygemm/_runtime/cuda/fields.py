@@ -61,6 +61,20 @@ class TensorMap(NamedTuple):
 Field = Pointer | Number | Constant | TensorMap
 
 
+class RowsField(NamedTuple):
+    """A place where a launch holds the caller's M."""
+
+    field: int  # its position
+    entry: int  # among a constant's values, or a tensor map's dims
+
+    def changed(self, fields: Sequence[Field], m: int) -> Constant | TensorMap:
+        old, at = fields[self.field], self.entry
+        if isinstance(old, TensorMap):
+            return TensorMap(old.view, old.element_size, (*old.dims[:at], m, *old.dims[at + 1 :]), *old[3:])
+        assert isinstance(old, Constant) and isinstance(old.value, tuple)
+        return Constant(old.format, (*old.value[:at], m, *old.value[at + 1 :]))
+
+
 def layout(fields: Sequence[Field]) -> tuple[list[int], int]:
     """Each field's offset, and the struct's size."""
     offsets, end, widest = [], 0, 1

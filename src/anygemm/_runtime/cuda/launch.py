@@ -8,10 +8,10 @@ from ctypes import byref, c_size_t, c_void_p
 from dataclasses import dataclass, field
 
 from ..._core.problem import Device
-from ..._core.protocols import Launch
+from ..._core.protocols import Launch, Resizer
 from ..drivers import LaunchGeometry
 from . import driver, launcher, nvrtc
-from .fields import Constant, Field, Number, Pointer, TensorMap, layout
+from .fields import Constant, Field, Number, Pointer, RowsField, TensorMap, layout
 
 __all__ = ["Constant", "CudaStep", "Field", "Number", "Pointer", "TensorMap"]
 
@@ -41,19 +41,30 @@ class CudaStep:
     shared_bytes: int  # dynamic
     fields: Sequence[Field]
     cluster: int = 1  # blocks along x
+    rows_at: Sequence[RowsField] = ()  # if nothing else in the launch has to change with M
 
     @property
     def named_source(self) -> nvrtc.CudaSource:
         return self.source._replace(text=f"#define KERNEL_NAME {self.entry}\n{self.source.text}")
 
+    @property
+    def can_drop_rows(self) -> bool:
+        return bool(self.rows_at)
+
     def load(self) -> Launch:
+        return launcher.prepare(*self._loaded(), self.fields, as_one_struct=True)
+
+    def load_resizer(self) -> Resizer:
+        return launcher.resizer(*self._loaded(), self.fields, self.rows_at)
+
+    def _loaded(self) -> tuple[int, int, LaunchGeometry]:
         ordinal, function = self.device.ordinal, self._function()
         if self.cluster > _PORTABLE_CLUSTER:
             with driver.loading(ordinal):
                 driver.call("cuFuncSetAttribute", c_void_p(function), _LARGE_CLUSTERS, 1)
         is_dependent = self.device.capability >= (9, 0)
         geometry = LaunchGeometry(self.grid, self.block, self.shared_bytes, is_dependent, self.cluster)
-        return launcher.prepare(ordinal, function, geometry, self.fields, as_one_struct=True)
+        return ordinal, function, geometry
 
     def _function(self) -> int:
         key = self.device.ordinal, self.source, self.entry

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._core.errors import UnsupportedError
-from ..._core.protocols import Launch
+from ..._core.protocols import Launch, Resizer
 from ..._core.sizes import round_up
 from .. import forking, native
 from ..drivers import LaunchGeometry, Runtime
 from . import driver, launcher_code, tensor_maps
-from .fields import TENSOR_MAP_BYTES, Constant, Field, Number, TensorMap, layout
-from .launcher_code import LINE, BlankSource
+from .fields import TENSOR_MAP_BYTES, Constant, Field, Number, RowsField, TensorMap, layout
+from .launcher_code import LINE, BlankSource, LaunchField
 
 _CONFIG = struct.Struct("=3I3II4xQQI4x")  # CUlaunchConfig: grid, block, shared, stream, attributes, count
 _STREAM, _ATTRIBUTES = 32, 40  # its offsets
@@ -47,6 +47,40 @@ def prepare(
     if frame.maps_to_encode:
         return launch_with_new_maps
     return _launch_of(frame.job(ordinal, function, frame.content))
+
+
+def resizer(
+    ordinal: int, function: int, geometry: LaunchGeometry, fields: Sequence[Field], rows_at: Sequence[RowsField]
+) -> Resizer:
+    """For a kernel that takes one struct. A launch with another M is this one, with a few bytes changed."""
+    frame = _DriverFrame(geometry)
+    with driver.loading(ordinal):
+        places = frame.add_arguments(fields)
+    frame.add_parameters(places[:1])
+    job, context = frame.job(ordinal, function, frame.content), driver.primary_context(ordinal)
+
+    def prepared_anew(m: int) -> Launch:
+        changed = {each.field: each.changed(fields, m) for each in rows_at}
+        return prepare(ordinal, function, geometry, [changed.get(*x) for x in enumerate(fields)], True)
+
+    def patched(m: int) -> Launch:
+        own = bytearray(job)
+        driver.call("cuCtxPushCurrent_v2", context)
+        try:
+            for each in rows_at:
+                new, place = each.changed(fields, m), LaunchField.FRAME + places[each.field]
+                if isinstance(new, Constant):
+                    packed = new.packed
+                    own[place : place + len(packed)] = packed
+                elif rest := tensor_maps.after_address(new):
+                    own[place + 8 : place + TENSOR_MAP_BYTES] = rest
+                else:
+                    return prepared_anew(m)
+        finally:
+            driver.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        return _launch_of(bytes(own))
+
+    return prepared_anew if frame.maps_to_encode else patched
 
 
 RUNTIME = Runtime(

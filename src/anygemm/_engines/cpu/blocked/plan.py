@@ -14,7 +14,7 @@ from ..codegen.terms import TermsSpec
 from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..isa import Isa, l2_bytes
-from ..kernel import CpuStep, Frame
+from ..kernel import CallersRows, CpuStep, Frame
 from . import cost, designs
 from .blocking import Blocking
 from .nest import BlockedSpec
@@ -56,7 +56,14 @@ class Blocked(NamedTuple):
 
         description = f"cpu: blocked kernel ({design.isa.name}), {design.tile.rows} x {design.nr} tiles"
         spec = BlockedSpec(design.isa, design, TermsSpec.of(problem))
-        return CpuStep(description, spec, frame, divide, self.cycles)
+        return CpuStep(description, spec, frame, divide, self.cycles, self._callers_rows(problem))
+
+    def _callers_rows(self, problem: Problem) -> CallersRows | None:
+        if not self.transposed:
+            return CallersRows(problem.m, 1, self.design.tile.rows)
+        # Reading rows of b in place, or storing whole vectors, would depend on the exact number of columns.
+        is_free = self.design.feed == "packed" and not Blocking(problem, self.design, self.kc).stores_directly
+        return CallersRows(problem.n, 2, self.design.nr) if is_free else None
 
 
 def candidates(isa: Isa, problem: Problem) -> Iterator[Blocked]:

@@ -20,7 +20,7 @@ from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..elementwise.epilogue import EpilogueSpec, EpilogueWriter
 from ..isa import Isa
-from ..kernel import LINE, CpuStep, Frame, unravel
+from ..kernel import LINE, CallersRows, CpuStep, Frame, unravel
 
 _MAX_SIZE = 16
 _PREFETCH_BYTES = 2048  # a batch is usually dense, and the hardware's prefetch stops at each page
@@ -91,7 +91,8 @@ class Tiny(NamedTuple):
             )
 
         spec = TinySpec(self.isa, self.unit, problem.n, product.k, *accesses, *code)
-        return CpuStep(f"cpu: kernel for tiny matrices ({self.isa.name})", spec, frame, divide, self.cycles)
+        description = f"cpu: kernel for tiny matrices ({self.isa.name})"
+        return CpuStep(description, spec, frame, divide, self.cycles, CallersRows(problem.m, 1, 1))
 
 
 def candidates(isa: Isa, problem: Problem) -> Iterator[Tiny]:

@@ -1,0 +1,34 @@
+"""Plans once for a range of M, so that a new M costs only a new argument to the launch.
+
+A problem runs as the largest of its range would, with fewer rows. So its bits do not depend on which other
+sizes were met before it.
+"""
+
+from __future__ import annotations
+
+from .._core.problem import Problem
+from .._core.sizes import bucket, round_up
+from .rewrites.simplify import simplified
+
+_MOST_EXACT_ON_A_GPU = 16  # up to here its kernels are compiled for their number of rows
+
+
+def top_of(rows: int, is_cpu: bool) -> int:
+    """The largest M of the range. On a GPU a range is what every tile divides alike."""
+    if is_cpu:
+        return bucket(rows)
+    return rows if rows <= _MOST_EXACT_ON_A_GPU else round_up(rows, 8 if rows <= 128 else 64)
+
+
+def as_one_matrix(problem: Problem) -> Problem | None:
+    """The simplified problem, if its rows follow one another in memory and can be dropped from the end."""
+    if problem.product is None or problem.groups or problem.reduces or 0 in problem.shape:
+        return None
+    (simple,) = simplified(problem)
+    product = simple.product
+    if product is None or simple.batch or product.summed or min(simple.m, simple.n, product.k) == 1:
+        return None
+    if any(factor.graph for factor in product.factors):
+        return None
+    varying = (product.a, *(x for x in simple.elementwise_views if x.strides[-2]))
+    return simple if all(x.strides[-2] >= max(x.shape[-1] * abs(x.strides[-1]), 1) for x in varying) else None
