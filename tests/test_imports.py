@@ -1,9 +1,14 @@
-"""Imports point down through the layers, and `import anygemm` is light."""
+"""Imports point down through the layers and form no cycle, and `import anygemm` is light."""
 
 import ast
+import graphlib
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import anygemm
 
@@ -16,6 +21,7 @@ LAYERS = [
     "_arrays",
     "_planner",
     "_api",
+    "_gradients",
     "_jax",
     "torch",
     "__init__",
@@ -23,18 +29,85 @@ LAYERS = [
     "__main__",
 ]
 FRAMEWORKS = {"torch", "jax", "cupy"}
+# What each module that imports by name may load, as a pattern for the name within the package.
+BY_NAME = {
+    "_arrays": r"_arrays\.(numpy|torch|cupy|jax|dlpack)",
+    "_engines": r"_engines\.\w+",
+    "_runtime.gpus": r"_runtime\.(cuda\.driver|hip)",
+    "_runtime.forking": None,  # it loads what its callers name
+    "_api.upper_layers": r"torch|_jax",
+    "_cli.main": r"_cli\.(?!main$).+",
+}
+# The one exception: it loads a framework's layer on first sight, and the layer then registers itself with it.
+LOADS_UPPER_LAYERS = "_api.upper_layers"
 
 
-def imports():
+def sources(package):
+    for path in package.rglob("*.py"):
+        module = path.relative_to(package.parent).with_suffix("").parts
+        yield module, ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+
+
+def imports(package=PACKAGE):
     """(the importing module, what it imports), each as the parts of its name."""
-    for path in PACKAGE.rglob("*.py"):
-        module = path.relative_to(PACKAGE.parent).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for module, nodes in sources(package):
+        for node in nodes:
             if isinstance(node, ast.Import):
                 yield from ((module, tuple(alias.name.split("."))) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 base = (*module[: -node.level], *(node.module.split(".") if node.module else ()))
                 yield from ((module, (*base, alias.name)) for alias in node.names)
+
+
+def dotted(parts):
+    return ".".join(part for part in parts[1:] if part != "__init__")
+
+
+def imports_by_name(node):
+    called = node.func if isinstance(node, ast.Call) else None
+    return getattr(called, "attr", getattr(called, "id", None)) in ("imported", "import_module", "__import__")
+
+
+def import_graph(package):
+    """What each module imports: at the top, in a function, for type checking or by name."""
+    graph = {dotted(module): set() for module, _ in sources(package)}
+    for module, target in imports(package):
+        if target[0] == "anygemm":
+            graph[dotted(module)].add(dotted(target) if dotted(target) in graph else dotted(target[:-1]))
+    by_name = {dotted(module) for module, nodes in sources(package) if any(map(imports_by_name, nodes))}
+    assert by_name == BY_NAME.keys(), "say in BY_NAME what is imported by name"
+    for module, pattern in BY_NAME.items():
+        if pattern:
+            named = {name for name in graph if re.fullmatch(pattern, name)}
+            assert named, f"{pattern} names no module"
+            graph[module] |= named
+    graph[LOADS_UPPER_LAYERS] -= {name for name in graph if name.split(".")[0] in ("torch", "_jax")}
+    return graph
+
+
+def refuse_cycles(package):
+    graphlib.TopologicalSorter(import_graph(package)).prepare()
+
+
+def test_there_is_no_import_cycle():
+    refuse_cycles(PACKAGE)
+
+
+@pytest.mark.parametrize(
+    ("path", "added", "error"),
+    [
+        ("_api/call.py", "from .dispatch import Dispatcher", graphlib.CycleError),
+        ("_api/call.py", "def late():\n    from . import plan", graphlib.CycleError),
+        ("_api/call.py", "def late():\n    import anygemm.torch", graphlib.CycleError),
+        ("_arrays/numpy.py", "from . import to_array", graphlib.CycleError),  # which loads it by name
+        ("_arrays/torch.py", "forking.imported('anygemm.torch')", AssertionError),
+    ],
+)
+def test_a_planted_cycle_is_refused(tmp_path, path, added, error):
+    copy = shutil.copytree(PACKAGE, tmp_path / "anygemm", ignore=shutil.ignore_patterns("__pycache__"))
+    (copy / path).write_text(f"{(copy / path).read_text(encoding='utf-8')}\n{added}\n", encoding="utf-8")
+    with pytest.raises(error):
+        refuse_cycles(copy)
 
 
 def layer(name):
@@ -50,8 +123,7 @@ def internal_imports():
 def test_imports_point_down():
     assert {path.stem for path in PACKAGE.iterdir()} - {"py", "__pycache__"} == set(LAYERS)
     upward = [(module, target) for module, target in internal_imports() if layer(target) > layer(module)]
-    # The one hand-off that cannot go by name, since torch.compile has to follow it.
-    assert upward == [(("anygemm", "_api", "matmul"), ("anygemm", "torch", "_compiling"))]
+    assert {dotted(module) for module, _ in upward} == {LOADS_UPPER_LAYERS}
 
 
 def test_engines_do_not_import_one_another():

@@ -1,7 +1,6 @@
 """One fused, fast matrix product for any array: `epilogue(alpha * (a @ b) + beta * c + bias)`."""
 
 from . import ops
-from ._api.backward import linear_backward
 from ._api.epilogue import epilogue
 from ._api.grouped import grouped_matmul
 from ._api.matmul import linear, matmul
@@ -9,6 +8,7 @@ from ._api.pack import Packed, pack
 from ._api.plan import Plan, plan
 from ._core.errors import UnsupportedError
 from ._core.version import VERSION as __version__
+from ._gradients.linear import linear_backward
 from ._runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [

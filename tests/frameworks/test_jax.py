@@ -237,7 +237,7 @@ def test_a_failing_kernel_is_an_error_and_not_an_unwritten_result(monkeypatch):
 
     (a,) = random(JAX, (4, 4))
     with monkeypatch.context() as patch, pytest.raises(Exception, match="anygemm: ZeroDivisionError"):
-        patch.setattr(handler.Program, "launches", lambda *_: 1 / 0)
+        patch.setattr(handler.ForeignCall, "launches", lambda *_: 1 / 0)
         matmul(a, a).block_until_ready()
     assert_close(matmul(a, a), a @ a)
 

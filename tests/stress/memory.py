@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 from conformance.backends import GUARD_BYTES, POISON, NumpyBackend
 
-from anygemm._api.call import Program
+from anygemm._api.call import Executable
 from anygemm._core import dtypes
 from anygemm._core.sizes import round_up
 from anygemm._core.view import WORKSPACE_ALIGNMENT
@@ -56,14 +56,14 @@ class Workspaces:
 
     def __init__(self, monkeypatch):
         self._bands = []
-        initialise = Program.__init__
+        initialise = Executable.__init__
 
         def initialise_and_watch(program, kernel, launches, adapter, device):
             initialise(program, kernel, launches, adapter, device)
             if size := round_up(kernel.workspace_bytes, WORKSPACE_ALIGNMENT):
                 program.allocate_workspace = lambda: self._allocate(size, adapter, device)
 
-        monkeypatch.setattr(Program, "__init__", initialise_and_watch)
+        monkeypatch.setattr(Executable, "__init__", initialise_and_watch)
 
     def _allocate(self, size, adapter, device):
         if device.kind == "cpu":

@@ -63,10 +63,11 @@ def test_an_accelerated_model_compiles_as_ours_and_exports_as_pytorchs(device):
 
 
 def test_the_operators_pass_opcheck():
-    from anygemm.torch import _compiling, _op  # noqa: F401
+    from anygemm.torch._calls import compiling  # noqa: F401
+    from anygemm.torch._operator import product
 
     tensors = [randn(*shape) for shape in ((5, 4), (4, 6), (6,), (3,), (5, 1))]
-    text = _op.described("tt-n-ttt", trace_of(gated, 2), None, (), "ieee", False, False)
+    text = product.described("tt-n-ttt", trace_of(gated, 2), None, (), "ieee", False, False)
     torch.library.opcheck(torch.ops.anygemm.matmul.default, (tensors, [0.5], text))
     torch.library.opcheck(torch.ops.anygemm.product.default, ([x.detach() for x in tensors], [0.5], text))
 

@@ -11,7 +11,8 @@ import torch
 from load.support import linux_only, run
 from torch import multiprocessing, nn
 
-from anygemm.torch import _int8, accelerate, report, restore
+from anygemm.torch import accelerate, report, restore
+from anygemm.torch._layers import int8
 
 from .support import DEVICES, assert_close
 from .test_accelerate import WIDTH, Gated
@@ -31,12 +32,12 @@ def assert_near(ours, model, x):
 def copies(monkeypatch):
     """Weak references to the copies that are made."""
 
-    def noting(rows, quantise=_int8._quantise_weight):
+    def noting(rows, quantise=int8._quantise_weight):
         made.append(weakref.ref((result := quantise(rows)).sums))
         return result
 
     made = []
-    monkeypatch.setattr(_int8, "_quantise_weight", noting)
+    monkeypatch.setattr(int8, "_quantise_weight", noting)
     return made
 
 

@@ -49,7 +49,7 @@ def _extent_pairs(translation: Translation) -> list[tuple[int, int, int, int, st
     return pairs
 
 
-class Program:
+class Executable:
     """A kernel, loaded, with the allocator of its workspace."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Call:
         self.translation, self.adapter, self.choice = translation, adapter, choice
         self._guests = {guest for array in arrays if (guest := adapter_for(array))} - {adapter}
         self.program = self._load(stage_outputs=False)
-        self._staged_program: Program | None = None
+        self._staged: Executable | None = None
         self._extent_pairs = _extent_pairs(translation) if request.outs else []
         self.several = request.options.epilogue.several
         like_a = getattr(adapter, "result_allocator", None)
@@ -103,7 +103,7 @@ class Call:
                 results.append(allocate() if out is None else out[0])
                 pointers.append((self.adapter if out is None else out[1]).address(results[-1]))
             if self._overlaps_an_input(pointers):
-                program = self._staged_program = self._staged_program or self._load(stage_outputs=True)
+                program = self._staged = self._staged or self._load(stage_outputs=True)
             for out in outs:
                 if out is not None:
                     out[1].prepare_to_write(out[0])
@@ -124,13 +124,13 @@ class Call:
             ]
         return tuple(results) if self.several else results[0]
 
-    def _load(self, stage_outputs: bool) -> Program:
+    def _load(self, stage_outputs: bool) -> Executable:
         choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice
         device = self.translation.problem.device
         kernel, launches = loaded_kernel(self.translation.problem, choice, stage_outputs)
         if self._guests and device.kind != "cpu":
             launches = in_order_with(self._guests, device, launches)
-        return Program(kernel, launches, self.adapter, device)
+        return Executable(kernel, launches, self.adapter, device)
 
     def _overlaps_an_input(self, pointers: list[int]) -> bool:
         found = False

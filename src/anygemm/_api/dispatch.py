@@ -15,15 +15,16 @@ from .._planner.select import Choice
 from .._runtime import forking
 from .call import Call
 from .pack import Packed
-from .request import TERMS, Operand, Options, Request, translate
+from .request import BETA, TERMS, Operand, Options, Request, translate
 from .shortcuts import Shortcuts
+from .upper_layers import taker
 
 MAX_CALLS = 4096
 
 # The operands of a call: a, b, then TERMS, then the epilogue's arguments.
 Operands = Sequence[Any]
 _NAMES = ("a", "b", *TERMS)
-_BETA = _NAMES.index("beta")
+_EPILOGUE = Options._fields.index("epilogue")  # the warm path takes its options as a plain tuple
 _NUMBER_TYPES: dict[type, type] = {float: float, bool: bool, int: int, complex: complex}
 
 _inspectors: dict[type, Callable[[Any], tuple[Hashable, int]]] = {Packed: Packed._inspect}
@@ -51,13 +52,13 @@ class Dispatcher:
                 key.append(layout)
                 pointers.append(pointer)
             elif kind := _NUMBER_TYPES.get(type(operand)):
-                key.append((kind, operand == 0) if len(key) == _BETA + 1 else kind)
+                key.append((kind, operand == 0) if len(key) == BETA + 1 else kind)
                 numbers.append(operand)
             else:
                 return self._run_unfamiliar(operands, out, options)
         outs: Sequence[tuple[Any, Adapter] | None] = ()
         if out is not None:
-            outs = _adapted_outs(out, options[0].several)
+            outs = _adapted_outs(out, options[_EPILOGUE].several)
             key.append((0, *[entry and entry[1].inspect(entry[0])[0] for entry in outs]))
         try:
             call = self.calls[tuple(key)]
@@ -69,9 +70,9 @@ class Dispatcher:
 
     def _run_unfamiliar(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
         """Some operand is of a type that is new, or that cannot be read as it is."""
-        if owner := _claimant(operands):
-            return owner.take_over(self, operands, out, options)
-        return self.run(standardised(operands), out, options)
+        if take_over := _claimant(operands):
+            return take_over(self, operands, out, options)
+        return self.run(standardised(operands, Options(*options).is_map), out, options)
 
     def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
         """Plan and compile for standardised operands. Returns the operands that the call is for."""
@@ -101,11 +102,11 @@ class Dispatcher:
         pointers: list[int],
         numbers: list[Any],
     ) -> Any:
-        if owner := _claimant(operands):
-            return owner.take_over(self, operands, out, options)
+        if take_over := _claimant(operands):
+            return take_over(self, operands, out, options)
         if tuple(key) in self._need_plain_b:
             return self.run(_with_plain_b(operands), out, options)
-        plain = standardised(operands)
+        plain = standardised(operands, options.is_map)
         if any(new is not old for new, old in zip(plain, operands, strict=True)):
             return self.run(plain, out, options)
         outs = () if out is None else _adapted_outs(out, options.epilogue.several)
@@ -146,11 +147,11 @@ class Dispatcher:
 
 
 def _claimant(operands: Operands) -> Any:
-    """The adapter whose framework must see the call, to differentiate or trace it, if there is one."""
+    """The upper layer whose framework must see the call, to differentiate or trace it, if there is one."""
     for position, operand in enumerate(operands):
         adapter: Any = adapter_for(operand)
         if hasattr(adapter, "claims") and adapter.claims(operand, is_first=position == 0):
-            return adapter
+            return taker(adapter.FRAMEWORK)
     return None
 
 
@@ -163,8 +164,9 @@ def operand_names(count: int, is_grouped: bool = False) -> list[str]:
     return [*_NAMES, *arguments, *["offsets"] * is_grouped]
 
 
-def standardised(operands: Operands) -> list[Any]:
-    return list(map(standard, operands, operand_names(len(operands))))
+def standardised(operands: Operands, is_map: bool = False) -> list[Any]:
+    named = zip(operands, operand_names(len(operands)), strict=True)
+    return [None if is_map and name == "b" else standard(operand, name) for operand, name in named]
 
 
 def standard(operand: Any, name: str) -> Any:
@@ -199,7 +201,7 @@ def describe(operands: Operands, out: Any, options: Options) -> Request:
     if out is not None:
         adapted = _adapted_outs(out, options.epilogue.several)
         outs = tuple(entry and entry[1].layout(entry[0], "out") for entry in adapted)
-    adapter, b, beta = adapter_for(operands[0]), operands[1], operands[_BETA]
+    adapter, b, beta = adapter_for(operands[0]), operands[1], operands[BETA]
     return Request(
         described,
         outs,

@@ -12,14 +12,18 @@ from .._core.problem import Groups
 from .._core.view import View
 
 
-class Geometry:
+class CallGeometry:
     """The product of two views. `shape` is its shape as the caller sees it, and as epilogues do.
 
     Its last axis is always the problem's N, since that is the axis that epilogues split. So where the
     second operand is a vector, the two trade places.
     """
 
-    def __init__(self, a: View, b: View, sum_batch: Sequence[Any]) -> None:
+    def __init__(self, a: View, b: View | None, sum_batch: Sequence[Any]) -> None:
+        if b is None:  # a map, which has the shape of its input
+            self.shape, self.leading, self.width = a.shape, a.shape[:-1], a.shape[-1] if a.shape else 1
+            self.has_rows, self.swapped, self.terms = len(a.shape) > 1, False, 0
+            return
         shapes = f"a has shape {a.shape} and b has shape {b.shape}"
         if not (0 < len(a.shape) <= MAX_RANK and 0 < len(b.shape) <= MAX_RANK):
             raise ValueError(f"a and b must each have from 1 to {MAX_RANK} axes, but {shapes}")
@@ -44,13 +48,13 @@ class Geometry:
             view.broadcast(whole + view.shape[-2:]).permuted((*kept, *summed, -2, -1)) for view in (a, b)
         )
         self.summed = tuple(whole[axis] for axis in summed)
-        self.width = b.shape[-1]
+        self.width, self.terms = b.shape[-1], prod(self.summed) * k_of_a
         self.leading = tuple(whole[axis] for axis in kept) + a.shape[-2:-1] * self.has_rows
         self.shape = () if a_is_vector and b_is_vector else (*self.leading, self.width)
 
     def check_size(self) -> None:
         """Broadcast operands take no memory, so nothing else bounds these counts."""
-        elements, terms = prod(self.shape), prod(self.summed) * self.a.shape[-1]
+        elements, terms = prod(self.shape), self.terms
         if elements > MAX_ELEMENTS or elements * terms > MAX_TERMS:
             raise ValueError(
                 f"the product is too large: it has shape {self.shape}, with {terms} terms in each sum, but "
@@ -78,12 +82,12 @@ class Geometry:
         return view if self.has_rows else view.with_axes([*view.axes[:-1], (1, 0), view.axes[-1]])
 
 
-class RowGroups(Geometry):
+class RowGroups(CallGeometry):
     """(M, K) by (G, K, N). The caller sees (M, N), and the problem a batch of G such matrices."""
 
-    def __init__(self, a: View, b: View) -> None:
+    def __init__(self, a: View, b: View | None, count: int) -> None:
         super().__init__(a, b, ())
-        self.count, self.leading, self.shape = b.shape[0], self.leading[1:], self.shape[1:]
+        self.count, self.leading, self.shape = count, self.leading[-1:], self.shape[-2:]
 
     def check_broadcasts(self, name: str, shape: tuple[int, ...], whole: bool) -> None:
         if name != "bias" or len(shape) != 2:
@@ -101,23 +105,25 @@ class RowGroups(Geometry):
         return view.broadcast((self.count, *view.shape))
 
 
-def grouped_geometry(a: View, b: View, ends: View) -> tuple[Geometry, Groups]:
+def grouped_geometry(a: View, b: View | None, ends: View) -> tuple[CallGeometry, Groups]:
     if ends.dtype not in (INT32, INT64):
         raise TypeError(f"offsets must be int32 or int64, not {ends.dtype}")
+    if b is None:
+        return RowGroups(a, b, *ends.shape), Groups(ends, "rows")
     if len(a.shape) != 2 or len(b.shape) not in (2, 3) or len(ends.shape) != 1:
         raise ValueError(
             "a grouped product takes (M, K) by (G, K, N) or by (K, N), and G offsets, but "
             f"a has shape {a.shape}, b has shape {b.shape} and offsets has shape {ends.shape}"
         )
     if len(b.shape) == 2:
-        Geometry(a, b, ())  # reports a mismatch in the caller's own shapes
-        return Geometry(a.broadcast((*ends.shape, *a.shape)), b, ()), Groups(ends, "k")
+        CallGeometry(a, b, ())  # reports a mismatch in the caller's own shapes
+        return CallGeometry(a.broadcast((*ends.shape, *a.shape)), b, ()), Groups(ends, "k")
     if b.shape[0] != ends.shape[0]:
         hint = "; it holds the end of each group, with no leading 0" * (ends.shape[0] == b.shape[0] + 1)
         raise ValueError(
             f"b has shape {b.shape}, a matrix for each group, but offsets has shape {ends.shape}{hint}"
         )
-    return RowGroups(a, b), Groups(ends, "rows")
+    return RowGroups(a, b, *ends.shape), Groups(ends, "rows")
 
 
 def _broadcast_batches(first: tuple[int, ...], second: tuple[int, ...], shapes: str) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from .dispatch import Dispatcher
 from .epilogue import trace_of
 from .options import plain_options
 from .pack import Packed
+from .upper_layers import while_compiling
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -117,12 +118,14 @@ def matmul(
         return result
     # An old PyTorch has no such function, and must not stop a call on other arrays.
     if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
-        keywords = (out_dtype, sum_batch, precision, invariant)
-        return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, keywords)
+        operands = a, b, c, alpha, beta, bias
+        return while_compiling(
+            operands, args, None, out, epilogue, out_dtype, sum_batch, precision, invariant
+        )
     if type(args) is not tuple:
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
-    options = (recorded, out_dtype, sum_batch, precision, invariant, False)
+    options = (recorded, out_dtype, sum_batch, precision, invariant, False, None)
     if not (
         (out_dtype is None or type(out_dtype) is str)
         and sum_batch is _NONE_GIVEN
@@ -199,13 +202,6 @@ def _check_inner_sizes(x: Any, weight: Any) -> None:
             "linear takes x as (..., K), and weight as (N, K) or pack(weight.T), but x has shape "
             f"{of_x} and {'the packed ' * (type(weight) is Packed)}weight {of_weight}"
         ) from None
-
-
-def while_compiling(*call: Any) -> Any:
-    """Hands over a call that `torch.compile` is reading, which follows only a plain import."""
-    from ..torch import _compiling
-
-    return _compiling.run(*call)
 
 
 def forget_prepared_calls() -> None:

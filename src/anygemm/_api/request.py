@@ -9,16 +9,17 @@ from .._arrays import Layout
 from .._core import dtypes
 from .._core.columns import BROADCAST, Span
 from .._core.dtypes import DType, Typing
-from .._core.lower import Input, Lowered, Result, Window, lower, with_affine
+from .._core.lower import ColumnWindow, Input, Lowered, ResultForm, lower, with_affine
 from .._core.panels import Panels
 from .._core.problem import Output, Precision, Problem, Product
 from .._core.trace import Trace
 from .._core.view import View, dense_strides
-from .geometry import Geometry, grouped_geometry
+from .geometry import CallGeometry, grouped_geometry
 from .options import plain_options
 from .overlap import overlaps_itself
 
 TERMS = ("c", "alpha", "beta", "bias")
+A, B, C, ALPHA, BETA, BIAS, ARGS = range(7)  # positions among the operands
 Operand = Layout | type  # a number is known by its type: bool, int, float or complex
 _NUMBER_DTYPES = {bool: dtypes.BOOL, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
@@ -32,6 +33,25 @@ class Options(NamedTuple):
     precision: Precision
     invariant: bool
     is_grouped: bool = False  # if so, the last operand is the offsets
+    # A map has no b and no terms, and its sums are `a` itself. It computes as a product would whose
+    # factors have these two types, or the type of `a` if there are none.
+    map_types: tuple[str, ...] | None = None
+
+    @property
+    def is_map(self) -> bool:
+        return self.map_types is not None
+
+    def factor_types(self, a: Any, b: Any) -> tuple[DType, DType]:
+        """The types that decide the arithmetic, given those of the operands."""
+        if self.map_types:
+            a, b = (dtypes.BY_NAME[name] for name in self.map_types)
+        return a, b or a
+
+
+def operands_of(
+    a: Any, b: Any = None, alpha: Any = None, args: Sequence[Any] = (), offsets: Any = None
+) -> list[Any]:
+    return [a, b, None, alpha, None, None, *args, *([] if offsets is None else [offsets])]
 
 
 class Request(NamedTuple):
@@ -70,15 +90,16 @@ def translate(request: Request) -> Translation:
     groups = None
     if options.is_grouped:
         operands = {name: operand for name, operand in operands.items() if name != "offsets"}
-        geometry, groups = grouped_geometry(views["a"], views["b"], views["offsets"])
+        geometry, groups = grouped_geometry(views["a"], views.get("b"), views["offsets"])
     else:
-        geometry = Geometry(views["a"], views["b"], options.sum_batch)
+        geometry = CallGeometry(views["a"], views.get("b"), options.sum_batch)
     geometry.check_size()
-    typing = dtypes.product_typing(views["a"].dtype, views["b"].dtype)
+    factor_types = (views[name].dtype if name in views else None for name in "ab")
+    typing = dtypes.product_typing(*options.factor_types(*factor_types))
 
     inputs, number_types = _inputs(operands, geometry, typing)
-    arguments = sum(name not in TERMS for name in inputs)
-    terms = [name for name in inputs if name in TERMS]
+    terms = [name for name in inputs if not name.startswith("args")]
+    arguments = len(inputs) - len(terms)
     if request.beta_is_zero:
         terms = _without_c(terms, inputs, typing)
     ordered = (
@@ -87,6 +108,8 @@ def translate(request: Request) -> Translation:
     )
     whole = with_affine(options.epilogue, tuple(terms), arguments)
     lowered = lower(whole, typing, len(geometry.shape), geometry.width, ordered, _requested_types(request))
+    if options.is_map:
+        lowered = lowered.as_map()
 
     results = tuple(
         _result_view(len(views) + position, result, out, geometry, request.result_alignment)
@@ -126,7 +149,7 @@ def translate(request: Request) -> Translation:
         problem = problem.transposed()
     if request.beta_is_zero:
         views.pop("c", None)
-    is_elementwise = all(op not in ("split", "join") for op, _, _ in whole.instructions)
+    is_elementwise = not whole.moves_columns
     if groups and groups.axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
         is_elementwise = False  # its rows are groups, even if it has the result's shape
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
@@ -135,7 +158,7 @@ def translate(request: Request) -> Translation:
 def _check_options(request: Request) -> None:
     options = request.options
     plain_options(*options)  # torch.compile's operator has not been through it
-    for name in ("a", "b"):
+    for name in "a" if options.is_map else "ab":
         if not isinstance(request.operands.get(name), Layout):
             raise ValueError(f"{name} must be an array with at least one axis, not a number or None")
     if options.is_grouped and options.sum_batch:
@@ -164,11 +187,11 @@ def integer_type(name: str, sums: DType, arrays: Mapping[str, DType]) -> DType:
 
 
 def _inputs(
-    operands: dict[str, Operand], geometry: Geometry, typing: Typing
+    operands: dict[str, Operand], geometry: CallGeometry, typing: Typing
 ) -> tuple[dict[str, Input], tuple[DType, ...]]:
     inputs, number_types = {}, list[DType]()
     arrays = {name: operand.dtype for name, operand in operands.items() if isinstance(operand, Layout)}
-    for name, operand in list(operands.items())[2:]:
+    for name, operand in list(operands.items())[2 if "b" in operands else 0 :]:
         if isinstance(operand, Layout):
             if name in ("alpha", "beta") and operand.shape:
                 raise ValueError(f"{name} must be a number or a 0-d array, but has shape {operand.shape}")
@@ -213,7 +236,9 @@ def _requested_types(request: Request) -> tuple[DType | None, ...]:
     return tuple(requested)
 
 
-def _result_view(slot: int, result: Result, out: Layout | None, geometry: Geometry, alignment: int) -> View:
+def _result_view(
+    slot: int, result: ResultForm, out: Layout | None, geometry: CallGeometry, alignment: int
+) -> View:
     full = geometry.shape_at(result.width)
     shape = tuple(size for axis, size in enumerate(full) if axis not in result.axes)
     if result.reduce == "max" and any(full[axis] == 0 for axis in result.axes):
@@ -230,7 +255,7 @@ def _result_view(slot: int, result: Result, out: Layout | None, geometry: Geomet
     return view
 
 
-def _unreduced(view: View, result: Result, geometry: Geometry) -> View:
+def _unreduced(view: View, result: ResultForm, geometry: CallGeometry) -> View:
     """The result with its reduced axes put back, at stride 0."""
     kept = iter(view.axes)
     full = geometry.shape_at(result.width)
@@ -242,5 +267,5 @@ def _columns(view: View, span: Span, lowered: Lowered) -> View:
     return view.sliced(-1, span.start, lowered.width, span.step)
 
 
-def _in_window(view: View, window: Window, lowered: Lowered) -> View:
+def _in_window(view: View, window: ColumnWindow, lowered: Lowered) -> View:
     return _columns(view, window.span, lowered).component(window.component)

@@ -4,37 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from .._core.dtypes import DType
 from .._core.problem import Device
 from .._runtime import forking
-
-VECTOR_ALIGNMENT = 16  # the most that a GPU kernel asks of an address
-
-
-class Layout(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
-    alignment: int  # of the address, as far as `inspect` tells layouts apart
-    device: Device
-
-
-def gpu_layout(
-    name: str, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], address: int, device: Device
-) -> Layout:
-    """For frameworks that count in bytes, and so can describe memory that a GPU cannot load."""
-    used = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
-    if 0 not in shape and any(offset % dtype.size for offset in (address, *used)):
-        raise ValueError(
-            f"{name} is not aligned to its {dtype} elements, as a GPU needs: "
-            f"its address is {address:#x} and its strides in bytes {strides}"
-        )
-    alignment = address | VECTOR_ALIGNMENT
-    return Layout(dtype, shape, strides, alignment & -alignment, device)
+from .layout import Layout as Layout
 
 
 class Adapter(Protocol):
@@ -43,7 +20,7 @@ class Adapter(Protocol):
     `check_class` is called once for each class of array, and may refuse it. An adapter may also have:
 
     - `opened`, whose result stands in for an array that must be exported before it can be read;
-    - `claims` and `take_over`, for calls that its framework must see, to differentiate or trace them;
+    - `claims` and `FRAMEWORK`, for calls that its framework must see, to differentiate or trace them;
     - `result_allocator`, where results are made like `a`, and `transposed`, where arrays have no views;
     - `origin`, where an array's class does not tell who makes the results;
     - `guarded_call`, for the shortcuts, and `from_host` and `dense_copy`, for memory on a GPU.

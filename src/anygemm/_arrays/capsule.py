@@ -11,7 +11,7 @@ from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
 from .._core.view import dense_strides
 from .._runtime import gpus
-from . import Layout, gpu_layout
+from .layout import Layout, gpu_layout
 
 _TENSOR = struct.Struct("PiiiBBHPPQ")  # data, device, ndim, type (code, bits, lanes), shape, strides, offset
 _HEADER = struct.Struct("IIPPQ")  # before a versioned tensor: major, minor, context, deleter, flags

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.problem import Device
 from .._runtime import gpus
-from . import VECTOR_ALIGNMENT, Layout, gpu_layout
+from .layout import VECTOR_ALIGNMENT, Layout, gpu_layout
 
 RESULT_ALIGNMENT = VECTOR_ALIGNMENT
 

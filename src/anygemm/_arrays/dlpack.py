@@ -20,8 +20,8 @@ from .._core.dtypes import UINT8, DType
 from .._core.problem import CPU, Device
 from .._core.view import View, dense_strides
 from .._runtime import gpus
-from . import VECTOR_ALIGNMENT, Layout
 from .capsule import export
+from .layout import VECTOR_ALIGNMENT, Layout
 
 RESULT_ALIGNMENT = 1  # nothing is known of another namespace's allocator
 
@@ -36,9 +36,12 @@ class Opened:
         self.layout, self.address, self.keeper, self.producer = layout, address, keeper, producer
         self.shape = layout.shape
 
+    def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Opened:
+        return Opened(self.layout._replace(shape=shape, strides=strides), self.address, self, self.producer)
+
     def transposed(self) -> Opened:
-        layout = self.layout._replace(shape=self.shape[::-1], strides=self.layout.strides[::-1])
-        return Opened(layout, self.address, self, self.producer)
+        """With its last two axes swapped."""
+        return self.viewed(*((*axes[:-2], *axes[:-3:-1]) for axes in (self.shape, self.layout.strides)))
 
 
 def check_class(kind: type) -> None:

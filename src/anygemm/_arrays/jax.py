@@ -15,9 +15,11 @@ from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
 from .._core.view import dense_strides
-from .._runtime import forking, gpus
-from . import VECTOR_ALIGNMENT, Layout, dlpack
-from .versions import require_supported
+from .._runtime import gpus
+from . import dlpack
+from .layout import VECTOR_ALIGNMENT, Layout
+
+FRAMEWORK = "jax"
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,6 @@ def check_class(kind: type) -> None:
 
 def claims(operand: Any, is_first: bool) -> bool:
     return is_first or isinstance(operand.array if type(operand) is Transposed else operand, jax.core.Tracer)
-
-
-def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
-    return _through_xla().run(dispatcher, operands, out, options)
-
-
-@forking.once
-def _through_xla() -> Any:
-    require_supported(jax)  # only here, as an older JAX's arrays can still be read through DLPack
-    return forking.imported("anygemm._jax")
 
 
 def transposed(matrix: Any, name: str) -> Transposed:

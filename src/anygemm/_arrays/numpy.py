@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.problem import CPU, Device
 from .._core.protocols import OWN_THREADS
-from . import Layout
+from .layout import Layout
 
 RESULT_ALIGNMENT = 1
 

@@ -14,12 +14,13 @@ from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
 from .._core.protocols import Launch
-from .._runtime import forking, gpus
-from . import VECTOR_ALIGNMENT, Layout
+from .._runtime import gpus
+from .layout import VECTOR_ALIGNMENT, Layout
 from .versions import require_supported
 
 require_supported(torch)  # before any of its private names is read
 
+FRAMEWORK = "torch"
 RESULT_ALIGNMENT = VECTOR_ALIGNMENT
 
 _UNREADABLE = object()  # a key under which no call is kept. None would be that of an absent operand.
@@ -55,10 +56,6 @@ def claims(tensor: torch.Tensor, is_first: bool) -> bool:
     needs_gradient = tensor.requires_grad and _grad_is_enabled()
     is_watched = _autocast_is_on() or dispatch_modes() or is_transformed(tensor) or torch._C._is_tracing()
     return bool(needs_gradient or is_watched or is_abstract(tensor) or has_tangent(tensor))
-
-
-def take_over(dispatcher: Any, operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
-    return forking.imported("anygemm.torch._handoff").run(dispatcher, operands, out, options)
 
 
 def inspect(tensor: torch.Tensor) -> tuple[Hashable, int]:

@@ -10,7 +10,7 @@ from . import limits
 from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
 from .columns import BROADCAST, Columns, Place, Span
 from .dtypes import BOOL, INT64, UINT64, DType, Typing
-from .graph import FLOAT_ONLY, Graph, Node
+from .graph import FLOAT_ONLY, Graph, Node, constant
 from .problem import Reduction
 from .trace import Trace, constant_value, replay, trace
 
@@ -26,7 +26,7 @@ class Input(NamedTuple):
     number: int | None = None  # for a number, its position among a launch's numbers
 
 
-class Window(NamedTuple):
+class ColumnWindow(NamedTuple):
     """Some columns of one component of an input or a result."""
 
     owner: int
@@ -35,7 +35,7 @@ class Window(NamedTuple):
     reduce: Reduction | None = None
 
 
-class Result(NamedTuple):
+class ResultForm(NamedTuple):
     dtype: DType
     width: int
     reduce: Reduction | None
@@ -46,9 +46,14 @@ class Lowered(NamedTuple):
     graph: Graph
     width: int  # of every span
     parts: tuple[Span, ...]  # of the product
-    operands: tuple[Window, ...]
-    outputs: tuple[Window, ...]
-    results: tuple[Result, ...]
+    operands: tuple[ColumnWindow, ...]
+    outputs: tuple[ColumnWindow, ...]
+    results: tuple[ResultForm, ...]
+
+    def as_map(self) -> Lowered:
+        """With no product. A zero of the sums' type stays in its place, and gives the input that type."""
+        graph = self.graph.rewritten(lambda leaf: constant(0, leaf.dtype) if leaf.op == "acc" else leaf)
+        return self._replace(graph=graph, parts=())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,6 +62,8 @@ def with_affine(epilogue: Trace, terms: tuple[str, ...], arguments: int) -> Trac
 
     def whole(z, *inputs):  # type: ignore[no-untyped-def]
         given = dict(zip(terms, inputs, strict=False))
+        if "a" in given:  # the input of a map
+            z = z + given["a"]
         if "alpha" in given:
             z = given["alpha"] * z
         if "c" in given:
@@ -108,12 +115,14 @@ def lower(
             combine = functools.partial(algebra.apply, "add" if reduce == "sum" else "maximum")
             values, spans = [functools.reduce(combine, values)], [Span(0, 0)]
         dtype = _result_type(algebra, typing, values, requested[position], reduce)
-        results.append(Result(dtype, columns.result_widths[position], reduce, axes))
+        results.append(ResultForm(dtype, columns.result_widths[position], reduce, axes))
         for value, span in zip(values, spans, strict=True):
             components = as_complex(value) if dtype.kind == "complex" else as_complex(value)[:1]
             for component, part in enumerate(components):
                 # A real maximum's imaginary part is zero even over nothing, as a sum of zeros is.
-                outputs.append(Window(position, span, component, "sum" if reduce and component else reduce))
+                outputs.append(
+                    ColumnWindow(position, span, component, "sum" if reduce and component else reduce)
+                )
                 stored.append(algebra.node(part))
 
     graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)
@@ -138,7 +147,7 @@ class _Evaluator:
         self.algebra = Algebra(typing)
         self.values: dict[Place, Scalar] = {}
         self.parts: list[Span] = []
-        self.operands: list[Window] = []
+        self.operands: list[ColumnWindow] = []
         self.joins: dict[int, Scalar] = {}  # for each join, a value of the kind that its two sides share
 
     def evaluate(self, place: Place) -> None:
@@ -193,7 +202,7 @@ class _Evaluator:
             return Real("int", self.algebra.node(Real("int", leaf=Node("number", INT64, value=entry.number))))
         if entry.number is not None:
             return _scalar([Node("number", entry.dtype.real, value=entry.number + i) for i in components])
-        indices = [_position(self.operands, Window(owner, span, i)) for i in components]
+        indices = [_position(self.operands, ColumnWindow(owner, span, i)) for i in components]
         return _scalar([Node("operand", entry.dtype.real, value=index) for index in indices])
 
     def _check_complex(self, is_complex: bool, name: str) -> None:

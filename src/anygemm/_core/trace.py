@@ -29,6 +29,10 @@ class Trace(NamedTuple):
     results: tuple[int, ...]
     several: bool  # whether the function returned a tuple
 
+    @property
+    def moves_columns(self) -> bool:
+        return any(op in ("split", "join") for op, _, _ in self.instructions)
+
 
 IDENTITY = Trace((("input", (), 0),), (0,), False)
 

@@ -26,7 +26,7 @@ _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "hip": "ROCM"}
 _METADATA, _INTERNAL_ERROR = 1, 13
 
 
-class Program:
+class ForeignCall:
     """A problem's kernel, on each device that XLA runs it on. Its workspace is the call's last result."""
 
     def __init__(self, problem: Problem, choice: Choice) -> None:
@@ -52,7 +52,7 @@ class Program:
         return self._launches[ordinal]
 
 
-_programs: dict[int, Program] = {}
+_programs: dict[int, ForeignCall] = {}
 
 _libm = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 _Environment = c_int64 * 8  # room for any platform's fenv_t

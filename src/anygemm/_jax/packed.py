@@ -13,7 +13,7 @@ from .._api.pack import Packed
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU
 from .._planner.kernel import Kernel
-from .spec import Spec, translation_of
+from .spec import CallSpec, translation_of
 
 _uploaded: WeakKeyDictionary[Packed, Any] = WeakKeyDictionary()
 
@@ -31,13 +31,13 @@ def memory_of(packed: Packed) -> Any:
     return _uploaded[packed]
 
 
-def unpacked(spec: Spec, memory: Any) -> Any:
+def unpacked(spec: CallSpec, memory: Any) -> Any:
     assert spec.packed is not None
     (k, n), (columns, rows, width, depth) = spec.packed[0].shape, memory.shape
     return memory.transpose(1, 3, 0, 2).reshape(rows * depth, columns * width)[:k, :n]
 
 
-def is_readable(spec: Spec, arrays: Sequence[Any]) -> bool:
+def is_readable(spec: CallSpec, arrays: Sequence[Any]) -> bool:
     """Whether an engine can run the call with b as it is packed."""
     assert spec.packed is not None
     shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
@@ -45,7 +45,7 @@ def is_readable(spec: Spec, arrays: Sequence[Any]) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _reads_panels(spec: Spec, arrays: tuple[Any, ...]) -> bool:
+def _reads_panels(spec: CallSpec, arrays: tuple[Any, ...]) -> bool:
     assert spec.packed is not None
     translation = translation_of(spec, arrays, CPU)
     if not translation.takes_b_whole:

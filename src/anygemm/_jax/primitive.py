@@ -16,20 +16,20 @@ from .._arrays.jax import described
 from .._core.problem import CPU
 from .._core.view import View
 from . import handler, meshes
-from .spec import Mapped, Spec, translation_of
+from .spec import CallSpec, Mapped, translation_of
 
 _product = Primitive("anygemm_product")
 _product.multiple_results = True
 
 
-def _bind(*arrays: Any, spec: Spec) -> list[Any]:
+def _bind(*arrays: Any, spec: CallSpec) -> list[Any]:
     return list(_product.bind(*meshes.alike(arrays), spec=spec))
 
 
 product = jax.jit(_bind, static_argnames="spec", inline=True)
 
 
-def results_of(spec: Spec, arrays: Sequence[Any]) -> tuple[View, ...]:
+def results_of(spec: CallSpec, arrays: Sequence[Any]) -> tuple[View, ...]:
     results = translation_of(spec, arrays, CPU).results
     for view in results:
         if jax.dtypes.canonicalize_dtype(view.dtype.numpy) != view.dtype.numpy:
@@ -39,21 +39,21 @@ def results_of(spec: Spec, arrays: Sequence[Any]) -> tuple[View, ...]:
     return results
 
 
-def _shapes(*arrays: Any, spec: Spec) -> list[Any]:
+def _shapes(*arrays: Any, spec: CallSpec) -> list[Any]:
     return [meshes.result_type(arrays[0], view.shape, view.dtype.numpy) for view in results_of(spec, arrays)]
 
 
-def _call_handler(platform: str, *arrays: Any, spec: Spec) -> list[Any]:
+def _call_handler(platform: str, *arrays: Any, spec: CallSpec) -> list[Any]:
     device = CPU if platform == "cpu" else described(jax.local_devices(backend=platform)[0], "a")
     translation = translation_of(spec, arrays, device)
-    program = handler.Program(translation.problem, spec.choice)
+    program = handler.ForeignCall(translation.problem, spec.choice)
     results = [jax.ShapeDtypeStruct(view.shape, view.dtype.numpy) for view in translation.results]
     workspace = [jax.ShapeDtypeStruct((program.workspace_bytes,), np.uint8)] * bool(program.workspace_bytes)
     call = jax.ffi.ffi_call(handler.TARGET, results + workspace)
     return list(call(*arrays, key=np.int64(program.key)))[: len(results)]
 
 
-def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, spec: Spec) -> tuple[list[Any], list[int]]:
+def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, spec: CallSpec) -> tuple[list[Any], list[int]]:
     flags = tuple(axis is not None for axis in axes)
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
     if spec.options.is_grouped:  # the groups are the problem's only batch axis, so this is a loop
@@ -70,7 +70,7 @@ def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, spec: Spec) -> tu
     return results, [0] * len(results)
 
 
-def _run_now(*arrays: Any, spec: Spec) -> Any:
+def _run_now(*arrays: Any, spec: CallSpec) -> Any:
     with jax.disable_jit(False):
         return product(*arrays, spec=spec)
 

@@ -23,7 +23,7 @@ class Mapped(NamedTuple):
     operands: tuple[bool, ...]
 
 
-class Spec(NamedTuple):
+class CallSpec(NamedTuple):
     names: tuple[str, ...]  # of the arrays, as in a Request. Numbers are 0-d arrays, so they retrace nothing.
     options: Options
     choice: Choice
@@ -31,12 +31,13 @@ class Spec(NamedTuple):
     transposed: frozenset[str] = frozenset()
     packed: tuple[Layout, Panels | None] | None = None  # if set, b is the memory of a packed matrix
     mapped: tuple[Mapped, ...] = ()  # outermost first
+    broadcast_a: tuple[int, ...] | None = None  # if set, `a` is one element that stands for this shape
 
     def __repr__(self) -> str:
         return f"<{', '.join(self.names)}>"
 
 
-def request_of(spec: Spec, arrays: Sequence[Any], device: Device) -> Request:
+def request_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Request:
     """The call as it is inside every `vmap`. The arrays need only a shape and a type."""
     operands: dict[str, Any] = {}
     for slot, (name, array) in enumerate(zip(spec.names, arrays, strict=True)):
@@ -44,6 +45,8 @@ def request_of(spec: Spec, arrays: Sequence[Any], device: Device) -> Request:
         layout = dense_layout(shape, dtypes.parse(array.dtype, name), device)
         if name == "b" and spec.packed:
             layout = layout._replace(shape=spec.packed[0].shape, strides=spec.packed[0].strides)
+        if name == "a" and spec.broadcast_a is not None:
+            layout = layout._replace(shape=spec.broadcast_a, strides=(0,) * len(spec.broadcast_a))
         if name in spec.transposed:
             layout = layout._replace(shape=_swapped(layout.shape), strides=_swapped(layout.strides))
         operands[name] = layout
@@ -51,7 +54,7 @@ def request_of(spec: Spec, arrays: Sequence[Any], device: Device) -> Request:
     return Request(operands, (), spec.options, spec.beta_is_zero, alignment, spec.packed and spec.packed[1])
 
 
-def translation_of(spec: Spec, arrays: Sequence[Any], device: Device) -> Translation:
+def translation_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Translation:
     """Each `vmap` becomes one more batch axis of the problem, so it is still one launch."""
     translation = translate(request_of(spec, arrays, device))
     problem, results = translation.problem, translation.results

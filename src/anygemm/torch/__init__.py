@@ -3,6 +3,6 @@
 from .._arrays import torch as _adapter  # noqa: F401  (it refuses a PyTorch that is too old)
 from ._accelerate import accelerate, restore
 from ._linear import Linear
-from ._report import report
+from ._models.report import report
 
 __all__ = ["Linear", "accelerate", "report", "restore"]

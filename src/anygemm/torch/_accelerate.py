@@ -7,13 +7,14 @@ from typing import TypeVar
 
 from torch import nn
 
-from . import _survey, _watching
-from ._layers import is_transposed
-from ._linear import SETTINGS, Linear, Settings, is_parametrised
-from ._methods import BlockMethod, LayerMethod, candidate_methods, load_method
-from ._program import Program
-from ._replacement import is_patched, remove_replacements
-from ._version_1 import FusedMethod, LayerForward
+from ._layers import watching
+from ._linear import SETTINGS, LayerSettings, Linear, is_parametrised
+from ._models import survey
+from ._models.methods import BlockMethod, LayerMethod, candidate_methods, load_method
+from ._models.version_1 import FusedMethod, LayerForward
+from ._recording.fused import FusedRecording
+from ._recording.recognition import is_transposed
+from ._recording.replacement import is_patched, remove_replacements
 
 # Pickled models look for the last three here.
 __all__ = ["FusedMethod", "LayerForward", "accelerate", "load_method", "restore"]
@@ -39,20 +40,20 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
             A language model's output layer stays in floats.
         invariant: make the layers' bits for a row independent of the other rows.
     """
-    _survey.check_model(model)
+    survey.check_model(model)
     if weights not in (None, "int8"):
         raise ValueError(f'weights must be None or "int8", not {weights!r}')
     if not isinstance(invariant, bool):
         raise TypeError(f"invariant must be True or False, not {invariant!r}")
-    settings, in_floats = Settings(weights, invariant), _survey.output_layers(model) if weights else set()
-    for module in _survey.called_modules(model):
+    settings, in_floats = LayerSettings(weights, invariant), survey.output_layers(model) if weights else set()
+    for module in survey.called_modules(model):
         _take_layer(module, settings._replace(weights=None) if module in in_floats else settings)
     for module in model.modules():
         _switch_fast_path(module, is_on=not settings.has_options)
         for name in candidate_methods(module):
-            if not is_patched(module, name) and Program(module, name, assume_eval=True).chains:
+            if not is_patched(module, name) and FusedRecording(module, name, assume_eval=True).chains:
                 BlockMethod(module, name).install()
-    if settings.has_options and (missed := _survey.beyond_options(model)):
+    if settings.has_options and (missed := survey.beyond_options(model)):
         option = 'weights="int8"' if weights else "invariant=True"
         warnings.warn("\n".join([f"{option} does not reach all of this model:", *missed]), stacklevel=2)
     return model
@@ -60,13 +61,13 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return the model. Its int8 copies of weights are freed."""
-    _survey.check_model(model)
+    survey.check_model(model)
     for module in model.modules():
         _switch_fast_path(module, is_on=True)
         own = vars(module)
         original_class = own.pop(_ORIGINALS, {}).get("__class__", nn.Linear)
         if own.pop(SETTINGS, False) is not False:
-            _watching.forget(module)
+            watching.forget(module)
             if type(module) is Linear:
                 module.__class__ = original_class
             elif isinstance(module, Linear) and original_class is nn.Linear:
@@ -75,7 +76,7 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _take_layer(module: nn.Module, settings: Settings) -> None:
+def _take_layer(module: nn.Module, settings: LayerSettings) -> None:
     own, transposed = vars(module), is_transposed(module)
     is_free = transposed is not None and not (is_patched(module, "forward") or is_parametrised(module))
     if not is_free and SETTINGS not in own:  # else someone has wrapped our layer, which still takes options
@@ -84,9 +85,9 @@ def _take_layer(module: nn.Module, settings: Settings) -> None:
         own[_ORIGINALS] = {"__class__": type(module)}
     own[SETTINGS] = settings
     if not settings.weights:
-        _watching.forget(module)
+        watching.forget(module)
     elif is_free:
-        _watching.make_watchable(module.weight)
+        watching.make_watchable(module.weight)
     if is_free and type(module) is nn.Linear:
         module.__class__ = Linear
     elif is_free and not isinstance(module, Linear):

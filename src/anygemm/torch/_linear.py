@@ -14,11 +14,11 @@ from torch.nn import functional
 from .._api.matmul import matmul
 from .._core.trace import IDENTITY
 from . import _flags
-from ._chain import Link, run_chain
-from ._handoff import AUTOCAST_TYPES
-from ._int8 import run_quantised
-from ._intercepts import interception
-from ._stages import stage
+from ._calls.handoff import AUTOCAST_TYPES
+from ._layers.chain import LayerTensors, Link, run_chain
+from ._layers.int8 import run_quantised
+from ._layers.intercepts import interception
+from ._layers.stages import stage
 
 SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
 FORMAT_VERSION = 2  # of a pickled model
@@ -28,7 +28,7 @@ FLOAT_TYPES = (*AUTOCAST_TYPES, torch.float64)
 _BARE_LINKS = {transposed: Link(stage(IDENTITY), transposed) for transposed in (False, True)}
 
 
-class Settings(NamedTuple):
+class LayerSettings(NamedTuple):
     weights: str | None = None
     invariant: bool = False
 
@@ -41,17 +41,17 @@ class Settings(NamedTuple):
         return load_settings, (FORMAT_VERSION, *self)
 
 
-def load_settings(version: int, *fields: Any) -> Settings:
+def load_settings(version: int, *fields: Any) -> LayerSettings:
     """Pickled models name this function, so it cannot be moved or renamed."""
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"this accelerated model has format {version!r}, which needs a newer anygemm")
-    return Settings(*fields)
+    return LayerSettings(*fields)
 
 
 class Linear(nn.Linear):  # type: ignore[misc]
     """A drop-in for `torch.nn.Linear` whose products, forward and backward, run on anygemm."""
 
-    _anygemm_settings = Settings()
+    _anygemm_settings = LayerSettings()
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, but must be able to parse it
@@ -66,7 +66,7 @@ Linear.__module__ = "anygemm.torch"  # pickles name the class, so they use the n
 LINEAR_FORWARD = Linear.forward
 
 
-def settings_of(module: nn.Module) -> Settings | None:
+def settings_of(module: nn.Module) -> LayerSettings | None:
     """None for a module that is not a layer of ours."""
     return module.__dict__.get(SETTINGS, getattr(type(module), SETTINGS, None))  # type: ignore[no-any-return]
 
@@ -94,7 +94,7 @@ def warn_of_lost_options(reason: str) -> None:
 
 
 def _compiled_layer(module: nn.Module, x: Any, is_transposed: bool, invariant: bool) -> Tensor | None:
-    from ._compiling import layer_precision
+    from ._calls.compiling import layer_precision
 
     if type(x) not in PLAIN_TYPES or x.dtype not in FLOAT_TYPES or is_parametrised(module):
         return None
@@ -174,8 +174,6 @@ def run_layers(x: Tensor, layers: Sequence[tuple[nn.Module, Link, Tensor | None]
                 x = run_layers(x, [(module, link, other)])
         return x
     tensors = [
-        tensor
-        for module, link, other in layers
-        for tensor in (module.weight, _bias_by_column(module, link), other)
+        LayerTensors(module.weight, _bias_by_column(module, link), other) for module, link, other in layers
     ]
     return run_chain(x, [link for _, link, _ in layers], tensors, any(x.invariant for x in settings))

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
-from .._core.trace import Trace
-from ._intercepts import interception
-from ._layers import is_transposed
-from ._linear import FORMAT_VERSION, PLAIN_TYPES, load_settings, run_layer, settings_of, warn_of_lost_options
-from ._program import Program
-from ._recording import HOOKS
-from ._replacement import Replacement
+from ..._core.trace import Trace
+from .._layers.intercepts import interception
+from .._linear import FORMAT_VERSION, PLAIN_TYPES, load_settings, run_layer, settings_of, warn_of_lost_options
+from .._recording.fused import FusedRecording
+from .._recording.recognition import is_transposed
+from .._recording.recorder import HOOKS
+from .._recording.replacement import Replacement
 
 GLOBAL_HOOKS = [getattr(global_hooks, f"_global{name}") for name in HOOKS]
 MAX_FORMS = 8  # each has kernels of its own, so a setting that keeps changing would compile on every call
@@ -62,7 +62,7 @@ class BlockMethod(Replacement):
 
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module, name)
-        self.programs: list[Program] = []
+        self.programs: list[FusedRecording] = []
         self.forms: set[tuple[Trace, ...]] = set()  # the epilogues of each program so far
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,14 +72,14 @@ class BlockMethod(Replacement):
     def has_given_up(self) -> bool:
         return len(self.forms) > MAX_FORMS
 
-    def program(self) -> Program | None:
+    def program(self) -> FusedRecording | None:
         """The method as it is now: recorded again once a hook, a child or a setting has changed."""
         if self.has_given_up:
             return None
         for program in self.programs:
             if program.still_holds():
                 return program
-        program = Program(self.module, self.name)
+        program = FusedRecording(self.module, self.name)
         self.programs = [program, *self.programs][:_MAX_PROGRAMS]
         self.forms.add(tuple(layer.link.stage.recorded for chain in program.chains for layer in chain))
         return None if self.has_given_up else program

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ._intercepts import interception
-from ._linear import LINEAR_FORWARD
-from ._nodes import Node, Unrecordable, read_attribute
-from ._recording import Recording
+from .._layers.intercepts import interception
+from .._linear import LINEAR_FORWARD
+from .nodes import CallNode, Unrecordable, read_attribute
+from .recorder import Recording
 
 _WIDTH = object()  # stands for a layer's own output width
 
@@ -61,7 +61,7 @@ def _form(module: nn.Module) -> Any:
     seen = set()
 
     def spelled(value: Any) -> Any:
-        if isinstance(value, Node):
+        if isinstance(value, CallNode):
             seen.add(id(value))
             args = value.args[1:] if value.target is read_attribute else value.args
             return (

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ._methods import BlockMethod, LayerMethod
+from .methods import BlockMethod, LayerMethod
 
 
 def FusedMethod(module: nn.Module, name: str) -> Any:

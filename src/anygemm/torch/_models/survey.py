@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from . import _bytecode
-from ._intercepts import interception
-from ._layers import is_transposed
-from ._linear import FLOAT_TYPES, PLAIN_TYPES, is_parametrised, settings_of
-from ._recording import HOOKS
-from ._replacement import is_patched
+from .._layers.intercepts import interception
+from .._linear import FLOAT_TYPES, PLAIN_TYPES, is_parametrised, settings_of
+from .._recording import bytecode
+from .._recording.recognition import is_transposed
+from .._recording.recorder import HOOKS
+from .._recording.replacement import is_patched
 
 _PRODUCTS = re.compile(
     r"@=?|(bi)?linear|matmul|(add|b|badd|_?grouped_|_scaled_)?mm|einsum|tensordot"
@@ -190,7 +190,7 @@ def _code_of_class(kind: Any) -> _Code:
         for code in (getattr(inspect.unwrap(method), "__code__", method.__code__) for method in methods):
             pending += set(code.co_names) - names
             names.update(code.co_names)
-            for instruction, following in itertools.pairwise(_bytecode.instructions(code)):
+            for instruction, following in itertools.pairwise(bytecode.instructions(code)):
                 if instruction.opname == "BINARY_OP":
                     names.add(instruction.argrepr)
                 elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from .. import ops
-from .._api.epilogue import trace_of
-from . import _flags, _survey
-from ._fusion import Layer
-from ._linear import settings_of
-from ._methods import GLOBAL_HOOKS, MAX_FORMS, BlockMethod, candidate_methods
-from ._nodes import Node, apply_layer, call_method, operands_of
-from ._program import Program
-from ._recording import HOOKS
-from ._replacement import installed
-from ._stages import RESIDUAL
+from ... import ops
+from ..._api.epilogue import trace_of
+from .. import _flags
+from .._layers.stages import RESIDUAL
+from .._linear import settings_of
+from .._recording.fused import FusedRecording
+from .._recording.fusion import Layer
+from .._recording.nodes import CallNode, apply_layer, call_method, operands_of
+from .._recording.recorder import HOOKS
+from .._recording.replacement import installed
+from . import survey
+from .methods import GLOBAL_HOOKS, MAX_FORMS, BlockMethod, candidate_methods
 
 _NAMED = {trace_of(getattr(ops, name), 0): name for name in ("gelu", "gelu_tanh")} | {RESIDUAL: "residual"}
 
@@ -27,9 +28,9 @@ def report(model: nn.Module) -> str:
 
     Repeated blocks share a line.
     """
-    _survey.check_model(model)
-    names = _survey.names_in(model)
-    untouched = {x.module: x.reason for x in _survey.untouched(model)}
+    survey.check_model(model)
+    names = survey.names_in(model)
+    untouched = {x.module: x.reason for x in survey.untouched(model)}
     layers = {x: settings for x in names if (settings := settings_of(x)) and x not in untouched}
     if _flags.cpu_may_round_float32():
         why = "PyTorch may multiply its float32 as bfloat16, by set_float32_matmul_precision"
@@ -67,7 +68,7 @@ def report(model: nn.Module) -> str:
         "in int8": sum(x.weights == "int8" for x in ours),
         "invariant": sum(x.invariant for x in ours),
     }
-    in_floats = _survey.output_layers(model) if counts["in int8"] else ()
+    in_floats = survey.output_layers(model) if counts["in int8"] else ()
     sections = {
         "Fused": fused,
         "Fused with their bias only": alone,
@@ -80,14 +81,14 @@ def report(model: nn.Module) -> str:
     }
     lines = [", ".join(f"{n} {what}" for i, (what, n) in enumerate(counts.items()) if n or i < 2)]
     for title, entries in sections.items():
-        lines += [f"{title}:", *_survey.merged(entries)] if entries else []
+        lines += [f"{title}:", *survey.merged(entries)] if entries else []
     return "\n".join(lines)
 
 
-def _programs(model: nn.Module) -> Iterator[tuple[nn.Module, str, Program]]:
+def _programs(model: nn.Module) -> Iterator[tuple[nn.Module, str, FusedRecording]]:
     for module in model.modules():
         for name in candidate_methods(module):
-            yield module, name, Program(module, name)
+            yield module, name, FusedRecording(module, name)
 
 
 def _why_not_run(module: nn.Module, name: str) -> str | None:
@@ -101,7 +102,7 @@ def _why_not_run(module: nn.Module, name: str) -> str | None:
 
 
 def _why_not_fused(
-    module: nn.Module, name: str, program: Program, names: dict[nn.Module, str]
+    module: nn.Module, name: str, program: FusedRecording, names: dict[nn.Module, str]
 ) -> dict[nn.Module, str]:
     where, reasons = f"{type(module).__name__}.{name}", dict[nn.Module, str]()
     if program.refusal and name == "forward":
@@ -121,13 +122,13 @@ def _described(layer: Layer, names: dict[nn.Module, str], owner: nn.Module) -> s
     return " + ".join([names[layer.module].removeprefix(f"{names[owner]}."), *["bias"] * has_bias, *steps])
 
 
-def _name(target: Any, node: Node) -> str:
+def _name(target: Any, node: CallNode) -> str:
     if target is apply_layer:
         return "a linear layer"
     return str(node.args[1]) if target is call_method else getattr(target, "__name__", type(target).__name__)
 
 
-def _what_follows(call: Node, program: Program) -> str:
+def _what_follows(call: CallNode, program: FusedRecording) -> str:
     users = [_name(x.target, x) for x in program.nodes if any(used is call for used in operands_of(x))]
     if not users:
         return "its result is returned"

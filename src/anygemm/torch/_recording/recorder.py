@@ -21,11 +21,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from . import _bytecode
-from ._guards import ABSENT, Guards
-from ._intercepts import is_pytorchs
-from ._nodes import Held, Node, Unrecordable, apply_layer, read_attribute
-from ._replacement import replaces
+from .._layers.intercepts import is_pytorchs
+from . import bytecode
+from .guards import ABSENT, Guards
+from .nodes import CallNode, Held, Unrecordable, apply_layer, read_attribute
+from .replacement import replaces
 
 _NAMESPACES = (torch, nn, functional)
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
@@ -39,7 +39,7 @@ class Recording:
 
     def __init__(self, is_layer: Callable[[Recording, nn.Module], bool], assume_eval: bool = False) -> None:
         self.is_layer, self.assume_eval = is_layer, assume_eval
-        self.nodes: list[Node] = []
+        self.nodes: list[CallNode] = []
         self.guards = Guards()
         self.blinded_by: nn.Module | None = None
         self._has_whole_calls = self._tests_for_none = self._reads_globals = False
@@ -50,17 +50,19 @@ class Recording:
         if self._steps > _MAX_STEPS:
             raise Unrecordable("it is too long, or does not end")
 
-    def add(self, target: Any, /, *args: Any, **keywords: Any) -> Node:
+    def add(self, target: Any, /, *args: Any, **keywords: Any) -> CallNode:
         self.count_step()
-        self.nodes.append(Node(self, target, _checked(args), {k: _checked(v) for k, v in keywords.items()}))
+        self.nodes.append(
+            CallNode(self, target, _checked(args), {k: _checked(v) for k, v in keywords.items()})
+        )
         return self.nodes[-1]
 
-    def record(self, module: nn.Module, name: str) -> tuple[list[Node], Any]:
+    def record(self, module: nn.Module, name: str) -> tuple[list[CallNode], Any]:
         """The method's required arguments, taken to be tensors, and what it returns."""
         function = self.guards.read_class(module, name)
         sandboxed = self._sandboxed(function)
         count = function.__code__.co_argcount - 1 - len(function.__defaults__ or ())
-        inputs = [Node(self, None, (), {}) for _ in range(count)]
+        inputs = [CallNode(self, None, (), {}) for _ in range(count)]
         try:
             returned = _checked(sandboxed(_Module(self, module), *inputs))
         except Unrecordable:
@@ -78,7 +80,12 @@ class Recording:
     def call(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         is_harmless = False
         if self.blinded_by is None and self._is_bare(module):
-            if self.is_layer(self, module) and len(args) == 1 and not keywords and isinstance(args[0], Node):
+            if (
+                self.is_layer(self, module)
+                and len(args) == 1
+                and not keywords
+                and isinstance(args[0], CallNode)
+            ):
                 return self.add(apply_layer, Held(module), args[0])
             start, flags = len(self.nodes), (self._tests_for_none, self._reads_globals)
             try:
@@ -154,7 +161,7 @@ class Recording:
     def _sandboxed(self, function: Any) -> Any:
         if not isinstance(function, types.FunctionType) or function.__closure__:
             raise Unrecordable("it is wrapped by a decorator, or calls super()")
-        summary = _bytecode.summary(self.guards.read_code(function))
+        summary = bytecode.summary(self.guards.read_code(function))
         if summary.refusal:
             raise Unrecordable(summary.refusal)
         self._tests_for_none |= summary.tests_for_none
@@ -259,6 +266,6 @@ def _checked(value: Any) -> Any:
         return type(value)(map(_checked, value))
     if isinstance(value, slice) and _is_constant((value.start, value.stop, value.step)):
         return value
-    if isinstance(value, Node | Held) or _is_constant(value) or value is ...:
+    if isinstance(value, CallNode | Held) or _is_constant(value) or value is ...:
         return value
     raise Unrecordable(f"it passes on or returns a {type(value).__name__.lstrip('_').lower()}")

@@ -1,16 +1,8 @@
 """Derives the backward of an epilogue from its trace, as another epilogue.
 
-To differentiate `results = epilogue(z, *args)`, where `z` is the product with its alpha, c and bias:
-
-1. Run `without_maxima(trace)` in place of the trace, and let the framework take the maxima that it lists,
-   since only stored values can say which element won.
-2. Call `backward(...)`. If 0 is in its `reads`, keep `z`: `with_sum(trace)` returns it as a last result.
-3. Run its `trace` on `(z, *args, *cotangents)`, with each cotangent broadcast to the shape that its result
-   has before any reduction (`reduced_axes` says where to put axes back). A product over an empty K with
-   `c=z` runs it as a plain pass, and `as_epilogue` makes a trace acceptable to `matmul`.
-4. Result i is a term of the gradient of `owners[i]`: reshape it to that shape, and add the terms up.
-
-Complex cotangents are multiplied by the derivative itself, as in JAX, and not by its conjugate.
+The backward takes `(z, *args, *cotangents)`, and each of its results is a term of one owner's gradient.
+`ops.max` is left to the framework, since only stored values can say which element won. Complex cotangents
+are multiplied by the derivative itself, as in JAX, and not by its conjugate.
 """
 
 from __future__ import annotations
@@ -20,8 +12,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .columns import Columns
-from .trace import Epilogue, Trace, Value, record, replay, trace
+from .._core.columns import Columns
+from .._core.trace import Trace, Value, record, trace
 
 Shape = tuple[int, ...]
 
@@ -55,18 +47,6 @@ def backward(
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in (*shapes, *addends)]
     leading = tuple(tuple(i for i in range(rank - 1) if shape[i] != padded[0][i]) for shape in padded)
     widths = tuple(shape[-1] if shape else 1 for shape in padded)
-    return _backward(recorded, rank, widths, leading, tuple(wanted), tuple(given))
-
-
-@functools.lru_cache(maxsize=1024)
-def _backward(
-    recorded: Trace,
-    rank: int,
-    widths: tuple[int, ...],
-    leading: tuple[tuple[int, ...], ...],
-    wanted: tuple[bool, ...],
-    given: tuple[bool, ...],
-) -> Backward:
     count, owners = len(wanted), list[int]()
     addends = range(count, len(widths))
 
@@ -144,13 +124,6 @@ def result_shapes(recorded: Trace, shapes: Sequence[Shape]) -> list[Shape]:
     """The shape of each result before any reduction, from those of z and the arguments."""
     widths = _columns(recorded, [shape[-1] if shape else 1 for shape in shapes]).result_widths
     return [(*shapes[0][:-1], width) if shapes[0] or width != 1 else () for width in widths]
-
-
-@functools.lru_cache(maxsize=1024)
-def as_epilogue(recorded: Trace) -> Epilogue:
-    epilogue = Epilogue(lambda *inputs: replay(recorded, inputs))
-    epilogue._traces[sum(op == "input" for op, _, _ in recorded.instructions) - 1] = recorded
-    return epilogue
 
 
 def _columns(recorded: Trace, widths: Sequence[int]) -> Columns:

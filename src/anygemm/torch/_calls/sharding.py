@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from .._api.matmul import default_dispatcher
-from .._api.request import TERMS, Options
-from .._core import dtypes, grad
-from .._core.lower import with_affine
-from .._core.trace import IDENTITY
-from . import _shapes
-from ._op import types_of, with_out
+from ..._api.matmul import default_dispatcher
+from ..._api.request import TERMS, Options, operands_of
+from ..._core import dtypes
+from ..._core.lower import with_affine
+from ..._core.trace import IDENTITY
+from ..._gradients import derivative
+from ..._gradients.shapes import arguments, sum_shape
+from .._operator.product import types_of, with_out
+from .._operator.shapes import empty_results
 
 # How a mesh axis divides the work: along an axis of z, counted from the end; along K; or not at all.
 Division = int | str | None
@@ -23,7 +25,8 @@ _K = "k"
 
 def run_sharded(operands: Sequence[Any], out: Any, options: Options) -> Any:
     mesh = next((x.device_mesh for x in operands if isinstance(x, DTensor)), None)
-    if mesh is None or not all(isinstance(x, torch.Tensor) for x in operands[:2]):
+    count = 1 if options.is_map else 2  # of factors
+    if mesh is None or not all(isinstance(x, torch.Tensor) for x in operands[:count]):
         raise TypeError("beside a DTensor, a and b must be tensors, and one operand a DTensor")
     if any(x.device_mesh != mesh for x in operands if isinstance(x, DTensor)):
         raise ValueError("the operands are on different device meshes")
@@ -31,24 +34,26 @@ def run_sharded(operands: Sequence[Any], out: Any, options: Options) -> Any:
         options = options._replace(out_dtype=types_of(out))
     operands = [_distributed(x, mesh) for x in operands]
     a, b = operands[:2]
-    shapes = [x.shape for x in _shapes.empty_results([_on_meta(x) for x in operands], options)]
-    can_divide = min(a.ndim, b.ndim) > 1 and not options.sum_batch and not options.is_grouped
+    shapes = [x.shape for x in empty_results([_on_meta(x) for x in operands], options)]
+    can_divide = (
+        all(x.ndim > 1 for x in operands[:count]) and not options.sum_batch and not options.is_grouped
+    )
     divisions = [_division(a, b, axis) if can_divide else None for axis in range(mesh.ndim)]
-    rank = len(_shapes.sum_shape(operands, options))
+    rank = len(sum_shape(operands, options))
     final = [division if _epilogue_is_local(options, division, rank) else None for division in divisions]
-    factors = [_local(a, divisions, own_axis=-2, k_axis=-1), _local(b, divisions, own_axis=-1, k_axis=-2)]
-    if final == divisions:
-        local = [*factors, *(_local(x, divisions) for x in operands[2:])]
+    if options.is_map:
+        local = [_local(x, final) for x in operands]
+    elif final == divisions:
+        local = [*_local_factors(a, b, divisions), *(_local(x, divisions) for x in operands[2:])]
     else:
-        z = _whole_sums(factors, operands, options, divisions, final)
+        z = _whole_sums(_local_factors(a, b, divisions), operands, options, divisions, final)
         rest, options = _after_the_product(operands, options)
-        rows, columns = _shapes.empty_factors(z, z.shape)
-        empty = rows.to(a.dtype), columns.to(b.dtype)
-        local = [*empty, z, None, None, None, *(_local(x, final) for x in rest)]
+        options = options._replace(map_types=tuple(dtypes.parse(x.dtype, "a factor").name for x in (a, b)))
+        local = operands_of(z, args=[_local(x, final) for x in rest])
     computed = default_dispatcher.run(local, None, options)
     results = []
     for position, result in enumerate(computed if options.epilogue.several else [computed]):
-        dropped = grad.reduced_axes(options.epilogue, position, rank)
+        dropped = derivative.reduced_axes(options.epilogue, position, rank)
         kept = [axis - rank for axis in range(rank) if axis not in dropped]
         placements = [Replicate() if axis is None else Shard(kept.index(axis)) for axis in final]  # type: ignore[arg-type]
         results.append(_assembled(result, mesh, placements, shapes[position]))
@@ -65,9 +70,9 @@ def _on_meta(x: Any) -> Any:
     return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, DTensor) else x
 
 
-def _division(a: DTensor, b: DTensor, mesh_axis: int) -> Division:
+def _division(a: DTensor, b: DTensor | None, mesh_axis: int) -> Division:
     """Follows `a` where the two disagree."""
-    for factor, k_axis in ((a, -1), (b, -2)):
+    for factor, k_axis in [(a, None)] if b is None else [(a, -1), (b, -2)]:
         placement = factor.placements[mesh_axis]
         if type(placement) is Shard and factor.shape[placement.dim] > 1:
             axis: int = placement.dim % factor.ndim - factor.ndim
@@ -80,8 +85,10 @@ def _epilogue_is_local(options: Options, division: Division, rank: int) -> bool:
     recorded = options.epilogue
     if not isinstance(division, int):
         return division is None
-    reduced = {axis for i in range(len(recorded.results)) for axis in grad.reduced_axes(recorded, i, rank)}
-    return division + rank not in reduced and not (division == -1 and _shapes.moves_columns(recorded))
+    reduced = {
+        axis for i in range(len(recorded.results)) for axis in derivative.reduced_axes(recorded, i, rank)
+    }
+    return division + rank not in reduced and not (division == -1 and recorded.moves_columns)
 
 
 def _local(x: Any, divisions: Sequence[Division], own_axis: int | None = None, k_axis: int = 0) -> Any:
@@ -101,6 +108,10 @@ def _local(x: Any, divisions: Sequence[Division], own_axis: int | None = None, k
     return x.redistribute(placements=placements).to_local(grad_placements=gradients)
 
 
+def _local_factors(a: DTensor, b: DTensor, divisions: Sequence[Division]) -> list[Any]:
+    return [_local(a, divisions, own_axis=-2, k_axis=-1), _local(b, divisions, own_axis=-1, k_axis=-2)]
+
+
 def _assembled(local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> DTensor:
     strides = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
@@ -116,8 +127,8 @@ def _whole_sums(
     """The bare product in the accumulator's type, reduced or gathered until it is divided as `final` says."""
     typing = dtypes.product_typing(*(dtypes.parse(x.dtype, "a factor") for x in factors))
     bare = options._replace(epilogue=IDENTITY, out_dtype=typing.accumulator.name)
-    local = default_dispatcher.run([*factors, None, None, None, None], None, bare)
-    shape = _shapes.sum_shape(operands, options)
+    local = default_dispatcher.run(operands_of(*factors), None, bare)
+    shape = sum_shape(operands, options)
 
     def placements(chosen: Sequence[Division]) -> list[Any]:
         return [
@@ -133,6 +144,6 @@ def _after_the_product(operands: Sequence[Any], options: Options) -> tuple[list[
     terms = {name: x for name, x in zip(TERMS, operands[2:], strict=False) if x is not None}
     if not isinstance(terms.get("beta"), torch.Tensor) and terms.get("beta") == 0:
         del terms["c"], terms["beta"]
-    args = _shapes.arguments(operands, options)
+    args = arguments(operands, options)
     whole = with_affine(options.epilogue, tuple(terms), len(args))
     return [*terms.values(), *args], options._replace(epilogue=whole)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._api.matmul import default_dispatcher
-from .._api.request import Options
-from .._arrays import torch as adapter
-from .._core import dtypes
-from .._core.trace import Trace
-from ._shapes import empty_results
+from ..._api.matmul import default_dispatcher
+from ..._api.request import Options
+from ..._arrays import torch as adapter
+from ..._core import dtypes
+from ..._core.trace import Trace
+from .shapes import empty_results
 
 OPERAND_TYPES = (torch.Tensor, int, float, complex, torch.SymInt, torch.SymFloat)
 _NUMBER_KINDS = {kind.__name__: kind for kind in (float, bool, int, complex)}

@@ -1,4 +1,4 @@
-"""Calls under `torch.func`: `grad` takes the usual backward, and `vmap` becomes a batch axis of one call."""
+"""The rule for `torch.vmap`, which becomes a batch axis of one call where it can."""
 
 from __future__ import annotations
 
@@ -8,42 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api.matmul import default_dispatcher
-from .._api.request import Options
-from .._core import grad
-from . import _shapes
-from ._autograd import Product, results_of, save
-from ._op import as_list
-from ._shapes import ALPHA, BETA
+from ..._api.matmul import default_dispatcher
+from ..._api.request import ALPHA, BETA, A, B, Options
+from ..._gradients import derivative
+from ..._gradients.shapes import sum_shape
+from .._operator.product import as_list
+from .._operator.shapes import empty_results, result_types
 
 
-class Transformed(torch.autograd.Function):  # type: ignore[misc]
-    """`Product` in the form that transforms need, which costs too much to use without them."""
-
-    forward = staticmethod(results_of)
-    backward = staticmethod(Product.backward)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
-        save(ctx, inputs[0], inputs[1:], results)
-
-    @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], options: Options, *operands: Any) -> tuple[Any, int]:
-        is_mapped = [isinstance(axis, int) for axis in axes[1:]]
-        moved = [
-            x.movedim(axis, 0) if mapped else x
-            for x, axis, mapped in zip(operands, axes[1:], is_mapped, strict=True)
-        ]
-        run = _in_one_call if _can_batch(moved, is_mapped, options) else _in_a_loop
-        return tuple(run(info.batch_size, moved, is_mapped, options)), 0
+def vmap(info: Any, axes: Sequence[Any], options: Options, *operands: Any) -> tuple[Any, int]:
+    is_mapped = [isinstance(axis, int) for axis in axes[1:]]
+    moved = [
+        x.movedim(axis, 0) if mapped else x
+        for x, axis, mapped in zip(operands, axes[1:], is_mapped, strict=True)
+    ]
+    run = _in_one_call if _can_batch(moved, is_mapped, options) else _in_a_loop
+    return tuple(run(info.batch_size, moved, is_mapped, options)), 0
 
 
 def _can_batch(operands: Sequence[Any], is_mapped: Sequence[bool], options: Options) -> bool:
     """A mapped vector would be taken for a matrix, which is right only for `a` against one plain matrix."""
-    a_rank, b_rank = (len(x.shape) - mapped for x, mapped in zip(operands[:2], is_mapped, strict=False))
     if options.is_grouped or is_mapped[ALPHA] or is_mapped[BETA]:
         return False
-    return (a_rank > 1 and (b_rank > 1 or not is_mapped[1])) or (b_rank == 2 and not is_mapped[1])
+    a_rank = len(operands[A].shape) - is_mapped[A]
+    if options.is_map:
+        return a_rank > 0
+    b_rank = len(operands[B].shape) - is_mapped[B]
+    return (a_rank > 1 and (b_rank > 1 or not is_mapped[B])) or (b_rank == 2 and not is_mapped[B])
 
 
 def _one_of_each(operands: Sequence[Any], is_mapped: Sequence[bool]) -> list[Any]:
@@ -62,7 +53,7 @@ def _in_a_loop(
         return as_list(default_dispatcher.run(sliced, None, options))
 
     if size == 0:
-        results = _shapes.empty_results(_one_of_each(operands, is_mapped), options)
+        results = empty_results(_one_of_each(operands, is_mapped), options)
         return [x.new_empty((0, *x.shape)) for x in results]
     return [torch.stack(results) for results in zip(*map(one, range(size)), strict=True)]
 
@@ -71,8 +62,11 @@ def _in_one_call(
     size: int, operands: Sequence[Any], is_mapped: Sequence[bool], options: Options
 ) -> list[Tensor]:
     inner = _one_of_each(operands, is_mapped)
-    _shapes.result_types(inner, options)  # raises for shapes that only the new axis would make fit
-    z_rank, factor_rank = len(_shapes.sum_shape(inner, options)), max(len(x.shape) for x in inner[:2])
+    result_types(inner, options)  # raises for shapes that only the new axis would make fit
+    z_rank, factor_rank = (
+        len(sum_shape(inner, options)),
+        max(len(x.shape) for x in inner[:2] if x is not None),
+    )
     ranks = [factor_rank if inner[0].ndim > 1 else 1, factor_rank, *[z_rank] * (len(inner) - 2)]
     operands, is_mapped = list(operands), list(is_mapped)
     if not any(is_mapped[:2]):
@@ -89,7 +83,7 @@ def _after_a_new_axis(options: Options, z_rank: int, batch_rank: int) -> Options
     recorded = options.epilogue
     instructions = list(recorded.instructions)
     for position, index in enumerate(recorded.results):
-        if axes := grad.reduced_axes(recorded, position, z_rank):
+        if axes := derivative.reduced_axes(recorded, position, z_rank):
             instructions[index] = (*instructions[index][:2], tuple(axis + 1 for axis in axes))
     return options._replace(
         epilogue=recorded._replace(instructions=tuple(instructions)),

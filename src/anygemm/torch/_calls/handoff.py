@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._api.dispatch import operand_names
-from .._api.matmul import default_dispatcher
-from .._api.pack import Packed
-from .._api.request import Options
-from .._arrays import to_array
-from .._arrays import torch as adapter
-from .._core import dtypes, grad
-from .._core.trace import IDENTITY
-from ._autograd import Product, with_what_backward_reads
-from ._op import OPERAND_TYPES, as_list, compute, library, unflattened
-from ._shapes import empty_factors, result_types, unused_rows
-from ._transforms import Transformed
+from ..._api.dispatch import operand_names
+from ..._api.matmul import default_dispatcher
+from ..._api.pack import Packed
+from ..._api.request import Options, operands_of
+from ..._api.upper_layers import registered
+from ..._arrays import to_array
+from ..._arrays import torch as adapter
+from ..._core import dtypes
+from ..._core.trace import IDENTITY
+from ..._gradients import derivative
+from .._autograd.function import differentiable, needs_gradient
+from .._operator.product import OPERAND_TYPES, as_list, compute, library, unflattened
+from .._operator.shapes import result_types, unused_rows
 
 NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
 AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -33,30 +34,30 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
     outs = out if isinstance(out, tuple | list) else (out,)
     tensors = [x for x in (*operands, *outs) if isinstance(x, torch.Tensor)]
     _refuse_what_cannot_follow(tensors)
-    # A transform's tensors do not show whether a transform further out needs their gradients.
-    is_transformed = any(map(adapter.is_transformed, tensors))
-    needs_gradient = is_transformed or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    is_differentiated = needs_gradient(tensors)
     if dispatcher is not default_dispatcher:  # a plan, whose types are fixed
-        if needs_gradient or any(map(adapter.is_abstract, tensors)):
+        if is_differentiated or any(map(adapter.is_abstract, tensors)):
             raise TypeError("a plan takes only plain tensors that need no gradients; use matmul")
         with torch._C._DisableAutocast(), _disable_current_modes():
             return dispatcher.run(operands, out, options)
-    operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
+    if not options.is_map:
+        operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
     with torch._C._DisableAutocast():
         if any(map(_is_distributed, tensors)):
-            from ._sharding import run_sharded
+            from .sharding import run_sharded
 
             return run_sharded(operands, out, options)
-        if not needs_gradient:
+        if not is_differentiated:
             return compute(operands, out, options)
         if out is not None:
+            is_transformed = any(map(adapter.is_transformed, tensors))
             raise TypeError("out cannot be given under torch.func" if is_transformed else NO_OUT)
         operands = [
             _as_tensor(x, name) for x, name in zip(operands, operand_names(len(operands)), strict=True)
         ]
-        if grad.without_maxima(options.epilogue)[1]:
+        if derivative.without_maxima(options.epilogue)[1]:
             return _with_maxima(operands, options)
-        results = _differentiable(operands, options)
+        results = differentiable(operands, options)
         return results if options.epilogue.several else results[0]
 
 
@@ -77,6 +78,7 @@ def _product_with_autograd(tensors: list[torch.Tensor], *rest: Any) -> list[torc
 
 
 library.impl("product", _product_with_autograd, "Autograd")
+registered["torch"] = run
 
 
 def _refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
@@ -88,12 +90,6 @@ def _refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
         )
     if any(x.is_nested for x in tensors):
         raise TypeError("nested tensors are not supported: pass their values(), to matmul or grouped_matmul")
-
-
-def _differentiable(operands: Sequence[Any], options: Options) -> tuple[torch.Tensor, ...]:
-    function = Transformed if torch._C._are_functorch_transforms_active() else Product
-    results = function.apply(with_what_backward_reads(operands, options), *operands)
-    return tuple(results[: len(options.epilogue.results)])
 
 
 def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
@@ -134,7 +130,7 @@ def _as_tensor(operand: Any, name: str) -> Any:
 def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
     """Stores what `ops.max` reduces, as a recomputed value need not equal the maximum to the last bit."""
     recorded, types = options.epilogue, result_types(operands, options)
-    unreduced, every_maximum = grad.without_maxima(recorded)
+    unreduced, every_maximum = derivative.without_maxima(recorded)
     defaults = tuple(None if position in every_maximum else dtype for position, dtype in enumerate(types))
     unstored = options._replace(epilogue=recorded._replace(several=True), out_dtype=defaults)
     own_types = types if options.out_dtype is None else result_types(operands, unstored)
@@ -149,19 +145,18 @@ def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
     for position in maxima:
         wanted[position], stored[position] = unreduced.results[position], own_types[position]
     running = recorded._replace(results=tuple(wanted), several=True)
-    results = list(_differentiable(operands, options._replace(epilogue=running, out_dtype=tuple(stored))))
+    results = list(differentiable(operands, options._replace(epilogue=running, out_dtype=tuple(stored))))
     for position in maxima:
         values = results[position]
-        axes = grad.reduced_axes(recorded, position, values.ndim)
-        if options.is_grouped and operands[1].ndim == 3 and 0 in axes:  # rows past the last end do not count
+        axes = derivative.reduced_axes(recorded, position, values.ndim)
+        if options.is_grouped and values.ndim == 2 and 0 in axes:  # rows past the last end do not count
             values = values.masked_fill(unused_rows(len(values), operands[-1]), -torch.inf)
         results[position] = _stored_as(types[position], values.amax(axes) if axes else values)
     return tuple(results) if recorded.several else results[0]
 
 
 def _stored_as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
-    """By a product over an empty K, as PyTorch's conversion may round twice and does not saturate."""
+    """By a map, as PyTorch's conversion may round twice and does not saturate."""
     if x.dtype is dtype:
         return x
-    operands = *empty_factors(x, x.shape), x, None, None, None
-    return _differentiable(operands, Options(IDENTITY, dtype, (), "ieee", False))[0]
+    return differentiable(operands_of(x), Options(IDENTITY, dtype, (), "ieee", False, map_types=()))[0]

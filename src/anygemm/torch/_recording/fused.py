@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.trace import IDENTITY
-from ._chain import Link
-from ._fusion import Chain, Layer, find_chains
-from ._layers import is_transposed
-from ._linear import SETTINGS, computing_type, is_parametrised, run_layers, settings_of
-from ._nodes import Node, Unrecordable, nodes_in, operands_of, substituted
-from ._recording import Recording
-from ._stages import stage
+from ..._core.trace import IDENTITY
+from .._layers.chain import Link
+from .._layers.stages import stage
+from .._linear import SETTINGS, computing_type, is_parametrised, run_layers, settings_of
+from .fusion import Chain, Layer, find_chains
+from .nodes import CallNode, Unrecordable, nodes_in, operands_of, substituted
+from .recognition import is_transposed
+from .recorder import Recording
 
 Values = dict[int, Any]
 
@@ -25,7 +25,7 @@ def _is_ours(recording: Recording, module: nn.Module) -> bool:
     return bool(settings_of(module)) and not is_parametrised(module) and is_transposed(module) is not None
 
 
-class Program:
+class FusedRecording:
     """`refusal` says why a method could not be recorded; it then has no chains."""
 
     def __init__(self, module: nn.Module, name: str, assume_eval: bool = False) -> None:
@@ -68,8 +68,8 @@ class Program:
         return steps[::-1]
 
 
-def _run_call(node: Node, values: Values) -> None:
-    def value(operand: Node) -> Any:
+def _run_call(node: CallNode, values: Values) -> None:
+    def value(operand: CallNode) -> Any:
         return values[id(operand)]
 
     keywords = {name: substituted(x, value) for name, x in node.keywords.items()}

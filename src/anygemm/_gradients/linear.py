@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .. import ops
+from .._api.maps import run_map
+from .._api.matmul import matmul
+from .._api.overlap import overlaps_itself, shares_memory
+from .._api.request import A, B
 from .._arrays import adapter_for, to_array
 from .._core import dtypes
 from .._core.problem import Precision
 from .._core.trace import Epilogue
 from .._core.view import View
-from .matmul import matmul
-from .overlap import overlaps_itself, shares_memory
+from .factors import factors_of_gradient
 
 _NAMES = ("dx", "dweight", "dbias")
-_Axes = list[tuple[int, int]]  # sizes and strides
+_plus = Epilogue(lambda z, earlier: z + earlier)
 
 
 def linear_backward(
@@ -56,33 +59,29 @@ def linear_backward(
             destination = {"out_dtype": (typing.result or typing.accumulator).name}
         else:
             destination = _temporary(dy, dy.shape[-1:], typing.accumulator)
-        dbias = _pass_over(dy, epilogue=_column_sums(len(dy.shape)), precision=precision, **destination)
+        dbias = run_map(dy, _column_sums(len(dy.shape)), **destination)
     if needs[0]:
         destination = _temporary(dy, x.shape, _dtype(dx_out)) if dx_is_late else {"out": dx_out}
-        dx = matmul(dy, weight, precision=precision, **destination)
+        dx = matmul(
+            *factors_of_gradient(A, weight, dy, _swapped, other_is_turned=True),
+            precision=precision,
+            **destination,
+        )
     if needs[1]:
         earlier, batch = dweight_out if accumulate else None, tuple(range(len(dy.shape) - 2))
-        factors = _swapped(_with_rows(dy)), _with_rows(x)
+        factors = factors_of_gradient(B, _with_rows(x), _with_rows(dy), _swapped, is_turned=True)
         dweight = matmul(*factors, c=earlier, out=dweight_out, sum_batch=batch, precision=precision)
     if dx_is_late:
-        dx = _pass_over(_viewable(dx, "dx"), out=dx_out)
+        dx = run_map(dx, out=dx_out)
     if dbias_out is not None:
-        dbias = _pass_over(_viewable(dbias, "dbias"), bias=dbias_out if accumulate else None, out=dbias_out)
+        added = (_plus, [dbias_out]) if accumulate else ()
+        dbias = run_map(dbias, *added, out=dbias_out)
     return dx, dweight, dbias
 
 
 @functools.cache
 def _column_sums(rank: int) -> Epilogue:
     return Epilogue(lambda z: ops.sum(z, axis=tuple(range(rank - 1))))
-
-
-def _pass_over(array: Any, **keywords: Any) -> Any:
-    """A product over an empty K is zero, which leaves a pass over `c`."""
-    left = _view(array, (..., slice(0)), lambda axes: [*axes[:-1], (0, 0)])
-    right = _view(
-        _with_rows(array), (..., slice(0), slice(None)), lambda axes: [*axes[:-2], (0, 0), axes[-1]]
-    )
-    return matmul(left, right, c=array, **keywords)
 
 
 def _temporary(like: Any, shape: tuple[int, ...], dtype: dtypes.DType) -> dict[str, Any]:
@@ -97,22 +96,19 @@ def _viewable(array: Any, name: str) -> Any:
     return array if adapter_for(array) and hasattr(array, "swapaxes") else to_array(array, name)[0]
 
 
-def _view(array: Any, index: Any, rearrange: Callable[[_Axes], _Axes]) -> Any:
-    if hasattr(array, "swapaxes"):
-        return array[index]
-    shape, strides = zip(*rearrange(list(zip(array.shape, array.layout.strides, strict=True))), strict=True)
-    return type(array)(
-        array.layout._replace(shape=shape, strides=strides), array.address, array, array.producer
-    )
-
-
 def _with_rows(array: Any) -> Any:
-    return array if len(array.shape) > 1 else _view(array, None, lambda axes: [(1, 0), *axes])
+    if len(array.shape) > 1:
+        return array
+    return (
+        array[None]
+        if hasattr(array, "swapaxes")
+        else array.viewed((1, *array.shape), (0, *array.layout.strides))
+    )
 
 
 def _swapped(array: Any) -> Any:
     if not hasattr(array, "swapaxes"):
-        return _view(array, None, lambda axes: [*axes[:-2], axes[-1], axes[-2]])
+        return array.transposed()
     without_a_copy = getattr(adapter_for(array), "transposed", None) if array.ndim == 2 else None
     return without_a_copy(array, "dy") if without_a_copy else array.swapaxes(-1, -2)
 

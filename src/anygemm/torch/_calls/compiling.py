@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from .._api.matmul import checked_args, default_dispatcher
-from .._api.options import plain_options, summed_axes
-from .._core.problem import Precision
-from .._core.trace import IDENTITY, trace
-from . import _flags, _handoff, _op
+from ..._api.matmul import checked_args, default_dispatcher
+from ..._api.options import plain_options, summed_axes
+from ..._api.upper_layers import registered
+from ..._core.problem import Precision
+from ..._core.trace import IDENTITY, trace
+from .. import _flags
+from .._operator import product
+from . import handoff
 
-_op.library.define("matmul" + _op.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-_op.library.impl("matmul", _handoff.run_flattened, "CompositeImplicitAutograd")
-_described = torch.compiler.assume_constant_result(_op.described)
+product.library.define("matmul" + product.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+product.library.impl("matmul", handoff.run_flattened, "CompositeImplicitAutograd")
+_described = torch.compiler.assume_constant_result(product.described)
 
 
 def _run_eagerly(operands: Sequence[Any], out: Any, options: Any) -> Any:
@@ -41,24 +44,37 @@ def _settled(number: Any) -> Any:
     return number if isinstance(number, complex) else guard_scalar(number)
 
 
-def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: Any, options: Any) -> Any:
+def run(
+    operands: Sequence[Any],
+    args: Any,
+    offsets: Any,
+    out: Any,
+    function: Any,
+    out_dtype: Any,
+    sum_batch: Any,
+    precision: Any,
+    invariant: Any,
+    map_types: Any = None,
+) -> Any:
     """The compiler follows the epilogue's tracing too, so it guards the numbers that are captured."""
     args = checked_args(args)
     if function is None and args:
         raise ValueError("args are passed to the epilogue, but there is no epilogue")
     recorded = IDENTITY if function is None else trace(function, len(args), settle=_settled)
     operands = [*operands, *args] if offsets is None else [*operands, *args, offsets]
-    out_dtype, sum_batch, *rest = options
     out_dtype = tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype
-    options = (recorded, out_dtype, summed_axes(sum_batch), *rest, offsets is not None)
-    fits = isinstance(operands[0], torch.Tensor) and _op.fits_the_operator(operands)
+    rest = (summed_axes(sum_batch), precision, invariant, offsets is not None, map_types)
+    fits = isinstance(operands[0], torch.Tensor) and product.fits_the_operator(operands)
     if not fits or torch._C._are_functorch_transforms_active():
-        return _run_outside_the_graph(operands, out, options)
-    if out is not None and options[1] is None:
-        options = (recorded, _op.types_of(out), *options[2:])
-    tensors, numbers, roles = _op.separated(operands)
-    text = _described(roles, (recorded.instructions, recorded.results, recorded.several), *options[1:])
+        return _run_outside_the_graph(operands, out, (recorded, out_dtype, *rest))
+    if out is not None and out_dtype is None:
+        out_dtype = product.types_of(out)
+    tensors, numbers, roles = product.separated(operands)
+    text = _described(roles, (recorded.instructions, recorded.results, recorded.several), out_dtype, *rest)
     results = torch.ops.anygemm.matmul(tensors, numbers, text)
     if out is not None and any(x.requires_grad for x in results):
-        raise TypeError(_handoff.NO_OUT)
-    return _op.with_out(results, out, recorded.several)
+        raise TypeError(handoff.NO_OUT)
+    return product.with_out(results, out, recorded.several)
+
+
+registered["torch.compile"] = run

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._core.trace import IDENTITY, Trace, trace
-from . import _elementwise
-from ._chain import Link
-from ._layers import is_transposed
-from ._nodes import Node, apply_layer, nodes_in, operands_of, read_attribute, substituted
-from ._stages import stage
+from ..._core.trace import IDENTITY, Trace, trace
+from .._layers.chain import Link
+from .._layers.stages import stage
+from . import elementwise
+from .nodes import CallNode, apply_layer, nodes_in, operands_of, read_attribute, substituted
+from .recognition import is_transposed
 
 
 class Layer(NamedTuple):
-    call: Node
-    tail: list[Node]  # the elementwise calls after it, of which only the last is used elsewhere
-    other: Node | None  # the one tensor that the tail reads beside the layer's result
+    call: CallNode
+    tail: list[CallNode]  # the elementwise calls after it, of which only the last is used elsewhere
+    other: CallNode | None  # the one tensor that the tail reads beside the layer's result
     link: Link
 
     @property
@@ -26,14 +26,14 @@ class Layer(NamedTuple):
         return self.call.args[0].module
 
     @property
-    def end(self) -> Node:
+    def end(self) -> CallNode:
         return self.tail[-1] if self.tail else self.call
 
 
 Chain = list[Layer]
 
 
-def find_chains(nodes: list[Node], returned: Any) -> list[Chain]:
+def find_chains(nodes: list[CallNode], returned: Any) -> list[Chain]:
     """The chains that fuse something. Each can run at the place of its last call."""
     graph, chains = _Graph(nodes, returned), list[Chain]()
     for node in nodes:
@@ -48,7 +48,7 @@ def find_chains(nodes: list[Node], returned: Any) -> list[Chain]:
 
 
 class _Graph:
-    def __init__(self, nodes: list[Node], returned: Any) -> None:
+    def __init__(self, nodes: list[CallNode], returned: Any) -> None:
         self.nodes = nodes
         self.place = {id(node): index for index, node in enumerate(nodes)}
         self.users: dict[int, list[int]] = defaultdict(list)  # by place; the end of the list for a result
@@ -57,7 +57,7 @@ class _Graph:
                 self.users[id(operand)].append(index)
         self.taken: set[int] = set()
 
-    def longest_layer(self, call: Node) -> Layer:
+    def longest_layer(self, call: CallNode) -> Layer:
         transposed = bool(is_transposed(call.args[0].module))
         best = Layer(call, [], None, Link(stage(IDENTITY), transposed))
         members, other = {self.place[id(call)]: call}, None
@@ -73,7 +73,7 @@ class _Graph:
             ):  # a parameter broadcasts
                 other = outside[0]
             if (
-                not _elementwise.is_elementwise(node)
+                not elementwise.is_elementwise(node)
                 or index in self.taken
                 or any(x is not other for x in outside)
             ):
@@ -96,29 +96,29 @@ class _Graph:
             and all(map(self._is_pure, self.nodes[self.place[id(last.end)] : index]))
         )
 
-    def _is_pure(self, node: Node) -> bool:
+    def _is_pure(self, node: CallNode) -> bool:
         """Whether a product can be put off until after the call, as it changes nothing that others see."""
         if node.target is apply_layer or node.target is read_attribute:
             return True
-        if not _elementwise.is_elementwise(node):
+        if not elementwise.is_elementwise(node):
             return False
-        if not _elementwise.changes_its_operand(node):
+        if not elementwise.changes_its_operand(node):
             return True
         changed = node.args[0] if node.args else None
-        if not isinstance(changed, Node) or len(self.users[id(changed)]) != 1:
+        if not isinstance(changed, CallNode) or len(self.users[id(changed)]) != 1:
             return False
         return changed.target is apply_layer or (
-            _elementwise.is_elementwise(changed) and self._is_pure(changed)
+            elementwise.is_elementwise(changed) and self._is_pure(changed)
         )
 
 
-def _traced(call: Node, tail: list[Node], other: Node | None) -> Trace | None:
+def _traced(call: CallNode, tail: list[CallNode], other: CallNode | None) -> Trace | None:
     def function(z: Any, *others: Any) -> Any:
         values = {id(call): z, id(other): others[0] if others else None}
         for node in tail:
             args = substituted(node.args, lambda x: values[id(x)])
             keywords = {name: substituted(x, lambda x: values[id(x)]) for name, x in node.keywords.items()}
-            values[id(node)] = _elementwise.replayed(node, args, keywords)
+            values[id(node)] = elementwise.replayed(node, args, keywords)
         return values[id(tail[-1])]
 
     try:

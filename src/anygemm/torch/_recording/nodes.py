@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from ._recording import Recording
+
+class Recorder(Protocol):
+    def add(self, target: Any, /, *args: Any, **keywords: Any) -> CallNode: ...
 
 
 class Unrecordable(Exception):
@@ -28,13 +29,13 @@ class _Unknown:
     __bool__ = __iter__ = __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = _refuse
 
 
-class Node(_Unknown):
+class CallNode(_Unknown):
     """The result of `target(*args, **keywords)`; an argument of the method has no target."""
 
     __slots__ = ("args", "keywords", "recording", "target")
 
     def __init__(
-        self, recording: Recording, target: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+        self, recording: Recorder, target: Any, args: tuple[Any, ...], keywords: dict[str, Any]
     ) -> None:
         for name, value in zip(self.__slots__, (args, keywords, recording, target), strict=True):
             object.__setattr__(self, name, value)
@@ -48,15 +49,15 @@ class Node(_Unknown):
             raise Unrecordable(f"it reads a tensor's {name}")
         return _Method(self, name)
 
-    def __call__(self, *args: Any, **keywords: Any) -> Node:
-        recording: Recording = self.recording
+    def __call__(self, *args: Any, **keywords: Any) -> CallNode:
+        recording: Recorder = self.recording
         return recording.add(operator.call, self, *args, **keywords)
 
 
 class _Method(_Unknown):
     """What is taken for a tensor's method may be some other object's setting of the same name."""
 
-    def __init__(self, owner: Node, name: str) -> None:
+    def __init__(self, owner: CallNode, name: str) -> None:
         vars(self).update(owner=owner, name=name)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -69,11 +70,11 @@ def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
 
 
 def _add_operator(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
-    def method(self: Node, *others: Any) -> Node:
-        recording: Recording = self.recording
+    def method(self: CallNode, *others: Any) -> CallNode:
+        recording: Recorder = self.recording
         return recording.add(function, *((*others, self) if swapped else (self, *others)))
 
-    setattr(Node, f"__{name}__", method)
+    setattr(CallNode, f"__{name}__", method)
 
 
 for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
@@ -99,19 +100,19 @@ def read_attribute(held: Held, name: str) -> Any:
     return getattr(held.module, name)
 
 
-def substituted(value: Any, replace: Callable[[Node], Any]) -> Any:
-    if type(value) is Node:
+def substituted(value: Any, replace: Callable[[CallNode], Any]) -> Any:
+    if type(value) is CallNode:
         return replace(value)
     if type(value) in (tuple, list):
         return type(value)([substituted(item, replace) for item in value])
     return value
 
 
-def nodes_in(*values: Any) -> list[Node]:
-    found: list[Node] = []
+def nodes_in(*values: Any) -> list[CallNode]:
+    found: list[CallNode] = []
     substituted(values, found.append)
     return found
 
 
-def operands_of(node: Node) -> list[Node]:
+def operands_of(node: CallNode) -> list[CallNode]:
     return nodes_in(*node.args, *node.keywords.values())

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._api.epilogue import epilogue
-from .._api.matmul import matmul
-from .._api.pack import pack
-from .._core.trace import Epilogue, replay
-from . import _watching
-from ._chain import Link
-from ._handoff import autocast
-from ._shapes import empty_factors
-from ._stages import Stage
+from ..._api.epilogue import epilogue
+from ..._api.maps import run_map
+from ..._api.matmul import matmul
+from ..._api.pack import pack
+from ..._core.trace import Epilogue, replay
+from .._calls.handoff import autocast
+from . import watching
+from .chain import Link
+from .stages import Stage
 
 _LIMIT = 127.0
 _TINY = 1e-30  # the step of a row whose elements are all equal
@@ -36,8 +36,7 @@ def _scaled_down(z: Any, middle: Any, per_step: Any) -> Any:
 
 
 def _levels(x: Tensor, middle: Tensor | float, step: Tensor) -> Tensor:
-    nothing = empty_factors(x, x.shape)
-    return matmul(*nothing, c=x, epilogue=_scaled_down, args=(middle, step.reciprocal()), out_dtype="int8")
+    return run_map(x, _scaled_down, (middle, step.reciprocal()), out_dtype="int8")
 
 
 def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,7 +78,7 @@ def _quantised(layer: nn.Module, is_transposed: bool) -> Quantised:
     rows = layer.weight if is_transposed else layer.weight.t()
     # A graph outlives any copy, and must see later writes to the weight, so it quantises for itself.
     is_captured = rows.is_cuda and torch.cuda.is_current_stream_capturing()
-    copy = None if is_captured else _watching.derived(layer, rows, _to_keep)
+    copy = None if is_captured else watching.derived(layer, rows, _to_keep)
     if copy is None:
         return _quantise_weight(rows)
     if rows.is_cuda and (stream := torch.cuda.current_stream(rows.device)) != copy.stream:

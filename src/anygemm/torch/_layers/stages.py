@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any
 
-from .. import ops
-from .._api.epilogue import trace_of
-from .._core import grad
-from .._core.trace import IDENTITY, Epilogue, Trace, replay, trace
+from ... import ops
+from ..._api.epilogue import trace_of
+from ..._core.trace import IDENTITY, Epilogue, Trace, replay, trace
+from ..._gradients import derivative
 
 _SATURATED = 1e4  # every gate is exactly 0 or 1 from here on
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -21,7 +21,7 @@ _GELU, _GELU_TANH = trace_of(ops.gelu, 0), trace_of(ops.gelu_tanh, 0)
 def _gelu(z: Any) -> tuple[Any, Any]:
     x = ops.maximum(z, -_SATURATED)
     near = ops.minimum(x, _SATURATED)
-    gate = grad.normal_cdf(near)
+    gate = derivative.normal_cdf(near)
     return x * gate, near * ops.exp(near * near * -0.5 - 0.5 * math.log(2 * math.pi)) + gate
 
 
@@ -61,13 +61,13 @@ class Stage:
         self.is_linear = recorded in (IDENTITY, RESIDUAL)
         self.has_tame_slopes = recorded in _TAME
         self.has_relu = any(op == "maximum" for op, _, _ in recorded.instructions)
-        self.inference = None if recorded == IDENTITY else grad.as_epilogue(recorded)
+        self.inference = None if recorded == IDENTITY else Epilogue(lambda *inputs: replay(recorded, inputs))
         self.training = self.inference if self.is_linear else Epilogue(self._value_and_slopes)
 
     def _value_and_slopes(self, *inputs: Any) -> tuple[Any, ...]:
         if special := _WITH_SLOPE.get(self.recorded):
             return special(*inputs)
-        return replay(self.recorded, inputs), *grad.pullback(self.recorded, inputs, 1.0)
+        return replay(self.recorded, inputs), *derivative.pullback(self.recorded, inputs, 1.0)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,25 @@
+"""The layers above this one register here to take over the calls that their frameworks must see.
+
+Nobody need import them first, so this file alone names them, to load each on first sight of such a call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._runtime import forking
+
+_PACKAGES = {"torch": "anygemm.torch", "jax": "anygemm._jax"}
+registered: dict[str, Callable[..., Any]] = {}
+
+
+def taker(framework: str) -> Callable[..., Any]:
+    """Its arguments are the dispatcher and those of `Dispatcher.run`."""
+    forking.imported(_PACKAGES[framework])
+    return registered[framework]
+
+
+def while_compiling(*call: Any) -> Any:
+    """Hands over a call that `torch.compile` is reading, which follows only a plain import."""
+    from ..torch._calls import compiling  # noqa: F401
+
+    return registered["torch.compile"](*call)

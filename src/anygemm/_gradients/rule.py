@@ -1,0 +1,153 @@
+"""Computes the gradients of a call on any framework's arrays, by calls that can be differentiated again.
+
+Nothing is conjugated here, as in JAX. PyTorch conjugates what goes in and what comes out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+from .._api.request import ALPHA, BETA, BIAS, A, B, C, Options, operands_of
+from .._core import dtypes
+from .._core.dtypes import BOOL, DType
+from .._core.trace import IDENTITY
+from .derivation import Derivation, FactorGradient, Signature, Z, new_axes, padded, wide
+from .derivative import reduced_axes
+from .factors import factors_of_gradient
+from .shapes import Form, Shape, arguments, outline, sum_shape
+
+
+class Framework(Protocol):
+    """What the rule needs of arrays, beside their operators, indexing, `reshape`, `sum` and `real`."""
+
+    prefers_a_map: bool  # with no epilogue, whether dz is still rounded and the addends summed by a map
+
+    def run(self, operands: Sequence[Any], options: Options) -> Sequence[Any]: ...
+    def transposed(self, x: Any) -> Any: ...
+    def dtype(self, dtype: DType) -> Any: ...
+    def cast(self, x: Any, dtype: DType) -> Any: ...
+    def broadcast(self, x: Any, shape: Shape) -> Any: ...
+    def ones(self, like: Any, shape: Shape) -> Any: ...
+    def unread(self, like: Any, shape: Shape, dtype: DType) -> Any: ...
+    def without_unused_rows(self, x: Any, offsets: Any) -> Any: ...
+
+
+class SavedCall(NamedTuple):
+    options: Options  # whose epilogue takes no maximum that has a cotangent
+    operands: Sequence[Any]  # with None for an array that no gradient reads
+    forms: Sequence[Form]
+    needs: tuple[bool, ...]
+    by_columns: tuple[bool, bool]
+    z: Any = None
+
+
+_derivation = lru_cache(maxsize=1024)(Derivation)
+
+
+def derivation_of(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) -> Derivation:
+    options, operands, forms, needs, by_columns, _ = call
+    exact, shape = options.epilogue.moves_columns, sum_shape(forms, options)
+    # A size may be a symbol that cannot be compared, so those that decide nothing are not looked at.
+    factors = [Form(outline(x.shape[:-2]) + (2,) * len(x.shape[-2:]), x.dtype) for x in forms[:C]]
+    is_bare = options.epilogue == IDENTITY and not any(needs[C:])
+    sums = (2,) * len(shape) if is_bare and not options.is_map else outline(shape, exact)
+    others = [Form(outline(x.shape, exact), x.dtype) if x.shape else x for x in forms[C:]]
+    outlines = (*([Form(sums, forms[A].dtype), Form()] if options.is_map else factors), *others)
+    types = tuple([None if x is None else str(x.dtype) for x in cotangents])
+    has_beta = operands[BETA] is not None
+    return _derivation(
+        Signature(options, outlines, sums, needs, by_columns, has_beta, types, framework.prefers_a_map)
+    )
+
+
+def gradients(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) -> list[Any]:
+    """For each operand its gradient, perhaps in a wider type, or None if that is zero or not needed."""
+    derived, operands, needs = derivation_of(framework, call, cotangents), call.operands, call.needs
+    offsets = operands[-1] if call.options.is_grouped else None
+    if not derived.is_complex:  # only the store made a result complex
+        cotangents = [x if x is None else x.real for x in cotangents]
+    if derived.map_options:
+        found = _through_epilogue(framework, call, derived, derived.map_options, cotangents)
+    else:
+        (dz,) = cotangents
+        found = {position: _summed(framework, dz, call.forms[position].shape) for position in derived.addends}
+        found[Z] = framework.cast(dz, derived.dz_type) if framework.prefers_a_map else dz
+    if C in found and operands[BETA] is not None:
+        dc = framework.cast(found[C], _wide_type(found[C]))
+        found[C] = dc * operands[BETA]
+        if needs[BETA]:
+            c = framework.cast(operands[C], _wide_type(operands[C]))
+            has_rows = derived.groups_rows and c.ndim == 2  # those past the last end may hold anything
+            found[BETA] = (dc * (framework.without_unused_rows(c, offsets) if has_rows else c)).sum()
+    if (dz := found.get(Z)) is not None:
+        for factor in derived.factors:
+            found[factor.position] = _of_factor(framework, call, derived, factor, dz, offsets)
+        if needs[ALPHA]:
+            product = operands_of(operands[A], operands[B], args=[dz], offsets=offsets)
+            (found[ALPHA],) = framework.run(product, derived.alpha_options)
+        if derived.bias_by_group:
+            product = operands_of(framework.ones(dz, (1, dz.shape[0])), dz, offsets=offsets)
+            (sums,) = framework.run(product, derived.plain._replace(out_dtype=_wide_type(dz).name))
+            found[BIAS] = _summed(framework, sums[:, 0], call.forms[BIAS].shape)
+    return [found.get(position) if need else None for position, need in enumerate(needs)]
+
+
+def _wide_type(x: Any) -> DType:
+    return wide(dtypes.parse(x.dtype, "a gradient"))
+
+
+def _summed(framework: Framework, x: Any, shape: Shape) -> Any:
+    axes = tuple(axis for axis, size in enumerate(padded(shape, x.ndim)) if size != x.shape[axis])
+    return (x.sum(axes, dtype=framework.dtype(_wide_type(x))) if axes else x).reshape(shape)
+
+
+def _through_epilogue(
+    framework: Framework, call: SavedCall, derived: Derivation, options: Options, cotangents: Sequence[Any]
+) -> dict[int, Any]:
+    """The gradients of z, of the arguments and of the addends, by position."""
+    recorded, shape, seeds = call.options.epilogue, sum_shape(call.forms, call.options), []
+    for position, seed in enumerate(cotangents):
+        if seed is not None and (axes := reduced_axes(recorded, position, len(shape))):
+            # A cotangent's width says which columns it meets, so that axis alone is spelt out.
+            width = (derived.result_shapes[position] if recorded.moves_columns else shape)[-1]
+            seed = seed[new_axes(axes, len(shape))]
+            seed = framework.broadcast(seed, (*seed.shape[:-1], width))
+        seeds += [] if seed is None else [seed]
+    if not derived.owners:
+        return {}
+    z = call.z if derived.reads_z else framework.unread(seeds[0], shape, BOOL)
+    args = [
+        framework.unread(seeds[0], form.shape, dtype) if x is None else x
+        for x, form, dtype in arguments(
+            [*zip(call.operands, call.forms, derived.types, strict=True)], call.options
+        )
+    ]
+    operands = operands_of(z, args=[*args, *seeds], offsets=call.operands[-1] if options.is_grouped else None)
+    found: dict[int, Any] = {}
+    for owner, term in zip(derived.owners, framework.run(operands, options), strict=True):
+        term = term.reshape(shape if owner == Z else call.forms[owner].shape)
+        found[owner] = found[owner] + term if owner in found else term
+    return found
+
+
+def _of_factor(
+    framework: Framework, call: SavedCall, derived: Derivation, factor: FactorGradient, dz: Any, offsets: Any
+) -> Any:
+    position, is_turned, options = factor
+    shape, other = call.forms[position].shape, call.operands[B - position]
+    if offsets is None and derived.dz_as_matrices:
+        dz = dz[derived.dz_as_matrices]
+        if len(call.forms[B - position].shape) == 1:
+            other = other[:, None] if position == A else other[None]
+    factors = factors_of_gradient(position, other, dz, framework.transposed, is_turned)
+    (result,) = framework.run(operands_of(*factors, alpha=call.operands[ALPHA], offsets=offsets), options)
+    matrix = tuple(result.shape[-2:])
+    if call.options.sum_batch:  # along a summed axis that only this factor has, each matrix has one gradient
+        batch = padded(shape[:-2], dz.ndim - 2)
+        kept = [size for axis, size in enumerate(batch) if axis not in options.sum_batch]
+        result = framework.broadcast(result, (*kept, *matrix))
+    if options.sum_batch or result.ndim != len(shape):
+        result = result.reshape((*shape[:-2], *matrix) if len(shape) > 1 else shape)
+    return framework.transposed(result) if is_turned else result

@@ -1,0 +1,1 @@
+"""Calls that need gradients, in autograd and under `torch.func`."""

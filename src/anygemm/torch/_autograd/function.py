@@ -1,0 +1,153 @@
+"""A call as a node of autograd's graph. Its backward is the shared gradient rule, on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._api.pack import Packed
+from ..._api.request import ALPHA, BETA, A, B, Options
+from ..._arrays import torch as adapter
+from ..._core import dtypes
+from ..._core.dtypes import DType
+from ..._core.trace import IDENTITY
+from ..._gradients import derivative, rule
+from ..._gradients.shapes import Form, Shape, arguments
+from .._operator.product import as_list, compute
+from .._operator.shapes import result_types, unused_rows
+from . import batching
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    """A transform's tensors do not show whether a transform further out needs their gradients."""
+    if torch._C._are_functorch_transforms_active() and any(map(adapter.is_transformed, tensors)):
+        return True
+    return bool(torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
+def differentiable(operands: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
+    """The results of a call, with its node. Autocast must be off."""
+    function = TransformedCall if torch._C._are_functorch_transforms_active() else DifferentiableCall
+    results = function.apply(_with_what_backward_reads(operands, options), *operands)
+    return tuple(results[: len(options.epilogue.results)])
+
+
+def _with_what_backward_reads(operands: Sequence[Any], options: Options) -> Options:
+    """The call, with the sum `z` as a last result if the backward of the epilogue reads it."""
+    if 0 not in _inputs_read(options):
+        return options
+    out_dtype = None
+    if options.out_dtype is not None:  # someone who asks for other types may need more of z than 16 bits
+        own = (None if x is None else dtypes.parse(x.dtype, "a factor") for x in operands[: B + 1])
+        sums = dtypes.product_typing(*options.factor_types(*own)).accumulator
+        out_dtype = (*result_types(operands, options), torch.float32 if sums is dtypes.FLOAT32 else None)
+    return options._replace(epilogue=derivative.with_sum(options.epilogue), out_dtype=out_dtype)
+
+
+def _inputs_read(options: Options) -> frozenset[int]:
+    return frozenset() if options.epilogue is IDENTITY else derivative.values_needed(options.epilogue)
+
+
+def _results(options: Options, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(as_list(compute(operands, None, options)))
+
+
+def _save(ctx: Any, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+    options, *operands = inputs
+    reads, needs = _inputs_read(options), ctx.needs_input_grad[1:]
+    is_read = [needs[B] or needs[ALPHA], needs[A] or needs[ALPHA], needs[BETA], True, True, False]
+    is_read += [position + 1 in reads for position in range(len(arguments(operands, options)))]
+    is_read += [True] * options.is_grouped
+    tensors = [
+        x if read and isinstance(x, Tensor) else None for x, read in zip(operands, is_read, strict=True)
+    ]
+    ctx.save_for_backward(results[-1] if 0 in reads else None, *tensors)
+    ctx.call = rule.SavedCall(
+        options,
+        [None if isinstance(x, Tensor) else x for x in operands],
+        [Form(tuple(x.shape), x.dtype) if isinstance(x, Tensor | Packed) else _NO_ARRAY for x in operands],
+        tuple(needs),
+        (_is_stored_by_columns(operands[A], options), _is_stored_by_columns(operands[B], options)),
+    )
+    ctx.set_materialize_grads(False)
+
+
+def _is_stored_by_columns(x: Any, options: Options) -> bool:
+    """As `weight.T` is. Its gradient should be too, or autograd copies it."""
+    is_matrix = isinstance(x, Tensor) and x.ndim > 1 and not options.is_grouped
+    return is_matrix and bool(x.stride(-2) == 1 != x.stride(-1))
+
+
+def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    given = [x for x in cotangents if x is not None]
+    if not given:
+        return (None,) * len(ctx.needs_input_grad)
+    call, (z, *saved) = ctx.call, ctx.saved_tensors
+    operands = [other if x is None else x for x, other in zip(saved, call.operands, strict=True)]
+    if isinstance(packed := operands[B], Packed):
+        words = torch.from_numpy(packed._elements().copy().view("u1"))
+        operands[B] = words.view(getattr(torch, packed.dtype)).to(given[0].device)
+    with torch._C._DisableAutocast():
+        seeds = [x if x is None else x.conj() for x in cotangents]
+        found = rule.gradients(_TENSORS, call._replace(operands=operands, z=z), seeds)
+        return None, *map(_in_pytorchs_convention, found, call.forms)
+
+
+def _in_pytorchs_convention(gradient: Tensor | None, form: Form) -> Tensor | None:
+    if gradient is None or not gradient.is_complex():
+        return gradient
+    return gradient.conj().resolve_conj() if form.dtype.is_complex else gradient.real
+
+
+class DifferentiableCall(torch.autograd.Function):  # type: ignore[misc]
+    """Takes the options and then the operands."""
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        _save(ctx, inputs, results := _results(*inputs))
+        return results
+
+
+class TransformedCall(torch.autograd.Function):  # type: ignore[misc]
+    """The same in the form that `torch.func` needs, which costs too much to use without it."""
+
+    forward, setup_context = staticmethod(_results), staticmethod(_save)
+    backward, vmap = staticmethod(_backward), staticmethod(batching.vmap)
+
+
+class _Tensors:
+    prefers_a_map = False
+
+    def run(self, operands: Sequence[Any], options: Options) -> Sequence[Tensor]:
+        if needs_gradient([x for x in operands if isinstance(x, Tensor)]):
+            return differentiable(operands, options)
+        return as_list(compute(operands, None, options))
+
+    def transposed(self, x: Tensor) -> Tensor:
+        return x.mT
+
+    def dtype(self, dtype: DType) -> torch.dtype:
+        return getattr(torch, dtype.name)
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return x.to(self.dtype(dtype))
+
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
+        return x.expand(shape)
+
+    def ones(self, like: Tensor, shape: Shape) -> Tensor:
+        return like.new_ones(shape)
+
+    def unread(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
+        return like.new_empty((), dtype=self.dtype(dtype)).expand(shape)
+
+    def without_unused_rows(self, x: Tensor, offsets: Tensor) -> Tensor:
+        return x.masked_fill(unused_rows(len(x), offsets), 0)
+
+
+_TENSORS, _NO_ARRAY = _Tensors(), Form()

@@ -1,0 +1,1 @@
+"""Where a call that PyTorch must see comes in: eager, compiled or sharded."""

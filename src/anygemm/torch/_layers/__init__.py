@@ -1,0 +1,1 @@
+"""Runs linear layers, alone or in fused chains."""

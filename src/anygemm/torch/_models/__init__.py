@@ -1,0 +1,1 @@
+"""What `accelerate` puts into a model, and what it reports of one."""

@@ -1,0 +1,1 @@
+"""A call as one opaque PyTorch operator, and the shapes of its results."""
