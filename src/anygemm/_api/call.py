@@ -85,6 +85,7 @@ class Call:
             for view in translation.results
         )
         self.has_rank_zero = any(not view.shape for view in translation.results)
+        self._finish = getattr(adapter, "finish", None) if self.has_rank_zero else None
         self.address, self.current_stream = adapter.address, adapter.stream_getter(device)
         self.converters = tuple(
             (position, convert)
@@ -117,11 +118,9 @@ class Call:
         stream = self.current_stream()
         for launch in program.launches:
             launch(pointers, numbers, stream)
-        if self.has_rank_zero:
+        if self._finish:
             given = outs or [None] * len(results)
-            results = [
-                x if out or x.ndim else self.adapter.finish(x) for x, out in zip(results, given, strict=True)
-            ]
+            results = [x if out or x.ndim else self._finish(x) for x, out in zip(results, given, strict=True)]
         return tuple(results) if self.several else results[0]
 
     def _load(self, stage_outputs: bool) -> Executable:

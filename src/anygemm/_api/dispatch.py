@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import KINDS, Adapter, Layout, adapter_for, to_array
+from .._arrays import KINDS, Adapter, Layout, adapter_for, is_plain, plain, to_array
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU
 from .._planner.select import Choice
@@ -106,11 +106,11 @@ class Dispatcher:
             return take_over(self, operands, out, options)
         if tuple(key) in self._need_plain_b:
             return self.run(_with_plain_b(operands), out, options)
-        plain = standardised(operands, options.is_map)
-        if any(new is not old for new, old in zip(plain, operands, strict=True)):
-            return self.run(plain, out, options)
+        readable = standardised(operands, options.is_map)
+        if any(new is not old for new, old in zip(readable, operands, strict=True)):
+            return self.run(readable, out, options)
         outs = () if out is None else _adapted_outs(out, options.epilogue.several)
-        if not all(entry[1].is_plain(entry[0]) for entry in outs if entry):
+        if not all(is_plain(*entry) for entry in outs if entry):
             translate(describe(operands, out, options))  # a copy would hide that `out` overlaps itself
             return self._run_through_copies(operands, outs, options)
         call, used = self.prepare(operands, out, options)
@@ -136,7 +136,7 @@ class Dispatcher:
         several = options.epilogue.several
         for array, adapter in filter(None, outs):
             adapter.prepare_to_write(array)
-        stand_ins = tuple(entry and entry[1].plain(entry[0]) for entry in outs)
+        stand_ins = tuple(entry and plain(*entry) for entry in outs)
         computed = self.run(operands, stand_ins if several else stand_ins[0], options)
         results = list(computed) if several else [computed]
         for position, entry in enumerate(outs):

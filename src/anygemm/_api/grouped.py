@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from .._arrays import adapter_for, to_array
 from .._core.problem import Precision
+from .._core.trace import IDENTITY
 from .epilogue import trace_of
 from .matmul import checked_args, default_dispatcher
 from .options import plain_options
+from .request import Options
 from .upper_layers import while_compiling
 
 if TYPE_CHECKING:
@@ -89,10 +91,10 @@ def grouped_matmul(
     `offsets` holds G int32 or int64. Each is clamped between the one before and the axis length.
     """
     if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
-        operands = a, b, c, alpha, beta, bias
-        return while_compiling(operands, args, offsets, out, epilogue, out_dtype, (), precision, invariant)
+        given = Options(IDENTITY, out_dtype, (), precision, invariant, is_grouped=True)
+        return while_compiling((a, b, c, alpha, beta, bias), args, offsets, out, epilogue, given)
     args = checked_args(args)
-    options = plain_options(trace_of(epilogue, len(args)), out_dtype, (), precision, invariant, True)
+    options = plain_options(trace_of(epilogue, len(args)), out_dtype, (), precision, invariant, True, None)
     return default_dispatcher.run((a, b, c, alpha, beta, bias, *args, checked_offsets(offsets)), out, options)
 
 

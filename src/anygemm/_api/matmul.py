@@ -16,6 +16,7 @@ from .dispatch import Dispatcher
 from .epilogue import trace_of
 from .options import plain_options
 from .pack import Packed
+from .request import Options
 from .upper_layers import while_compiling
 
 if TYPE_CHECKING:
@@ -118,10 +119,8 @@ def matmul(
         return result
     # An old PyTorch has no such function, and must not stop a call on other arrays.
     if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
-        operands = a, b, c, alpha, beta, bias
-        return while_compiling(
-            operands, args, None, out, epilogue, out_dtype, sum_batch, precision, invariant
-        )
+        given = Options(IDENTITY, out_dtype, sum_batch, precision, invariant)  # type: ignore[arg-type]
+        return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, given)
     if type(args) is not tuple:
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))

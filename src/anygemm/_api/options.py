@@ -18,13 +18,7 @@ _LISTS = (tuple, list, range)
 
 
 def plain_options(
-    epilogue: Trace,
-    out_dtype: Any,
-    sum_batch: Any,
-    precision: Any,
-    invariant: Any,
-    is_grouped: bool,
-    map_types: tuple[str, ...] | None = None,
+    epilogue: Trace, out_dtype: Any, sum_batch: Any, precision: Any, invariant: Any, *internal: Any
 ) -> tuple[Any, ...]:
     """The fields of `Options`, made of None and of Python's own strings, integers, bools and tuples."""
     if isinstance(out_dtype, _LISTS):
@@ -42,7 +36,7 @@ def plain_options(
         if not _is_hashable(invariant) or invariant not in (True, False):
             raise TypeError(f"invariant must be True or False, not {invariant!r}")
         invariant = bool(invariant)
-    return epilogue, out_dtype, sum_batch, precision, invariant, is_grouped, map_types
+    return epilogue, out_dtype, sum_batch, precision, invariant, *internal
 
 
 def summed_axes(sum_batch: Any) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def pack(b: Any) -> Packed:
         packed: Packed = compiler.disable(pack)(b)  # the compiler cannot follow work on raw bytes
         return packed
     array, adapter = to_array(b, "b")
-    array = adapter.detached(array)
+    array = adapter.detached(array) if hasattr(adapter, "detached") else array
     layout = adapter.layout(array, "b")
     if len(layout.shape) != 2:
         raise ValueError(f"pack takes one (K, N) matrix, but b has shape {layout.shape}")

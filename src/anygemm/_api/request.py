@@ -12,7 +12,7 @@ from .._core.dtypes import DType, Typing
 from .._core.lower import ColumnWindow, Input, Lowered, ResultForm, lower, with_affine
 from .._core.panels import Panels
 from .._core.problem import Output, Precision, Problem, Product
-from .._core.trace import Trace
+from .._core.trace import IDENTITY, Trace
 from .._core.view import View, dense_strides
 from .geometry import CallGeometry, grouped_geometry
 from .options import plain_options
@@ -46,6 +46,10 @@ class Options(NamedTuple):
         if self.map_types:
             a, b = (dtypes.BY_NAME[name] for name in self.map_types)
         return a, b or a
+
+
+USUAL = Options(IDENTITY, None, (), "ieee", False)
+MAP = USUAL._replace(map_types=())
 
 
 def operands_of(
@@ -82,11 +86,8 @@ def translate(request: Request) -> Translation:
     arrays = {name: operand for name, operand in operands.items() if isinstance(operand, Layout)}
     views = {name: _view(slot, layout) for slot, (name, layout) in enumerate(arrays.items())}
     device = arrays["a"].device
-    for name, layout in [*arrays.items(), *(("out", out) for out in request.outs if out)]:
-        if layout.device != device:
-            raise ValueError(
-                f"{name} is on {layout.device}, but a is on {device}; nothing moves between devices"
-            )
+    outs = [("out", out.device) for out in request.outs if out]
+    check_devices([(name, layout.device) for name, layout in arrays.items()] + outs)
     groups = None
     if options.is_grouped:
         operands = {name: operand for name, operand in operands.items() if name != "offsets"}
@@ -153,6 +154,14 @@ def translate(request: Request) -> Translation:
     if groups and groups.axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
         is_elementwise = False  # its rows are groups, even if it has the result's shape
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
+
+
+def check_devices(devices: Sequence[tuple[str, object]]) -> None:
+    """Of arrays by their names, which must all be where the first is."""
+    first, own = devices[0]
+    for name, device in devices:
+        if device != own:
+            raise ValueError(f"{name} is on {device}, but {first} is on {own}; nothing moves between devices")
 
 
 def _check_options(request: Request) -> None:

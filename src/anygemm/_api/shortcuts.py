@@ -12,16 +12,14 @@ from typing import Any
 import numpy as np
 
 from .._arrays import adapter_for
-from .._core.trace import IDENTITY
 from .call import Call
-from .request import Options
+from .request import USUAL, Options
 
-_DEFAULT_OPTIONS = Options(IDENTITY, None, (), "ieee", False)
 _MAX_LAYOUTS = 6  # under one key, as they are tried in turn
 
 
 class Shortcuts:
-    def __init__(self, usual_options: Options = _DEFAULT_OPTIONS) -> None:
+    def __init__(self, usual_options: Options = USUAL) -> None:
         self._usual_options = usual_options
         # For two NumPy arrays and the usual options: by their layouts, the allocator and the native entry.
         self._bare: dict[bytes, tuple[Callable[[], Any], Callable[..., object]]] = {}

@@ -17,8 +17,11 @@ from .layout import Layout as Layout
 class Adapter(Protocol):
     """A module with these functions. `inspect`, `address` and what the others return run on every call.
 
-    `check_class` is called once for each class of array, and may refuse it. An adapter may also have:
+    An adapter may also have:
 
+    - `check_class`, which is called once for each class of array, and may refuse it;
+    - `is_plain` and `plain`, which makes a copy, where memory can be byte-swapped or lazily negated;
+    - `detached`, where arrays can need gradients, and `finish`, where a result of rank 0 is no array;
     - `opened`, whose result stands in for an array that must be exported before it can be read;
     - `claims` and `FRAMEWORK`, for calls that its framework must see, to differentiate or trace them;
     - `result_allocator`, where results are made like `a`, and `transposed`, where arrays have no views;
@@ -33,15 +36,6 @@ class Adapter(Protocol):
 
     def address(self, array: Any) -> int: ...
 
-    def is_plain(self, array: Any) -> bool:
-        """Whether memory holds the array's values as they are: not byte-swapped, or lazily negated."""
-
-    def plain(self, array: Any) -> Any:
-        """A copy for which `is_plain` holds."""
-
-    def detached(self, array: Any) -> Any:
-        """The same memory, needing no gradient."""
-
     def layout(self, array: Any, name: str) -> Layout:
         """Raises, naming the argument, for an array that we cannot use."""
 
@@ -54,9 +48,6 @@ class Adapter(Protocol):
 
     def to_bytes(self, array: Any) -> bytes:
         """The elements in row-major order."""
-
-    def finish(self, array: Any) -> Any:
-        """A result of rank 0 as its framework would return it."""
 
 
 KINDS = "an array of NumPy, PyTorch, CuPy, JAX or another DLPack producer"
@@ -71,7 +62,8 @@ def adapter_for(array: Any) -> Adapter | None:
         module = None
         if name := _adapter_name(array):
             module = forking.imported(f"{__name__}.{name}")
-            module.check_class(kind)
+            if check_class := getattr(module, "check_class", None):
+                check_class(kind)
         _known[kind] = cast(Adapter | None, module)
     return _known[kind]
 
@@ -101,7 +93,16 @@ def to_array(operand: Any, name: str) -> tuple[Any, Adapter]:
     if opened := getattr(adapter, "opened", None):
         operand = opened(operand, name)
         adapter = cast(Adapter, adapter_for(operand))
-    return operand if adapter.is_plain(operand) else adapter.plain(operand), adapter
+    return plain(operand, adapter), adapter
+
+
+def is_plain(array: Any, adapter: Any) -> bool:
+    """Whether memory holds the array's values as they are."""
+    return not hasattr(adapter, "is_plain") or adapter.is_plain(array)
+
+
+def plain(array: Any, adapter: Any) -> Any:
+    return array if is_plain(array, adapter) else adapter.plain(array)
 
 
 def transposed(matrix: Any, name: str) -> Any:

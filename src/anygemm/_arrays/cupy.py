@@ -20,10 +20,6 @@ _KIND = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 _current_stream = cupy.cuda.get_current_stream
 
 
-def check_class(kind: type) -> None:
-    """Subclasses hold their values as the base class does."""
-
-
 def inspect(array: cupy.ndarray) -> tuple[Hashable, int]:
     memory = array.data
     pointer = memory.ptr
@@ -35,20 +31,8 @@ def address(array: cupy.ndarray) -> int:
     return pointer
 
 
-def is_plain(array: cupy.ndarray) -> bool:
-    return True
-
-
-def plain(array: cupy.ndarray) -> cupy.ndarray:
-    return array
-
-
 def dense_copy(array: cupy.ndarray) -> cupy.ndarray:
     return array.copy(order="C")
-
-
-def detached(array: cupy.ndarray) -> cupy.ndarray:
-    return array
 
 
 def layout(array: cupy.ndarray, name: str) -> Layout:
@@ -93,7 +77,3 @@ def from_host(array: NDArray[Any], device: Device) -> cupy.ndarray:
         uploaded = cupy.asarray(array)
         _current_stream().synchronize()  # it may be read on any stream
     return uploaded
-
-
-def finish(array: cupy.ndarray) -> cupy.ndarray:
-    return array

@@ -36,16 +36,11 @@ class Opened:
         self.layout, self.address, self.keeper, self.producer = layout, address, keeper, producer
         self.shape = layout.shape
 
-    def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Opened:
-        return Opened(self.layout._replace(shape=shape, strides=strides), self.address, self, self.producer)
+    def viewed(self, layout: Layout) -> Opened:
+        return Opened(layout, self.address, self, self.producer)
 
     def transposed(self) -> Opened:
-        """With its last two axes swapped."""
-        return self.viewed(*((*axes[:-2], *axes[:-3:-1]) for axes in (self.shape, self.layout.strides)))
-
-
-def check_class(kind: type) -> None:
-    """Only an export can tell."""
+        return self.viewed(self.layout.transposed())
 
 
 def opened(array: Any, name: str) -> Opened:
@@ -99,18 +94,6 @@ def address(array: Any) -> int:
     result = _OpenAddress(memory.address)
     result.memory = memory
     return result
-
-
-def is_plain(array: Any) -> bool:
-    return True
-
-
-def plain(array: Any) -> Any:
-    return array
-
-
-def detached(array: Any) -> Any:
-    return array
 
 
 def layout(array: Any, name: str) -> Layout:
@@ -184,7 +167,3 @@ def from_host(array: NDArray[np.uint8], device: Device) -> Opened:
     block = _allocate(array.shape, UINT8, device, in_order=False)
     gpus.runtime(device.kind).copy(device.ordinal, block.address, array.ctypes.data, array.size)
     return block
-
-
-def finish(array: Any) -> Any:
-    return array

@@ -29,10 +29,6 @@ class Transposed:
     array: Any
 
 
-def check_class(kind: type) -> None:
-    """Every subclass is an array or a tracer."""
-
-
 def claims(operand: Any, is_first: bool) -> bool:
     return is_first or isinstance(operand.array if type(operand) is Transposed else operand, jax.core.Tracer)
 

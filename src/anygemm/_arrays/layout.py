@@ -15,6 +15,11 @@ class Layout(NamedTuple):
     alignment: int  # of the address, as far as `inspect` tells layouts apart
     device: Device
 
+    def transposed(self) -> "Layout":
+        """With its last two axes swapped."""
+        shape, strides = ((*axes[:-2], *axes[:-3:-1]) for axes in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
 
 def gpu_layout(
     name: str, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], address: int, device: Device

@@ -57,10 +57,6 @@ def plain(array: NDArray[Any]) -> NDArray[Any]:
     return native if native.shape == array.shape else np.broadcast_to(native, array.shape)
 
 
-def detached(array: NDArray[Any]) -> NDArray[Any]:
-    return array
-
-
 def layout(array: NDArray[Any], name: str) -> Layout:
     return Layout(dtypes.parse(array.dtype, name), array.shape, array.strides, 1, CPU)
 

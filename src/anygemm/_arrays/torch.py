@@ -32,10 +32,6 @@ _autocast_is_on = torch._C._is_any_autocast_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack  # a tracer among them would not see a bare launch
 
 
-def check_class(kind: type[torch.Tensor]) -> None:
-    """Subclasses with no memory of their own are claimed, or refused by `layout`."""
-
-
 def is_abstract(tensor: torch.Tensor) -> bool:
     """Whether only PyTorch's dispatcher can compute with it: a fake, meta or distributed tensor, say."""
     return bool(tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__)
@@ -246,7 +242,3 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 
 def from_host(array: NDArray[Any], device: Device) -> torch.Tensor:
     return torch.from_numpy(array).to(_torch_device(device))
-
-
-def finish(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from .._api.request import ALPHA, ARGS, BETA, BIAS, A, B, C, Options
+from .._api.request import ALPHA, ARGS, BETA, BIAS, USUAL, A, B, C, Options
 from .._core import dtypes
 from .._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from .._core.trace import IDENTITY, record, trace
 from . import derivative
-from .shapes import Form, Shape, arguments
+from .shapes import Form, Shape, arguments, padded
 
 Z = -1  # stands for the sums among the positions of the operands
 _INNER_PRODUCT = trace(lambda z, dz: record("sum", z * dz), 1)
@@ -76,7 +76,7 @@ class Derivation:
         self.reads_z = 0 in derived.reads
         self.owners = [[Z, *args, *self.addends][owner] for owner in derived.owners]  # one for each term
         self.result_shapes = derivative.result_shapes(options.epilogue, shapes)
-        base = self.plain if self.groups_rows else Options(IDENTITY, None, (), "ieee", False)
+        base = self.plain if self.groups_rows else USUAL
         self.map_options = base._replace(
             epilogue=derived.trace,
             out_dtype=tuple(self._type_of_term(owner).name for owner in self.owners),
@@ -127,10 +127,6 @@ def _type_of_dz(typing: dtypes.Typing, cotangent_types: Sequence[str | None]) ->
 def wide(dtype: DType) -> DType:
     """A type for sums and scaled values, which may overflow a narrow one."""
     return FLOAT32 if dtype.size < 4 else dtype
-
-
-def padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + tuple(shape)
 
 
 def new_axes(axes: Collection[int], rank: int) -> tuple[Any, ...]:

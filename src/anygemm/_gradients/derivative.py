@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from .._core.columns import Columns
 from .._core.trace import Trace, Value, record, trace
-
-Shape = tuple[int, ...]
+from .shapes import Shape, padded
 
 _CONSTANT_OPS = ("const", "lt", "le", "eq", "not", "and", "or")
 _BOUNDED_OPS = ("sigmoid", "tanh", "erf", *_CONSTANT_OPS)
@@ -44,22 +43,22 @@ def backward(
         addends: the shapes of terms of z, such as a bias, whose gradients are wanted too.
     """
     rank = len(shapes[0])
-    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in (*shapes, *addends)]
-    leading = tuple(tuple(i for i in range(rank - 1) if shape[i] != padded[0][i]) for shape in padded)
-    widths = tuple(shape[-1] if shape else 1 for shape in padded)
+    full = [padded(shape, rank) for shape in (*shapes, *addends)]
+    leading = tuple(tuple(i for i in range(rank - 1) if shape[i] != full[0][i]) for shape in full)
+    widths = tuple(shape[-1] if shape else 1 for shape in full)
     count, owners = len(wanted), list[int]()
-    addends = range(count, len(widths))
+    added = range(count, len(widths))
 
     def gradients(*inputs: Value) -> list[Value]:
         supplied = iter(inputs[count:])
-        sweep = _Sweep(recorded, inputs[:count], widths[:count], (wanted[0] or bool(addends), *wanted[1:]))
+        sweep = _Sweep(recorded, inputs[:count], widths[:count], (wanted[0] or bool(added), *wanted[1:]))
         terms = sweep.run([next(supplied) if present else None for present in given])
         results = []
-        for owner in (*(i for i in range(count) if wanted[i]), *addends):
+        for owner in (*(i for i in range(count) if wanted[i]), *added):
             for width, value in terms[owner if owner < count else 0].items():
-                padded, padded_width = _padded_column(value, widths[0]) if width == 1 else (value, width)
-                axes = leading[owner] + (rank - 1,) * (padded_width != widths[owner])
-                results.append(record("sum", padded, attribute=axes) if axes else padded)
+                term, term_width = _padded_column(value, widths[0]) if width == 1 else (value, width)
+                axes = leading[owner] + (rank - 1,) * (term_width != widths[owner])
+                results.append(record("sum", term, attribute=axes) if axes else term)
                 owners.append(owner)
         return results or [inputs[0]]
 

@@ -11,7 +11,7 @@ from .. import ops
 from .._api.maps import run_map
 from .._api.matmul import matmul
 from .._api.overlap import overlaps_itself, shares_memory
-from .._api.request import A, B
+from .._api.request import A, B, check_devices
 from .._arrays import adapter_for, to_array
 from .._core import dtypes
 from .._core.problem import Precision
@@ -97,13 +97,9 @@ def _viewable(array: Any, name: str) -> Any:
 
 
 def _with_rows(array: Any) -> Any:
-    if len(array.shape) > 1:
-        return array
-    return (
-        array[None]
-        if hasattr(array, "swapaxes")
-        else array.viewed((1, *array.shape), (0, *array.layout.strides))
-    )
+    if len(array.shape) > 1 or hasattr(array, "swapaxes"):
+        return array if len(array.shape) > 1 else array[None]
+    return array.viewed(array.layout._replace(shape=(1, *array.shape), strides=(0, *array.layout.strides)))
 
 
 def _swapped(array: Any) -> Any:
@@ -165,11 +161,7 @@ def _dx_overwrites_an_input(dy: Any, x: Any, weight: Any, outs: list[Any]) -> bo
     written = {
         name: _memory(array, name) for name, array in zip(_NAMES, outs, strict=True) if array is not None
     }
-    for name, (_, _, device) in (read | written).items():
-        if device != read["dy"][2]:
-            raise ValueError(
-                f"{name} is on {device}, but dy is on {read['dy'][2]}; nothing moves between devices"
-            )
+    check_devices([(name, device) for name, (_, _, device) in (read | written).items()])
     is_complex = any(view.dtype.kind == "complex" for view, _, _ in read.values())
     for name, (view, _, _) in written.items():
         if overlaps_itself(view):

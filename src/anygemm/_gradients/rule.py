@@ -5,33 +5,32 @@ Nothing is conjugated here, as in JAX. PyTorch conjugates what goes in and what 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from .._api.request import ALPHA, BETA, BIAS, A, B, C, Options, operands_of
 from .._core import dtypes
 from .._core.dtypes import BOOL, DType
 from .._core.trace import IDENTITY
-from .derivation import Derivation, FactorGradient, Signature, Z, new_axes, padded, wide
+from .derivation import Derivation, FactorGradient, Signature, Z, new_axes, wide
 from .derivative import reduced_axes
 from .factors import factors_of_gradient
-from .shapes import Form, Shape, arguments, outline, sum_shape
+from .shapes import Form, Shape, arguments, outline, padded, sum_shape
 
 
-class Framework(Protocol):
+class Framework(NamedTuple):
     """What the rule needs of arrays, beside their operators, indexing, `reshape`, `sum` and `real`."""
 
+    run: Callable[[Sequence[Any], Options], Sequence[Any]]
+    transposed: Callable[[Any], Any]
+    dtype: Callable[[DType], Any]
+    cast: Callable[[Any, Any], Any]  # to a type of its own
+    broadcast: Callable[[Any, Shape], Any]
+    ones: Callable[[Any, Shape], Any]  # like the given array
+    unread: Callable[[Any, Shape, Any], Any]  # a stand-in beside the given array, with a shape and a type
+    without_unused_rows: Callable[[Any, Any], Any]  # with zeros in the rows past the last of the offsets
     prefers_a_map: bool  # with no epilogue, whether dz is still rounded and the addends summed by a map
-
-    def run(self, operands: Sequence[Any], options: Options) -> Sequence[Any]: ...
-    def transposed(self, x: Any) -> Any: ...
-    def dtype(self, dtype: DType) -> Any: ...
-    def cast(self, x: Any, dtype: DType) -> Any: ...
-    def broadcast(self, x: Any, shape: Shape) -> Any: ...
-    def ones(self, like: Any, shape: Shape) -> Any: ...
-    def unread(self, like: Any, shape: Shape, dtype: DType) -> Any: ...
-    def without_unused_rows(self, x: Any, offsets: Any) -> Any: ...
 
 
 class SavedCall(NamedTuple):
@@ -73,12 +72,12 @@ def gradients(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) 
     else:
         (dz,) = cotangents
         found = {position: _summed(framework, dz, call.forms[position].shape) for position in derived.addends}
-        found[Z] = framework.cast(dz, derived.dz_type) if framework.prefers_a_map else dz
+        found[Z] = framework.cast(dz, framework.dtype(derived.dz_type)) if framework.prefers_a_map else dz
     if C in found and operands[BETA] is not None:
-        dc = framework.cast(found[C], _wide_type(found[C]))
+        dc = _widened(framework, found[C])
         found[C] = dc * operands[BETA]
         if needs[BETA]:
-            c = framework.cast(operands[C], _wide_type(operands[C]))
+            c = _widened(framework, operands[C])
             has_rows = derived.groups_rows and c.ndim == 2  # those past the last end may hold anything
             found[BETA] = (dc * (framework.without_unused_rows(c, offsets) if has_rows else c)).sum()
     if (dz := found.get(Z)) is not None:
@@ -96,6 +95,10 @@ def gradients(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) 
 
 def _wide_type(x: Any) -> DType:
     return wide(dtypes.parse(x.dtype, "a gradient"))
+
+
+def _widened(framework: Framework, x: Any) -> Any:
+    return framework.cast(x, framework.dtype(_wide_type(x)))
 
 
 def _summed(framework: Framework, x: Any, shape: Shape) -> Any:
@@ -117,13 +120,9 @@ def _through_epilogue(
         seeds += [] if seed is None else [seed]
     if not derived.owners:
         return {}
-    z = call.z if derived.reads_z else framework.unread(seeds[0], shape, BOOL)
-    args = [
-        framework.unread(seeds[0], form.shape, dtype) if x is None else x
-        for x, form, dtype in arguments(
-            [*zip(call.operands, call.forms, derived.types, strict=True)], call.options
-        )
-    ]
+    z = call.z if derived.reads_z else framework.unread(seeds[0], shape, framework.dtype(BOOL))
+    given = zip(arguments(call.operands, call.options), arguments(call.forms, call.options), strict=True)
+    args = [framework.unread(seeds[0], *form) if x is None else x for x, form in given]
     operands = operands_of(z, args=[*args, *seeds], offsets=call.operands[-1] if options.is_grouped else None)
     found: dict[int, Any] = {}
     for owner, term in zip(derived.owners, framework.run(operands, options), strict=True):

@@ -33,6 +33,10 @@ def sum_shape(operands: Sequence[Any], options: Options) -> Shape:
     return (*(size for axis, size in enumerate(batch) if axis not in summed), *a[-2:-1], *b[1:][-1:])
 
 
+def padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
 def outline(shape: Shape, keeps_width: bool = False) -> Shape:
     """A shape that broadcasts alike, has no symbols, and is the same for every M: each size is 1 or 2."""
     sizes = [1 if size == 1 else 2 for size in shape]

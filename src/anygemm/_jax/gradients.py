@@ -10,19 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from .._api.dispatch import operand_names
 from .._api.request import TERMS, Options
 from .._arrays.jax import Transposed
 from .._core import dtypes
-from .._core.dtypes import DType
 from .._core.problem import CPU
 from .._core.trace import Trace
 from .._gradients import derivative, rule
-from .._gradients.shapes import Form, Shape
+from .._gradients.shapes import Form
 from .._planner.select import Choice
 from . import meshes, packed
 from .primitive import product, results_of
-from .spec import CallSpec, request_of
+from .spec import CallSpec, by_name, request_of
 
 
 @partial(jax.jit, static_argnums=0, inline=True)  # an eager `shard_map` takes no rule with symbolic zeros
@@ -35,46 +33,32 @@ def _with_our_rule(spec: CallSpec, *arrays: Any) -> list[Any]:
     return list(product(*arrays, spec=spec))
 
 
-class _Arrays:
-    """JAX has no views, so transposes and arrays that are not read are described in the call's spec."""
-
-    prefers_a_map = True
-
-    def run(self, operands: Sequence[Any], options: Options) -> Sequence[Any]:
-        names = operand_names(len(operands), options.is_grouped)
-        given = {name: x for name, x in zip(names, operands, strict=True) if x is not None}
-        transposed = frozenset(name for name, x in given.items() if type(x) is Transposed)
-        given |= {name: given[name].array for name in transposed}
-        out_dtype = jax.tree.map(lambda name: self.dtype(dtypes.BY_NAME[name]).name, options.out_dtype)
-        options = options._replace(out_dtype=out_dtype, invariant=False)
-        spec = CallSpec(tuple(given), options, Choice(), transposed=transposed)
-        if type(a := given["a"]) is Form:
-            given["a"], spec = jnp.zeros((), a.dtype), spec._replace(broadcast_a=a.shape)
-        return list(differentiable(spec, *given.values()))
-
-    def transposed(self, x: Any) -> Any:
-        return x.array if type(x) is Transposed else Transposed(x)
-
-    def dtype(self, dtype: DType) -> Any:
-        return jax.dtypes.canonicalize_dtype(dtype.numpy)
-
-    def cast(self, x: Any, dtype: DType) -> Any:
-        return x.astype(self.dtype(dtype))
-
-    def broadcast(self, x: Any, shape: Shape) -> Any:
-        return jnp.broadcast_to(x, shape)
-
-    def ones(self, like: Any, shape: Shape) -> Any:
-        return jnp.ones(shape, like.dtype)
-
-    def unread(self, like: Any, shape: Shape, dtype: DType) -> Form:
-        return Form(shape, self.dtype(dtype))
-
-    def without_unused_rows(self, x: Any, offsets: Any) -> Any:
-        return jnp.where((jnp.arange(len(x))[:, None] < offsets).any(1, keepdims=True), x, 0)
+def _run(operands: Sequence[Any], options: Options) -> list[Any]:
+    """JAX has no views, so transposes and an `a` that is not read are described in the call's spec."""
+    given, transposed = by_name(operands, options)
+    out_dtype = jax.tree.map(lambda name: _ARRAYS.dtype(dtypes.BY_NAME[name]).name, options.out_dtype)
+    options = options._replace(out_dtype=out_dtype, invariant=False)
+    spec = CallSpec(tuple(given), options, Choice(), transposed=transposed)
+    if type(a := given["a"]) is Form:
+        given["a"], spec = jnp.zeros((), a.dtype), spec._replace(broadcast_a=a.shape)
+    return list(differentiable(spec, *given.values()))
 
 
-_ARRAYS = _Arrays()
+def _without_unused_rows(x: Any, offsets: Any) -> Any:
+    return jnp.where((jnp.arange(len(x))[:, None] < offsets).any(1, keepdims=True), x, 0)
+
+
+_ARRAYS = rule.Framework(
+    run=_run,
+    transposed=lambda x: x.array if type(x) is Transposed else Transposed(x),
+    dtype=lambda dtype: jax.dtypes.canonicalize_dtype(dtype.numpy),
+    cast=jnp.astype,
+    broadcast=jnp.broadcast_to,
+    ones=lambda like, shape: jnp.ones(shape, like.dtype),
+    unread=lambda like, shape, dtype: Form(shape, dtype),
+    without_unused_rows=_without_unused_rows,
+    prefers_a_map=True,
+)
 
 
 def _every_name(spec: CallSpec) -> list[str]:
@@ -124,7 +108,7 @@ def _backward(spec: CallSpec, residuals: Any, cotangents: Sequence[Any]) -> tupl
             axes = derivative.reduced_axes(recorded, position, values.ndim)
             wins = (values == jnp.expand_dims(largest, axes)).astype(values.dtype)
             if "offsets" in named and values.ndim == 2 and 0 in axes:
-                wins = _ARRAYS.without_unused_rows(wins, named["offsets"])
+                wins = _without_unused_rows(wins, named["offsets"])
             seed = jnp.expand_dims(seed.real, axes).astype(values.dtype)
             seeds[position] = seed * wins / wins.sum(axes, keepdims=True)
     if all(seed is None for seed in seeds):

@@ -7,31 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._api.dispatch import Dispatcher, Operands, operand_names, standard
+from .._api.dispatch import Dispatcher, Operands, standard
 from .._api.pack import Packed
-from .._api.request import TERMS, Options, integer_type
+from .._api.request import TERMS, Options, check_devices, integer_type
 from .._api.upper_layers import registered
 from .._arrays import to_array
-from .._arrays.jax import Transposed, device_of
+from .._arrays.jax import device_of
 from .._core import dtypes
 from .._core.problem import CPU, Device
 from . import packed
 from .gradients import differentiable
 from .primitive import product
-from .spec import CallSpec, request_of
+from .spec import CallSpec, by_name, request_of
 
 
 def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any, ...]) -> Any:
     if out is not None:
         raise TypeError("out cannot be used with JAX arrays, which are immutable")
     options = Options(*fields)
-    names = operand_names(len(operands), options.is_grouped)
-    optional = (*TERMS, "b") if options.is_map else TERMS
-    given = {
-        name: x for name, x in zip(names, operands, strict=True) if x is not None or name not in optional
-    }
-    transposed = frozenset(name for name, x in given.items() if type(x) is Transposed)
-    given |= {name: given[name].array for name in transposed}
+    given, transposed = by_name(operands, options)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in given.values())
     given |= {name: _standard(x, name) for name, x in given.items() if not isinstance(x, jax.Array)}
     numbers = {name: x for name, x in given.items() if isinstance(x, int | float | complex)}
@@ -86,11 +80,10 @@ def _device(operand: Any, name: str) -> Device:
 def _check_devices(given: dict[str, Any]) -> None:
     """JAX would quietly move an array that is not committed to its device."""
     a = given["a"]
-    for name, x in given.items():
-        if isinstance(x, jax.Array) and x.sharding == a.sharding:
-            continue
-        if (device := _device(x, name)) != (own := _device(a, "a")):
-            raise ValueError(f"{name} is on {device}, but a is on {own}; nothing moves between devices")
+    if others := [
+        name for name, x in given.items() if not isinstance(x, jax.Array) or x.sharding != a.sharding
+    ]:
+        check_devices([(name, _device(given[name], name)) for name in ("a", *others)])
 
 
 def _as_array(operand: Any, name: str) -> Any:

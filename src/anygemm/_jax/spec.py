@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from .._api.request import Options, Request, Translation, translate
+from .._api.dispatch import operand_names
+from .._api.request import TERMS, Options, Request, Translation, translate
 from .._arrays import Layout
-from .._arrays.jax import dense_layout
+from .._arrays.jax import Transposed, dense_layout
 from .._core import dtypes
 from .._core.panels import Panels
 from .._core.problem import Device, Problem
@@ -37,6 +38,15 @@ class CallSpec(NamedTuple):
         return f"<{', '.join(self.names)}>"
 
 
+def by_name(operands: Sequence[Any], options: Options) -> tuple[dict[str, Any], frozenset[str]]:
+    """The operands that are given, as they are stored, and the names of those that are transposed."""
+    named = zip(operand_names(len(operands), options.is_grouped), operands, strict=True)
+    optional = (*TERMS, "b") if options.is_map else TERMS
+    given = {name: x for name, x in named if x is not None or name not in optional}
+    transposed = frozenset(name for name, x in given.items() if type(x) is Transposed)
+    return given | {name: given[name].array for name in transposed}, transposed
+
+
 def request_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Request:
     """The call as it is inside every `vmap`. The arrays need only a shape and a type."""
     operands: dict[str, Any] = {}
@@ -47,9 +57,7 @@ def request_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Request
             layout = layout._replace(shape=spec.packed[0].shape, strides=spec.packed[0].strides)
         if name == "a" and spec.broadcast_a is not None:
             layout = layout._replace(shape=spec.broadcast_a, strides=(0,) * len(spec.broadcast_a))
-        if name in spec.transposed:
-            layout = layout._replace(shape=_swapped(layout.shape), strides=_swapped(layout.strides))
-        operands[name] = layout
+        operands[name] = layout.transposed() if name in spec.transposed else layout
     alignment = operands["a"].alignment if "a" in operands else 1
     return Request(operands, (), spec.options, spec.beta_is_zero, alignment, spec.packed and spec.packed[1])
 
@@ -72,10 +80,6 @@ def translation_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Tra
         problem = _batched(problem, level.size, strides)
         results = tuple(_extended(view, level.size, strides) for view in results)
     return translation._replace(problem=problem, results=results)
-
-
-def _swapped(axes: tuple[int, ...]) -> tuple[int, ...]:
-    return (*axes[:-2], axes[-1], axes[-2])
 
 
 def _extended(view: View, size: int, strides: Sequence[int]) -> View:

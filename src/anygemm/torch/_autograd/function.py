@@ -12,10 +12,9 @@ from ..._api.pack import Packed
 from ..._api.request import ALPHA, BETA, A, B, Options
 from ..._arrays import torch as adapter
 from ..._core import dtypes
-from ..._core.dtypes import DType
 from ..._core.trace import IDENTITY
 from ..._gradients import derivative, rule
-from ..._gradients.shapes import Form, Shape, arguments
+from ..._gradients.shapes import Form, arguments
 from .._operator.product import as_list, compute
 from .._operator.shapes import result_types, unused_rows
 from . import batching
@@ -120,34 +119,22 @@ class TransformedCall(torch.autograd.Function):  # type: ignore[misc]
     backward, vmap = staticmethod(_backward), staticmethod(batching.vmap)
 
 
-class _Tensors:
-    prefers_a_map = False
-
-    def run(self, operands: Sequence[Any], options: Options) -> Sequence[Tensor]:
-        if needs_gradient([x for x in operands if isinstance(x, Tensor)]):
-            return differentiable(operands, options)
-        return as_list(compute(operands, None, options))
-
-    def transposed(self, x: Tensor) -> Tensor:
-        return x.mT
-
-    def dtype(self, dtype: DType) -> torch.dtype:
-        return getattr(torch, dtype.name)
-
-    def cast(self, x: Tensor, dtype: DType) -> Tensor:
-        return x.to(self.dtype(dtype))
-
-    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
-        return x.expand(shape)
-
-    def ones(self, like: Tensor, shape: Shape) -> Tensor:
-        return like.new_ones(shape)
-
-    def unread(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
-        return like.new_empty((), dtype=self.dtype(dtype)).expand(shape)
-
-    def without_unused_rows(self, x: Tensor, offsets: Tensor) -> Tensor:
-        return x.masked_fill(unused_rows(len(x), offsets), 0)
+def _run(operands: Sequence[Any], options: Options) -> Sequence[Tensor]:
+    """A call of the backward pass, which needs a node only if that pass is itself differentiated."""
+    if needs_gradient([x for x in operands if isinstance(x, Tensor)]):
+        return differentiable(operands, options)
+    return _results(options, *operands)
 
 
-_TENSORS, _NO_ARRAY = _Tensors(), Form()
+_NO_ARRAY = Form()
+_TENSORS = rule.Framework(
+    run=_run,
+    transposed=lambda x: x.mT,
+    dtype=lambda dtype: getattr(torch, dtype.name),
+    cast=Tensor.to,
+    broadcast=Tensor.expand,
+    ones=Tensor.new_ones,
+    unread=lambda like, shape, dtype: like.new_empty((), dtype=dtype).expand(shape),
+    without_unused_rows=lambda x, offsets: x.masked_fill(unused_rows(len(x), offsets), 0),
+    prefers_a_map=False,
+)

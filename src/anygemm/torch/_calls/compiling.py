@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..._api.matmul import checked_args, default_dispatcher
 from ..._api.options import plain_options, summed_axes
+from ..._api.request import Options
 from ..._api.upper_layers import registered
 from ..._core.problem import Precision
 from ..._core.trace import IDENTITY, trace
@@ -44,26 +45,15 @@ def _settled(number: Any) -> Any:
     return number if isinstance(number, complex) else guard_scalar(number)
 
 
-def run(
-    operands: Sequence[Any],
-    args: Any,
-    offsets: Any,
-    out: Any,
-    function: Any,
-    out_dtype: Any,
-    sum_batch: Any,
-    precision: Any,
-    invariant: Any,
-    map_types: Any = None,
-) -> Any:
+def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: Any, given: Options) -> Any:
     """The compiler follows the epilogue's tracing too, so it guards the numbers that are captured."""
     args = checked_args(args)
     if function is None and args:
         raise ValueError("args are passed to the epilogue, but there is no epilogue")
     recorded = IDENTITY if function is None else trace(function, len(args), settle=_settled)
     operands = [*operands, *args] if offsets is None else [*operands, *args, offsets]
-    out_dtype = tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype
-    rest = (summed_axes(sum_batch), precision, invariant, offsets is not None, map_types)
+    out_dtype = tuple(given.out_dtype) if isinstance(given.out_dtype, list) else given.out_dtype
+    rest = (summed_axes(given.sum_batch), given.precision, given.invariant, given.is_grouped, given.map_types)
     fits = isinstance(operands[0], torch.Tensor) and product.fits_the_operator(operands)
     if not fits or torch._C._are_functorch_transforms_active():
         return _run_outside_the_graph(operands, out, (recorded, out_dtype, *rest))

@@ -13,12 +13,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..._api.dispatch import operand_names
 from ..._api.matmul import default_dispatcher
 from ..._api.pack import Packed
-from ..._api.request import Options, operands_of
+from ..._api.request import MAP, Options, operands_of
 from ..._api.upper_layers import registered
 from ..._arrays import to_array
 from ..._arrays import torch as adapter
 from ..._core import dtypes
-from ..._core.trace import IDENTITY
 from ..._gradients import derivative
 from .._autograd.function import differentiable, needs_gradient
 from .._operator.product import OPERAND_TYPES, as_list, compute, library, unflattened
@@ -159,4 +158,4 @@ def _stored_as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     """By a map, as PyTorch's conversion may round twice and does not saturate."""
     if x.dtype is dtype:
         return x
-    return differentiable(operands_of(x), Options(IDENTITY, dtype, (), "ieee", False, map_types=()))[0]
+    return differentiable(operands_of(x), MAP._replace(out_dtype=dtype))[0]

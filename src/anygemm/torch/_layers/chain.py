@@ -130,7 +130,7 @@ class _Chain(torch.autograd.Function):  # type: ignore[misc]
             else:
                 x, slope, *other_slope = results
                 # The further axis lets a checkpoint notice if it gets z, from a pass that did not fuse.
-                saved += _Saved(kept, *own, slope[None], *other_slope)
+                saved += _Saved(kept, own.weight, own.bias, own.other, slope[None], *other_slope)
         ctx.save_for_backward(*saved)
         ctx.links, ctx.invariant, ctx.needs_x = links, invariant, needs_x
         ctx.bias_types = [None if own.bias is None else own.bias.dtype for own in layers]
@@ -171,7 +171,7 @@ def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
         )
         dother = rest[0].view(*leading, dz.shape[1]) if need.other else None
         dbias = rest[-1] if need.bias else None
-    dx = multiply(*factors, invariant=ctx.invariant)
+    dx: Tensor = multiply(*factors, invariant=ctx.invariant)
     return [dx.view(*leading, dx.shape[1]), *found]
 
 

@@ -14,7 +14,7 @@ from .._layers.stages import RESIDUAL
 from .._linear import settings_of
 from .._recording.fused import FusedRecording
 from .._recording.fusion import Layer
-from .._recording.nodes import CallNode, apply_layer, call_method, operands_of
+from .._recording.nodes import Proxy, apply_layer, call_method, operands_of
 from .._recording.recorder import HOOKS
 from .._recording.replacement import installed
 from . import survey
@@ -122,13 +122,13 @@ def _described(layer: Layer, names: dict[nn.Module, str], owner: nn.Module) -> s
     return " + ".join([names[layer.module].removeprefix(f"{names[owner]}."), *["bias"] * has_bias, *steps])
 
 
-def _name(target: Any, node: CallNode) -> str:
+def _name(target: Any, node: Proxy) -> str:
     if target is apply_layer:
         return "a linear layer"
     return str(node.args[1]) if target is call_method else getattr(target, "__name__", type(target).__name__)
 
 
-def _what_follows(call: CallNode, program: FusedRecording) -> str:
+def _what_follows(call: Proxy, program: FusedRecording) -> str:
     users = [_name(x.target, x) for x in program.nodes if any(used is call for used in operands_of(x))]
     if not users:
         return "its result is returned"

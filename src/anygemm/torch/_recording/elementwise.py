@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from ... import ops
-from .nodes import CallNode, call_method
+from .nodes import Proxy, call_method
 
 _GELUS = {"none": ops.gelu, "tanh": ops.gelu_tanh}
 _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.imul: operator.mul}
@@ -42,21 +42,21 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 _IN_PLACE_ARGUMENT = {functional.relu: 1, functional.silu: 1, functional.elu: 2, functional.leaky_relu: 2}
 
 
-def is_elementwise(node: CallNode) -> bool:
+def is_elementwise(node: Proxy) -> bool:
     if node.target is call_method:
         return node.args[1] in _BY_NAME and not node.keywords
     is_known = not isinstance(node.target, torch.nn.Module) and node.target in _FUNCTIONS
     return is_known and "out" not in node.keywords
 
 
-def changes_its_operand(node: CallNode) -> bool:
+def changes_its_operand(node: Proxy) -> bool:
     """Whether an elementwise call overwrites its first operand."""
     position = _IN_PLACE_ARGUMENT.get(node.target, math.inf)
     flag = node.args[int(position)] if position < len(node.args) else node.keywords.get("inplace", False)
     return node.target in _IN_PLACE or flag is not False
 
 
-def replayed(node: CallNode, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def replayed(node: Proxy, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """The call on traced values. It raises TypeError, or KeyError, for options that an epilogue lacks."""
     if node.target is call_method:
         return _BY_NAME[args[1]](args[0], *args[2:])

@@ -13,7 +13,7 @@ from .._layers.chain import Link
 from .._layers.stages import stage
 from .._linear import SETTINGS, computing_type, is_parametrised, run_layers, settings_of
 from .fusion import Chain, Layer, find_chains
-from .nodes import CallNode, Unrecordable, nodes_in, operands_of, substituted
+from .nodes import Proxy, Unrecordable, nodes_in, operands_of, substituted
 from .recognition import is_transposed
 from .recorder import Recording
 
@@ -68,8 +68,8 @@ class FusedRecording:
         return steps[::-1]
 
 
-def _run_call(node: CallNode, values: Values) -> None:
-    def value(operand: CallNode) -> Any:
+def _run_call(node: Proxy, values: Values) -> None:
+    def value(operand: Proxy) -> Any:
         return values[id(operand)]
 
     keywords = {name: substituted(x, value) for name, x in node.keywords.items()}

@@ -11,14 +11,14 @@ from ..._core.trace import IDENTITY, Trace, trace
 from .._layers.chain import Link
 from .._layers.stages import stage
 from . import elementwise
-from .nodes import CallNode, apply_layer, nodes_in, operands_of, read_attribute, substituted
+from .nodes import Proxy, apply_layer, nodes_in, operands_of, read_attribute, substituted
 from .recognition import is_transposed
 
 
 class Layer(NamedTuple):
-    call: CallNode
-    tail: list[CallNode]  # the elementwise calls after it, of which only the last is used elsewhere
-    other: CallNode | None  # the one tensor that the tail reads beside the layer's result
+    call: Proxy
+    tail: list[Proxy]  # the elementwise calls after it, of which only the last is used elsewhere
+    other: Proxy | None  # the one tensor that the tail reads beside the layer's result
     link: Link
 
     @property
@@ -26,14 +26,14 @@ class Layer(NamedTuple):
         return self.call.args[0].module
 
     @property
-    def end(self) -> CallNode:
+    def end(self) -> Proxy:
         return self.tail[-1] if self.tail else self.call
 
 
 Chain = list[Layer]
 
 
-def find_chains(nodes: list[CallNode], returned: Any) -> list[Chain]:
+def find_chains(nodes: list[Proxy], returned: Any) -> list[Chain]:
     """The chains that fuse something. Each can run at the place of its last call."""
     graph, chains = _Graph(nodes, returned), list[Chain]()
     for node in nodes:
@@ -48,7 +48,7 @@ def find_chains(nodes: list[CallNode], returned: Any) -> list[Chain]:
 
 
 class _Graph:
-    def __init__(self, nodes: list[CallNode], returned: Any) -> None:
+    def __init__(self, nodes: list[Proxy], returned: Any) -> None:
         self.nodes = nodes
         self.place = {id(node): index for index, node in enumerate(nodes)}
         self.users: dict[int, list[int]] = defaultdict(list)  # by place; the end of the list for a result
@@ -57,7 +57,7 @@ class _Graph:
                 self.users[id(operand)].append(index)
         self.taken: set[int] = set()
 
-    def longest_layer(self, call: CallNode) -> Layer:
+    def longest_layer(self, call: Proxy) -> Layer:
         transposed = bool(is_transposed(call.args[0].module))
         best = Layer(call, [], None, Link(stage(IDENTITY), transposed))
         members, other = {self.place[id(call)]: call}, None
@@ -96,7 +96,7 @@ class _Graph:
             and all(map(self._is_pure, self.nodes[self.place[id(last.end)] : index]))
         )
 
-    def _is_pure(self, node: CallNode) -> bool:
+    def _is_pure(self, node: Proxy) -> bool:
         """Whether a product can be put off until after the call, as it changes nothing that others see."""
         if node.target is apply_layer or node.target is read_attribute:
             return True
@@ -105,14 +105,14 @@ class _Graph:
         if not elementwise.changes_its_operand(node):
             return True
         changed = node.args[0] if node.args else None
-        if not isinstance(changed, CallNode) or len(self.users[id(changed)]) != 1:
+        if not isinstance(changed, Proxy) or len(self.users[id(changed)]) != 1:
             return False
         return changed.target is apply_layer or (
             elementwise.is_elementwise(changed) and self._is_pure(changed)
         )
 
 
-def _traced(call: CallNode, tail: list[CallNode], other: CallNode | None) -> Trace | None:
+def _traced(call: Proxy, tail: list[Proxy], other: Proxy | None) -> Trace | None:
     def function(z: Any, *others: Any) -> Any:
         values = {id(call): z, id(other): others[0] if others else None}
         for node in tail:

@@ -10,7 +10,7 @@ import torch
 
 
 class Recorder(Protocol):
-    def add(self, target: Any, /, *args: Any, **keywords: Any) -> CallNode: ...
+    def add(self, target: Any, /, *args: Any, **keywords: Any) -> Proxy: ...
 
 
 class Unrecordable(Exception):
@@ -29,7 +29,7 @@ class _Unknown:
     __bool__ = __iter__ = __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = _refuse
 
 
-class CallNode(_Unknown):
+class Proxy(_Unknown):
     """The result of `target(*args, **keywords)`; an argument of the method has no target."""
 
     __slots__ = ("args", "keywords", "recording", "target")
@@ -49,7 +49,7 @@ class CallNode(_Unknown):
             raise Unrecordable(f"it reads a tensor's {name}")
         return _Method(self, name)
 
-    def __call__(self, *args: Any, **keywords: Any) -> CallNode:
+    def __call__(self, *args: Any, **keywords: Any) -> Proxy:
         recording: Recorder = self.recording
         return recording.add(operator.call, self, *args, **keywords)
 
@@ -57,7 +57,7 @@ class CallNode(_Unknown):
 class _Method(_Unknown):
     """What is taken for a tensor's method may be some other object's setting of the same name."""
 
-    def __init__(self, owner: CallNode, name: str) -> None:
+    def __init__(self, owner: Proxy, name: str) -> None:
         vars(self).update(owner=owner, name=name)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -70,11 +70,11 @@ def call_method(value: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
 
 
 def _add_operator(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
-    def method(self: CallNode, *others: Any) -> CallNode:
+    def method(self: Proxy, *others: Any) -> Proxy:
         recording: Recorder = self.recording
         return recording.add(function, *((*others, self) if swapped else (self, *others)))
 
-    setattr(CallNode, f"__{name}__", method)
+    setattr(Proxy, f"__{name}__", method)
 
 
 for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
@@ -100,19 +100,19 @@ def read_attribute(held: Held, name: str) -> Any:
     return getattr(held.module, name)
 
 
-def substituted(value: Any, replace: Callable[[CallNode], Any]) -> Any:
-    if type(value) is CallNode:
+def substituted(value: Any, replace: Callable[[Proxy], Any]) -> Any:
+    if type(value) is Proxy:
         return replace(value)
     if type(value) in (tuple, list):
         return type(value)([substituted(item, replace) for item in value])
     return value
 
 
-def nodes_in(*values: Any) -> list[CallNode]:
-    found: list[CallNode] = []
+def nodes_in(*values: Any) -> list[Proxy]:
+    found: list[Proxy] = []
     substituted(values, found.append)
     return found
 
 
-def operands_of(node: CallNode) -> list[CallNode]:
+def operands_of(node: Proxy) -> list[Proxy]:
     return nodes_in(*node.args, *node.keywords.values())

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from .._layers.intercepts import interception
 from .._linear import LINEAR_FORWARD
-from .nodes import CallNode, Unrecordable, read_attribute
+from .nodes import Proxy, Unrecordable, read_attribute
 from .recorder import Recording
 
 _WIDTH = object()  # stands for a layer's own output width
@@ -61,7 +61,7 @@ def _form(module: nn.Module) -> Any:
     seen = set()
 
     def spelled(value: Any) -> Any:
-        if isinstance(value, CallNode):
+        if isinstance(value, Proxy):
             seen.add(id(value))
             args = value.args[1:] if value.target is read_attribute else value.args
             return (

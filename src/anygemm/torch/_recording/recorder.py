@@ -24,7 +24,7 @@ from torch.nn import functional
 from .._layers.intercepts import is_pytorchs
 from . import bytecode
 from .guards import ABSENT, Guards
-from .nodes import CallNode, Held, Unrecordable, apply_layer, read_attribute
+from .nodes import Held, Proxy, Unrecordable, apply_layer, read_attribute
 from .replacement import replaces
 
 _NAMESPACES = (torch, nn, functional)
@@ -39,7 +39,7 @@ class Recording:
 
     def __init__(self, is_layer: Callable[[Recording, nn.Module], bool], assume_eval: bool = False) -> None:
         self.is_layer, self.assume_eval = is_layer, assume_eval
-        self.nodes: list[CallNode] = []
+        self.nodes: list[Proxy] = []
         self.guards = Guards()
         self.blinded_by: nn.Module | None = None
         self._has_whole_calls = self._tests_for_none = self._reads_globals = False
@@ -50,19 +50,17 @@ class Recording:
         if self._steps > _MAX_STEPS:
             raise Unrecordable("it is too long, or does not end")
 
-    def add(self, target: Any, /, *args: Any, **keywords: Any) -> CallNode:
+    def add(self, target: Any, /, *args: Any, **keywords: Any) -> Proxy:
         self.count_step()
-        self.nodes.append(
-            CallNode(self, target, _checked(args), {k: _checked(v) for k, v in keywords.items()})
-        )
+        self.nodes.append(Proxy(self, target, _checked(args), {k: _checked(v) for k, v in keywords.items()}))
         return self.nodes[-1]
 
-    def record(self, module: nn.Module, name: str) -> tuple[list[CallNode], Any]:
+    def record(self, module: nn.Module, name: str) -> tuple[list[Proxy], Any]:
         """The method's required arguments, taken to be tensors, and what it returns."""
         function = self.guards.read_class(module, name)
         sandboxed = self._sandboxed(function)
         count = function.__code__.co_argcount - 1 - len(function.__defaults__ or ())
-        inputs = [CallNode(self, None, (), {}) for _ in range(count)]
+        inputs = [Proxy(self, None, (), {}) for _ in range(count)]
         try:
             returned = _checked(sandboxed(_Module(self, module), *inputs))
         except Unrecordable:
@@ -80,12 +78,7 @@ class Recording:
     def call(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         is_harmless = False
         if self.blinded_by is None and self._is_bare(module):
-            if (
-                self.is_layer(self, module)
-                and len(args) == 1
-                and not keywords
-                and isinstance(args[0], CallNode)
-            ):
+            if self.is_layer(self, module) and len(args) == 1 and not keywords and isinstance(args[0], Proxy):
                 return self.add(apply_layer, Held(module), args[0])
             start, flags = len(self.nodes), (self._tests_for_none, self._reads_globals)
             try:
@@ -266,6 +259,6 @@ def _checked(value: Any) -> Any:
         return type(value)(map(_checked, value))
     if isinstance(value, slice) and _is_constant((value.start, value.stop, value.step)):
         return value
-    if isinstance(value, CallNode | Held) or _is_constant(value) or value is ...:
+    if isinstance(value, Proxy | Held) or _is_constant(value) or value is ...:
         return value
     raise Unrecordable(f"it passes on or returns a {type(value).__name__.lstrip('_').lower()}")
