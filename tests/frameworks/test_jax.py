@@ -5,13 +5,14 @@ import pickle
 
 import numpy as np
 import pytest
-from conformance import integer_gradients
+from conformance import float8_gradients, integer_gradients
 from conformance.frameworks import JAX, JAX_GPU
 from conformance.harness import check
 from conformance.scenario import Array, product
 
 import anygemm
 from anygemm import grouped_matmul, linear, matmul, ops
+from anygemm._api.maps import run_map
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -324,3 +325,24 @@ def test_the_gradient_for_a_python_number():
     a = JAX.array(np.ones((2, 2)), "float32")
     assert jax.grad(lambda s: matmul(a, a, epilogue=lambda z, s: z * s, args=(s,)).sum())(1.5) == 8
     assert jax.grad(lambda bias: matmul(a, a, bias=bias).sum())(1.5) == 4
+
+
+@everywhere
+@pytest.mark.parametrize("epilogue", [None, ops.tanh])
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_the_gradients_of_float8_factors(backend, name, epilogue):
+    def call(a, b, alpha, bias):
+        return matmul(a, b, alpha=alpha, bias=bias, epilogue=epilogue, out_dtype="float32")
+
+    case = float8_gradients
+    factors = (backend.array(x, name) for x in (case.A, case.B))
+    _, pull_back = jax.vjp(call, *factors, jnp.asarray(case.ALPHA), jnp.asarray(case.BIAS))
+    found = pull_back(jnp.asarray(case.COTANGENT))
+    case.check(getattr(jnp, name), epilogue is not None, *(np.asarray(x).astype(np.float64) for x in found))
+
+
+def test_a_map_under_jit_vmap_and_grad():
+    (x,) = random(JAX, (3, 4, 5))
+    mapped = jax.vmap(lambda x: run_map(x, lambda z, s: ops.sum(ops.tanh(z) * s, -1), (2,)))
+    ours, known = (lambda x: (mapped(x) ** 2).sum()), (lambda x: ((2 * jnp.tanh(x)).sum(-1) ** 2).sum())
+    assert_close(jax.jit(jax.value_and_grad(ours))(x), jax.value_and_grad(known)(x))

@@ -1,13 +1,16 @@
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from conformance import integer_gradients
+from conformance import float8_gradients, integer_gradients
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from anygemm import grouped_matmul, linear, matmul, ops, pack, plan
+from anygemm._api import upper_layers
+from anygemm._gradients.derivation import Derivation
 
 from .support import DEVICES, assert_close, check_against, randn, with_gradients
 
@@ -324,3 +327,26 @@ def test_integer_arithmetic_is_the_same_going_back(name, out_dtype, device):
     y = matmul(x, x.T, bias=bias, epilogue=epilogue, args=(s,), out_dtype=out_dtype)
     y.sum().backward()
     assert [y.item(), s.grad.item()] == pytest.approx([expected] * 2, rel=1e-7)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("epilogue", [None, ops.tanh])
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_the_gradients_of_float8_factors(name, epilogue, device):
+    case = float8_gradients
+    factors = (torch.tensor(x).to(getattr(torch, name)) for x in (case.A, case.B))
+    inputs = [x.to(device).requires_grad_() for x in (*factors, *map(torch.tensor, (case.ALPHA, case.BIAS)))]
+    a, b, alpha, bias = inputs
+    y = matmul(a, b, alpha=alpha, bias=bias, epilogue=epilogue, out_dtype="float32")
+    found = torch.autograd.grad(y, inputs, torch.tensor(case.COTANGENT, device=device))
+    case.check(getattr(ml_dtypes, name), epilogue is not None, *(x.cpu().double().numpy() for x in found))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_backward_is_not_handed_up_again_nor_derived_for_another_m(monkeypatch, create_graph):
+    b = randn(5, 3)
+    results = [matmul(randn(m, 5), b, epilogue=ops.tanh).sum() for m in (4, 9)]
+    monkeypatch.setitem(upper_layers.registered, "torch", None)
+    torch.autograd.grad(results[0], b, create_graph=create_graph)
+    monkeypatch.setattr(Derivation, "__init__", None)
+    assert torch.autograd.grad(results[1], b, create_graph=create_graph)[0].requires_grad == create_graph

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.nn import functional as F
 
-from anygemm import matmul, ops
+from anygemm import linear_backward, matmul, ops
 from anygemm.torch import accelerate
 
 from .support import as_tuple, assert_close, randn, with_gradients
@@ -43,6 +43,13 @@ def check_sharded_products(mesh):
         found = with_gradients([y.full_tensor() for y in results], [a, b, bias])
         found[-3:] = [gradient.full_tensor() for gradient in found[-3:]]
         assert_close(found, with_gradients(reference(inputs[0] @ inputs[1] * 0.5 + inputs[2]), inputs))
+
+
+def check_sharded_linear_backward(mesh):
+    inputs = dy, x, weight = [randn(*shape).detach() for shape in ((5, 6), (5, 7), (6, 7))]
+    for placement in (Shard(0), Shard(1), Replicate()):
+        found = linear_backward(*(distribute_tensor(each, mesh, [placement]) for each in inputs))
+        assert_close([each.full_tensor() for each in found], [dy @ weight, dy.T @ x, dy.sum(0)])
 
 
 def check_data_parallel(mesh, rank):
@@ -90,6 +97,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     both = init_device_mesh("cpu", (2,))
     check_sharded_products(both)
+    check_sharded_linear_backward(both)
     check_data_parallel(both, own_rank)
     check_int8_under_fsdp(both)
     distributed.barrier()

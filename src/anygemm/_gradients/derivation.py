@@ -26,7 +26,7 @@ class Signature(NamedTuple):
     by_columns: tuple[bool, bool]  # whether the gradients of a and b are to be stored as `weight.T` is
     has_beta: bool
     cotangent_types: tuple[str | None, ...]  # None for a result that has no cotangent
-    prefers_a_map: bool
+    is_compiled: bool
 
 
 class FactorGradient(NamedTuple):
@@ -61,7 +61,7 @@ class Derivation:
         self.map_options: Options | None = None
         self.reads_z = False
         is_identity = options.epilogue._replace(several=False) == IDENTITY
-        if not is_identity or (self.addends and (self.groups_rows or signature.prefers_a_map)):
+        if not is_identity or (self.addends and (self.groups_rows or signature.is_compiled)):
             # Integer factors lend their types, so that the epilogue's arithmetic is repeated as it was.
             self._derive_map(factor_types if self.has_integer_sums else (self.dz_type, self.dz_type))
 
@@ -87,6 +87,8 @@ class Derivation:
         """An operand's own, unless the term is still to be added to others or scaled."""
         if owner == Z or self.is_complex:
             return self.dz_type
+        if self.signature.is_compiled:
+            return self.working_type
         own: DType = self.types[owner]
         if own.kind != "float":  # an integer c, whose gradient only beta's needs
             return wide(self.dz_type)

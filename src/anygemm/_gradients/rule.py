@@ -27,10 +27,13 @@ class Framework(NamedTuple):
     dtype: Callable[[DType], Any]
     cast: Callable[[Any, Any], Any]  # to a type of its own
     broadcast: Callable[[Any, Shape], Any]
+    repeated: Callable[[Any, Shape], Any]  # broadcast, with memory for each element
     ones: Callable[[Any, Shape], Any]  # like the given array
     unread: Callable[[Any, Shape, Any], Any]  # a stand-in beside the given array, with a shape and a type
     without_unused_rows: Callable[[Any, Any], Any]  # with zeros in the rows past the last of the offsets
-    prefers_a_map: bool  # with no epilogue, whether dz is still rounded and the addends summed by a map
+    # Its casts are fused with what follows, so terms may stay wide. And even with no epilogue, dz is rounded
+    # to the factors' type and the addends are summed by a map, which would cost an eager framework a call.
+    is_compiled: bool
 
 
 class SavedCall(NamedTuple):
@@ -57,7 +60,7 @@ def derivation_of(framework: Framework, call: SavedCall, cotangents: Sequence[An
     types = tuple([None if x is None else str(x.dtype) for x in cotangents])
     has_beta = operands[BETA] is not None
     return _derivation(
-        Signature(options, outlines, sums, needs, by_columns, has_beta, types, framework.prefers_a_map)
+        Signature(options, outlines, sums, needs, by_columns, has_beta, types, framework.is_compiled)
     )
 
 
@@ -72,7 +75,7 @@ def gradients(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) 
     else:
         (dz,) = cotangents
         found = {position: _summed(framework, dz, call.forms[position].shape) for position in derived.addends}
-        found[Z] = framework.cast(dz, framework.dtype(derived.dz_type)) if framework.prefers_a_map else dz
+        found[Z] = framework.cast(dz, framework.dtype(derived.dz_type)) if framework.is_compiled else dz
     if C in found and operands[BETA] is not None:
         dc = _widened(framework, found[C])
         found[C] = dc * operands[BETA]
@@ -146,7 +149,7 @@ def _of_factor(
     if call.options.sum_batch:  # along a summed axis that only this factor has, each matrix has one gradient
         batch = padded(shape[:-2], dz.ndim - 2)
         kept = [size for axis, size in enumerate(batch) if axis not in options.sum_batch]
-        result = framework.broadcast(result, (*kept, *matrix))
+        result = framework.repeated(result, (*kept, *matrix))
     if options.sum_batch or result.ndim != len(shape):
         result = result.reshape((*shape[:-2], *matrix) if len(shape) > 1 else shape)
     return framework.transposed(result) if is_turned else result

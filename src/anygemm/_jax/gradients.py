@@ -54,10 +54,11 @@ _ARRAYS = rule.Framework(
     dtype=lambda dtype: jax.dtypes.canonicalize_dtype(dtype.numpy),
     cast=jnp.astype,
     broadcast=jnp.broadcast_to,
+    repeated=jnp.broadcast_to,
     ones=lambda like, shape: jnp.ones(shape, like.dtype),
     unread=lambda like, shape, dtype: Form(shape, dtype),
     without_unused_rows=_without_unused_rows,
-    prefers_a_map=True,
+    is_compiled=True,
 )
 
 

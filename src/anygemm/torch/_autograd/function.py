@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._api.matmul import default_dispatcher
 from ..._api.pack import Packed
 from ..._api.request import ALPHA, BETA, A, B, Options
 from ..._arrays import torch as adapter
@@ -18,6 +19,9 @@ from ..._gradients.shapes import Form, arguments
 from .._operator.product import as_list, compute
 from .._operator.shapes import result_types, unused_rows
 from . import batching
+
+_NO_ARRAY = Form()
+_run_guarded = default_dispatcher.shortcuts.run_guarded
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -51,6 +55,9 @@ def _inputs_read(options: Options) -> frozenset[int]:
 
 
 def _results(options: Options, *operands: Any) -> tuple[Tensor, ...]:
+    a, b, c, alpha, beta, bias, *rest = operands
+    if c is alpha is beta is None and not rest and (result := _run_guarded(a, b, bias, options)) is not None:
+        return (result,)
     return tuple(as_list(compute(operands, None, options)))
 
 
@@ -126,15 +133,15 @@ def _run(operands: Sequence[Any], options: Options) -> Sequence[Tensor]:
     return _results(options, *operands)
 
 
-_NO_ARRAY = Form()
 _TENSORS = rule.Framework(
     run=_run,
     transposed=lambda x: x.mT,
     dtype=lambda dtype: getattr(torch, dtype.name),
     cast=Tensor.to,
     broadcast=Tensor.expand,
+    repeated=lambda x, shape: x.expand(shape).contiguous(),
     ones=Tensor.new_ones,
     unread=lambda like, shape, dtype: like.new_empty((), dtype=dtype).expand(shape),
     without_unused_rows=lambda x, offsets: x.masked_fill(unused_rows(len(x), offsets), 0),
-    prefers_a_map=False,
+    is_compiled=False,
 )
