@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -127,8 +128,7 @@ def grouped_geometry(a: View, b: View | None, ends: View) -> tuple[CallGeometry,
 
 
 def _broadcast_batches(first: tuple[int, ...], second: tuple[int, ...], shapes: str) -> tuple[int, ...]:
-    rank = max(len(first), len(second))
-    pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
+    pairs = list(zip_longest(first[::-1], second[::-1], fillvalue=1))[::-1]
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         raise ValueError(f"the batch axes do not broadcast: {shapes}")
     return tuple(y if x == 1 else x for x, y in pairs)

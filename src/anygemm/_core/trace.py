@@ -5,6 +5,7 @@ A trace knows no types or shapes, and equal functions give equal traces, so it i
 
 from __future__ import annotations
 
+import builtins
 import functools
 import sys
 import threading
@@ -146,7 +147,7 @@ def _constant(tape: Tape, number: Any) -> int:
     for kind in kinds:
         if isinstance(number, kind):
             # As text, since 0.0 == -0.0, 1 == 1.0 and NaN != NaN.
-            tape.append(("const", (), (kind, repr(_running.settle(kind(number))))))
+            tape.append(("const", (), (kind.__name__, repr(_running.settle(kind(number))))))
             return len(tape) - 1
     if isinstance(number, Reduced):
         raise TypeError("ops.sum and ops.max can only be returned from an epilogue, not computed with")
@@ -158,9 +159,9 @@ def _constant(tape: Tape, number: Any) -> int:
     )
 
 
-def constant_value(attribute: tuple[type, str]) -> Any:
+def constant_value(attribute: tuple[str, str]) -> Any:
     kind, text = attribute
-    return text == "True" if kind is bool else kind(text)
+    return text == "True" if kind == "bool" else getattr(builtins, kind)(text)
 
 
 def trace(function: Callable[..., Any], arguments: int, settle: Callable[[Any], Any] = lambda x: x) -> Trace:

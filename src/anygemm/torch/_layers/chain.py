@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from itertools import chain as joined
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,8 @@ class _Saved(NamedTuple):
 
 def _by_layer(record: Any, flat: Sequence[Any]) -> list[Any]:
     """Autograd takes and returns the layers' records as one flat list."""
-    return list(map(record, *[iter(flat)] * len(record._fields)))
+    runs = zip(*[iter(flat)] * len(record._fields), strict=True)
+    return list(map(tuple.__new__, repeat(record), runs))  # which, unlike `record`, runs no Python
 
 
 def run_chain(x: Tensor, links: Sequence[Link], layers: Sequence[LayerTensors], invariant: bool) -> Tensor:

@@ -18,7 +18,6 @@ from ..._core.trace import Trace
 from .shapes import empty_results
 
 OPERAND_TYPES = (torch.Tensor, int, float, complex, torch.SymInt, torch.SymFloat)
-_NUMBER_KINDS = {kind.__name__: kind for kind in (float, bool, int, complex)}
 
 
 def compute(operands: Sequence[Any], out: Any, options: Options) -> Any:
@@ -77,12 +76,7 @@ def separated(operands: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], s
 
 def described(roles: str, recorded: tuple[Any, ...], out_dtype: Any, *rest: Any) -> str:
     """All of a call but its tensors and numbers, as text, which survives the export of a graph."""
-    instructions, results, several = recorded
-    spelled = tuple(
-        (op, inputs, (attribute[0].__name__, attribute[1]) if op == "const" else attribute)
-        for op, inputs, attribute in instructions
-    )
-    return repr((roles, spelled, results, several, _names(out_dtype), *rest))
+    return repr((roles, *recorded, _names(out_dtype), *rest))
 
 
 def unflattened(tensors: Sequence[torch.Tensor], numbers: Sequence[Any], text: str) -> tuple[Any, Options]:
@@ -99,11 +93,7 @@ def _names(dtype: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> tuple[str, Options]:
-    roles, spelled, results, several, *rest = ast.literal_eval(text)
-    instructions = tuple(
-        (op, inputs, (_NUMBER_KINDS[attribute[0]], attribute[1]) if op == "const" else attribute)
-        for op, inputs, attribute in spelled
-    )
+    roles, instructions, results, several, *rest = ast.literal_eval(text)
     return roles, Options(Trace(instructions, results, several), *rest)
 
 
