@@ -10,7 +10,7 @@ from .._core import dtypes
 from .._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from .._core.trace import IDENTITY, record, trace
 from . import derivative
-from .shapes import Form, Shape, arguments, padded
+from .shapes import Shape, Shaped, arguments, padded
 
 Z = -1  # stands for the sums among the positions of the operands
 _INNER_PRODUCT = trace(lambda z, dz: record("sum", z * dz), 1)
@@ -20,7 +20,7 @@ class Signature(NamedTuple):
     """All that a derivation depends on. Shapes are outlines."""
 
     options: Options
-    forms: tuple[Form, ...]
+    forms: tuple[Shaped, ...]
     sums: Shape
     needs: tuple[bool, ...]
     by_columns: tuple[bool, bool]  # whether the gradients of a and b are to be stored as `weight.T` is

@@ -16,7 +16,7 @@ from .._core.trace import IDENTITY
 from .derivation import Derivation, FactorGradient, Signature, Z, new_axes, wide
 from .derivative import reduced_axes
 from .factors import factors_of_gradient
-from .shapes import Form, Shape, arguments, outline, padded, sum_shape
+from .shapes import Shape, Shaped, arguments, outline, padded, sum_shape
 
 
 class Framework(NamedTuple):
@@ -39,7 +39,7 @@ class Framework(NamedTuple):
 class SavedCall(NamedTuple):
     options: Options  # whose epilogue takes no maximum that has a cotangent
     operands: Sequence[Any]  # with None for an array that no gradient reads
-    forms: Sequence[Form]
+    forms: Sequence[Shaped]
     needs: tuple[bool, ...]
     by_columns: tuple[bool, bool]
     z: Any = None
@@ -52,11 +52,11 @@ def derivation_of(framework: Framework, call: SavedCall, cotangents: Sequence[An
     options, operands, forms, needs, by_columns, _ = call
     exact, shape = options.epilogue.moves_columns, sum_shape(forms, options)
     # A size may be a symbol that cannot be compared, so those that decide nothing are not looked at.
-    factors = [Form(outline(x.shape[:-2]) + (2,) * len(x.shape[-2:]), x.dtype) for x in forms[:C]]
+    factors = [Shaped(outline(x.shape[:-2]) + (2,) * len(x.shape[-2:]), x.dtype) for x in forms[:C]]
     is_bare = options.epilogue == IDENTITY and not any(needs[C:])
     sums = (2,) * len(shape) if is_bare and not options.is_map else outline(shape, exact)
-    others = [Form(outline(x.shape, exact), x.dtype) if x.shape else x for x in forms[C:]]
-    outlines = (*([Form(sums, forms[A].dtype), Form()] if options.is_map else factors), *others)
+    others = [Shaped(outline(x.shape, exact), x.dtype) if x.shape else x for x in forms[C:]]
+    outlines = (*([Shaped(sums, forms[A].dtype), Shaped()] if options.is_map else factors), *others)
     types = tuple([None if x is None else str(x.dtype) for x in cotangents])
     has_beta = operands[BETA] is not None
     return _derivation(

@@ -9,7 +9,7 @@ from .._api.request import ARGS, A, B, Options
 Shape = tuple[int, ...]
 
 
-class Form(NamedTuple):
+class Shaped(NamedTuple):
     """What is known of an operand without its values. A number, or an absent operand, has no type."""
 
     shape: Shape = ()

@@ -16,7 +16,7 @@ from .._core import dtypes
 from .._core.problem import CPU
 from .._core.trace import Trace
 from .._gradients import derivative, rule
-from .._gradients.shapes import Form
+from .._gradients.shapes import Shaped
 from .._planner.select import Choice
 from . import meshes, packed
 from .primitive import product, results_of
@@ -39,7 +39,7 @@ def _run(operands: Sequence[Any], options: Options) -> list[Any]:
     out_dtype = jax.tree.map(lambda name: _ARRAYS.dtype(dtypes.BY_NAME[name]).name, options.out_dtype)
     options = options._replace(out_dtype=out_dtype, invariant=False)
     spec = CallSpec(tuple(given), options, Choice(), transposed=transposed)
-    if type(a := given["a"]) is Form:
+    if type(a := given["a"]) is Shaped:
         given["a"], spec = jnp.zeros((), a.dtype), spec._replace(broadcast_a=a.shape)
     return list(differentiable(spec, *given.values()))
 
@@ -56,7 +56,7 @@ _ARRAYS = rule.Framework(
     broadcast=jnp.broadcast_to,
     repeated=jnp.broadcast_to,
     ones=lambda like, shape: jnp.ones(shape, like.dtype),
-    unread=lambda like, shape, dtype: Form(shape, dtype),
+    unread=lambda like, shape, dtype: Shaped(shape, dtype),
     without_unused_rows=_without_unused_rows,
     is_compiled=True,
 )
@@ -72,7 +72,7 @@ def _saved_call(spec: CallSpec, named: dict[str, Any], wanted: dict[str, Any]) -
     return rule.SavedCall(
         spec.options._replace(epilogue=unreduced),
         [Transposed(named[name]) if name in spec.transposed else named.get(name) for name in names],
-        [Form(layouts[name].shape, layouts[name].dtype) if name in named else Form() for name in names],
+        [Shaped(layouts[name].shape, layouts[name].dtype) if name in named else Shaped() for name in names],
         tuple(name in wanted and not (name == "c" and spec.beta_is_zero) for name in names),
         ("a" in spec.transposed, "b" in spec.transposed),
     )

@@ -15,12 +15,12 @@ from ..._arrays import torch as adapter
 from ..._core import dtypes
 from ..._core.trace import IDENTITY
 from ..._gradients import derivative, rule
-from ..._gradients.shapes import Form, arguments
+from ..._gradients.shapes import Shaped, arguments
 from .._operator.product import as_list, compute
 from .._operator.shapes import result_types, unused_rows
 from . import batching
 
-_NO_ARRAY = Form()
+_NO_ARRAY = Shaped()
 _run_guarded = default_dispatcher.shortcuts.run_guarded
 
 
@@ -74,7 +74,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
     ctx.call = rule.SavedCall(
         options,
         [None if isinstance(x, Tensor) else x for x in operands],
-        [Form(tuple(x.shape), x.dtype) if isinstance(x, Tensor | Packed) else _NO_ARRAY for x in operands],
+        [Shaped(tuple(x.shape), x.dtype) if isinstance(x, Tensor | Packed) else _NO_ARRAY for x in operands],
         tuple(needs),
         (_is_stored_by_columns(operands[A], options), _is_stored_by_columns(operands[B], options)),
     )
@@ -102,7 +102,7 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
         return None, *map(_in_pytorchs_convention, found, call.forms)
 
 
-def _in_pytorchs_convention(gradient: Tensor | None, form: Form) -> Tensor | None:
+def _in_pytorchs_convention(gradient: Tensor | None, form: Shaped) -> Tensor | None:
     if gradient is None or not gradient.is_complex():
         return gradient
     return gradient.conj().resolve_conj() if form.dtype.is_complex else gradient.real
