@@ -1,0 +1,161 @@
+"""Takes over the calls on tensors that mean more than their memory: to autograd, autocast or a subclass."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..._api.dispatch import operand_names
+from ..._api.matmul import default_dispatcher
+from ..._api.pack import Packed
+from ..._api.request import MAP, Options, operands_of
+from ..._api.upper_layers import registered
+from ..._arrays import to_array
+from ..._arrays import torch as adapter
+from ..._core import dtypes
+from ..._gradients import derivative
+from .._autograd.function import differentiable, needs_gradient
+from .._operator.product import OPERAND_TYPES, as_list, compute, library, unflattened
+from .._operator.shapes import result_types, unused_rows
+
+NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
+AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ONE_BYTE_TYPES = [name for name, dtype in dtypes.BY_NAME.items() if dtype.size == 1]
+
+
+def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[Any, ...]) -> Any:
+    options = Options(*raw_options)
+    outs = out if isinstance(out, tuple | list) else (out,)
+    tensors = [x for x in (*operands, *outs) if isinstance(x, torch.Tensor)]
+    _refuse_what_cannot_follow(tensors)
+    is_differentiated = needs_gradient(tensors)
+    if dispatcher is not default_dispatcher:  # a plan, whose types are fixed
+        if is_differentiated or any(map(adapter.is_abstract, tensors)):
+            raise TypeError("a plan takes only plain tensors that need no gradients; use matmul")
+        with torch._C._DisableAutocast(), _disable_current_modes():
+            return dispatcher.run(operands, out, options)
+    if not options.is_map:
+        operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
+    with torch._C._DisableAutocast():
+        if any(map(_is_distributed, tensors)):
+            from .sharding import run_sharded
+
+            return run_sharded(operands, out, options)
+        if not is_differentiated:
+            return compute(operands, out, options)
+        if out is not None:
+            is_transformed = any(map(adapter.is_transformed, tensors))
+            raise TypeError("out cannot be given under torch.func" if is_transformed else NO_OUT)
+        operands = [
+            _as_tensor(x, name) for x, name in zip(operands, operand_names(len(operands)), strict=True)
+        ]
+        if derivative.without_maxima(options.epilogue)[1]:
+            return _with_maxima(operands, options)
+        results = differentiable(operands, options)
+        return results if options.epilogue.several else results[0]
+
+
+def run_flattened(*flat: Any) -> list[torch.Tensor]:
+    """`run`, for the arguments of an operator."""
+    operands, options = unflattened(*flat)
+    return as_list(run(default_dispatcher, operands, None, options))
+
+
+def _product_with_autograd(tensors: list[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
+    """A graph that was exported holds the bare operator, and may still be trained."""
+    with torch._C._DisableAutocast():
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return run_flattened(tensors, *rest)
+        operands, options = unflattened(tensors, *rest)
+        with torch._C._AutoDispatchBelowAutograd():
+            return as_list(compute(operands, None, options))
+
+
+library.impl("product", _product_with_autograd, "Autograd")
+registered["torch"] = run
+
+
+def _refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
+    if any(map(adapter.has_tangent, tensors)):
+        raise TypeError("anygemm differentiates in reverse mode only, and a tensor has a forward tangent")
+    if torch._C._is_tracing():
+        raise TypeError(
+            "torch.jit.trace cannot record anygemm's products; torch.export and torch.compile can"
+        )
+    if any(x.is_nested for x in tensors):
+        raise TypeError("nested tensors are not supported: pass their values(), to matmul or grouped_matmul")
+
+
+def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
+    """The factors in autocast's type, if it is on. Other operands are read in the accumulator's anyway.
+
+    Beside a factor that stays in another wide type, as a packed one does, rounding would gain nothing.
+    """
+    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+        return list(factors)
+    dtype = torch.get_autocast_dtype(device_type)
+    follows = [isinstance(x, torch.Tensor) and x.dtype in AUTOCAST_TYPES for x in factors]
+    staying = [x for x, is_cast in zip(factors, follows, strict=True) if not is_cast]
+    names = {str(getattr(x, "dtype", "float64")).removeprefix("torch.") for x in staying}
+    if names - {str(dtype).removeprefix("torch."), *_ONE_BYTE_TYPES}:
+        return list(factors)
+    return [
+        adapter.converted(x, lambda stored: stored.to(dtype)) if is_cast else x
+        for x, is_cast in zip(factors, follows, strict=True)
+    ]
+
+
+def _is_distributed(operand: Any) -> bool:
+    return isinstance(operand, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _as_tensor(operand: Any, name: str) -> Any:
+    """Autograd saves only tensors, so another framework's array becomes one."""
+    if operand is None or isinstance(operand, (*OPERAND_TYPES, Packed)):
+        return operand
+    array = operand.item() if isinstance(operand, np.generic) else operand
+    if isinstance(array, np.ndarray | list | tuple):
+        array = np.array(to_array(array, name)[0], order="C")
+        dtype = getattr(torch, dtypes.parse(array.dtype, name).name)
+        return torch.from_numpy(array.view(f"i{array.itemsize}") if array.itemsize < 4 else array).view(dtype)
+    return torch.from_dlpack(array) if hasattr(array, "__dlpack__") else array
+
+
+def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
+    """Stores what `ops.max` reduces, as a recomputed value need not equal the maximum to the last bit."""
+    recorded, types = options.epilogue, result_types(operands, options)
+    unreduced, every_maximum = derivative.without_maxima(recorded)
+    defaults = tuple(None if position in every_maximum else dtype for position, dtype in enumerate(types))
+    unstored = options._replace(epilogue=recorded._replace(several=True), out_dtype=defaults)
+    own_types = types if options.out_dtype is None else result_types(operands, unstored)
+    # A maximum that is an integer, before the store or after it, has no gradient, and stays in the call.
+    maxima = [
+        position
+        for position in every_maximum
+        if own_types[position].is_floating_point
+        and (types[position].is_floating_point or types[position].is_complex)
+    ]
+    wanted, stored = list(recorded.results), list(types)
+    for position in maxima:
+        wanted[position], stored[position] = unreduced.results[position], own_types[position]
+    running = recorded._replace(results=tuple(wanted), several=True)
+    results = list(differentiable(operands, options._replace(epilogue=running, out_dtype=tuple(stored))))
+    for position in maxima:
+        values = results[position]
+        axes = derivative.reduced_axes(recorded, position, values.ndim)
+        if options.is_grouped and values.ndim == 2 and 0 in axes:  # rows past the last end do not count
+            values = values.masked_fill(unused_rows(len(values), operands[-1]), -torch.inf)
+        results[position] = _stored_as(types[position], values.amax(axes) if axes else values)
+    return tuple(results) if recorded.several else results[0]
+
+
+def _stored_as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
+    """By a map, as PyTorch's conversion may round twice and does not saturate."""
+    if x.dtype is dtype:
+        return x
+    return differentiable(operands_of(x), MAP._replace(out_dtype=dtype))[0]
