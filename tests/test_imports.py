@@ -33,19 +33,13 @@ FRAMEWORKS = {"torch", "jax", "cupy"}
 BY_NAME = {
     "_arrays": r"_arrays\.(numpy|torch|cupy|jax|dlpack)",
     "_engines": r"_engines\.\w+",
-    "_runtime.gpus": r"_runtime\.(cuda\.portable|hip)",
+    "_runtime.gpus": r"_runtime\.(cuda\.launcher|hip)",
     "_runtime.forking": None,  # it loads what its callers name
     "_api.upper_layers": r"torch|_jax",
     "_cli.main": r"_cli\.(?!main$).+",
 }
 # The one exception: it loads a framework's layer on first sight, and the layer then registers itself with it.
 LOADS_UPPER_LAYERS = "_api.upper_layers"
-# Cycles that are still to be mended, each by the import that closes it. The list may only shrink.
-UNMENDED = {
-    "_runtime.gpus": {"_runtime.hip", "_runtime.cuda.portable"},
-    "_runtime.cuda.libraries": {"_runtime.cuda.driver"},
-    "_runtime.ir.value": {"_runtime.ir.function"},
-}
 
 
 def sources(package):
@@ -88,9 +82,6 @@ def import_graph(package):
             assert named, f"{pattern} names no module"
             graph[module] |= named
     graph[LOADS_UPPER_LAYERS] -= {name for name in graph if name.split(".")[0] in ("torch", "_jax")}
-    for module, closing in UNMENDED.items():
-        assert closing <= graph[module], f"{module} is mended: take it out of UNMENDED"
-        graph[module] -= closing
     return graph
 
 

@@ -114,8 +114,7 @@ def test_torchscript_gets_pytorchs_own_layers():
     scripted = torch.jit.script(model)
     assert_close(scripted(x), expected)
     assert_close(accelerate(nn.Sequential(scripted))(x), expected)
-    with pytest.raises(AttributeError, match="accelerate has replaced"):
-        torch.jit.script(accelerate(model))
+    assert_close(torch.jit.script(accelerate(model))(x), expected)
 
 
 def test_an_exported_graph_has_gradients():

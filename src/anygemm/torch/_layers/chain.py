@@ -148,6 +148,8 @@ def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     saved, needs, links = _by_layer(_Saved, ctx.saved_tensors), ctx.needs, ctx.links
     multiply = functools.partial(matmul, precision=precision_for(dy))
     found: list[Tensor | None] = []  # from the last layer that is done to the end
+    if dy.is_cuda and 0 in dy.stride():  # as from `sum`. Tensor cores would each need their own copy of it.
+        dy = dy.contiguous()
     leading, stage, last = dy.shape[:-1], links[-1].stage, saved[-1]
     dother = None if not needs[-1].other else dy if stage.is_linear else _times(dy, last.other_slope, stage)
     dz = _rows(dy if stage.is_linear else _times(dy, last.slope[0], stage))
