@@ -4,46 +4,26 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from .._core.dtypes import DType
 from .._core.problem import Device
 from .._runtime import forking
-
-VECTOR_ALIGNMENT = 16  # the most that a GPU kernel asks of an address
-
-
-class Layout(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
-    alignment: int  # of the address, as far as `inspect` tells layouts apart
-    device: Device
-
-
-def gpu_layout(
-    name: str, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], address: int, device: Device
-) -> Layout:
-    """For frameworks that count in bytes, and so can describe memory that a GPU cannot load."""
-    used = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
-    if 0 not in shape and any(offset % dtype.size for offset in (address, *used)):
-        raise ValueError(
-            f"{name} is not aligned to its {dtype} elements, as a GPU needs: "
-            f"its address is {address:#x} and its strides in bytes {strides}"
-        )
-    alignment = address | VECTOR_ALIGNMENT
-    return Layout(dtype, shape, strides, alignment & -alignment, device)
+from .layout import Layout as Layout
 
 
 class Adapter(Protocol):
     """A module with these functions. `inspect`, `address` and what the others return run on every call.
 
-    `check_class` is called once for each class of array, and may refuse it. An adapter may also have:
+    An adapter may also have:
 
+    - `check_class`, which is called once for each class of array, and may refuse it;
+    - `is_plain` and `plain`, which makes a copy, where memory can be byte-swapped or lazily negated;
+    - `detached`, where arrays can need gradients, and `finish`, where a result of rank 0 is no array;
     - `opened`, whose result stands in for an array that must be exported before it can be read;
-    - `claims` and `take_over`, for calls that its framework must see, to differentiate or trace them;
+    - `claims` and `FRAMEWORK`, for calls that its framework must see, to differentiate or trace them;
     - `result_allocator`, where results are made like `a`, and `transposed`, where arrays have no views;
     - `origin`, where an array's class does not tell who makes the results;
     - `guarded_call`, for the shortcuts, and `from_host` and `dense_copy`, for memory on a GPU.
@@ -55,15 +35,6 @@ class Adapter(Protocol):
         """A key that covers all that `is_plain` and `layout` depend on, and the first element's address."""
 
     def address(self, array: Any) -> int: ...
-
-    def is_plain(self, array: Any) -> bool:
-        """Whether memory holds the array's values as they are: not byte-swapped, or lazily negated."""
-
-    def plain(self, array: Any) -> Any:
-        """A copy for which `is_plain` holds."""
-
-    def detached(self, array: Any) -> Any:
-        """The same memory, needing no gradient."""
 
     def layout(self, array: Any, name: str) -> Layout:
         """Raises, naming the argument, for an array that we cannot use."""
@@ -78,9 +49,6 @@ class Adapter(Protocol):
     def to_bytes(self, array: Any) -> bytes:
         """The elements in row-major order."""
 
-    def finish(self, array: Any) -> Any:
-        """A result of rank 0 as its framework would return it."""
-
 
 KINDS = "an array of NumPy, PyTorch, CuPy, JAX or another DLPack producer"
 
@@ -94,7 +62,8 @@ def adapter_for(array: Any) -> Adapter | None:
         module = None
         if name := _adapter_name(array):
             module = forking.imported(f"{__name__}.{name}")
-            module.check_class(kind)
+            if check_class := getattr(module, "check_class", None):
+                check_class(kind)
         _known[kind] = cast(Adapter | None, module)
     return _known[kind]
 
@@ -124,7 +93,16 @@ def to_array(operand: Any, name: str) -> tuple[Any, Adapter]:
     if opened := getattr(adapter, "opened", None):
         operand = opened(operand, name)
         adapter = cast(Adapter, adapter_for(operand))
-    return operand if adapter.is_plain(operand) else adapter.plain(operand), adapter
+    return plain(operand, adapter), adapter
+
+
+def is_plain(array: Any, adapter: Any) -> bool:
+    """Whether memory holds the array's values as they are."""
+    return not hasattr(adapter, "is_plain") or adapter.is_plain(array)
+
+
+def plain(array: Any, adapter: Any) -> Any:
+    return array if is_plain(array, adapter) else adapter.plain(array)
 
 
 def transposed(matrix: Any, name: str) -> Any:

@@ -20,8 +20,8 @@ from .._core.dtypes import UINT8, DType
 from .._core.problem import CPU, Device
 from .._core.view import View, dense_strides
 from .._runtime import gpus
-from . import VECTOR_ALIGNMENT, Layout
 from .capsule import export
+from .layout import VECTOR_ALIGNMENT, Layout
 
 RESULT_ALIGNMENT = 1  # nothing is known of another namespace's allocator
 
@@ -36,13 +36,11 @@ class Opened:
         self.layout, self.address, self.keeper, self.producer = layout, address, keeper, producer
         self.shape = layout.shape
 
-    def transposed(self) -> Opened:
-        layout = self.layout._replace(shape=self.shape[::-1], strides=self.layout.strides[::-1])
+    def viewed(self, layout: Layout) -> Opened:
         return Opened(layout, self.address, self, self.producer)
 
-
-def check_class(kind: type) -> None:
-    """Only an export can tell."""
+    def transposed(self) -> Opened:
+        return self.viewed(self.layout.transposed())
 
 
 def opened(array: Any, name: str) -> Opened:
@@ -96,18 +94,6 @@ def address(array: Any) -> int:
     result = _OpenAddress(memory.address)
     result.memory = memory
     return result
-
-
-def is_plain(array: Any) -> bool:
-    return True
-
-
-def plain(array: Any) -> Any:
-    return array
-
-
-def detached(array: Any) -> Any:
-    return array
 
 
 def layout(array: Any, name: str) -> Layout:
@@ -181,7 +167,3 @@ def from_host(array: NDArray[np.uint8], device: Device) -> Opened:
     block = _allocate(array.shape, UINT8, device, in_order=False)
     gpus.runtime(device.kind).copy(device.ordinal, block.address, array.ctypes.data, array.size)
     return block
-
-
-def finish(array: Any) -> Any:
-    return array

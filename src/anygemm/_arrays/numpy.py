@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.problem import CPU, Device
 from .._core.protocols import OWN_THREADS
-from . import Layout
+from .layout import Layout
 
 RESULT_ALIGNMENT = 1
 
@@ -55,10 +55,6 @@ def plain(array: NDArray[Any]) -> NDArray[Any]:
     stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     native = stored.astype(array.dtype.newbyteorder("="))
     return native if native.shape == array.shape else np.broadcast_to(native, array.shape)
-
-
-def detached(array: NDArray[Any]) -> NDArray[Any]:
-    return array
 
 
 def layout(array: NDArray[Any], name: str) -> Layout:

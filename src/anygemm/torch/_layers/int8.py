@@ -1,0 +1,115 @@
+"""Linear layers on the integer units: weights scaled by output channel, and activations by row."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._api.epilogue import epilogue
+from ..._api.maps import run_map
+from ..._api.matmul import matmul
+from ..._api.pack import pack
+from ..._core.trace import Epilogue, replay
+from .._calls.handoff import autocast
+from . import watching
+from .chain import Link
+from .stages import Stage
+
+_LIMIT = 127.0
+_TINY = 1e-30  # the step of a row whose elements are all equal
+
+
+class Quantised(NamedTuple):
+    b: Any  # (K, N), in int8
+    scales: Tensor
+    sums: Tensor  # of each column of b
+    stream: Any = None  # on a GPU, where a kept copy was made
+    is_made: Any = None  # the event that follows its making
+
+
+@epilogue
+def _scaled_down(z: Any, middle: Any, per_step: Any) -> Any:
+    return (z - middle) * per_step
+
+
+def _levels(x: Tensor, middle: Tensor | float, step: Tensor) -> Tensor:
+    return run_map(x, _scaled_down, (middle, step.reciprocal()), out_dtype="int8")
+
+
+def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row as `levels * step + middle`. Activations are lopsided, so centring them gains a bit."""
+    high, low = x.amax(-1, keepdim=True).float(), x.amin(-1, keepdim=True).float()
+    middle = low.lerp(high, 0.5)
+    step = high.sub_(middle).div_(_LIMIT).clamp_(min=_TINY)
+    return _levels(x, middle, step), step, middle
+
+
+@functools.lru_cache(maxsize=256)
+def _scaled_up(stage: Stage, has_bias: bool) -> Epilogue:
+    def function(z: Any, step: Any, middle: Any, scales: Any, sums: Any, *rest: Any) -> Any:
+        z = (z * step + middle * sums) * scales
+        return replay(stage.recorded, [z + rest[0] if has_bias else z, *rest[has_bias:]])
+
+    return Epilogue(function)
+
+
+def _quantise_weight(rows: Tensor) -> Quantised:
+    """With no temporary as large as the weight, which the allocator might never give back."""
+    peaks = torch.maximum(rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True).neg_())
+    steps = (peaks.float() / _LIMIT).clamp_(min=_TINY)
+    levels = _levels(rows, 0.0, steps)
+    sums = matmul(levels, levels.new_ones(levels.shape[1]), out_dtype="float32")
+    return Quantised(levels.t(), steps[:, 0], sums)
+
+
+def _to_keep(rows: Tensor) -> Quantised:
+    copy = _quantise_weight(rows)
+    if not rows.is_cuda:
+        return copy._replace(b=pack(copy.b))
+    stream = torch.cuda.current_stream(rows.device)
+    return copy._replace(stream=stream, is_made=stream.record_event())
+
+
+def _quantised(layer: nn.Module, is_transposed: bool) -> Quantised:
+    """The layer's weight as it is now, in int8."""
+    rows = layer.weight if is_transposed else layer.weight.t()
+    # A graph outlives any copy, and must see later writes to the weight, so it quantises for itself.
+    is_captured = rows.is_cuda and torch.cuda.is_current_stream_capturing()
+    copy = None if is_captured else watching.derived(layer, rows, _to_keep)
+    if copy is None:
+        return _quantise_weight(rows)
+    if rows.is_cuda and (stream := torch.cuda.current_stream(rows.device)) != copy.stream:
+        stream.wait_event(copy.is_made)
+        for tensor in (copy.b, copy.scales, copy.sums):
+            tensor.record_stream(stream)
+    return copy
+
+
+class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Lets a forward pass run with gradients on, but not a backward pass go wrong unnoticed."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *sources: Tensor) -> Tensor:
+        return results.pop()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> None:
+        raise RuntimeError('weights="int8" is for inference; call accelerate(model) again to train the model')
+
+
+@torch._disable_dynamo  # type: ignore[untyped-decorator]
+def run_quantised(
+    x: Tensor, layer: nn.Module, link: Link, bias: Tensor | None, other: Tensor | None, invariant: bool
+) -> Tensor:
+    dtype = autocast([x.new_empty(0)], x.device.type)[0].dtype
+    extras = [tensor for tensor in (bias, other) if tensor is not None]
+    with torch.no_grad(), torch._C._DisableAutocast():
+        copy = _quantised(layer, link.is_transposed)
+        levels, step, middle = _quantise_rows(x)
+        function = _scaled_up(link.stage, bias is not None)
+        args = (step, middle, copy.scales, copy.sums, *extras)
+        y = matmul(levels, copy.b, epilogue=function, args=args, out_dtype=dtype, invariant=invariant)
+    return _NoGradient.apply([y], x, layer.weight, *extras) if torch.is_grad_enabled() else y
