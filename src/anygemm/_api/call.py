@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 from .._arrays import Adapter, adapter_for
 from .._core import dtypes
-from .._core.problem import Device
-from .._core.protocols import Launch
+from .._core.protocols import Launch, Resizer
 from .._core.sizes import round_up
 from .._core.view import WORKSPACE_ALIGNMENT
 from .._planner.schedule import Schedule, loaded_schedule
@@ -49,17 +49,12 @@ def _extent_pairs(translation: Translation) -> list[tuple[int, int, int, int, st
     return pairs
 
 
-class Executable:
+class Executable(NamedTuple):
     """A schedule, loaded, with the allocator of its workspace."""
 
-    def __init__(
-        self, schedule: Schedule, launches: tuple[Launch, ...], adapter: Adapter, device: Device
-    ) -> None:
-        self.schedule, self.launches = schedule, launches
-        self.allocate_workspace: Callable[[], Any] | None = None
-        if schedule.workspace_bytes:
-            shape = (schedule.workspace_bytes + WORKSPACE_ALIGNMENT,)
-            self.allocate_workspace = adapter.allocator(shape, dtypes.UINT8, device)
+    schedule: Schedule
+    launches: tuple[Launch, ...]
+    allocate_workspace: Callable[[], Any] | None
 
 
 class Call:
@@ -73,17 +68,11 @@ class Call:
         assert adapter is not None
         self.translation, self.adapter, self.choice = translation, adapter, choice
         self._guests = {guest for array in arrays if (guest := adapter_for(array))} - {adapter}
-        self.program = self._load(stage_outputs=False)
+        self.program, self.resize = self._load(stage_outputs=False)
         self._staged: Executable | None = None
         self._extent_pairs = _extent_pairs(translation) if request.outs else []
         self.several = request.options.epilogue.several
-        like_a = getattr(adapter, "result_allocator", None)
-        self.allocators: tuple[Callable[[], Any], ...] = tuple(
-            like_a(arrays[0], view.shape, view.dtype)
-            if like_a
-            else adapter.allocator(view.shape, view.dtype, device)
-            for view in translation.results
-        )
+        self.allocators = self._allocators(arrays[0], [view.shape for view in translation.results])
         self.has_rank_zero = any(not view.shape for view in translation.results)
         self._finish = getattr(adapter, "finish", None) if self.has_rank_zero else None
         self.address, self.current_stream = adapter.address, adapter.stream_getter(device)
@@ -92,6 +81,27 @@ class Call:
             for position, dtype in enumerate(translation.number_types)
             for convert in _NUMBER_CONVERTERS[dtype]
         )
+
+    def with_rows(self, leading: tuple[int, ...], a: Any, translation: Translation | None) -> Call:
+        """The call for other leading axes, in the same range of M. One with `out` needs its translation."""
+        assert self.resize is not None
+        call = object.__new__(Call)
+        vars(call).update(vars(self))
+        schedule, _, allocate_workspace = self.program
+        call.program = Executable(schedule, self._in_order((self.resize(prod(leading)),)), allocate_workspace)
+        call.allocators = self._allocators(
+            a, [(*leading, view.shape[-1]) for view in self.translation.results]
+        )
+        if translation:
+            call.translation, call._extent_pairs, call._staged = translation, _extent_pairs(translation), None
+        return call
+
+    def _allocators(self, a: Any, shapes: list[tuple[int, ...]]) -> list[Callable[[], Any]]:
+        like_a, device = getattr(self.adapter, "result_allocator", None), self.translation.problem.device
+        return [
+            like_a(a, shape, view.dtype) if like_a else self.adapter.allocator(shape, view.dtype, device)
+            for shape, view in zip(shapes, self.translation.results, strict=True)
+        ]
 
     def run(self, pointers: list[int], numbers: list[Any], outs: Sequence[tuple[Any, Adapter] | None]) -> Any:
         """`pointers` has the inputs' addresses, and is used up. `outs` has each `out` with its adapter."""
@@ -104,7 +114,7 @@ class Call:
                 results.append(allocate() if out is None else out[0])
                 pointers.append((self.adapter if out is None else out[1]).address(results[-1]))
             if self._overlaps_an_input(pointers):
-                program = self._staged = self._staged or self._load(stage_outputs=True)
+                program = self._staged = self._staged or self._load(stage_outputs=True)[0]
             for out in outs:
                 if out is not None:
                     out[1].prepare_to_write(out[0])
@@ -123,13 +133,23 @@ class Call:
             results = [x if out or x.ndim else self._finish(x) for x, out in zip(results, given, strict=True)]
         return tuple(results) if self.several else results[0]
 
-    def _load(self, stage_outputs: bool) -> Executable:
+    def _load(self, stage_outputs: bool) -> tuple[Executable, Resizer | None]:
         choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice
+        problem = self.translation.problem
+        schedule, launches, resize = loaded_schedule(problem, choice, stage_outputs)
+        shape = (schedule.workspace_bytes + WORKSPACE_ALIGNMENT,)
+        allocate = (
+            self.adapter.allocator(shape, dtypes.UINT8, problem.device) if schedule.workspace_bytes else None
+        )
+        return Executable(schedule, self._in_order(launches), allocate), resize
+
+    def _in_order(self, launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
         device = self.translation.problem.device
-        schedule, launches = loaded_schedule(self.translation.problem, choice, stage_outputs)
-        if self._guests and device.kind != "cpu":
-            launches = in_order_with(self._guests, device, launches)
-        return Executable(schedule, launches, self.adapter, device)
+        return (
+            in_order_with(self._guests, device, launches)
+            if self._guests and device.kind != "cpu"
+            else launches
+        )
 
     def _overlaps_an_input(self, pointers: list[int]) -> bool:
         found = False

@@ -10,10 +10,12 @@ import numpy as np
 
 from .._arrays import KINDS, Adapter, Layout, adapter_for, is_plain, plain, to_array
 from .._core.errors import UnsupportedError
+from .._core.eviction import make_room
 from .._core.problem import CPU
 from .._planner.select import Choice
 from .._runtime import forking
 from .call import Call
+from .families import member_of
 from .pack import Packed
 from .request import BETA, TERMS, Operand, Options, Request, translate
 from .shortcuts import Shortcuts
@@ -37,7 +39,8 @@ class Dispatcher:
         self.choice = choice
         self.calls: dict[Hashable, Call] = {}
         self.shortcuts = Shortcuts()
-        self._need_plain_b: set[Hashable] = set()  # calls whose engine cannot read b's panels
+        self._need_plain_b: dict[Hashable, None] = {}  # calls whose engine cannot read b's panels
+        self._families: dict[Hashable, Call] = {}  # one call for each range of M that has been met
         self.check = check
 
     def run(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
@@ -65,7 +68,7 @@ class Dispatcher:
         except (KeyError, TypeError):
             call = None
         if call is None:
-            return self._run_cold(key, operands, out, Options(*options), pointers, numbers)
+            return self._run_cold(key, operands, out, outs, Options(*options), pointers, numbers)
         return call.run(pointers, numbers, outs)
 
     def _run_unfamiliar(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
@@ -74,7 +77,9 @@ class Dispatcher:
             return take_over(self, operands, out, options)
         return self.run(standardised(operands, Options(*options).is_map), out, options)
 
-    def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
+    def prepare(
+        self, operands: Operands, out: Any, options: Options, uses_ranges: bool = True
+    ) -> tuple[Call, Operands]:
         """Plan and compile for standardised operands. Returns the operands that the call is for."""
         request = describe(operands, out, options)
         if self.check:
@@ -84,7 +89,9 @@ class Dispatcher:
 
         def planned() -> tuple[Call, Operands]:
             with forking.postponed if translation.problem.device == CPU else contextlib.nullcontext():
-                return Call(request, translation, arrays, self.choice), operands
+                return Call(
+                    request, translation, arrays, self.choice._replace(uses_ranges=uses_ranges)
+                ), operands
 
         if request.panels is None:
             return planned()
@@ -98,36 +105,47 @@ class Dispatcher:
         key: list[Any],
         operands: Operands,
         out: Any,
+        outs: Sequence[tuple[Any, Adapter] | None],
         options: Options,
         pointers: list[int],
         numbers: list[Any],
     ) -> Any:
-        if take_over := _claimant(operands):
-            return take_over(self, operands, out, options)
-        if tuple(key) in self._need_plain_b:
-            return self.run(_with_plain_b(operands), out, options)
-        readable = standardised(operands, options.is_map)
-        if any(new is not old for new, old in zip(readable, operands, strict=True)):
-            return self.run(readable, out, options)
-        outs = () if out is None else _adapted_outs(out, options.epilogue.several)
-        if not all(is_plain(*entry) for entry in outs if entry):
-            translate(describe(operands, out, options))  # a copy would hide that `out` overlaps itself
-            return self._run_through_copies(operands, outs, options)
-        call, used = self.prepare(operands, out, options)
-        if len(self.calls) + len(self._need_plain_b) >= MAX_CALLS:
-            self.forget()
-        if used is not operands:
-            self._need_plain_b.add(tuple(key))
-            return self.run(used, out, options)
+        keys, arrays = key[1:], operands
+        if outs:
+            keys, arrays = [*keys[:-1], *keys[-1][1:]], [*operands, *(entry and entry[0] for entry in outs)]
+        member = None if options.is_grouped else member_of(keys, arrays)
+        sibling = member and self._families.get((options, member.family))
+        if member and sibling and sibling.resize:  # it has passed all the checks below, as this call would
+            own = translate(describe(operands, out, options)) if outs else None
+            call = sibling.with_rows(member.leading, operands[0], own)
+        else:
+            if take_over := _claimant(operands):
+                return take_over(self, operands, out, options)
+            if tuple(key) in self._need_plain_b:
+                return self.run(_with_plain_b(operands), out, options)
+            readable = standardised(operands, options.is_map)
+            if any(new is not old for new, old in zip(readable, operands, strict=True)):
+                return self.run(readable, out, options)
+            if not all(is_plain(*entry) for entry in outs if entry):
+                translate(describe(operands, out, options))  # a copy would hide that `out` overlaps itself
+                return self._run_through_copies(operands, outs, options)
+            call, used = self.prepare(operands, out, options, uses_ranges=not sibling)
+            if used is not operands:
+                make_room(self._need_plain_b, MAX_CALLS)
+                self._need_plain_b[tuple(key)] = None
+                return self.run(used, out, options)
+            if member:
+                make_room(self._families, MAX_CALLS)
+                self._families[options, member.family] = call
+        make_room(self.calls, MAX_CALLS)
         self.calls[tuple(key)] = call
         if out is None:
             self.shortcuts.remember(operands, options, call)
         return call.run(pointers, numbers, outs)
 
     def forget(self) -> None:
-        self.calls.clear()
-        self.shortcuts.clear()
-        self._need_plain_b.clear()
+        for cache in (self.calls, self.shortcuts, self._need_plain_b, self._families):
+            cache.clear()
 
     def _run_through_copies(
         self, operands: Operands, outs: Sequence[tuple[Any, Adapter] | None], options: Options

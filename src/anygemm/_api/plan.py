@@ -92,6 +92,7 @@ class Plan:
         self._dispatcher = PlanDispatcher(operands, out, options, choice)
         call = self._dispatcher.planned_call
         self._problem, self._schedule = call.translation.problem, call.program.schedule
+        self._is_for_a_range = call.resize is not None
         self._options, self._is_grouped = tuple(self._dispatcher.options), options.is_grouped
         self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
         if options.is_grouped:
@@ -181,9 +182,10 @@ class Plan:
         from .._planner.tune import TIMING_SECONDS, tune
 
         engine = self._dispatcher.choice.engine
-        race = tune(
-            self._problem, self._dispatcher.planned_call.adapter, engine, seconds or TIMING_SECONDS, again
-        )
+        selection, adapter = self._schedule.selection, self._dispatcher.planned_call.adapter
+        # A winner is looked up for the largest M of a range, so that is what races.
+        problem = selection.problem if selection and self._is_for_a_range else self._problem
+        race = tune(problem, adapter, engine, seconds or TIMING_SECONDS, again)
         if race:
             forget_prepared_calls()
         return race

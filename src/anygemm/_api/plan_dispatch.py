@@ -35,12 +35,14 @@ class PlanDispatcher(Dispatcher):
         sums = product_typing(a, b).accumulator
         self._kind_of_sums, self._number_kinds = sums.kind, _kinds_as_read(request, sums)
 
-    def prepare(self, operands: Operands, out: Any, options: Options) -> tuple[Call, Operands]:
+    def prepare(
+        self, operands: Operands, out: Any, options: Options, uses_ranges: bool = True
+    ) -> tuple[Call, Operands]:
         if self._needs_plain_b and isinstance(b := operands[1], Packed) and b._panels:
             operands = [operands[0], b._plain, *operands[2:]]
         if (describe(operands, out, options), _origins(operands, out)) == self._planned:
             return self.planned_call, operands
-        return super().prepare(operands, out, options)
+        return super().prepare(operands, out, options, uses_ranges)
 
     def _check(self, request: Request) -> None:
         signature = _signature(request)

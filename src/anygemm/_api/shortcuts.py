@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from .._arrays import adapter_for
+from .._core.eviction import make_room
 from .call import Call
 from .request import USUAL, Options
 
+_MAX_KEYS = 4096
 _MAX_LAYOUTS = 6  # under one key, as they are tried in turn
 
 
@@ -57,11 +59,13 @@ class Shortcuts:
         if entry and type(a) is type(b) is np.ndarray and bias is None and options == self._usual_options:
             from .._runtime import pool
 
+            make_room(self._bare, _MAX_KEYS)
             self._bare[pool.layouts_key(a, b)] = allocate, entry
             self.run_bare = pool.finder(self._bare)
         arrays = (a, b) if bias is None else (a, b, bias)
         guard = getattr(call.adapter, "guarded_call", None)
         if guard and all(adapter_for(array) is call.adapter for array in arrays):
+            make_room(self.guarded, _MAX_KEYS)
             attempts = self.guarded.setdefault((a.numel(), b.numel(), bias is None, options), [])
             if len(attempts) < _MAX_LAYOUTS and (
                 attempt := guard(arrays, allocate, launch, call.current_stream)

@@ -30,7 +30,7 @@ class ForeignCall:
     """A problem's schedule, on each device that XLA runs it on. Its workspace is the call's last result."""
 
     def __init__(self, problem: Problem, choice: Choice) -> None:
-        schedule, launches = loaded_schedule(problem, choice)
+        schedule, launches, _ = loaded_schedule(problem, choice)
         self.problem, self.choice = problem, choice
         self.workspace_bytes = schedule.workspace_bytes and schedule.workspace_bytes + WORKSPACE_ALIGNMENT
         self._launches = {problem.device.ordinal: launches}
@@ -45,7 +45,7 @@ class ForeignCall:
     def launches(self, ordinal: int) -> tuple[Launch, ...]:
         if ordinal not in self._launches:
             device = gpus.runtime(self.problem.device.kind).device(ordinal)
-            schedule, launches = loaded_schedule(self.problem._replace(device=device), self.choice)
+            schedule, launches, _ = loaded_schedule(self.problem._replace(device=device), self.choice)
             if schedule.workspace_bytes > max(self.workspace_bytes - WORKSPACE_ALIGNMENT, 0):
                 raise RuntimeError(
                     f"{device} needs more workspace than {self.problem.device}, which it was planned for"

@@ -29,7 +29,6 @@ class Schedule:
     second_pass = staticmethod(reduce.second_pass)
 
     def __init__(self, problem: Problem, choice: Choice, stage_outputs: bool = False) -> None:
-        self.problem = problem
         self.steps: list[Step] = []
         self.authored: list[tuple[Step, str]] = []  # each step, those in loops too, and its algorithm
         self.workspace_bytes = 0
@@ -160,7 +159,9 @@ def loaded_schedule(problem: Problem, choice: Choice, stage_outputs: bool = Fals
             if not others and isinstance(step, Resizable) and step.can_drop_rows:
                 resize = step.load_resizer()
                 return Loaded(of_range, (resize(simple.m),), resize)
-    return _with_fallbacks(schedule or Schedule(problem, choice, stage_outputs), problem, choice, stage_outputs)
+    return _with_fallbacks(
+        schedule or Schedule(problem, choice, stage_outputs), problem, choice, stage_outputs
+    )
 
 
 def _with_fallbacks(schedule: Schedule, problem: Problem, choice: Choice, stage_outputs: bool) -> Loaded:

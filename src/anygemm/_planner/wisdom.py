@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._core.problem import Device, Problem
-from .._core.version import VERSION
 from .._core.sizes import bucket
+from .._core.version import VERSION
 from .._core.view import View
 from .._runtime import cache as disk
 from .._runtime import files

@@ -43,19 +43,33 @@ class NativeLaunch:
         slots: Sequence[int],
         number_codes: str,
     ) -> None:
-        self._kernel, self._divide, self._seconds, self._slots = kernel, divide, seconds, tuple(slots)
+        self._kernel, self._slots = kernel, tuple(slots)
         self._pack = struct.Struct(f"{len(slots)}Q{number_codes}").pack
         self._has_numbers = bool(number_codes)
-        self._useful_threads = max(1, int(seconds / _SECONDS_PER_THREAD))
-        self._is_long = seconds > 2 * _POLL_SECONDS
-        self._entries: dict[tuple[int, int, bool], _Entries] = {}
+        self._takes_arrays = not number_codes and self._slots == tuple(range(entry_code.ARRAYS))
         # All is compiled and sized now, so that no step fails after an earlier one has stored results.
         _runtime().reserve(divide(1).workspace_bytes)
-        first = self._entries_for(OWN_THREADS)
-        self._alone = first if self._useful_threads == 1 else None
-        if not number_codes and self._slots == tuple(range(entry_code.ARRAYS)):
-            # Takes the NumPy arrays a, b and out, and trusts the caller that they are.
-            self.on_arrays = self._alone.on_arrays if self._alone else self._on_arrays
+        self._take(divide, seconds)
+
+    def with_less_work(self, divide: Callable[[int], Work], seconds: float) -> NativeLaunch:
+        launch = object.__new__(NativeLaunch)
+        launch.__dict__ = self.__dict__.copy()
+        launch._take(divide, seconds)
+        return launch
+
+    def _take(self, divide: Callable[[int], Work], seconds: float) -> None:
+        self._divide, self._seconds = divide, seconds
+        self._useful_threads = int(seconds / _SECONDS_PER_THREAD) or 1
+        self._is_long = seconds > 2 * _POLL_SECONDS
+        self._entries: dict[tuple[int, int, bool], _Entries] = {}
+        self._alone = self._bind(1, 0, False) if self._useful_threads == 1 else None
+
+    @property
+    def on_arrays(self) -> Callable[..., object] | None:
+        """Takes the NumPy arrays a, b and out, and trusts the caller that they are."""
+        if not self._takes_arrays:
+            return None
+        return self._alone.on_arrays if self._alone else self._on_arrays
 
     def __call__(self, pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
         addresses = [pointers[slot] for slot in self._slots]
@@ -100,8 +114,9 @@ class _Runtime(NamedTuple):
     def reserve(self, workspace_bytes: int) -> None:
         """From its next launch on, every thread has this much workspace."""
         size = ctypes.c_int64.from_address(self.pool + Pool.WORKSPACE_BYTES)
-        with forking.postponed:
-            size.value = max(size.value, workspace_bytes)
+        if workspace_bytes > size.value:
+            with forking.postponed:
+                size.value = max(size.value, workspace_bytes)
 
 
 def layouts_key(a: Any, b: Any) -> bytes:

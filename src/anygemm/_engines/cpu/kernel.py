@@ -71,7 +71,9 @@ class CallersRows(NamedTuple):
     def lowered(self, work: Work, m: int) -> Work:
         """As many blocks as before or fewer, none larger. The words start with those of a `TaskGrid`."""
         words, axis = list(work.parameters), self.axis
-        size = min(words[3 + axis], round_up(ceil_div(m, words[6 + axis]), self.multiple))
+        size = words[3 + axis]
+        if (count := words[6 + axis]) > 1:
+            size = min(size, round_up(ceil_div(m, count), self.multiple))
         words[axis], words[3 + axis], words[6 + axis] = m, size, ceil_div(m, size)
         return Work(words[6] * words[7] * words[8], words, work.workspace_bytes)
 
@@ -84,7 +86,7 @@ class CpuStep(NamedTuple):
     cycles: float
     rows: CallersRows | None = None
 
-    def load(self) -> Launch:
+    def load(self) -> NativeLaunch:
         seconds = self.cycles / CYCLES_PER_SECOND
         return NativeLaunch(
             address(self.spec), self.divide, seconds, self.frame.slots, self.frame.number_codes
@@ -95,15 +97,16 @@ class CpuStep(NamedTuple):
         return self.rows is not None
 
     def load_resizer(self) -> Resizer:
-        rows, divide, frame = self.rows, cache(self.divide), self.frame
+        rows, divide = self.rows, cache(self.divide)
         assert rows is not None
-        entry, row_seconds = address(self.spec), self.cycles / CYCLES_PER_SECOND / rows.most
+        whole, seconds = self._replace(divide=divide).load(), self.cycles / CYCLES_PER_SECOND
 
         def resized(m: int) -> Launch:
-            def work(threads: int) -> Work:
-                return divide(threads) if m == rows.most else rows.lowered(divide(threads), m)
-
-            return NativeLaunch(entry, work, row_seconds * m, frame.slots, frame.number_codes)
+            if m == rows.most:
+                return whole
+            return whole.with_less_work(
+                lambda threads: rows.lowered(divide(threads), m), seconds * m / rows.most
+            )
 
         return resized
 

@@ -136,7 +136,14 @@ def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: b
         factor_a = _reoriented(names[0], factor_a, k_major)
         factor_b = factor_b if k_major else _reoriented(names[1], factor_b, k_major)
     return Form(
-        problem, product, factor_a, factor_b, loop, is_split, "converting" if loop == "converted" else None, is_transposed
+        problem,
+        product,
+        factor_a,
+        factor_b,
+        loop,
+        is_split,
+        "converting" if loop == "converted" else None,
+        is_transposed,
     )
 
 

@@ -50,7 +50,11 @@ def prepare(
 
 
 def resizer(
-    ordinal: int, function: int, geometry: LaunchGeometry, fields: Sequence[Field], rows_at: Sequence[RowsField]
+    ordinal: int,
+    function: int,
+    geometry: LaunchGeometry,
+    fields: Sequence[Field],
+    rows_at: Sequence[RowsField],
 ) -> Resizer:
     """For a kernel that takes one struct. A launch with another M is this one, with a few bytes changed."""
     frame = _DriverFrame(geometry)

@@ -1,0 +1,51 @@
+"""Calls that differ only in how many rows they have, so that one can be made from another."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from numpy import ndarray
+
+from .._planner.ranges import top_of
+from .request import A, B
+
+
+class Member(NamedTuple):
+    family: Hashable  # the call's key, with a range of M in place of the leading axes
+    leading: tuple[int, ...]  # all axes of `a` but K
+
+
+def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
+    """`keys` has what the call cache keys each operand by. An array's starts with its shape and strides."""
+    if len(getattr(operands[B], "shape", ())) != 2:
+        return None
+    leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)
+    if (rows := prod(leading)) < 2:
+        return None
+    for position, operand in enumerate(operands):
+        if operand is None or position == B:
+            continue
+        shape: Sequence[int] = getattr(operand, "shape", ())
+        if (own_rows := prod(own := shape[:-1])) == 1:
+            continue
+        key = keys[position]
+        if own_rows != rows or own != leading[-len(own) :] or key[0] != shape:
+            return None
+        if (stride := key[1][0] if len(own) == 1 else _row_stride(shape, key[1])) is None:
+            return None
+        family[position] = len(own), shape[-1], stride, key[1][-1], key[2:]
+    is_cpu = isinstance(operands[A], ndarray) or getattr(operands[A], "is_cpu", False)
+    return Member((top_of(rows, is_cpu), *family), leading)
+
+
+def _row_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """Of the leading axes taken as one, if they can be."""
+    stride, rows = None, 1
+    for axis in range(len(shape) - 2, -1, -1):
+        if shape[axis] > 1:
+            if stride is not None and strides[axis] != stride * rows:
+                return None
+            stride, rows = strides[axis] if stride is None else stride, rows * shape[axis]
+    return stride
