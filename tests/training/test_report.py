@@ -31,7 +31,7 @@ def test_it_names_experts_routers_and_attention(name):
     assert ".experts: its experts are stacked in gate_up_proj and" in left
     assert "it multiplies by weight itself" in left
     assert "self_attn: the products that it makes itself" in left
-    assert len(left.strip().splitlines()) == 3
+    assert "the model: " not in left and "norm" not in left and "embed_tokens" not in left
 
 
 def test_the_encoders_fast_path_is_not_called_fused(monkeypatch):

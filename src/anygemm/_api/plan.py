@@ -11,6 +11,7 @@ from .._core.dtypes import as_float
 from .._core.problem import Precision
 from .._engines import DEVICE_KINDS
 from .._planner.explain import explain
+from .._planner.schedule import Schedule
 from .._planner.select import NOTHING, Choice, engine_of
 from .dispatch import Operands, operand_names, standardised
 from .epilogue import trace_of
@@ -155,7 +156,14 @@ class Plan:
     def algorithms(self) -> tuple[str, ...]:
         """What `algorithm=` accepts for this problem, best first. The names may change between releases."""
         selection = self._schedule.selection
-        return tuple(candidate.name for candidate in selection.candidates) if selection else (NOTHING,)
+        if selection is None:
+            return (NOTHING,)
+        names = [candidate.name for candidate in selection.candidates]
+        if self._is_for_a_range:  # others than the chosen one may have to be planned for M itself
+            exact = Schedule(self._problem, self._dispatcher.choice).selection
+            offered = [self.algorithm, *(x.name for x in exact.candidates)] if exact else []
+            names = [name for name in names if name in offered]
+        return tuple(names)
 
     @property
     def workspace_bytes(self) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..._core.dtypes import FLOAT32, DType
 from ..._core.errors import UnsupportedError
 from ..._core.problem import Device
 from ..._core.protocols import Launch, Resizer
+from ..._core.sizes import round_up
 from ..._core.view import View
 from ..._runtime.cuda import driver
 from . import bindings
@@ -51,28 +53,51 @@ class MatmulStep(NamedTuple):
     def can_drop_rows(self) -> bool:
         return self.a.dtype.bits > 8  # the 8-bit kernels take only round sizes
 
+    def load(self) -> Launch:
+        layouts = self._layouts()
+        return self._launcher()(layouts, self._candidate(layouts))
+
     def load_resizer(self) -> Resizer:
-        """The library is asked afresh for each M, as its choice for another can be much slower."""
-        target = self.target
+        """The library's heuristic takes longer than a large product, so neighbouring values of M share it."""
+        launcher, operation, (b, a, c, d) = self._launcher(), self._operation(), self._matrices()
+        b_layout, most = self._layout(b), self.a.shape[-2]
+        a_layout, c_layout, d_layout = (self._layout_by_rows(view) for view in (a, c, d))
+
+        @cache
+        def candidate_for(rows: int) -> Candidate:
+            step = self._with_rows(rows)
+            return step._candidate(step._layouts())
 
         def resized(m: int) -> Launch:
-            a, out, c, bias = (x and x.sliced(-2, 0, m) for x in (self.a, target.out, target.c, target.bias))
-            assert a and out
-            return self._replace(a=a, target=target._replace(out=out, c=c, bias=bias)).load()
+            # Its tiles come in many heights. These steps waste at most a sixteenth of the rows.
+            candidate = candidate_for(min(round_up(m, min(max(1 << m.bit_length() >> 5, 8), 64)), most))
+            of_out = d_layout(m)
+            layouts = [b_layout, a_layout(m), of_out if c is d else c_layout(m), of_out]
+            needed = bindings.needed_workspace(self.device.ordinal, [operation, *layouts], candidate)
+            if needed is None or needed > self.workspace.stored_bytes:
+                return self._with_rows(m).load()
+            return launcher(layouts, candidate)
 
         return resized
 
-    def load(self) -> Launch:
+    def _with_rows(self, m: int) -> MatmulStep:
+        target = self.target
+        out, c, bias = (view and view.sliced(-2, 0, m) for view in (target.out, target.c, target.bias))
+        assert out
+        return self._replace(a=self.a.sliced(-2, 0, m), target=target._replace(out=out, c=c, bias=bias))
+
+    def _launcher(self) -> Callable[[Sequence[Descriptor], Candidate], Launch]:
         ordinal, bias, workspace = self.device.ordinal, self.target.bias, self.workspace
         handle, context = bindings.handle(ordinal), driver.primary_context(ordinal)
-        b_layout, a_layout, c_layout, d_layout = layouts = [self._layout(view) for view in self._matrices()]
-        algorithm = byref(self._candidate(layouts))
         alpha, beta = (self._scale(value) for value in (self.target.alpha, self.target.beta))
         workspace_bytes, calls = c_size_t(workspace.stored_bytes), self._calls()
         matmul, cuda = bindings.library().cublasLtMatmul, driver.library()
         operations = [self._operation()]  # each holds a bias pointer, so a launch takes one to itself
 
-        def launch(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+        def launch(
+            layouts: Sequence[Descriptor], algorithm: Any, pointers: Sequence[int], numbers: Any, stream: int
+        ) -> None:
+            b_layout, a_layout, c_layout, d_layout = layouts
             try:
                 operation = operations.pop()
             except IndexError:
@@ -94,7 +119,7 @@ class MatmulStep(NamedTuple):
                 driver.check(cuda.cuCtxPopCurrent_v2(byref(c_void_p())), "cuCtxPopCurrent")
             operations.append(operation)
 
-        return launch
+        return lambda layouts, candidate: partial(launch, layouts, byref(candidate))
 
     def _matrices(self) -> tuple[View, View, View, View]:
         """The library's A, B, C and D, each as the row-major view of its memory."""
@@ -122,10 +147,16 @@ class MatmulStep(NamedTuple):
             for index in itertools.product(*ranges)
         ]
 
+    def _layouts(self) -> list[Descriptor]:
+        return [self._layout(view) for view in self._matrices()]
+
+    def _layout_by_rows(self, view: View) -> Callable[[int], Descriptor]:
+        kind, columns = bindings.DATA_TYPES[view.dtype], c_uint64(view.shape[-1])
+        leading = c_int64(pitch(view) // view.dtype.size)
+        return lambda rows: Descriptor("MatrixLayout", kind, columns, c_uint64(rows), leading)
+
     def _layout(self, view: View) -> Descriptor:
-        (rows, columns), size = view.shape[-2:], view.dtype.size
-        sizes = c_uint64(columns), c_uint64(rows), c_int64(pitch(view) // size)
-        layout = Descriptor("MatrixLayout", bindings.DATA_TYPES[view.dtype], *sizes)
+        layout, size = self._layout_by_rows(view)(view.shape[-2]), view.dtype.size
         if (axis := self._batch_axis()) is not None:
             layout.set(LayoutAttribute.BATCH_COUNT, c_int(view.shape[axis]))
             layout.set(LayoutAttribute.BATCH_STRIDE, c_int64(view.strides[axis] // size))
