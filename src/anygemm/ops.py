@@ -11,7 +11,7 @@ from collections.abc import Sequence as _Sequence
 
 from ._core.trace import Epilogue as _Epilogue
 from ._core.trace import Reduced as _Reduced
-from ._core.trace import Value as _Value
+from ._core.trace import Traced as _Traced
 from ._core.trace import record as _record
 
 __all__ = [
@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 _Function = _typing.TypeVar("_Function", bound=_typing.Callable[..., object])
-_Operand = _Value | float
+_Operand = _Traced | float
 _Axes = int | _Sequence[int] | None
 
 # Every gate is exactly 0 below this, so stopping its factor here changes nothing but -inf * 0.
@@ -32,131 +32,131 @@ def _traced_once(function: _Function) -> _Function:
 
 
 @_traced_once
-def where(condition: _Operand, x: _Operand, y: _Operand) -> _Value:
+def where(condition: _Operand, x: _Operand, y: _Operand) -> _Traced:
     """`x` where the condition holds, else `y`."""
     return _record("where", condition, x, y)
 
 
 @_traced_once
-def maximum(x: _Operand, y: _Operand) -> _Value:
+def maximum(x: _Operand, y: _Operand) -> _Traced:
     """The larger value, or NaN if either is."""
     return _record("maximum", x, y)
 
 
 @_traced_once
-def minimum(x: _Operand, y: _Operand) -> _Value:
+def minimum(x: _Operand, y: _Operand) -> _Traced:
     """The smaller value, or NaN if either is."""
     return _record("minimum", x, y)
 
 
 @_traced_once
-def abs(x: _Operand) -> _Value:
+def abs(x: _Operand) -> _Traced:
     return _record("abs", x)
 
 
 @_traced_once
-def exp(x: _Operand) -> _Value:
+def exp(x: _Operand) -> _Traced:
     return _record("exp", x)
 
 
 @_traced_once
-def log(x: _Operand) -> _Value:
+def log(x: _Operand) -> _Traced:
     return _record("log", x)
 
 
 @_traced_once
-def sqrt(x: _Operand) -> _Value:
+def sqrt(x: _Operand) -> _Traced:
     return _record("sqrt", x)
 
 
 @_traced_once
-def rsqrt(x: _Operand) -> _Value:
+def rsqrt(x: _Operand) -> _Traced:
     return _record("div", 1.0, sqrt(x))
 
 
 @_traced_once
-def tanh(x: _Operand) -> _Value:
+def tanh(x: _Operand) -> _Traced:
     return _record("tanh", x)
 
 
 @_traced_once
-def erf(x: _Operand) -> _Value:
+def erf(x: _Operand) -> _Traced:
     return _record("erf", x)
 
 
 @_traced_once
-def sigmoid(x: _Operand) -> _Value:
+def sigmoid(x: _Operand) -> _Traced:
     return _record("sigmoid", x)
 
 
 @_traced_once
-def relu(x: _Operand) -> _Value:
+def relu(x: _Operand) -> _Traced:
     return _record("maximum", x, 0)
 
 
 @_traced_once
-def gelu(x: _Operand) -> _Value:
+def gelu(x: _Operand) -> _Traced:
     """The erf form: x / 2 * (1 + erf(x / sqrt(2)))."""
     return _record("gelu", x)
 
 
 @_traced_once
-def gelu_tanh(x: _Operand) -> _Value:
+def gelu_tanh(x: _Operand) -> _Traced:
     """The tanh form: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))."""
     x, scale = maximum(x, _GATE_CLOSED), 2 * _math.sqrt(2 / _math.pi)
     return _record("mul", x, sigmoid(x * (x * x * (0.044715 * scale) + scale)))
 
 
 @_traced_once
-def silu(x: _Operand) -> _Value:
+def silu(x: _Operand) -> _Traced:
     """x * sigmoid(x)."""
     return _record("mul", maximum(x, _GATE_CLOSED), sigmoid(x))
 
 
 @_traced_once
-def clip(x: _Operand, low: _Operand, high: _Operand) -> _Value:
+def clip(x: _Operand, low: _Operand, high: _Operand) -> _Traced:
     return _record("minimum", maximum(x, low), high)
 
 
 @_traced_once
-def leaky_relu(x: _Operand, slope: _Operand = 0.01) -> _Value:
+def leaky_relu(x: _Operand, slope: _Operand = 0.01) -> _Traced:
     # A slope of 0 must not meet minus infinity. Only a slope that is traced pays for the test.
-    if isinstance(slope, _Value):
+    if isinstance(slope, _Traced):
         return _record("where", x > 0, x, where((x == -_math.inf) & (slope == 0), 0, x) * slope)
     return _record("maximum", x, slope) if slope == 0 else _record("where", x > 0, x, x * slope)
 
 
 @_traced_once
-def elu(x: _Operand, alpha: _Operand = 1.0) -> _Value:
+def elu(x: _Operand, alpha: _Operand = 1.0) -> _Traced:
     return _record("where", x > 0, x, alpha * (exp(x) - 1.0))
 
 
 @_traced_once
-def sum(x: _Operand, axis: _Axes = None) -> _Value:
+def sum(x: _Operand, axis: _Axes = None) -> _Traced:
     """The sum over some axes of the result, or all. It can only be returned."""
     return _reduce("sum", x, axis)
 
 
 @_traced_once
-def max(x: _Operand, axis: _Axes = None) -> _Value:
+def max(x: _Operand, axis: _Axes = None) -> _Traced:
     """The largest value over some axes of the result, or all. It can only be returned."""
     return _reduce("max", x, axis)
 
 
 @_traced_once
-def split(x: _Operand, *, interleaved: bool = False) -> tuple[_Value, _Value]:
+def split(x: _Operand, *, interleaved: bool = False) -> tuple[_Traced, _Traced]:
     """The two halves of the last axis, or its even and odd columns."""
     first, second = (_record("split", x, attribute=(half, bool(interleaved))) for half in (0, 1))
     return first, second
 
 
 @_traced_once
-def join(x: _Operand, y: _Operand, *, interleaved: bool = False) -> _Value:
+def join(x: _Operand, y: _Operand, *, interleaved: bool = False) -> _Traced:
     """The inverse of `split`."""
     return _record("join", x, y, attribute=bool(interleaved))
 
 
-def _reduce(op: str, x: _Operand, axis: _Axes) -> _Value:
+def _reduce(op: str, x: _Operand, axis: _Axes) -> _Traced:
     try:
         axes = axis if isinstance(axis, _Sequence) else [axis]
         attribute = None if axis is None else tuple(map(_operator.index, axes))  # type: ignore[arg-type]

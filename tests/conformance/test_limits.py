@@ -41,20 +41,20 @@ def results(count):
     return lambda z: tuple(z + index for index in range(count)), (), [Z + index for index in range(count)]
 
 
-def folded(z, pieces):
-    return repeated(lambda value: operator.add(*ops.split(value)), (pieces - 1).bit_length())(z)
+def folded(z, spans):
+    return repeated(lambda value: operator.add(*ops.split(value)), (spans - 1).bit_length())(z)
 
 
-def pieces_of_the_product(count):
-    return lambda z: folded(z, count), (), Z.reshape(5, -1, 256 // limits.MAX_PIECES).sum(1)
+def spans_of_the_product(count):
+    return lambda z: folded(z, count), (), Z.reshape(5, -1, 256 // limits.MAX_SPANS).sum(1)
 
 
-def pieces_of_a_result(count):
+def spans_of_a_result(count):
     return repeated(lambda value: ops.join(value, value), (count - 1).bit_length()), (), np.tile(Z, count)
 
 
 def windows(count):
-    """Eight pieces of the product and of 17 arguments, and as many results as make up the count."""
+    """Eight spans of the product and of 17 arguments, and as many results as make up the count."""
     args, outputs = (np.ones(256, np.float32),) * 17, count - 8 * 18
     expected = [(Z + 17).reshape(5, 8, 32).sum(1)] * outputs
     return lambda z, *args: (folded(sum(args, z), 8),) * outputs, args, expected
@@ -65,8 +65,8 @@ LIMITS = {
     functions: limits.MAX_FUNCTIONS,
     arguments: limits.MAX_ARGUMENTS,
     results: limits.MAX_RESULTS,
-    pieces_of_the_product: limits.MAX_PIECES,
-    pieces_of_a_result: limits.MAX_PIECES,
+    spans_of_the_product: limits.MAX_SPANS,
+    spans_of_a_result: limits.MAX_SPANS,
     windows: limits.MAX_WINDOWS,
 }
 every_limit = pytest.mark.parametrize("make", LIMITS, ids=lambda make: make.__name__)
@@ -98,7 +98,7 @@ def test_an_epilogue_past_the_limit_is_refused(make):
         ("float32", lambda z: folded(repeated(operator.neg, 900)(z), 64)),
         ("float32", repeated(operator.neg, 10**12)),
     ],
-    ids=["complex", "in pieces", "endless"],
+    ids=["complex", "in spans", "endless"],
 )
 def test_operations_are_counted_as_they_will_be_compiled(dtype, epilogue):
     with pytest.raises(ValueError, match=f"more than {limits.MAX_OPERATIONS} operations"):

@@ -97,7 +97,9 @@ def float32_precision():
 def test_layers_follow_the_tf32_flag_and_matmul_does_not(float32_precision, is_compiled):
     def errors():
         found = with_gradients(ours(x), [x, model[0].weight, model[2].weight])
-        return [((mine - known).norm() / known.norm()).item() for mine, known in zip(found, exact, strict=True)]
+        return [
+            ((mine - known).norm() / known.norm()).item() for mine, known in zip(found, exact, strict=True)
+        ]
 
     model = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512)).cuda()
     x, wide = randn(2048, 512, dtype=torch.float32, device="cuda"), copy.deepcopy(model).double()

@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypedDict, TypeVar
 from numpy.typing import NDArray
 
 from .._core.problem import Precision
-from .._core.trace import Value
+from .._core.trace import Traced
 
 Result = TypeVar("Result", covariant=True)
 
 NumPyOperand = NDArray[Any] | list[Any] | tuple[Any, ...]
-OneResult = Callable[..., Value]
+OneResult = Callable[..., Traced]
 SeveralResults = Callable[..., Sequence[Any]]
 
 

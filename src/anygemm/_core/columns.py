@@ -1,6 +1,6 @@
 """Removes `split` and `join` from a trace, by following columns from each result back to the inputs.
 
-Each result is cut into pieces of one common width. A piece is then elementwise in evenly spaced columns
+Each result is cut into spans of one common width. A span is then elementwise in evenly spaced columns
 of the inputs, which strided views can express.
 """
 
@@ -11,7 +11,7 @@ from math import gcd
 from typing import NamedTuple
 
 from . import limits
-from .limits import MAX_PIECES
+from .limits import MAX_SPANS
 from .trace import Trace
 
 
@@ -60,19 +60,19 @@ class Columns:
                 if source not in found:
                     found.add(source)
                     pending.append(source)
-            limits.check(len(found), limits.MAX_OPERATIONS, "operations, counting those of each piece")
+            limits.check(len(found), limits.MAX_OPERATIONS, "operations, counting those of each span")
         return sorted(found)
 
-    def pieces(self) -> tuple[int, list[list[Span]]]:
+    def result_spans(self) -> tuple[int, list[list[Span]]]:
         """The common width, and the spans of that width that make up each result."""
         results = zip(self.trace.results, self.result_widths, strict=True)
         uneven = [self._cut(index, width) for index, width in results]
-        common = gcd(*(count for pieces in uneven for _, count in pieces))
+        common = gcd(*(count for spans in uneven for _, count in spans))
         if common == 0:
             return 0, [[Span(0, 1)] for _ in uneven]
-        if any(width > MAX_PIECES * common for width in self.result_widths):
+        if any(width > MAX_SPANS * common for width in self.result_widths):
             raise _too_tangled()
-        # Cutting as the epilogue does lets the pieces of different results share their accumulators.
+        # Cutting as the epilogue does lets the spans of different results share their accumulators.
         interleaved = any(
             (op == "split" and attribute[1]) or (op == "join" and attribute)
             for op, _, attribute in self.trace.instructions
@@ -82,10 +82,10 @@ class Columns:
                 Span(start + i * step, step * (count // common))
                 if interleaved
                 else Span(start + i * common * step, step)
-                for (start, step), count in pieces
+                for (start, step), count in spans
                 for i in range(count // common)
             ]
-            for pieces in uneven
+            for spans in uneven
         ]
 
     def _cut(self, index: int, width: int) -> list[tuple[Span, int]]:
@@ -100,7 +100,7 @@ class Columns:
                 pending += reversed(halves)
             else:
                 done.append((span, count))
-            if len(done) > MAX_PIECES:
+            if len(done) > MAX_SPANS:
                 raise _too_tangled()
         return done
 
@@ -123,7 +123,7 @@ class Columns:
 
 def _too_tangled() -> ValueError:
     return ValueError(
-        f"the epilogue's splits and joins cut a result into more than {MAX_PIECES} pieces; this happens when "
+        f"the epilogue's splits and joins cut a result into more than {MAX_SPANS} spans; this happens when "
         "they nest deeply, or mix halves with interleaving at an odd width"
     )
 

@@ -91,10 +91,10 @@ def lower(
     """`rank` and `width` describe the product; `requested` has the type asked for each result, if any."""
     names = ["the product", *(entry.name for entry in inputs)]
     columns = Columns(recorded, names, [width, *(entry.width for entry in inputs)])
-    common_width, pieces = columns.pieces()
+    common_width, result_spans = columns.result_spans()
     places = [
         [columns.place(index, span) for span in spans]
-        for index, spans in zip(recorded.results, pieces, strict=True)
+        for index, spans in zip(recorded.results, result_spans, strict=True)
     ]
     evaluator = _Evaluator(columns, typing, inputs)
     evaluator.joins = _Evaluator(columns, typing, inputs).sample_joins()
@@ -106,7 +106,7 @@ def lower(
         op, _, attribute = recorded.instructions[index]
         reducer = BY_NAME.get(op)
         axes = _reduced_axes(op, attribute, rank) if reducer else frozenset()
-        values, spans = [evaluator.values[place] for place in places[position]], pieces[position]
+        values, spans = [evaluator.values[place] for place in places[position]], result_spans[position]
         if reducer and rank == 0 and columns.result_widths[position] > 1:
             raise ValueError(f"ops.{op} cannot reduce a join of scalars: give a or b a second axis")
         if reducer:
@@ -136,7 +136,7 @@ def _check_size(graph: Graph, windows: int) -> None:
     functions = sum(node.op in FLOAT_ONLY for node in graph.nodes)
     limits.check(len(graph.nodes), limits.MAX_OPERATIONS, "operations, with conversions and complex parts")
     limits.check(functions, limits.MAX_FUNCTIONS, "divisions and functions such as sqrt and exp")
-    limits.check(windows, limits.MAX_WINDOWS, "pieces of the product, arrays and results in all")
+    limits.check(windows, limits.MAX_WINDOWS, "spans of the product, arrays and results in all")
 
 
 class _Evaluator:
@@ -155,7 +155,7 @@ class _Evaluator:
         self.values[place] = self._value(place, sources)
 
     def sample_joins(self) -> dict[int, Scalar]:
-        """A piece sees one side of a join, but its type depends on both. This uses up the evaluator."""
+        """A span sees one side of a join, but its type depends on both. This uses up the evaluator."""
         instructions = self.columns.trace.instructions
         needed = set[int]()
         for index, (op, inputs, _) in reversed(list(enumerate(instructions))):
@@ -188,7 +188,7 @@ class _Evaluator:
 
     def _product(self, span: Span) -> Scalar:
         part = _position(self.parts, span)
-        limits.check(part + 1, limits.MAX_PIECES, "pieces of the product")
+        limits.check(part + 1, limits.MAX_SPANS, "spans of the product")
         indices = (2 * part, 2 * part + 1) if self.accumulator.kind == "complex" else (part,)
         return _scalar([Node("acc", self.accumulator.real, value=index) for index in indices])
 

@@ -38,13 +38,13 @@ class Trace(NamedTuple):
 IDENTITY = Trace((("input", (), 0),), (0,), False)
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
+def _operator(op: str, swapped: bool = False) -> Callable[[Traced, Any], Traced]:
     if swapped:
         return lambda self, other: record(op, other, self)
     return lambda self, other: record(op, self, other)
 
 
-class Value:
+class Traced:
     """One element of the product, of an argument, or of something computed from them."""
 
     __slots__ = ("index", "tape")
@@ -63,25 +63,25 @@ class Value:
     __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
 
-    def __eq__(self, other: object) -> Value:  # type: ignore[override]
+    def __eq__(self, other: object) -> Traced:  # type: ignore[override]
         return record("eq", self, other)
 
-    def __ne__(self, other: object) -> Value:  # type: ignore[override]
+    def __ne__(self, other: object) -> Traced:  # type: ignore[override]
         return ~record("eq", self, other)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Traced:
         return record("neg", self)
 
-    def __pos__(self) -> Value:
+    def __pos__(self) -> Traced:
         return self
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> Traced:
         return record("abs", self)
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Traced:
         return record("not", self)
 
-    def __pow__(self, exponent: float) -> Value:
+    def __pow__(self, exponent: float) -> Traced:
         if isinstance(exponent, np.generic):
             exponent = exponent.item()
         if not isinstance(exponent, int | float) or not abs(exponent) <= sys.float_info.max:
@@ -102,7 +102,7 @@ class Value:
             base = base * base
         if not factors:
             return record("where", True, type(exponent)(1), self)  # 1, and complex if self is
-        return functools.reduce(Value.__mul__, factors)
+        return functools.reduce(Traced.__mul__, factors)
 
     def __rpow__(self, base: Any) -> NoReturn:
         raise TypeError("** in an epilogue needs a constant exponent; write ops.exp(y * math.log(base))")
@@ -120,24 +120,24 @@ class Value:
         raise TypeError("a value in an epilogue is not an array: use the functions of anygemm.ops on it")
 
 
-class Reduced(Value):
+class Reduced(Traced):
     """The result of a reduction, which can only be returned."""
 
     __slots__ = ()
 
 
-def record(op: str, *operands: Any, attribute: Any = None) -> Value:
+def record(op: str, *operands: Any, attribute: Any = None) -> Traced:
     tape: Tape | None = getattr(_running, "tape", None)
     if tape is None:
         raise TypeError(
             "the functions of anygemm.ops work only in an epilogue: matmul(a, b, epilogue=ops.relu)"
         )
-    inputs = [x.index if type(x) is Value and x.tape is tape else _constant(tape, x) for x in operands]
+    inputs = [x.index if type(x) is Traced and x.tape is tape else _constant(tape, x) for x in operands]
     index = len(tape)
     if index >= MAX_OPERATIONS:
         raise ValueError(f"epilogue has more than {MAX_OPERATIONS} operations")
     tape.append((op, tuple(inputs), attribute))
-    return Value(tape, index)
+    return Traced(tape, index)
 
 
 def _constant(tape: Tape, number: Any) -> int:
@@ -151,7 +151,7 @@ def _constant(tape: Tape, number: Any) -> int:
             return len(tape) - 1
     if isinstance(number, Reduced):
         raise TypeError("ops.sum and ops.max can only be returned from an epilogue, not computed with")
-    if isinstance(number, Value):
+    if isinstance(number, Traced):
         raise TypeError("epilogue uses a value that was kept from another call of an epilogue")
     raise TypeError(
         f"epilogue uses a {type(number).__name__}, but it can capture only numbers: pass arrays through "
@@ -170,13 +170,13 @@ def trace(function: Callable[..., Any], arguments: int, settle: Callable[[Any], 
     tape: Tape = [("input", (), index) for index in range(1 + arguments)]
     outer, _running.tape = getattr(_running, "tape", None), tape
     try:
-        returned = function(*[Value(tape, index) for index in range(1 + arguments)])
+        returned = function(*[Traced(tape, index) for index in range(1 + arguments)])
     finally:
         _running.tape = outer
     several = isinstance(returned, tuple | list)
     results = []
     for value in returned if several else (returned,):
-        if not isinstance(value, Value) or value.tape is not tape:
+        if not isinstance(value, Traced) or value.tape is not tape:
             raise TypeError(
                 f"epilogue must return values computed from its arguments, not {type(value).__name__}"
             )

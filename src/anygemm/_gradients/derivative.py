@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._core.columns import Columns
-from .._core.trace import Trace, Value, record, trace
+from .._core.trace import Trace, Traced, record, trace
 from .shapes import Shape, padded
 
 _CONSTANT_OPS = ("const", "lt", "le", "eq", "not", "and", "or")
@@ -49,7 +49,7 @@ def backward(
     count, owners = len(wanted), list[int]()
     added = range(count, len(widths))
 
-    def gradients(*inputs: Value) -> list[Value]:
+    def gradients(*inputs: Traced) -> list[Traced]:
         supplied = iter(inputs[count:])
         sweep = _Sweep(recorded, inputs[:count], widths[:count], (wanted[0] or bool(added), *wanted[1:]))
         terms = sweep.run([next(supplied) if present else None for present in given])
@@ -67,7 +67,7 @@ def backward(
     return Backward(derived, tuple(owners), _inputs_read(derived))
 
 
-def _padded_column(value: Value, product_width: int) -> tuple[Value, int]:
+def _padded_column(value: Traced, product_width: int) -> tuple[Traced, int]:
     """A result of one column that does not read z would be stretched to z's width, so pad it with zeros."""
     width = 1
     while width < product_width:
@@ -75,11 +75,11 @@ def _padded_column(value: Value, product_width: int) -> tuple[Value, int]:
     return value, width
 
 
-def pullback(recorded: Trace, inputs: Sequence[Value], cotangent: Value | float) -> list[Value]:
+def pullback(recorded: Trace, inputs: Sequence[Traced], cotangent: Traced | float) -> list[Traced]:
     """Inside an epilogue: the gradient of each input of an elementwise trace that has one result."""
     sweep = _Sweep(recorded, inputs, [1] * len(inputs), [True] * len(inputs))
     gradients = [terms.get(1, 0.0) for terms in sweep.run([cotangent])]
-    return [x if isinstance(x, Value) else record("add", x, 0.0) for x in gradients]
+    return [x if isinstance(x, Traced) else record("add", x, 0.0) for x in gradients]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -148,13 +148,13 @@ class _Sweep:
     def __init__(
         self,
         recorded: Trace,
-        inputs: Sequence[Value],
+        inputs: Sequence[Traced],
         widths: Sequence[int],
         wanted: Sequence[bool],
     ) -> None:
         self.recorded, self.count = recorded, len(inputs)
         self.columns = _columns(recorded, widths)
-        self.values: list[Value] = []
+        self.values: list[Traced] = []
         self.active: list[bool] = []
         for op, operands, attribute in recorded.instructions:
             if op == "input":
@@ -167,7 +167,7 @@ class _Sweep:
         self.cotangents: list[dict[int, _Cotangent]] = [{} for _ in self.values]
         self.halves: dict[tuple[int, bool], list[_Cotangent | None]] = {}
 
-    def run(self, seeds: Sequence[Value | float | None]) -> list[dict[int, Value]]:
+    def run(self, seeds: Sequence[Traced | float | None]) -> list[dict[int, Traced]]:
         """For each input, the terms of its gradient by their width."""
         for index, width, seed in zip(self.recorded.results, self.columns.result_widths, seeds, strict=True):
             if seed is not None:
@@ -250,7 +250,7 @@ class _Sweep:
         return product._replace(scaled=g.scaled) if op == "const" else product
 
     def _times(
-        self, g: _Cotangent, factor: Value, may_be_infinite: bool, may_vanish: bool = False
+        self, g: _Cotangent, factor: Traced, may_be_infinite: bool, may_vanish: bool = False
     ) -> _Cotangent:
         """A zero from a closed gate or an untaken branch stays zero beside an infinity, as the limit does."""
         product = factor if type(g.value) is float and g.value == 1.0 else record("mul", g.value, factor)
@@ -266,11 +266,11 @@ def _sum(known: _Cotangent | None, term: _Cotangent) -> _Cotangent:
     return _Cotangent(record("add", known.value, term.value), known.scaled or term.scaled)
 
 
-def normal_cdf(x: Value) -> Value:
+def normal_cdf(x: Traced) -> Traced:
     return record("erf", x * math.sqrt(0.5)) * 0.5 + 0.5
 
 
-def _slope(op: str, x: Value, result: Value) -> Value:
+def _slope(op: str, x: Traced, result: Traced) -> Traced:
     match op:
         case "abs":
             return record("where", x > 0, 1.0, record("where", x < 0, -1.0, x))
