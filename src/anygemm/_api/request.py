@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from .._arrays import Layout
@@ -101,23 +102,18 @@ def translate(request: Request) -> Translation:
 
     inputs, number_types = _inputs(operands, geometry, typing)
     terms = [name for name in inputs if not name.startswith("args")]
-    arguments = len(inputs) - len(terms)
+    args = [name for name in inputs if name not in terms]
     if request.beta_is_zero:
         terms = _without_c(terms, inputs, typing)
-    ordered = (
-        *(inputs[name] for name in terms),
-        *(entry for entry in inputs.values() if entry.name.startswith("args")),
-    )
-    whole = with_affine(options.epilogue, tuple(terms), arguments)
+    ordered = tuple(inputs[name] for name in (*terms, *args))
+    whole = with_affine(options.epilogue, tuple(terms), len(args))
     lowered = lower(whole, typing, len(geometry.shape), geometry.width, ordered, _requested_types(request))
-    if options.is_map:
-        lowered = lowered.as_map()
+    if options.is_map:  # a zero of the sums' type stays in the product's place, and gives the input that type
+        lowered = lowered._replace(graph=lowered.graph.with_zero_sums(), parts=())
 
     results = tuple(
         _result_view(len(views) + position, result, out, geometry, request.result_alignment)
-        for position, (result, out) in enumerate(
-            zip(lowered.results, request.outs or [None] * len(lowered.results), strict=True)
-        )
+        for position, (result, out) in enumerate(zip_longest(lowered.results, request.outs))
     )
     operand_views = tuple(
         _in_window(geometry.operand(name, views[name]), window, lowered)
@@ -133,8 +129,8 @@ def translate(request: Request) -> Translation:
         over_rows = (0 in lowered.results[window.owner].axes for window in lowered.outputs)
         groups = groups._replace(reduced_over_rows=tuple(over_rows) if groups.axis == "rows" else ())
     parts = tuple(_columns(geometry.b, span, lowered) for span in lowered.parts)
-    factors = (Factor(geometry.a), *(Factor(part, request.panels) for part in parts))
-    product = Product(factors, typing.accumulator, geometry.summed) if parts else None
+    of_b = [Factor(part, request.panels) for part in parts]
+    product = Product((Factor(geometry.a), *of_b), typing.accumulator, geometry.summed) if parts else None
     every_column = BROADCAST if geometry.width == 1 else Span(0, 1)
     takes_b_whole = lowered.parts == (every_column,) and lowered.width == geometry.width
     numbers = tuple(
@@ -151,7 +147,7 @@ def translate(request: Request) -> Translation:
     if request.beta_is_zero:
         views.pop("c", None)
     is_elementwise = not whole.moves_columns
-    if groups and groups.axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
+    if problem.grouped_axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
         is_elementwise = False  # its rows are groups, even if it has the result's shape
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
 
@@ -237,7 +233,7 @@ def _requested_types(request: Request) -> tuple[DType | None, ...]:
         if len(given) != count:
             raise ValueError(f"{argument} has {len(given)} entries, but the epilogue returns {count}")
     requested = []
-    for name, out in zip(named, request.outs or [None] * count, strict=True):
+    for name, out in zip_longest(named, request.outs):
         dtype = None if name is None else dtypes.parse(name, "out_dtype")
         if out and dtype and out.dtype is not dtype:
             raise TypeError(f"out has the type {out.dtype}, but out_dtype is {dtype}")
@@ -277,4 +273,4 @@ def _columns(view: View, span: Span, lowered: Lowered) -> View:
 
 
 def _in_window(view: View, window: ColumnWindow, lowered: Lowered) -> View:
-    return _columns(view, window.span, lowered).component(window.component)
+    return _columns(view, window.span, lowered).components[window.component]
