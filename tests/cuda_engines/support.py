@@ -25,7 +25,7 @@ def product(m, n, k, dtype, b_dtype=None, *, batch=(), layout="nt", device=H100,
     b = dense(1, b_dtype, *batch, k, n) if layout[1] == "n" else dense(1, b_dtype, *batch, n, k).transposed()
     typing = dtypes.product_typing(a.dtype, b.dtype)
     out = dense(2, (typing.result or typing.accumulator).name, *batch, m, n)
-    components = [out.component(index) for index in range(2 if out.dtype.kind == "complex" else 1)]
+    components = out.components
     graph = passthrough("acc", [typing.accumulator.real] * len(components))
     factors = Product((Factor(a), Factor(b)), typing.accumulator)
     return Problem(device, out.shape, factors, graph, (), tuple(map(Output, components)), **fields)

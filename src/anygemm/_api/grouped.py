@@ -18,41 +18,18 @@ from .upper_layers import while_compiling
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from .signatures import Array, GroupedKeywords, NumPyOperand, OneResult, Result, SeveralResults
+    from .signatures import Array, GroupedKeywords, NumPyOperand, OneNewResult, Result, SeveralResults
 
 
 @overload
 def grouped_matmul(
-    a: NumPyOperand,
-    b: Any,
-    offsets: Any,
-    /,
-    *,
-    epilogue: OneResult | None = None,
-    out: None = None,
-    **keywords: Unpack[GroupedKeywords],
+    a: NumPyOperand, b: Any, offsets: Any, /, **keywords: Unpack[OneNewResult]
 ) -> NDArray[Any]: ...
 @overload
-def grouped_matmul(
-    a: Array[Result],
-    b: Any,
-    offsets: Any,
-    /,
-    *,
-    epilogue: OneResult | None = None,
-    out: None = None,
-    **keywords: Unpack[GroupedKeywords],
-) -> Result: ...
+def grouped_matmul(a: Array[Result], b: Any, offsets: Any, /, **keywords: Unpack[OneNewResult]) -> Result: ...
 @overload
 def grouped_matmul(
-    a: Any,
-    b: Any,
-    offsets: Any,
-    /,
-    *,
-    epilogue: SeveralResults,
-    out: Any = None,
-    **keywords: Unpack[GroupedKeywords],
+    a: Any, b: Any, offsets: Any, /, *, epilogue: SeveralResults, **keywords: Unpack[GroupedKeywords]
 ) -> tuple[Any, ...]: ...
 @overload
 def grouped_matmul(
@@ -62,7 +39,6 @@ def grouped_matmul(
     /,
     *,
     epilogue: Callable[..., Any] | None = None,
-    out: Any = None,
     **keywords: Unpack[GroupedKeywords],
 ) -> Any: ...
 def grouped_matmul(

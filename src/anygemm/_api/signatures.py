@@ -40,9 +40,18 @@ class LinearKeywords(Keywords, total=False):
     sum_batch: int | Sequence[int]
 
 
-class GroupedKeywords(Keywords, total=False):
+class MatmulKeywords(LinearKeywords, total=False):
     bias: Any
 
 
-class MatmulKeywords(LinearKeywords, GroupedKeywords):
-    pass
+class GroupedKeywords(Keywords, total=False):
+    bias: Any
+    out: Any
+
+
+class OneNewResult(Keywords, total=False):
+    """The keywords of a grouped product that allocates its only result."""
+
+    bias: Any
+    epilogue: OneResult | None
+    out: None

@@ -9,20 +9,15 @@ from .case import DEFAULT_DTYPES, Case
 from .operands import call_keywords, empty_operands, usable_device
 
 
+def with_call_options(case: Case, options: Namespace) -> Case:
+    return case._replace(fusion=options.epilogue, precision=options.precision, packed=options.pack)
+
+
 def run(options: Namespace) -> int:
     device = usable_device(options.device)
-    case = Case(
-        options.m,
-        options.n,
-        options.k,
-        options.dtype or DEFAULT_DTYPES[device],
-        options.layout,
-        options.batch,
-        options.epilogue,
-        options.precision,
-        options.pack,
-        options.invariant,
-    )
+    dtype = options.dtype or DEFAULT_DTYPES[device]
+    case = Case(options.m, options.n, options.k, dtype, options.layout, options.batch)
+    case = with_call_options(case, options)._replace(invariant=options.invariant)
     a, b, *extras = empty_operands(case, device)
     planned = plan(a, b, engine=options.engine, algorithm=options.algorithm, **call_keywords(case, extras))
     print(planned.explain())

@@ -19,6 +19,7 @@ from .case import type_name
 from .fusions import FUSIONS
 
 INTERRUPTED = 130
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}  # after one flag, or after repeats of it
 _SHAPE = re.compile(r"\d+( ?[xX*,\N{MULTIPLICATION SIGN}] ?\d+){2}")
 
 
@@ -47,9 +48,9 @@ def _with_sizes_apart(arguments: Sequence[str]) -> list[str]:
 
 
 def _in_words(error: Exception) -> str:
-    return (
-        f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-    )
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
 
 
 def parser() -> ArgumentParser:
@@ -80,15 +81,14 @@ def _bench_options(command: ArgumentParser) -> None:
     add("--device", choices=list(GROUPS), help="default: the CPU, and the GPU where there is one")
     add(
         "--group",
-        nargs="+",
-        action="extend",
+        **_SEVERAL,
         default=[],
         metavar="NAME",
         help=f"{names}; `all` for all of those; `models` for whole models; "
         "`startup` for start-up and memory (default: a few)",
     )
     add("--shapes", metavar="FILE", help="race the shapes that this file lists")
-    _dtype_option(command, "for the shapes that name none", nargs="+", action="extend")
+    _dtype_option(command, "for the shapes that name none", **_SEVERAL)
     add(
         "--max-operations",
         type=_positive_number,
@@ -121,19 +121,13 @@ def _bench_options(command: ArgumentParser) -> None:
         metavar="FILE",
         help="draw the ratios and a roofline, with matplotlib (default: anygemm-bench.png)",
     )
-    add(
-        "--from-json",
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="measure nothing, and plot what these runs saved",
-    )
+    add("--from-json", **_SEVERAL, metavar="FILE", help="measure nothing, and plot what these runs saved")
 
 
 def _tune_options(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--shapes", metavar="FILE", required=True, help="a table with the columns m, n and k")
-    _dtype_option(command, "for the shapes that name none", nargs="+", action="extend")
+    _dtype_option(command, "for the shapes that name none", **_SEVERAL)
     _call_options(command)
     add(
         "--budget",

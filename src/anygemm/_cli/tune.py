@@ -8,19 +8,17 @@ from argparse import Namespace
 from .. import plan
 from .._core.errors import UnsupportedError
 from .._planner import wisdom
-from .._planner.tune import TIMING_SECONDS, Race
+from .._planner.tune import TIMING_SECONDS
 from . import shapes, terminal
 from .case import DEFAULT_DTYPES, Case
+from .explain import with_call_options
 from .operands import call_keywords, empty_operands, usable_device
 
 
 def run(options: Namespace) -> int:
     device = usable_device(options.device)
     listed = shapes.read(options.shapes, options.dtype or [DEFAULT_DTYPES[device]])
-    cases = [
-        case._replace(fusion=options.epilogue, precision=options.precision, packed=options.pack)
-        for case in listed
-    ]
+    cases = [with_call_options(case, options) for case in listed]
     output = terminal.console()
     width = max(len(case.label) for case in cases)
     end, done, failed = time.monotonic() + options.budget, 0, 0
@@ -55,10 +53,6 @@ def _tune(case: Case, device: str, seconds: float, again: bool) -> str:
     race = planned._tune(seconds, again)
     if race is None:
         return f"{planned.algorithm} ({'stored earlier' if len(planned.algorithms) > 1 else 'the only one'})"
-    return _summary(race)
-
-
-def _summary(race: Race) -> str:
     against = "the default" if race.winner == race.default else f"{race.gain:.2f} times the default's speed"
     time_taken = terminal.duration(race.seconds[race.winner])
     return f"{race.winner} ({time_taken}, best of {len(race.seconds)}: {against})"

@@ -50,7 +50,7 @@ def _is_number(x: Real) -> bool:
 
 class Algebra:
     def __init__(self, typing: Typing) -> None:
-        self.builder = GraphBuilder()
+        self.builder, self.typing = GraphBuilder(), typing
         accumulator = typing.accumulator
         self.sums_floats = accumulator.kind in ("float", "complex")
         integer = working_integer(accumulator)

@@ -24,6 +24,10 @@ class Span(NamedTuple):
 
 BROADCAST = Span(0, 0)
 Place = tuple[int, Span]  # an instruction, and some columns of its value
+_TOO_TANGLED = (
+    f"the epilogue's splits and joins cut a result into more than {MAX_SPANS} spans; this happens when "
+    "they nest deeply, or mix halves with interleaving at an odd width"
+)
 
 
 class Columns:
@@ -37,11 +41,8 @@ class Columns:
         start, step = span
         if op == "split":
             half, interleaved = attribute
-            span = (
-                Span(2 * start + half, 2 * step)
-                if interleaved
-                else Span(start + half * self.widths[index], step)
-            )
+            in_a_half = Span(start + half * self.widths[index], step)
+            span = Span(2 * start + half, 2 * step) if interleaved else in_a_half
         elif op == "join" and attribute:
             inputs, span = (inputs[start % 2],), Span(start // 2, step // 2)
         elif op == "join":
@@ -71,7 +72,7 @@ class Columns:
         if common == 0:
             return 0, [[Span(0, 1)] for _ in uneven]
         if any(width > MAX_SPANS * common for width in self.result_widths):
-            raise _too_tangled()
+            raise ValueError(_TOO_TANGLED)
         # Cutting as the epilogue does lets the spans of different results share their accumulators.
         interleaved = any(
             (op == "split" and attribute[1]) or (op == "join" and attribute)
@@ -101,7 +102,7 @@ class Columns:
             else:
                 done.append((span, count))
             if len(done) > MAX_SPANS:
-                raise _too_tangled()
+                raise ValueError(_TOO_TANGLED)
         return done
 
     def _first_cut(self, index: int, span: Span, count: int) -> list[tuple[Span, int]] | None:
@@ -114,18 +115,9 @@ class Columns:
                 return [(Span(start, 2 * step), (count + 1) // 2), (Span(start + step, 2 * step), count // 2)]
             in_first_half = -((inner.start - self.widths[at] // 2) // inner.step)
             if not interleaved and 0 < in_first_half < count:
-                return [
-                    (span, in_first_half),
-                    (Span(start + in_first_half * step, step), count - in_first_half),
-                ]
+                rest = Span(start + in_first_half * step, step)
+                return [(span, in_first_half), (rest, count - in_first_half)]
         return None
-
-
-def _too_tangled() -> ValueError:
-    return ValueError(
-        f"the epilogue's splits and joins cut a result into more than {MAX_SPANS} spans; this happens when "
-        "they nest deeply, or mix halves with interleaving at an odd width"
-    )
 
 
 def _widths(trace: Trace, names: Sequence[str], input_widths: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -10,7 +10,7 @@ from . import limits
 from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
 from .columns import BROADCAST, Columns, Place, Span
 from .dtypes import BOOL, INT64, UINT64, DType, Typing
-from .graph import FLOAT_ONLY, Graph, Node, constant
+from .graph import FLOAT_ONLY, Graph, Node
 from .reducers import BY_NAME, MAX, SUM, Reducer
 from .trace import Trace, constant_value, replay, trace
 
@@ -49,11 +49,6 @@ class Lowered(NamedTuple):
     operands: tuple[ColumnWindow, ...]
     outputs: tuple[ColumnWindow, ...]
     results: tuple[ResultForm, ...]
-
-    def as_map(self) -> Lowered:
-        """With no product. A zero of the sums' type stays in its place, and gives the input that type."""
-        graph = self.graph.rewritten(lambda leaf: constant(0, leaf.dtype) if leaf.op == "acc" else leaf)
-        return self._replace(graph=graph, parts=())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,15 +109,14 @@ def lower(
         if reducer and rank - 1 in axes:
             combine = functools.partial(algebra.apply, reducer.operation)
             values, spans = [functools.reduce(combine, values)], [Span(0, 0)]
-        dtype = _result_type(algebra, typing, values, requested[position], reducer)
+        dtype = _result_type(algebra, values, requested[position], reducer)
         results.append(ResultForm(dtype, columns.result_widths[position], reducer, axes))
         for value, span in zip(values, spans, strict=True):
             components = as_complex(value) if dtype.kind == "complex" else as_complex(value)[:1]
             for component, part in enumerate(components):
                 # A real maximum's imaginary part is zero even over nothing, as a sum of zeros is.
-                outputs.append(
-                    ColumnWindow(position, span, component, SUM if reducer and component else reducer)
-                )
+                own = SUM if reducer and component else reducer
+                outputs.append(ColumnWindow(position, span, component, own))
                 stored.append(algebra.node(part))
 
     graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)
@@ -174,17 +168,14 @@ class _Evaluator:
     def _value(self, place: Place, sources: Sequence[Scalar]) -> Scalar:
         op, _, attribute = self.columns.trace.instructions[place[0]]
         if op == "input":
-            value = self._input(attribute - 1, place[1]) if attribute else self._product(place[1])
-        elif op == "const":
+            return self._input(attribute - 1, place[1]) if attribute else self._product(place[1])
+        if op == "const":
             value = literal(constant_value(attribute))
             self._check_complex(isinstance(value, Complex), "a constant of the epilogue")
-        elif op == "join":
-            value = self.algebra.promoted(sources[0], self.joins[place[0]])
-        elif op in ("split", "sum", "max"):
-            (value,) = sources
-        else:
-            value = self.algebra.apply(op, *sources)
-        return value
+            return value
+        if op == "join":
+            return self.algebra.promoted(sources[0], self.joins[place[0]])
+        return sources[0] if op in ("split", "sum", "max") else self.algebra.apply(op, *sources)
 
     def _product(self, span: Span) -> Scalar:
         part = _position(self.parts, span)
@@ -241,11 +232,7 @@ def _reducible(algebra: Algebra, reducer: Reducer, value: Scalar) -> Scalar:
 
 
 def _result_type(
-    algebra: Algebra,
-    typing: Typing,
-    values: Sequence[Scalar],
-    requested: DType | None,
-    reducer: Reducer | None,
+    algebra: Algebra, values: Sequence[Scalar], requested: DType | None, reducer: Reducer | None
 ) -> DType:
     kinds = {"complex" if isinstance(value, Complex) else value.kind for value in values}
     if requested is not None:
@@ -256,7 +243,7 @@ def _result_type(
         return BOOL
     if not algebra.sums_floats:
         return algebra.types["float" if "float" in kinds else "int"]
-    dtype = typing.accumulator if reducer else typing.result
+    dtype = algebra.typing.accumulator if reducer else algebra.typing.result
     if dtype is None:
         raise TypeError('float8 inputs have no default result type: pass out_dtype, such as "bfloat16"')
     return dtype if "complex" in kinds else dtype.real

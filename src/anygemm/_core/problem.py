@@ -80,9 +80,8 @@ class Product(NamedTuple):
     Part i is accumulator i of the graph, or for a complex product accumulators 2i (real) and 2i + 1.
     """
 
-    factors: tuple[
-        Factor, ...
-    ]  # a, which is (*batch, *summed, m, k), then each part, (*batch, *summed, k, n)
+    # a, which is (*batch, *summed, m, k), then each part, (*batch, *summed, k, n)
+    factors: tuple[Factor, ...]
     accumulator: DType
     summed: tuple[int, ...] = ()
 
@@ -181,6 +180,10 @@ class Problem(NamedTuple):
         return self.product.factors[1].encoding if self.product else None
 
     @property
+    def grouped_axis(self) -> Literal["rows", "k"] | None:
+        return self.groups.axis if self.groups else None
+
+    @property
     def result_types(self) -> list[DType]:
         """Of the node that each output receives."""
         return [self.graph.nodes[result].dtype for result in self.graph.results]
@@ -229,6 +232,10 @@ class Problem(NamedTuple):
 
         return self.map_views(sliced)
 
+    def at(self, axis: int, index: int) -> Problem:
+        """One index of a batch axis, which is dropped."""
+        return self.map_views(lambda view, _: view.at(axis, index))
+
     def with_leading_axis(self, size: int) -> Problem:
         """The same work, `size` times over."""
         return self.map_views(lambda view, _: view.broadcast((size, *view.shape)))
@@ -250,3 +257,9 @@ class Problem(NamedTuple):
         """The product alone, with accumulator i stored in view i."""
         graph = passthrough("acc", [view.dtype for view in views])
         return self._replace(graph=graph, operands=(), outputs=tuple(map(Output, views)))
+
+
+def product_of(problem: Problem) -> Product:
+    """For code that is never given a map."""
+    assert problem.product is not None
+    return problem.product

@@ -12,6 +12,7 @@ from .sizes import round_up
 
 WORKSPACE = -1  # the slot of the scratch block, which comes last among a call's pointers
 WORKSPACE_ALIGNMENT = 256
+VECTOR_BYTES = 16  # the widest access of a GPU thread, to which rows of workspace are padded
 
 
 class View(NamedTuple):
@@ -94,14 +95,10 @@ class View(NamedTuple):
 
     @property
     def components(self) -> list[View]:
-        return [self.component(index) for index in range(2 if self.dtype.kind == "complex" else 1)]
-
-    def component(self, index: int) -> View:
-        """The real (0) or imaginary (1) parts of a complex view; a real view is its own component 0."""
-        real = self.dtype.real
-        if real is self.dtype:
-            return self
-        return self._replace(dtype=real, offset=self.offset + index * real.size)
+        """The real and the imaginary parts of a complex view. A real view is its own one component."""
+        if (real := self.dtype.real) is self.dtype:
+            return [self]
+        return [self._replace(dtype=real, offset=self.offset + shift) for shift in (0, real.size)]
 
 
 def dense_strides(shape: Sequence[int], element_size: int, row_alignment: int = 1) -> tuple[int, ...]:

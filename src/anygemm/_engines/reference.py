@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.dtypes import FLOAT8_MAX, DType
-from .._core.graph import Node
+from .._core.graph import LOGICAL, Node
 from .._core.problem import Output, Problem, Product
 from .._core.protocols import Algorithm, Fuses, Launch, Schedule
 from .._core.view import View
@@ -27,6 +27,7 @@ _erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math
 
 _OPERATIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "add", "where")},
+    **{name: getattr(np, f"logical_{name}") for name in LOGICAL},
     "neg": np.negative,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -36,9 +37,6 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
-    "not": np.logical_not,
-    "and": np.logical_and,
-    "or": np.logical_or,
     "erf": _erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "gelu": lambda x: np.where(x == -np.inf, 0.0, x * (0.5 * _erfc(-x / math.sqrt(2)))),
@@ -55,10 +53,7 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
 
 class _Evaluation(NamedTuple):
     problem: Problem
-
-    @property
-    def description(self) -> str:
-        return "NumPy, in float64 or exact integers"
+    description: str = "NumPy, in float64 or exact integers"
 
     def load(self) -> Launch:
         return self._run
@@ -103,10 +98,8 @@ def _multiply(product: Product, pointers: Sequence[int], invariant: bool) -> lis
     # float64 holds sums of 8-bit products exactly, and NumPy multiplies it far faster than integers.
     needs_integers = accumulator.kind == "int" and max(product.a.dtype.size, product.b[0].dtype.size) > 1
     working = np.int64 if needs_integers else np.complex128 if accumulator.kind == "complex" else np.float64
-    a, *parts = (
-        _array(view._replace(shape=_matrices(view)), pointers).astype(working)
-        for view in (product.a, *product.b)
-    )
+    views = (x._replace(shape=(*x.stored_shape[:-2], *x.shape[-2:])) for x in (product.a, *product.b))
+    a, *parts = (_array(view, pointers).astype(working) for view in views)
     if needs_integers:  # NumPy's integer loop is many times faster when it can run along K
         a, parts = np.ascontiguousarray(a), [np.ascontiguousarray(b.mT).mT for b in parts]
     summed_axes = tuple(range(-2 - len(product.summed), -2))
@@ -121,10 +114,6 @@ def _multiply(product: Product, pointers: Sequence[int], invariant: bool) -> lis
                 total if accumulator.kind == "float" else total.astype(np.int64).astype(accumulator.numpy)
             )
     return sums
-
-
-def _matrices(view: View) -> tuple[int, ...]:
-    return (*view.stored_shape[:-2], *view.shape[-2:])
 
 
 def _store(output: Output, value: Array, pointers: Sequence[int]) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._core.columns import Columns
-from .._core.trace import Trace, Traced, record, trace
+from .._core.trace import Trace, Traced, record, replay, trace
 from .shapes import Shape, padded
 
 _CONSTANT_OPS = ("const", "lt", "le", "eq", "not", "and", "or")
@@ -47,11 +47,11 @@ def backward(
     leading = tuple(tuple(i for i in range(rank - 1) if shape[i] != full[0][i]) for shape in full)
     widths = tuple(shape[-1] if shape else 1 for shape in full)
     count, owners = len(wanted), list[int]()
-    added = range(count, len(widths))
+    added, columns = range(count, len(widths)), _columns(recorded, widths[:count])
 
     def gradients(*inputs: Traced) -> list[Traced]:
         supplied = iter(inputs[count:])
-        sweep = _Sweep(recorded, inputs[:count], widths[:count], (wanted[0] or bool(added), *wanted[1:]))
+        sweep = _Sweep(columns, inputs[:count], (wanted[0] or bool(added), *wanted[1:]))
         terms = sweep.run([next(supplied) if present else None for present in given])
         results = []
         for owner in (*(i for i in range(count) if wanted[i]), *added):
@@ -77,7 +77,7 @@ def _padded_column(value: Traced, product_width: int) -> tuple[Traced, int]:
 
 def pullback(recorded: Trace, inputs: Sequence[Traced], cotangent: Traced | float) -> list[Traced]:
     """Inside an epilogue: the gradient of each input of an elementwise trace that has one result."""
-    sweep = _Sweep(recorded, inputs, [1] * len(inputs), [True] * len(inputs))
+    sweep = _Sweep(_columns(recorded, [1] * len(inputs)), inputs, [True] * len(inputs))
     gradients = [terms.get(1, 0.0) for terms in sweep.run([cotangent])]
     return [x if isinstance(x, Traced) else record("add", x, 0.0) for x in gradients]
 
@@ -145,25 +145,15 @@ class _Cotangent(NamedTuple):
 class _Sweep:
     """One reverse pass. A value one column wide collects a cotangent for each width that it meets."""
 
-    def __init__(
-        self,
-        recorded: Trace,
-        inputs: Sequence[Traced],
-        widths: Sequence[int],
-        wanted: Sequence[bool],
-    ) -> None:
-        self.recorded, self.count = recorded, len(inputs)
-        self.columns = _columns(recorded, widths)
-        self.values: list[Traced] = []
+    def __init__(self, columns: Columns, inputs: Sequence[Traced], wanted: Sequence[bool]) -> None:
+        self.columns, self.recorded, self.count = columns, columns.trace, len(inputs)
+        instructions = self.recorded.instructions
+        every_value = Trace(instructions, tuple(range(len(instructions))), True)
+        self.values: Sequence[Traced] = replay(every_value, inputs)
         self.active: list[bool] = []
-        for op, operands, attribute in recorded.instructions:
-            if op == "input":
-                self.values.append(inputs[attribute])
-                self.active.append(wanted[attribute])
-            else:
-                self.values.append(record(op, *(self.values[i] for i in operands), attribute=attribute))
-                sources = operands[op == "where" :]
-                self.active.append(op not in _CONSTANT_OPS and any(self.active[i] for i in sources))
+        for op, operands, attribute in instructions:
+            follows = op not in _CONSTANT_OPS and any(self.active[i] for i in operands[op == "where" :])
+            self.active.append(wanted[attribute] if op == "input" else follows)
         self.cotangents: list[dict[int, _Cotangent]] = [{} for _ in self.values]
         self.halves: dict[tuple[int, bool], list[_Cotangent | None]] = {}
 

@@ -49,7 +49,8 @@ def linear_backward(
     for name, other, need, array in zip(_NAMES, (weight, x), needs, outs, strict=False):
         if need and array is None and dtypes.product_typing(_dtype(dy), _dtype(other)).result is None:
             raise TypeError(f"float8 inputs have no default result type: pass an array for {name} in out")
-    dx_is_late = any(array is not None for array in outs) and _dx_overwrites_an_input(dy, x, weight, outs)
+    inputs = {"dy": dy, "x": x, "weight": weight}
+    dx_is_late = any(array is not None for array in outs) and _dx_overwrites_an_input(inputs, outs)
     dx = dweight = dbias = None
     destination: dict[str, Any]
     # What could overwrite an input that is still needed goes to a temporary, and is stored last.
@@ -62,11 +63,8 @@ def linear_backward(
         dbias = run_map(dy, _column_sums(len(dy.shape)), **destination)
     if needs[0]:
         destination = _temporary(dy, x.shape, _dtype(dx_out)) if dx_is_late else {"out": dx_out}
-        dx = matmul(
-            *factors_of_gradient(A, weight, dy, _swapped, other_is_turned=True),
-            precision=precision,
-            **destination,
-        )
+        factors = factors_of_gradient(A, weight, dy, _swapped, other_is_turned=True)
+        dx = matmul(*factors, precision=precision, **destination)
     if needs[1]:
         earlier, batch = dweight_out if accumulate else None, tuple(range(len(dy.shape) - 2))
         factors = factors_of_gradient(B, _with_rows(x), _with_rows(dy), _swapped, is_turned=True)
@@ -152,12 +150,9 @@ def _memory(array: Any, name: str) -> tuple[View, int, Any]:
     return View(0, layout.dtype, layout.shape, layout.strides, 0, 1), adapter.address(array), layout.device
 
 
-def _dx_overwrites_an_input(dy: Any, x: Any, weight: Any, outs: list[Any]) -> bool:
+def _dx_overwrites_an_input(inputs: dict[str, Any], outs: list[Any]) -> bool:
     """Also raises for whatever would stop a later product after an earlier one has stored its result."""
-    read = {
-        name: _memory(to_array(array, name)[0], name)
-        for name, array in (("dy", dy), ("x", x), ("weight", weight))
-    }
+    read = {name: _memory(to_array(array, name)[0], name) for name, array in inputs.items()}
     written = {
         name: _memory(array, name) for name, array in zip(_NAMES, outs, strict=True) if array is not None
     }

@@ -46,7 +46,6 @@ def is_readable(spec: CallSpec, arrays: Sequence[Any]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _reads_panels(spec: CallSpec, arrays: tuple[Any, ...]) -> bool:
-    assert spec.packed is not None
     translation = translation_of(spec, arrays, CPU)
     if not translation.takes_b_whole:
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from .._arrays import Layout
 from .._arrays.jax import Transposed, dense_layout
 from .._core import dtypes
 from .._core.panels import Panels
-from .._core.problem import Device, Problem
+from .._core.problem import Device
 from .._core.view import View
 from .._planner.select import Choice
 
@@ -77,14 +78,10 @@ def translation_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Tra
         ]
         # A stride of 0 would mark the axis as reduced, even in an empty result.
         strides += [max(prod(view.shape), 1) * view.dtype.size for view in results]
-        problem = _batched(problem, level.size, strides)
-        results = tuple(_extended(view, level.size, strides) for view in results)
+        extended = partial(_extended, level.size, strides)
+        problem, results = problem.map_views(extended), tuple(map(extended, results))
     return translation._replace(problem=problem, results=results)
 
 
-def _extended(view: View, size: int, strides: Sequence[int]) -> View:
+def _extended(size: int, strides: Sequence[int], view: View, _: object = None) -> View:
     return view.with_axes([(size, strides[view.slot]), *view.axes])
-
-
-def _batched(problem: Problem, size: int, strides: Sequence[int]) -> Problem:
-    return problem.map_views(lambda view, _: _extended(view, size, strides))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import heapq
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import _engines
@@ -54,21 +56,18 @@ def select(problem: Problem, choice: Choice) -> Selection:
             declined[name] = offer.reason
         else:
             declined |= {each.name: failed[each.name] for each in offer if each.name in failed}
-            candidates = _merged(candidates, [each for each in offer if each.name not in failed])
+            usable = [each for each in offer if each.name not in failed]
+            # By estimate, but each engine keeps its own order.
+            candidates = list(heapq.merge(candidates, usable, key=lambda each: each.seconds))
     if not candidates:
-        raise UnsupportedError(
-            "; ".join(f"engine {name!r} declined: {why}" for name, why in declined.items())
-        )
+        refusals = (f"engine {name!r} declined: {why}" for name, why in declined.items())
+        raise UnsupportedError("; ".join(refusals))
     trusted = [] if named else _trusted(problem, candidates)
     candidates = trusted + [candidate for candidate in candidates if candidate not in trusted]
     for candidate in candidates:
         if candidate.name == choice.algorithm:
             return Selection(problem, candidate, tuple(candidates), declined)
-    if (
-        choice.algorithm is None
-        and choice.is_tuned
-        and (winner := _stored_winner(problem, choice, candidates))
-    ):
+    if choice.algorithm is None and (winner := _stored_winner(problem, choice, candidates)):
         others = (candidate for candidate in candidates if candidate is not winner)
         return Selection(problem, winner, (winner, *others), declined, is_tuned=True)
     if choice.algorithm is None or not choice.is_strict:
@@ -86,7 +85,7 @@ def _trusted(problem: Problem, candidates: list[Algorithm]) -> list[Algorithm]:
 
 
 def _stored_winner(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> Algorithm | None:
-    if problem.product is None or problem.invariant or choice.named_engine == "reference":
+    if not choice.is_tuned or not problem.product or problem.invariant or choice.named_engine == "reference":
         return None
     from . import wisdom  # not at the top, where it would slow `import anygemm` by a third
 
@@ -100,7 +99,7 @@ def _stored_winner(problem: Problem, choice: Choice, candidates: list[Algorithm]
     return winner
 
 
-def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[Algorithm] | Declined:
+def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> Sequence[Algorithm] | Declined:
     if problem.device.kind not in _engines.DEVICE_KINDS.get(name, ()):
         return Declined(f"it does not run on {problem.device}")
     if name == "reference" and not is_named:
@@ -116,13 +115,4 @@ def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> list[A
         return Declined("it has no grouped product")
     if problem.encoding and not isinstance(problem.encoding, engine.FUSES.encodings):
         return Declined("it reads plain matrices, and b is packed for the CPU engine")
-    offer = engine.algorithms(problem)
-    return offer if isinstance(offer, Declined) else list(offer)
-
-
-def _merged(first: list[Algorithm], second: list[Algorithm]) -> list[Algorithm]:
-    """Both lists by estimate, each keeping its engine's own order."""
-    merged = []
-    while first and second:
-        merged.append((second if second[0].seconds < first[0].seconds else first).pop(0))
-    return merged + first + second
+    return engine.algorithms(problem)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._arrays import Adapter
 from .._core import dtypes
-from .._core.problem import CPU, Encoding, Problem
+from .._core.problem import CPU, Encoding, Problem, product_of
 from .._core.protocols import Launch
 from .._core.view import WORKSPACE_ALIGNMENT, View
 from .schedule import Schedule
@@ -30,7 +30,6 @@ class Trial:
     """Memory with the problem's strides and alignments, holding values whose sums are exact in any order."""
 
     def __init__(self, problem: Problem, adapter: Adapter, workspace_bytes: int) -> None:
-        assert problem.product is not None
         self._problem, self._adapter = problem, adapter
         self.numbers = [1.0 if dtype.kind == "float" else 1 for dtype in problem.numbers]
         inputs = (*(view for factor in problem.factors for view in factor.views), *problem.operands)
@@ -41,17 +40,14 @@ class Trial:
         self._host = self._blocks(inputs) | self._blocks(self._outputs)
         self._fill(inputs)
         if problem.groups:
-            ends, length = (
-                problem.groups.ends,
-                problem.m if problem.groups.axis == "rows" else problem.product.k,
-            )
+            ends = problem.groups.ends
+            length = problem.m if problem.grouped_axis == "rows" else product_of(problem).k
             self._array(ends, self._host[ends.slot])[...] = np.linspace(0, length, ends.shape[0] + 1)[1:]
         for view in self._outputs:
             self._host[view.slot][:] = 0xFF  # NaN
 
-        self._workspace = adapter.allocator(
-            (workspace_bytes + WORKSPACE_ALIGNMENT,), dtypes.UINT8, problem.device
-        )()
+        room = (workspace_bytes + WORKSPACE_ALIGNMENT,)
+        self._workspace = adapter.allocator(room, dtypes.UINT8, problem.device)()
         # Weights that a model streams from memory must not be timed from the cache.
         read_bytes = sum(view.stored_bytes for view in inputs)
         copies = min(math.ceil(_CACHE_BYTES / read_bytes), _MAX_COPIES)
@@ -78,9 +74,7 @@ class Trial:
         if is_large or problem.encoding:
             return None
         blocks = self._host | {view.slot: self._host[view.slot].copy() for view in self._outputs}
-        pointers = [0] * self._slots
-        for slot, block in blocks.items():
-            pointers[slot] = block.ctypes.data + self._origins[slot]
+        *pointers, _ = self._pointers(blocks)
         schedule = Schedule(problem._replace(device=CPU), Choice("reference"))
         workspace = _aligned_copy(np.zeros(schedule.workspace_bytes, np.uint8))
         for launch in schedule.load():
@@ -89,18 +83,16 @@ class Trial:
 
     def agree(self, results: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> bool:
         problem = self._problem
-        is_exact = not any(node.dtype.kind == "float" for node in problem.graph.nodes) or (
-            problem.graph.is_identity and not problem.reduces
-        )
+        has_floats = any(node.dtype.kind == "float" for node in problem.graph.nodes)
+        is_exact = not has_floats or (problem.graph.is_identity and not problem.reduces)
         for view, result, wanted in zip(self._outputs, results, expected, strict=True):
             bits = f"u{view.dtype.size}"
             if np.array_equal(result.view(bits), wanted.view(bits)):
                 continue
             if view.dtype.kind != "float" and (is_exact or view.dtype is dtypes.BOOL):
                 return False
-            result, wanted = (
-                x.astype(np.float64 if view.dtype.size > 2 else np.float32) for x in (result, wanted)
-            )
+            working = np.float64 if view.dtype.size > 2 else np.float32
+            result, wanted = result.astype(working), wanted.astype(working)
             largest = float(np.abs(wanted, where=np.isfinite(wanted), out=np.zeros_like(wanted)).max())
             # The sums are exact, so only the epilogue's approximations and the last rounding can differ.
             slack = max(2 * view.dtype.eps, 2.0**-14) * max(largest, 1) + (view.dtype.kind == "int")
@@ -120,12 +112,9 @@ class Trial:
         return blocks
 
     def _end(self, view: View) -> int:
-        encoding = self._encoding(view)
-        return (
-            math.prod(encoding.stored_shape(view.shape[-2:])) * view.dtype.size
-            if encoding
-            else view.extent[1]
-        )
+        if encoding := self._encoding(view):
+            return math.prod(encoding.stored_shape(view.shape[-2:])) * view.dtype.size
+        return view.extent[1]
 
     def _encoding(self, view: View) -> Encoding | None:
         return next((x.encoding for x in self._problem.factors if x.view.slot == view.slot), None)
@@ -149,9 +138,8 @@ class Trial:
                 self._array(view._replace(shape=shape), block)[...] = values
 
     def _array(self, view: View, block: Block) -> NDArray[Any]:
-        return np.ndarray(
-            view.shape, view.dtype.numpy, block, self._origins[view.slot] + view.offset, view.strides
-        )
+        start = self._origins[view.slot] + view.offset
+        return np.ndarray(view.shape, view.dtype.numpy, block, start, view.strides)
 
     def _uploaded(self, views: Sequence[View]) -> dict[int, Any]:
         """A copy on the device of each block that the views lie in."""

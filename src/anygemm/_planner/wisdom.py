@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._core.problem import Device, Problem
+from .._core.problem import Device, Problem, product_of
 from .._core.version import VERSION
 from .._core.view import View
 from .._runtime import cache as disk
@@ -129,8 +129,7 @@ def bucket(size: int) -> int:
 
 def key(problem: Problem, engine: str | None) -> str:
     """Names the simplified problems that share a winner."""
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
 
     def layout(view: View) -> str:
         order = "n" if view.is_contiguous_along(-1) else "t" if view.is_contiguous_along(-2) else "s"
@@ -152,9 +151,8 @@ def key(problem: Problem, engine: str | None) -> str:
     if problem.reduces or not problem.graph.is_identity:
         # Strides along M are left out: where M is 1 they are 0 whether or not the array has rows.
         operands = [(layout(view), view.strides[-1] == 0) for view in problem.operands]
-        described = repr(
-            (problem.graph, operands, [reducer and reducer.name for _, reducer in problem.outputs])
-        )
+        reducers = [reducer and reducer.name for _, reducer in problem.outputs]
+        described = repr((problem.graph, operands, reducers))
         words.append(f"epilogue={hashlib.sha256(described.encode()).hexdigest()[:12]}")
     if problem.precision != "ieee":
         words.append(f"precision={problem.precision}")

@@ -30,9 +30,7 @@ def once(load: Loader) -> Loader:
     return cast(Loader, functools.update_wrapper(functools.cache(alone), load))
 
 
-@once
-def imported(name: str) -> Any:
-    return importlib.import_module(name)
+imported: Callable[[str], Any] = once(importlib.import_module)
 
 
 def _was_forked_before_this_import() -> bool:

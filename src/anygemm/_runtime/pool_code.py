@@ -134,8 +134,8 @@ class _PoolWriter:
         (run,) = f.arguments
         job = (run + _Run.JOB).load(POINTER)
         workspace, done = Variable((run + _Run.CALLER).load(POINTER)), Variable(f.index(0))
-        with f.loop() as tasks:
-            tasks.leave_if(~self._run_next_task(f, run, workspace.value))
+        with f.loop() as leave_if:
+            leave_if(~self._run_next_task(f, run, workspace.value))
             done.value += 1
             with f.when(done.value.equals((job + Job.POLL_EVERY).load(I64))):
                 done.value = f.index(0)
@@ -157,8 +157,8 @@ class _PoolWriter:
             own_modes = f.stack(128)
             f.call("fegetenv", I32, own_modes)
             f.call("fesetenv", I32, run + _Run.FLOAT_MODES)
-            with f.loop() as tasks:
-                tasks.leave_if(~self._run_next_task(f, run, workspace))
+            with f.loop() as leave_if:
+                leave_if(~self._run_next_task(f, run, workspace))
             f.call("fesetenv", I32, own_modes)
         return f
 
@@ -237,8 +237,8 @@ class _PoolWriter:
         f.call(self.lead, VOID, run)
         state.atomic("and", ~_SEATS)
         spins = Variable(f.index(0))
-        with f.loop() as waiting:
-            waiting.leave_if(state.atomic_load().equals(0))
+        with f.loop() as leave_if:
+            leave_if(state.atomic_load().equals(0))
             self._pause(f)
             spins.value += 1
             with f.when((spins.value % 256).equals(0)):  # the worker may be waiting for this very core

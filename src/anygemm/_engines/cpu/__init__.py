@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..._core import dtypes
 from ..._core.dtypes import DType
 from ..._core.panels import Panels
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from ..._runtime import llvm, threads
@@ -69,7 +69,6 @@ def _kernels(problem: Problem) -> list[_Option]:
 
 def _bare(problem: Problem) -> Problem:
     """Stands for the product that the planner will unfuse, when choosing its kernel."""
-    assert problem.product
-    real = problem.product.accumulator.real
+    real = product_of(problem).accumulator.real
     sums = View(WORKSPACE, real, problem.shape, dense_strides(problem.shape, real.size))
     return problem.storing_sums([sums])

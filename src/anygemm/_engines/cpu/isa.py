@@ -68,11 +68,14 @@ TABLE = (
 @cache
 def runnable() -> tuple[Isa, ...]:
     """The rows that this host can run, best first."""
+    # LLVM does not list the features of Apple's processors, all of which have the dot product.
+    is_apples = sys.platform == "darwin" and _architecture() == "aarch64"
+    features = llvm.host_features() | ({"dotprod"} if is_apples else set())
     return tuple(
         isa
         for isa in TABLE
         if isa.architecture in ("", _architecture())
-        and _host_features().issuperset(isa.features)
+        and features.issuperset(isa.features)
         and ("amx" not in isa.units or _request_amx())
     )
 
@@ -96,12 +99,6 @@ def l2_bytes() -> int:
 
 def _architecture() -> str:
     return llvm.host_triple().split("-")[0].replace("arm64", "aarch64")
-
-
-def _host_features() -> frozenset[str]:
-    # LLVM does not list the features of Apple's processors, all of which have the dot product.
-    apple = sys.platform == "darwin" and _architecture() == "aarch64"
-    return llvm.host_features() | ({"dotprod"} if apple else set())
 
 
 def _request_amx() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from ..._core.dtypes import UINT8
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
 from . import costs
 from .affine import Affine
@@ -25,7 +25,7 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
     if reason := refusal(problem):
         return Declined(reason)
     route = route_for(problem)
-    seconds, needs = costs.seconds(problem, route), needs_of(problem, route)
+    seconds, needs = costs.seconds(route), needs_of(route)
     return [
         Algorithm(f"cublaslt:{rank}", seconds * (1 + 0.05 * rank), (route.fused, rank), needs)
         for rank in range(CANDIDATES)
@@ -33,8 +33,7 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
-    product, (fused, rank) = problem.product, algorithm.config
-    assert product is not None
+    product, (fused, rank) = product_of(problem), algorithm.config
     is_small = product.k <= _SHORT_K and prod(problem.shape) <= _FEW_ELEMENTS
     workspace = schedule.scratch(UINT8, (_SMALL_WORKSPACE if is_small else _LARGE_WORKSPACE,))
     settings = product.accumulator, uses_tf32(problem, product.a.dtype), workspace, rank

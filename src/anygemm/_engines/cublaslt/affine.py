@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.graph import Graph, Node
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.view import View
 from .matrices import is_row_major
 
@@ -30,8 +30,7 @@ class Affine(NamedTuple):
 
 def match(problem: Problem) -> Affine | None:
     """The whole problem as one call, whose `out` is row-major, if it is one."""
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     if len(product.b) > 1 or problem.reduces or len(problem.outputs) != product.accumulators:
         return None
     out = _whole_output(problem)
@@ -65,12 +64,9 @@ def match(problem: Problem) -> Affine | None:
 
 def _whole_output(problem: Problem) -> View | None:
     """The one output, put together again if it is complex."""
-    assert problem.product is not None
     views = [output.view for output in problem.outputs]
-    if len(views) == 1:
-        return views[0]
-    whole = views[0]._replace(dtype=problem.product.accumulator)
-    return whole if views == [whole.component(0), whole.component(1)] else None
+    whole = views[0] if len(views) == 1 else views[0]._replace(dtype=product_of(problem).accumulator)
+    return whole if views == whole.components else None
 
 
 def _terms(graph: Graph, index: int) -> list[tuple[float, Node]]:

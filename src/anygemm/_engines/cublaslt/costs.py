@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod, sqrt
 
 from ..._core.dtypes import FLOAT64, INT8
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.sizes import round_up
 from .route import Route, is_in_vectors, uses_tensor_cores, uses_tf32
 
@@ -30,32 +30,28 @@ _OTHER_HALF_RATE, _OTHER_DOUBLE_RATE = 1e12, 6e9
 _SINGLE_RATE = 0.38e12
 
 
-def seconds(problem: Problem, route: Route) -> float:
-    if route.is_transposed:
-        problem = problem.transposed()
-    product, device = problem.product, problem.device
-    assert product is not None
+def seconds(route: Route) -> float:
+    problem, product, device = route.problem, product_of(route.problem), route.problem.device
     bandwidth = _ATTAINABLE_BANDWIDTH * device.bandwidth
     extra = 0.0
-    for views, reason, dtype in zip(((product.a,), product.b), route.copies, route.types, strict=True):
-        for view in views if reason else ():
-            extra += (
-                _PASS_SECONDS + (view.stored_bytes + 2 * prod(view.stored_shape) * dtype.size) / bandwidth
-            )
+    for factor, copy in zip(problem.factors, route.copies, strict=True):
+        if copy:
+            copied_bytes = prod(factor.view.stored_shape) * (copy.dtype or factor.dtype).size
+            extra += _PASS_SECONDS + (factor.view.stored_bytes + 2 * copied_bytes) / bandwidth
     if not route.fused:
         sums_bytes = prod(problem.shape) * len(product.b) * product.accumulator.size
         extra += _PASS_SECONDS + 2 * sums_bytes / bandwidth
 
     calls = len(product.b) * prod(problem.batch) // max(problem.batch, default=1)
-    rate = _rate(problem, route) * device.multiprocessors
+    rate = _rate(route) * device.multiprocessors
     memory = problem.traffic / bandwidth
-    if not uses_tensor_cores(problem, route):
+    if not uses_tensor_cores(route):
         return extra + calls * _CALL_SECONDS + max(_padded_seconds(problem, 32, rate), memory)
     # The route copies 8-bit factors unless they are aligned.
-    if route.types[0].size > 1 and not is_in_vectors(problem, route):
+    if route.types[0].size > 1 and not is_in_vectors(route):
         arithmetic = _padded_seconds(problem, 64, _MISALIGNED_RATE * rate)
         return extra + calls * _CALL_SECONDS + max(arithmetic, memory / _MISALIGNED_BANDWIDTH)
-    fast = calls * _QUICK_CALL_SECONDS + _fast_seconds(problem, route, rate)
+    fast = calls * _QUICK_CALL_SECONDS + _fast_seconds(route, rate)
     return extra + fast - min(_PREFERENCE * fast, _MOST_PREFERENCE_SECONDS)
 
 
@@ -65,10 +61,9 @@ def _padded_seconds(problem: Problem, tile: int, rate: float) -> float:
     return problem.flops * padding / rate + matrices_each * _TILE_SECONDS
 
 
-def _fast_seconds(problem: Problem, route: Route, rate: float) -> float:
+def _fast_seconds(route: Route, rate: float) -> float:
     """The time on tensor cores. Waves are ignored, as one of the library's many tiles nearly always fits."""
-    product, device = problem.product, problem.device
-    assert product is not None
+    problem, product, device = route.problem, product_of(route.problem), route.problem.device
     short, long = sorted((problem.m, problem.n))
     elements = round_up(long, 64) * round_up(short, 8) * prod(problem.batch) * len(product.b)
     line_bytes = product.k * route.types[0].size
@@ -83,13 +78,13 @@ def _fast_seconds(problem: Problem, route: Route, rate: float) -> float:
     return overlapped
 
 
-def _rate(problem: Problem, route: Route) -> float:
-    dtype, capability = route.types[0], problem.device.capability
+def _rate(route: Route) -> float:
+    dtype, capability = route.types[0], route.problem.device.capability
     if dtype.real is FLOAT64:
         return _DOUBLE_RATES.get(capability, _OTHER_DOUBLE_RATE)
-    if not uses_tensor_cores(problem, route):
+    if not uses_tensor_cores(route):
         return _SINGLE_RATE / (2 if capability <= (8, 0) else 1)
     rate = _HALF_RATES.get(capability, _OTHER_HALF_RATE)
     if dtype.size == 1:
         return rate * (1.3 if dtype is INT8 else 1.9)
-    return rate * (0.53 if uses_tf32(problem, dtype) else 1)
+    return rate * (0.53 if uses_tf32(route.problem, dtype) else 1)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
 from ..._core import dtypes
 from ..._core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, INT32, DType
-from ..._core.problem import Problem, Product
+from ..._core.problem import Problem, Product, product_of
 from ..._core.protocols import Copy, Needs
 from ..._core.view import View
 from . import affine
@@ -23,9 +24,10 @@ _FAST_ALIGNMENT = 16
 
 
 class Route(NamedTuple):
-    is_transposed: bool  # the problem, so that its output is row-major
+    problem: Problem  # transposed, if that makes its output row-major
+    is_transposed: bool
     types: tuple[DType, DType]  # of a and b, as the library gets them
-    copies: tuple[str | None, str | None]  # why each is copied, if it is
+    copies: list[Copy | None]  # for each factor
     fused: Affine | None  # None: the epilogue is a pass of its own
 
 
@@ -53,9 +55,9 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
-def uses_tensor_cores(problem: Problem, route: Route) -> bool:
+def uses_tensor_cores(route: Route) -> bool:
     """Whether the product runs many times faster when it is aligned."""
-    return route.types[0].size <= 2 or uses_tf32(problem, route.types[0])
+    return route.types[0].size <= 2 or uses_tf32(route.problem, route.types[0])
 
 
 def uses_tf32(problem: Problem, dtype: DType) -> bool:
@@ -66,70 +68,51 @@ def is_aligned(*views: View) -> bool:
     return all(alignment(as_stored(view)) >= _FAST_ALIGNMENT for view in views)
 
 
-def inner_axis_of_copy(view: View, dtype: DType, k_axis: int) -> int:
-    down, right = map(abs, view.strides[-2:])
-    return k_axis if dtype.size == 1 else -2 if 0 < down < right else -1
-
-
-def is_in_vectors(problem: Problem, route: Route) -> bool:
+def is_in_vectors(route: Route) -> bool:
     """Whether each row that the library gets is whole, aligned vectors. Padding the pitch is not enough."""
-    product, fused = problem.product, route.fused
-    assert product is not None
+    problem, fused = route.problem, route.fused
     in_place = [fused.out, fused.c or fused.out] if fused else []
     row_bytes = [problem.n * route.types[0].size]
-    for views, reason, dtype, k_axis in zip(
-        ((product.a,), product.b), route.copies, route.types, (-1, -2), strict=True
-    ):
-        if reason:
-            row_bytes += [view.shape[inner_axis_of_copy(view, dtype, k_axis)] * dtype.size for view in views]
+    for factor, copy in zip(problem.factors, route.copies, strict=True):
+        if copy:
+            row_bytes.append(factor.view.shape[copy.inner_axis] * (copy.dtype or factor.dtype).size)
         else:
-            in_place += views
+            in_place.append(factor.view)
     row_bytes += [as_stored(view).shape[-1] * view.dtype.size for view in in_place]
     return is_aligned(*in_place) and all(size % _FAST_ALIGNMENT == 0 for size in row_bytes)
 
 
 def route_for(problem: Problem) -> Route:
-    assert problem.product is not None
     out = problem.outputs[0].view
     is_column = problem.n == 1 and out.is_contiguous_along(-2)
-    is_transposed = len(problem.product.b) == 1 and (
-        is_column or 0 < abs(out.strides[-2]) < abs(out.strides[-1])
-    )
-    if is_transposed:
-        problem = problem.transposed()
-    product = problem.product
-    assert product is not None
+    is_column_major = is_column or 0 < abs(out.strides[-2]) < abs(out.strides[-1])
+    is_transposed = is_column_major and len(product_of(problem).b) == 1
+    problem = problem.transposed() if is_transposed else problem
+    product = product_of(problem)
     types = _types(problem, product)
-    reasons = (_copy_reason("b", part.transposed(), types[1]) for part in product.b)
-    copies = _copy_reason("a", product.a, types[0]), next(filter(None, reasons), None)
+    copies = [*_copies("a", [product.a], types[0]), *_copies("b", product.b, types[1])]
     fused = affine.match(problem)
-    route = Route(is_transposed, types, copies, fused)
-    if fused and _can_store(fused, types[0], product.accumulator) and _rounds_once(problem, route, fused):
+    route = Route(problem, is_transposed, types, copies, fused)
+    if fused and _can_store(fused, types[0], product.accumulator) and _rounds_once(route, fused):
         return route
     return route._replace(fused=None)
 
 
-def needs_of(problem: Problem, route: Route) -> Needs:
-    problem = problem.transposed() if route.is_transposed else problem
-    copies = []
-    for position, factor in enumerate(problem.factors):
-        reason, dtype, k_axis = route.copies[position > 0], route.types[position > 0], -2 if position else -1
-        copies.append(Copy(reason, dtype, inner_axis_of_copy(factor.view, dtype, k_axis)) if reason else None)
-    needs = Needs(route.is_transposed, copies if any(copies) else ())
+def needs_of(route: Route) -> Needs:
+    needs = Needs(route.is_transposed, route.copies if any(route.copies) else ())
     if route.fused:
         return needs
     reason = "cuBLASLt cannot apply this epilogue, or store to this output"
-    return needs._replace(unfused=reason, sums_in=_output_that_holds_sums(problem, route))
+    return needs._replace(unfused=reason, sums_in=_output_that_holds_sums(route))
 
 
-def _output_that_holds_sums(problem: Problem, route: Route) -> View | None:
+def _output_that_holds_sums(route: Route) -> View | None:
     """An output in which the epilogue can run in place."""
-    product = problem.product
-    assert product is not None
+    problem, product = route.problem, product_of(route.problem)
     for view, reducer in problem.outputs:
         fits = not reducer and product.accumulators == 1 and view.dtype is product.accumulator
         may_be_an_operand = any(operand.strides == view.strides for operand in problem.operands)
-        is_fast = is_aligned(view) or not uses_tensor_cores(problem, route)
+        is_fast = is_aligned(view) or not uses_tensor_cores(route)
         if fits and is_row_major(view) and is_fast and not may_be_an_operand:
             return view
     return None
@@ -151,6 +134,15 @@ def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
     return common, common
 
 
+def _copies(name: str, views: Sequence[View], dtype: DType) -> list[Copy | None]:
+    """For a, or for the parts of b, which are all copied if one must be."""
+    reasons = (_copy_reason(name, view if name == "a" else view.transposed(), dtype) for view in views)
+    reason, k_axis = next(filter(None, reasons), None), -1 if name == "a" else -2
+    down, right = map(abs, views[0].strides[-2:])  # the parts have equal strides
+    inner_axis = k_axis if dtype.size == 1 else -2 if 0 < down < right else -1
+    return [Copy(reason, dtype, inner_axis) if reason else None] * len(views)
+
+
 def _copy_reason(name: str, view: View, dtype: DType) -> str | None:
     """Why the library needs a copy of this factor, if it does. K is the last axis of `view`."""
     if view.dtype is not dtype:
@@ -164,15 +156,14 @@ def _copy_reason(name: str, view: View, dtype: DType) -> str | None:
     return None
 
 
-def _rounds_once(problem: Problem, route: Route, fused: Affine) -> bool:
+def _rounds_once(route: Route, fused: Affine) -> bool:
     """Some of the library's kernels add a term to sums that they have already rounded."""
-    assert problem.product is not None
-    if fused.out.dtype is problem.product.accumulator:
+    if fused.out.dtype is product_of(route.problem).accumulator:
         return True
     if fused.c:  # they do if it is the output, which it may be
         return False
     # And they do to a bias, if rows are not aligned.
-    return not fused.bias or (is_in_vectors(problem, route) and alignment(fused.bias) >= _FAST_ALIGNMENT)
+    return not fused.bias or (is_in_vectors(route) and alignment(fused.bias) >= _FAST_ALIGNMENT)
 
 
 def _can_store(fused: Affine, factor: DType, accumulator: DType) -> bool:

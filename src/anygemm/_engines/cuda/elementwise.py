@@ -12,11 +12,11 @@ from typing import Literal
 from ..._core.dtypes import DType
 from ..._core.graph import Node
 from ..._core.problem import Problem
-from ..._core.view import View
+from ..._core.view import VECTOR_BYTES, View
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import Field, Number, Pointer
 from ..._runtime.cuda.nvrtc import CudaSource
-from .sizes import WIDEST_ACCESS, aligned_width, integers
+from .sizes import aligned_width, integers
 
 Access = Literal["STRIDED", "BROADCAST", "ALIGNED", "SHIFTED"]
 
@@ -30,7 +30,7 @@ def widest_vector(problem: Problem) -> int:
     if len(problem.elementwise_views) > _MOST_WIDE_PORTS:
         return 1
     sizes = [view.dtype.size for view in problem.elementwise_views if view.strides[-1]]
-    return WIDEST_ACCESS // max(sizes, default=WIDEST_ACCESS)
+    return VECTOR_BYTES // max(sizes, default=VECTOR_BYTES)
 
 
 def operand_access(view: View, vector: int, axis: int = -1, may_be_aligned: bool = True) -> Access:
@@ -44,13 +44,10 @@ def operand_access(view: View, vector: int, axis: int = -1, may_be_aligned: bool
     return "SHIFTED" if view.is_contiguous_along(axis) and fills_words else "STRIDED"
 
 
-def output_access(view: View, vector: int) -> Access:
-    return "ALIGNED" if 1 < vector <= aligned_width(view, -1) else "STRIDED"
-
-
 def accesses(problem: Problem, vector: int) -> list[Access]:
     operands = [operand_access(view, vector) for view in problem.operands]
-    return operands + [output_access(output.view, vector) for output in problem.outputs]
+    widths = [aligned_width(output.view, -1) for output in problem.outputs]
+    return [*operands, *("ALIGNED" if 1 < vector <= width else "STRIDED" for width in widths)]
 
 
 def source(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._core.dtypes import DType
-from ..._core.problem import Problem, Product
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Schedule
 from ..._runtime.cuda.launch import CudaStep, Field, Pointer
 from . import elementwise
@@ -24,11 +24,6 @@ class Offer(NamedTuple):
     seconds: float
     step: Callable[[Problem, Schedule], CudaStep]
     splits: int = 1
-
-
-def product_of(problem: Problem) -> Product:
-    assert problem.product is not None
-    return problem.product
 
 
 def constants(problem: Problem) -> dict[str, int | DType]:

@@ -6,11 +6,6 @@ from ..._core.graph import Node
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
 from . import pointwise, reduce
-from .costs import LAUNCH_SECONDS, memory_seconds
-
-
-def seconds(problem: Problem) -> float:
-    return LAUNCH_SECONDS + memory_seconds(problem.device, problem.traffic)
 
 
 def build(problem: Problem, schedule: Schedule) -> None:

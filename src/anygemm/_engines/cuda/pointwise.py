@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from math import prod
 
+from ..._core.axes import Axis, axes_of, in_memory_order, merged, with_axes
 from ..._core.problem import Problem
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise
-from .axes import Axis, axes_of, in_memory_order, merged, unit_axis, with_axes
 from .sizes import WARP, aligned_width, divisors, integers
 
 THREADS = 128
@@ -26,7 +26,7 @@ def step(problem: Problem) -> CudaStep:
     if (down := _transposed_axis(problem, axes)) is not None:
         axes.insert(-1, axes.pop(down))
         return _transposing(with_axes(problem, axes))
-    return _direct(with_axes(problem, [unit_axis(problem)] * (2 - len(axes)) + axes))
+    return _direct(with_axes(problem, axes))
 
 
 def _direct(problem: Problem) -> CudaStep:

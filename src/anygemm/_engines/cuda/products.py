@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from math import prod
 
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Needs, SplitK
 from . import skinny, tiled, tiny
 from .costs import LAUNCH_SECONDS, memory_seconds
-from .factors import Offer, product_of
+from .factors import Offer
 
 MOST_PARTS = 2  # each has accumulators and a share of shared memory of its own
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from math import prod
 
+from ..._core.axes import axes_of, in_memory_order, merged, unit_axis, with_axes
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise
-from .axes import axes_of, in_memory_order, merged, unit_axis, with_axes
 from .costs import RESIDENT_THREADS
 from .sizes import WARP, aligned_width, divisors, integers, power_of_two
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import gcd
 
-from ..._core.view import View
+from ..._core.view import VECTOR_BYTES, View
 from ..._runtime.cuda.launch import Constant
 
-WIDEST_ACCESS = 16  # bytes
 WARP = 32
 
 
@@ -34,4 +33,4 @@ def aligned_width(view: View, axis: int) -> int:
     if not view.is_contiguous_along(axis):
         return 1
     others = (stride for index, stride in enumerate(view.strides) if index != axis % len(view.shape))
-    return max(gcd(WIDEST_ACCESS, view.alignment, *others) // view.dtype.size, 1)
+    return max(gcd(VECTOR_BYTES, view.alignment, *others) // view.dtype.size, 1)

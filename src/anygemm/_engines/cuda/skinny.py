@@ -6,16 +6,16 @@ from functools import partial
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..._core.problem import Factor, Problem
+from ..._core.problem import Factor, Problem, product_of
 from ..._core.protocols import Copy, Schedule
 from ..._core.sizes import ceil_div
-from ..._core.view import View
+from ..._core.view import VECTOR_BYTES, View
 from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, RESIDENT_THREADS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
-from .factors import Offer, product_of
-from .sizes import WARP, WIDEST_ACCESS, aligned_width, divisors, integers, power_of_two
+from .factors import Offer
+from .sizes import WARP, aligned_width, divisors, integers, power_of_two
 
 _MOST_ROWS = 8
 _MOST_SUM_BYTES = 128  # of one thread: registers, and its share of shared memory
@@ -25,7 +25,7 @@ _ROW_READS = (64, 128, 256, 512)  # bytes of one row of b that a block may read 
 
 
 class _Constants(NamedTuple):
-    """The constants of skinny.cuh."""
+    """The constants of skinny.cuh, which spells them in capitals."""
 
     interleaved: bool
     rows: int
@@ -74,7 +74,7 @@ def _layout(problem: Problem) -> _Constants:
     # Either way, a multiprocessor has 4096 loads in flight.
     is_light = rows == 1 and columns * column_bytes <= _LIGHT_SUM_BYTES
     loads, resident = (4, RESIDENT_THREADS) if is_light else (8, RESIDENT_THREADS // 2)
-    terms = gcd(product.k, 2 * WIDEST_ACCESS // product.a.dtype.size, 64 // rows)
+    terms = gcd(product.k, 2 * VECTOR_BYTES // product.a.dtype.size, 64 // rows)
     if interleaved:
         terms = gcd(terms, aligned_width(product.a, -1), loads // parts)
     else:
@@ -126,7 +126,7 @@ def _seconds(problem: Problem, layout: _Constants, lanes: int, splits: int) -> f
 def _has_adjacent_rows(a: View, layout: _Constants) -> bool:
     """Whether a step's terms of all the rows are one aligned block."""
     size = a.dtype.size
-    block = min(layout.rows * layout.terms * size, WIDEST_ACCESS)
+    block = min(layout.rows * layout.terms * size, VECTOR_BYTES)
     is_dense = a.axes[-2:] == ((layout.rows, size), (a.shape[-1], layout.rows * size))
     return is_dense and gcd(a.alignment, *a.strides[:-2]) % block == 0
 
@@ -135,7 +135,7 @@ def _needs_copy(a: View, layout: _Constants) -> bool:
     if layout.terms == 1 or _has_adjacent_rows(a, layout):
         return False
     # One element may fill a whole access, so a full width does not show that the terms are neighbours.
-    width = min(layout.terms, WIDEST_ACCESS // a.dtype.size)
+    width = min(layout.terms, VECTOR_BYTES // a.dtype.size)
     return not (a.is_contiguous_along(-1) and aligned_width(a, -1) >= width)
 
 
@@ -151,14 +151,8 @@ def _step(
     splits = problem.shape[0] if is_split else 1
     constants = {
         **factors.constants(problem),
-        "THREADS": layout.threads,
-        "BLOCKS": layout.blocks,
-        "INTERLEAVED": layout.interleaved,
+        **{name.upper(): value for name, value in layout._asdict().items()},
         "SPLIT": is_split,
-        "ROWS": layout.rows,
-        "COLUMNS": layout.columns,
-        "TERMS": layout.terms,
-        "DEPTH": layout.depth,
         "A_ROWS_ADJACENT": _has_adjacent_rows(product.a, layout),
     }
     sizes = (*problem.batch, 1, ceil_div(problem.n, layout.columns))

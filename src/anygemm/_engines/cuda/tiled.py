@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from math import prod
 
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
@@ -14,7 +14,7 @@ from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
-from .factors import Offer, product_of
+from .factors import Offer
 from .sizes import divisors, integers
 
 _GRID = 16  # threads along a side of a block, and terms in a step
@@ -42,7 +42,7 @@ def offers(problem: Problem) -> list[Offer]:
 
 
 def _tiles(problem: Problem, side: int) -> tuple[int, ...]:
-    if problem.groups and problem.groups.axis == "rows":
+    if problem.grouped_axis == "rows":
         # Each group may add a partial tile. The rows past the last end are one group more.
         return 1, ceil_div(problem.m, _GRID * side) + problem.shape[0], ceil_div(problem.n, _GRID * side)
     return (*problem.batch, ceil_div(problem.m, _GRID * side), ceil_div(problem.n, _GRID * side))

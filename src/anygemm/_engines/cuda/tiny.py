@@ -5,15 +5,16 @@ from __future__ import annotations
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
+from ..._core.view import VECTOR_BYTES
 from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
-from .factors import Offer, product_of
-from .sizes import WIDEST_ACCESS, aligned_width, divisors, integers
+from .factors import Offer
+from .sizes import aligned_width, divisors, integers
 
 THREADS = 128
 MOST_ROWS = 4
@@ -42,7 +43,7 @@ def _share(problem: Problem) -> _Share:
     product = product_of(problem)
     a, b = product.a, product.b[0]
     widest = max(view.dtype.size for view in (b, *problem.elementwise_views))
-    columns = gcd(problem.n, _MOST_COLUMNS, WIDEST_ACCESS // widest)
+    columns = gcd(problem.n, _MOST_COLUMNS, VECTOR_BYTES // widest)
     run = gcd(product.k, max(aligned_width(a, -1), aligned_width(b, -2)), 8)
     # A thread with whole rows to itself uses only part of each sector that a load of its warp fetches.
     most = MOST_ROWS if problem.n > columns else MOST_ROWS // 2
@@ -67,11 +68,8 @@ def _seconds(problem: Problem) -> float:
     work = terms_each * share.rows * share.columns * len(product.b)
     arithmetic = 2 * work / multiply_add_rate(device, product.accumulator)
     waiting = ROUND_TRIP_SECONDS * product.k / _LONGEST_K
-    return (
-        LAUNCH_SECONDS
-        + waiting
-        + max(loads / _L1_BYTES_A_SECOND, arithmetic, memory_seconds(device, problem.traffic))
-    )
+    memory = memory_seconds(device, problem.traffic)
+    return LAUNCH_SECONDS + waiting + max(loads / _L1_BYTES_A_SECOND, arithmetic, memory)
 
 
 def _step(problem: Problem, schedule: Schedule) -> CudaStep:

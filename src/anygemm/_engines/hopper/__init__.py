@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
-from . import batch_loop, steps
+from . import steps, tma
 from .forms import Form, forms_of
 from .heuristics import estimates, ranking
 from .heuristics.grid import STREAM, Config
@@ -16,8 +16,8 @@ FUSES = Fuses(reductions=True, groups=True)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
-    if (axis := batch_loop.spare_axis(problem)) is not None:
-        each, count = algorithms(batch_loop.at(problem, axis, 0)), problem.shape[axis]
+    if (axis := _looped_axis(problem)) is not None:
+        each, count = algorithms(problem.at(axis, 0)), problem.shape[axis]
         if isinstance(each, Declined):
             return each
         return [
@@ -39,13 +39,13 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
-    axis = batch_loop.spare_axis(problem)
+    axis = _looped_axis(problem)
     if axis is None:
         form, config = algorithm.config
         steps.emit(form, config, schedule)
         return
     for index in range(problem.shape[axis]):
-        part = batch_loop.at(problem, axis, index)
+        part = problem.at(axis, index)
         offered = algorithms(part)  # its alignment may differ from the first one's
         if isinstance(offered, Declined):
             schedule.solve(part)
@@ -62,3 +62,16 @@ def name_of(form: Form, config: Config) -> str:
     if form.label:
         fields.append(form.label)
     return ",".join(fields)
+
+
+def _looped_axis(problem: Problem) -> int | None:
+    """Where a tensor map lacks axes, each index of the shortest unreduced batch axis is a launch."""
+    if problem.product is None:
+        return None
+    summed_axes = len(problem.product.summed)
+    if len(problem.batch) + max(summed_axes, problem.precision == "split") <= tma.MAX_OUTER_AXES:
+        return None
+    kept = [
+        axis for axis in range(len(problem.batch)) if all(view.strides[axis] for view, _ in problem.outputs)
+    ]
+    return min(kept, key=problem.shape.__getitem__, default=None)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
-from ..._core.problem import Problem, Product
+from ..._core.problem import Problem, Product, product_of
 from ..._core.protocols import Declined
 from ..._core.view import View
 from . import tma
@@ -118,33 +118,27 @@ def _is_column_major(problem: Problem) -> bool:
 
 
 def _form(problem: Problem, a: DType, b: DType, is_transposed: bool, is_split: bool) -> Form:
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     is_float8 = a.size == b.size == 1 and a.kind == "float"
     loop: MainLoop = "converted" if a.size < b.size else "promoted" if is_split or is_float8 else "direct"
     names = "ba" if is_transposed else "ab"
     stored = FLOAT32 if is_split else None
     # wgmma transposes only 16-bit operands; we can, for those that pass through registers.
     factor_a = _factor(names[0], [product.a], a, stored or a, any_major=b.size == 2)
-    factor_b = _factor(
-        names[1], [part.transposed() for part in product.b], b, stored or b, any_major=b.size == 2
-    )
+    parts = [part.transposed() for part in product.b]
+    factor_b = _factor(names[1], parts, b, stored or b, any_major=b.size == 2)
     if problem.groups:
         # A group starts anywhere, which TMA allows only between lines.
         k_major = problem.groups.axis == "rows"
         factor_a = _reoriented(names[0], factor_a, k_major)
         factor_b = factor_b if k_major else _reoriented(names[1], factor_b, k_major)
-    return Form(
-        problem, product, factor_a, factor_b, loop, is_split, "converting" if loop == "converted" else None
-    )
+    label = "converting" if loop == "converted" else None
+    return Form(problem, product, factor_a, factor_b, loop, is_split, label)
 
 
 def _reoriented(name: str, factor: FactorAccess, k_major: bool) -> FactorAccess:
-    if factor.k_major == k_major:
-        return factor
-    return FactorAccess(
-        factor.dtype, k_major, f"{name} is transposed, as its groups divide its contiguous axis"
-    )
+    reason = f"{name} is transposed, as its groups divide its contiguous axis"
+    return factor if factor.k_major == k_major else FactorAccess(factor.dtype, k_major, reason)
 
 
 def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_major: bool) -> FactorAccess:

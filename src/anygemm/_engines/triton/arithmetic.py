@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, DType
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from .targets import Target
 
 # NVIDIA's integer instructions saturate as Triton emits them, and fewer int8 terms than this cannot overflow.
@@ -33,8 +33,7 @@ def arithmetic_of(problem: Problem, target: Target) -> Arithmetic:
 
 
 def _for_types(problem: Problem, target: Target) -> Arithmetic:
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     types = {product.a.dtype.real, product.b[0].dtype.real}
     total = product.accumulator.real
     wide = {dtype for dtype in types if dtype.size > 1}

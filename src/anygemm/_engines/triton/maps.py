@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
+from ..._core.axes import axes_of, in_memory_order, merged, unit_axis, with_axes
 from ..._core.dtypes import BOOL, INT32, DType
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
@@ -34,7 +34,7 @@ def build(problem: Problem, schedule: Schedule) -> None:
     for axes, positions in sorted(passes.items(), reverse=True):
         part = problem.with_outputs(positions)
         if axes:
-            _reduce(part, axes, schedule)
+            _reduce(part, schedule)
         else:
             _pointwise(part, schedule)
 
@@ -43,33 +43,8 @@ def _read(problem: Problem) -> list[View]:
     return [problem.operands[node.value] for node in problem.graph.nodes if node.op == "operand"]
 
 
-def _runs(problem: Problem, axes: Sequence[int]) -> list[list[int]]:
-    """The axes, with neighbours joined where every view steps through them as through one."""
-    views, runs = problem.elementwise_views, list[list[int]]()
-    for axis in (axis for axis in axes if problem.shape[axis] > 1):
-        if runs and all(
-            view.strides[runs[-1][-1]] == view.strides[axis] * view.shape[axis] for view in views
-        ):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    return runs
-
-
-def _regrouped(problem: Problem, runs: list[list[int]]) -> Problem:
-    """The problem with one axis for each run. An empty run is an axis of size 1."""
-    sizes = [prod(problem.shape[axis] for axis in run) for run in runs]
-    return problem.map_views(
-        lambda view, _: view.with_axes(
-            [(size, view.strides[run[-1]] if run else 0) for size, run in zip(sizes, runs, strict=True)]
-        )
-    )
-
-
 def _pointwise(problem: Problem, schedule: Schedule) -> None:
-    strides = problem.outputs[0].view.strides
-    runs = _runs(problem, sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
-    problem = _regrouped(problem, [[]] * (2 - len(runs)) + runs)
+    problem = with_axes(problem, merged(in_memory_order(axes_of(problem), port=len(problem.operands))))
     is_turned = any(0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in _read(problem))
     rows = prod(problem.shape[:-1])
     tile = (32, 32) if is_turned or problem.n <= 64 else (1, 1024) if rows < 8 else (8, 128)
@@ -77,9 +52,11 @@ def _pointwise(problem: Problem, schedule: Schedule) -> None:
     schedule.emit(kernel.pointwise())
 
 
-def _reduce(problem: Problem, axes: tuple[int, ...], schedule: Schedule) -> None:
-    kept = _runs(problem, [axis for axis in range(len(problem.shape)) if axis not in axes]) or [[]]
-    problem = _regrouped(problem, kept + _runs(problem, axes))
+def _reduce(problem: Problem, schedule: Schedule) -> None:
+    """Every output reduces the same axes."""
+    axes = axes_of(problem)
+    kept = merged(axis for axis in axes if axis.strides[-1]) or [unit_axis(problem)]
+    problem = with_axes(problem, kept + merged(axis for axis in axes if not axis.strides[-1]))
     count = len(kept)
     largest = max(_read(problem), key=lambda view: view.stored_bytes, default=problem.outputs[0].view)
     is_across = 0 < abs(largest.strides[count - 1]) < abs(largest.strides[-1]) and not problem.invariant
@@ -91,7 +68,7 @@ def _reduce(problem: Problem, axes: tuple[int, ...], schedule: Schedule) -> None
     partials = [schedule.scratch(dtype, (*problem.shape[:count], shares)) for dtype in problem.result_types]
     schedule.emit(_MapKernel(problem, count, tile, share).reduce(partials))
     outputs = [Output(view.with_axes(view.axes[: count + 1]), reducer) for view, reducer in problem.outputs]
-    _reduce(schedule.second_pass(problem, partials, outputs), (count,), schedule)
+    _reduce(schedule.second_pass(problem, partials, outputs), schedule)
 
 
 class _MapKernel:
@@ -103,7 +80,7 @@ class _MapKernel:
         height, width = prod(problem.shape[:count]), prod(problem.shape[count:])
         shares = ceil_div(width, share)
         self.tiles = ceil_div(height, tile[0]) * shares
-        self.writer = writer = Writer(is_wide=max(height, width, self.tiles) >= NARROW_LIMIT)
+        self.writer = writer = Writer(max(height, width, self.tiles) >= NARROW_LIMIT, self.target.has_tma)
         # The order of a reduction follows the layout that Triton gives the tile.
         self.is_general = problem.invariant and problem.reduces
         views = [] if self.is_general else [*_read(problem), *(view for view, _ in problem.outputs)]
@@ -114,8 +91,6 @@ class _MapKernel:
             self.vector_axes += [axis] * (divisor > 1)
         writer.size("tiles", self.tiles)
         writer.size("shares", shares)
-        if self.target.has_tma:
-            writer.wait_for_previous_kernel()
 
     def pointwise(self) -> TritonStep:
         with self.writer.block("for tile in range(tl.program_id(0), tiles, tl.num_programs(0))"):

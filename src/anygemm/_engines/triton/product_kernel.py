@@ -6,7 +6,7 @@ import contextlib
 from math import prod
 
 from ..._core.graph import Node
-from ..._core.problem import Problem, Product
+from ..._core.problem import Problem, Product, product_of
 from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from ..._runtime.kernel_names import name_for
@@ -22,18 +22,14 @@ from .writer import NARROW_LIMIT, Writer, lanes, vector_divisor
 def step(problem: Problem, arithmetic: Arithmetic, tile: ProgramTile, target: Target) -> TritonStep:
     """The product's launch. If K is split, the problem's first batch axis counts the stretches."""
     tiles = tile_count(problem, tile)
-    largest = max(tiles, problem.m, problem.n, problem.product.terms if problem.product else 0)
-    writer = Writer(is_wide=largest >= NARROW_LIMIT)
+    largest = max(tiles, problem.m, problem.n, product_of(problem).terms)
+    writer = Writer(is_wide=largest >= NARROW_LIMIT, is_dependent=target.has_tma)
     _ProductKernel(writer, problem, arithmetic, tile, target).write()
     name = name_for(problem, "triton", "product", tile.m, tile.n, tile.k)
     source = writer.source(name, tile.warps, tile.stages, fuses=not problem.invariant)
     programs = min(tiles, target.multiprocessors if tile.uses_tma else MAX_PROGRAMS)
     description = f"Triton product in {tile.m}x{tile.n}x{tile.k} tiles, multiplying {arithmetic.factor}"
     return TritonStep(description, problem.device, target, source, tuple(writer.fields), programs)
-
-
-def _components(view: View) -> list[View]:
-    return [view.component(index) for index in range(2 if view.dtype.kind == "complex" else 1)]
 
 
 def _matrix(view: View) -> View:
@@ -46,15 +42,12 @@ class _ProductKernel:
     ) -> None:
         self.writer, self.problem, self.arithmetic = writer, problem, arithmetic
         self.tile, self.target = tile, target
-        self.grouping = problem.groups.axis if problem.groups else None
+        self.grouping = problem.grouped_axis
         self.stores_with_tma = stores_with_tma(problem, tile)
         self.batch: list[str] = []
 
     def write(self) -> None:
         writer, problem, tile = self.writer, self.problem, self.tile
-        assert problem.product is not None
-        if self.target.has_tma:
-            writer.wait_for_previous_kernel()
         writer.size("tiles", tile_count(problem, tile))
         writer.size("tiles_m", tiles_down(problem, tile))
         writer.size("tiles_n", ceil_div(problem.n, tile.n))
@@ -65,7 +58,7 @@ class _ProductKernel:
         flatten = ", flatten=True" if self.stores_with_tma else ""
         with writer.block(f"for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0){flatten})"):
             self._locate()
-            self._multiply(problem.product)
+            self._multiply(product_of(problem))
             if self.stores_with_tma:
                 self._locate()  # afresh, so that nothing ties the epilogue to the next tile's loads
             self._finish([len(problem.shape) - 1] if n_divisor > 1 else [])
@@ -153,8 +146,8 @@ class _ProductKernel:
             is_a = position == 0
             terms = "terms[None, :]" if is_a else "terms[:, None]"
             indices = [*outer, *(("rows", terms) if is_a else (terms, "columns"))]
-            names.append([f"x{position}_{index}" for index in range(len(_components(factor)))])
-            for name, view in zip(names[-1], _components(factor), strict=True):
+            names.append([f"x{position}_{index}" for index in range(len(factor.components))])
+            for name, view in zip(names[-1], factor.components, strict=True):
                 axis = vector_axis(view) if self.tile.k > 1 else None
                 mask = "in_rows" if is_a else "in_columns"
                 if axis == (-2 if is_a else -1) and not (is_a and self.grouping == "rows"):
@@ -203,8 +196,7 @@ class _ProductKernel:
         def leaf(node: Node) -> str:
             if node.op == "operand":
                 return window.operand(problem, node)
-            assert problem.product is not None
-            accumulator = problem.product.accumulator.real
+            accumulator = product_of(problem).accumulator.real
             wrapped = converted(f"sum{node.value}", self.arithmetic.total, accumulator)
             return converted(wrapped, accumulator, node.dtype)
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from ..._core.problem import Factor, Problem
 from ..._core.protocols import Algorithm, Copy, Needs, Schedule, SplitK
-from ..._core.view import WORKSPACE, View, dense_strides
+from ..._core.view import VECTOR_BYTES, WORKSPACE, View, dense_strides
 from . import product_kernel, targets
 from .arithmetic import arithmetic_of
 from .tiles import ProgramTile, seconds, tiles_for, vector_axis
-from .writer import VECTOR_BYTES
 
 MOST_PARTS = 8  # each has a share of shared memory of its own
 _MOST_LISTED = 4
@@ -62,9 +61,8 @@ def _copies(problem: Problem) -> list[Copy | None]:
         is_worthwhile = reuse >= _COPY_REUSE and problem.flops >= _COPY_FLOPS and min(view.shape[-2:]) > 1
         inner_axis = -1 if abs(view.strides[-1]) <= abs(view.strides[-2]) else -2
         copy = Copy(f"{'b' if position else 'a'} is not made of aligned vectors", None, inner_axis)
-        copies.append(
-            copy if is_worthwhile and vector_axis(view) is None and view.dtype.kind != "complex" else None
-        )
+        is_misaligned = vector_axis(view) is None and view.dtype.kind != "complex"
+        copies.append(copy if is_worthwhile and is_misaligned else None)
     return copies
 
 

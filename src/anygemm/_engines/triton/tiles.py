@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..._core.dtypes import INT8
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from .arithmetic import Arithmetic
@@ -52,8 +52,7 @@ def suits_tma(view: View, axis: int | None) -> bool:
 
 
 def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Iterator[ProgramTile]:
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     factors = (product.a, *product.b)
     is_streamed = all(vector_axis(view) is not None for view in factors)
     uses_tma = (
@@ -85,9 +84,8 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
     def room_for(tile: ProgramTile) -> int:
         """How many stages shared memory holds."""
         staging = 2 * tile.m * tile.n if stores_with_tma(problem, tile) else 0
-        return (target.shared_bytes - staging - 1024) // (
-            (tile.m + tile.n * len(product.b)) * tile.k * element
-        )
+        stage = (tile.m + tile.n * len(product.b)) * tile.k * element
+        return (target.shared_bytes - staging - 1024) // stage
 
     unsplit = [tile_of(*shape) for shape in _SHAPES if shape[0] * shape[1] <= budget]
     unsplit = [tile for tile in unsplit if room_for(tile)] or [tile_of(*_SMALLEST)]
@@ -119,8 +117,7 @@ def stores_with_tma(problem: Problem, tile: ProgramTile) -> bool:
 
 
 def _may_split(problem: Problem, tile: ProgramTile, splits: int, target: Target) -> bool:
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     partial_bytes = splits * prod(problem.shape) * product.accumulator.size * len(product.b)
     return splits == 1 or (
         not problem.groups
@@ -133,21 +130,19 @@ def _may_split(problem: Problem, tile: ProgramTile, splits: int, target: Target)
 
 def tiles_down(problem: Problem, tile: ProgramTile) -> int:
     """Groups of rows each start a new tile, and so do the rows after them."""
-    is_grouped = problem.groups is not None and problem.groups.axis == "rows"
-    return ceil_div(problem.m, tile.m) + (problem.batch[0] if is_grouped else 0)
+    return ceil_div(problem.m, tile.m) + (problem.batch[0] if problem.grouped_axis == "rows" else 0)
 
 
 def tile_count(problem: Problem, tile: ProgramTile) -> int:
-    matrices = 1 if problem.groups and problem.groups.axis == "rows" else prod(problem.batch)
+    matrices = 1 if problem.grouped_axis == "rows" else prod(problem.batch)
     return matrices * tiles_down(problem, tile) * ceil_div(problem.n, tile.n)
 
 
 def seconds(problem: Problem, arithmetic: Arithmetic, tile: ProgramTile, target: Target) -> float:
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     streaming = problem.traffic / (0.8 * target.bandwidth)
     parts, real_products = len(product.b), 4 if product.accumulator.kind == "complex" else 1
-    k = product.k // problem.batch[0] if problem.groups and problem.groups.axis == "k" else product.k
+    k = product.k // problem.batch[0] if problem.grouped_axis == "k" else product.k
     terms = ceil_div(k, tile.k * tile.splits) * tile.k * prod(product.summed)
     rate = target.matrix_rate * (1.0 if tile.uses_tma else 0.85)
     multiplying = 2 * tile.m * tile.n * parts * real_products / (rate * arithmetic.speed)

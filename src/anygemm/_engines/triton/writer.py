@@ -9,10 +9,9 @@ from typing import NamedTuple
 from ..._core import dtypes
 from ..._core.dtypes import DType
 from ..._core.sizes import round_up
-from ..._core.view import View
+from ..._core.view import VECTOR_BYTES, View
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, TensorMap
 
-VECTOR_BYTES = 16
 NARROW_LIMIT = 2**31 - 2**26  # below it, an index plus a tile or a grid still fits 32 bits
 
 _FLOAT_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -62,14 +61,15 @@ def _stored_type(dtype: DType) -> str:
 
 
 class Writer:
-    def __init__(self, is_wide: bool) -> None:
+    def __init__(self, is_wide: bool, is_dependent: bool) -> None:
         """`is_wide` makes sizes and indices 64-bit. Strides and offsets always are."""
         self.is_wide = is_wide
-        self.index_type = "tl.int64" if is_wide else "tl.int32"
         self.fields: list[Field] = []
         self._parameters: dict[str, Parameter] = {}
         self._lines: list[str] = []
         self._depth = 1
+        if is_dependent:  # it may start before the previous kernel ends
+            self.write("tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()")
 
     def write(self, *lines: str) -> None:
         self._lines += ["    " * self._depth + line for line in lines]
@@ -135,9 +135,6 @@ class Writer:
             flat = f"{flat} // {size}"
         self.write(f"{name}0 = {flat}")
         return [f"{name}{axis}" for axis in range(len(sizes))]
-
-    def wait_for_previous_kernel(self) -> None:
-        self.write("tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()")
 
     def _add(self, parameter: Parameter, *fields: Field) -> str:
         if parameter.name not in self._parameters:

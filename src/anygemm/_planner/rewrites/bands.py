@@ -56,15 +56,13 @@ def cut(problem: Problem, needed_bytes: int, along: Literal["rows", "columns"] |
 
 
 def run(schedule: Schedule, problem: Problem, cut: Cut, solve: Callable[[Problem], None]) -> None:
-    problem, before, between, after = _with_running_state(schedule, problem, cut)
+    problem, between, after = _with_running_state(schedule, problem, cut)
 
     def solve_band(band: Problem) -> None:
         solve(band)
         for step in between:
             schedule.solve(step)
 
-    for step in before:
-        schedule.solve(step)
     count, rest = divmod(problem.shape[cut.axis], cut.size)
     band, moves = _moving(problem, cut)
     schedule.emit(Loop(schedule.steps_of(lambda: solve_band(band)), count, moves))
@@ -76,30 +74,30 @@ def run(schedule: Schedule, problem: Problem, cut: Cut, solve: Callable[[Problem
 
 def _with_running_state(
     schedule: Schedule, problem: Problem, cut: Cut
-) -> tuple[Problem, list[Problem], list[Problem], list[Problem]]:
-    """The problem with what spans its bands in workspace, and the maps before, between and after them."""
+) -> tuple[Problem, list[Problem], list[Problem]]:
+    """Starts what all bands share in workspace. Gives the problem, and the maps between and after bands."""
     device, outputs = problem.device, list(problem.outputs)
-    before, between, after = list[Problem](), list[Problem](), list[Problem]()
+    between, after = list[Problem](), list[Problem]()
     for position, (view, reducer) in enumerate(problem.outputs):
         if reducer and not view.strides[cut.axis]:
             dtype = problem.result_types[position]
             wide = FLOAT64 if dtype.kind == "float" else dtype  # so that a long chain of bands loses nothing
             partial, total = (schedule.scratch(each, view.stored_shape) for each in (dtype, wide))
             outputs[position] = Output(partial.broadcast(problem.shape), reducer)
-            before.append(maps.fill(device, total, reducer.start(wide)))
+            schedule.solve(maps.fill(device, total, reducer.start(wide)))
             between.append(maps.map_of(device, reducer.combine(wide), [total, partial], [total]))
             result = view._replace(shape=total.shape)
             after.append(maps.map_of(device, passthrough("operand", [wide]), [total], [result]))
     if (groups := problem.groups) and groups.axis == "rows" and cut.axis == -2:
         # Each band counts the groups' ends from its own first row.
         ends = schedule.scratch(INT64, (1, *groups.ends.shape))
-        before.append(_lowered(problem, groups.ends.broadcast(ends.shape), ends, 0))
-        between.append(_lowered(problem, ends, ends, cut.size))
+        schedule.solve(_less(problem, groups.ends.broadcast(ends.shape), ends, 0))
+        between.append(_less(problem, ends, ends, cut.size))
         problem = problem._replace(groups=groups._replace(ends=ends.at(0, 0)))
-    return problem._replace(outputs=tuple(outputs)), before, between, after
+    return problem._replace(outputs=tuple(outputs)), between, after
 
 
-def _lowered(problem: Problem, source: View, target: View, amount: int) -> Problem:
+def _less(problem: Problem, source: View, target: View, amount: int) -> Problem:
     """The map `target = maximum(source - amount, 0)`."""
     builder = GraphBuilder()
     end, step, zero = map(builder.add, (Node("operand", INT64), constant(amount, INT64), constant(0, INT64)))

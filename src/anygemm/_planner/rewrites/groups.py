@@ -25,7 +25,7 @@ def cut(problem: Problem) -> bands.Cut | None:
         return None
     pairs = zip(problem.outputs, problem.result_types, strict=True)
     reduced_bytes = unfuse.bytes_for(problem, sum(dtype.size for output, dtype in pairs if output.reducer))
-    has_many_parts = len(problem.factors) - 1 > (_EVERY_ENGINE.parts or 0)
+    has_many_parts = unfuse.has_too_many_parts(problem, _EVERY_ENGINE.parts)
     return bands.cut(problem, reduced_bytes + unfuse.bytes_of_sums(problem) * has_many_parts)
 
 
@@ -43,17 +43,13 @@ def plain_cases(schedule: Schedule, problem: Problem) -> list[Problem]:
         stored, reduction = _reduced_apart(schedule, problem)
         return [*plain_cases(schedule, stored), reduction]
     if problem.shape[0] == 0:  # every row is past the last end
-        return [maps.zero_fill(problem.device, _one_matrix(view)) for view, _ in problem.outputs]
+        return [maps.zero_fill(problem.device, view.at(0, 0)) for view, _ in problem.outputs]
     if product is None or not has_terms:
         return _with_zero_product(schedule, problem)
     if why_unfused(problem):
         bare, rest = unfuse.in_two(schedule, problem)
         return [*unfuse.within_limit(bare, _EVERY_ENGINE.parts), *plain_cases(schedule, rest)]
     return [problem]
-
-
-def _one_matrix(view: View, *_: object) -> View:
-    return view.with_axes(view.axes[1:])
 
 
 def _reduced_apart(schedule: Schedule, problem: Problem) -> tuple[Problem, Problem]:
@@ -71,11 +67,10 @@ def _reduced_apart(schedule: Schedule, problem: Problem) -> tuple[Problem, Probl
     needs_mask = is_over_rows and any(reducer and reducer.identity for _, reducer in problem.outputs)
     mask = unfuse.scratch_for(schedule, problem, BOOL) if needs_mask else None
     is_in_a_group = read(mask) if mask else None
-    for index, (output, result) in enumerate(zip(problem.outputs, graph.results, strict=True)):
+    for index, (output, dtype) in enumerate(zip(problem.outputs, problem.result_types, strict=True)):
         if not output.reducer:
             outputs.append(output)
             continue
-        dtype = graph.nodes[result].dtype
         outputs.append(Output(unfuse.scratch_for(schedule, problem, dtype)))
         value = read(outputs[-1].view)
         if is_in_a_group is not None and output.reducer.identity and problem.groups.reduced_over_rows[index]:
@@ -89,15 +84,13 @@ def _reduced_apart(schedule: Schedule, problem: Problem) -> tuple[Problem, Probl
         problem.device, problem.shape, None, builder.finish(results), tuple(operands), tuple(reductions)
     )._replace(invariant=problem.invariant)
     stored = problem._replace(graph=graph, outputs=tuple(outputs))
-    return stored, reduction.map_views(_one_matrix) if is_over_rows else reduction
+    return stored, reduction.at(0, 0) if is_over_rows else reduction
 
 
 def _with_zero_product(schedule: Schedule, problem: Problem) -> list[Problem]:
     """Only product kernels can find a row's group, so a grouped map gets a product with K = 1 to ignore."""
     zero = schedule.scratch(FLOAT32, (1, 1))
     groups, m, n = problem.shape
-    product = Product(
-        (Factor(zero.broadcast((groups, m, 1))), Factor(zero.broadcast((groups, 1, n)))), FLOAT32
-    )
-    graph = problem.graph.with_zero_sums()
-    return [maps.zero_fill(problem.device, zero), problem._replace(product=product, graph=graph)]
+    factors = Factor(zero.broadcast((groups, m, 1))), Factor(zero.broadcast((groups, 1, n)))
+    ignoring = problem._replace(product=Product(factors, FLOAT32), graph=problem.graph.with_zero_sums())
+    return [maps.zero_fill(problem.device, zero), ignoring]

@@ -7,11 +7,10 @@ from math import prod
 
 from ..._core.problem import Device, Factor, Problem
 from ..._core.protocols import Copy, Schedule
-from ..._core.view import View
+from ..._core.view import VECTOR_BYTES, View
 from . import bands, maps
 
 _CACHE_LINE = 128
-_VECTOR = 16
 
 
 def copy(schedule: Schedule, device: Device, view: View, how: Copy) -> View:
@@ -27,7 +26,7 @@ def _room(schedule: Schedule, like: View, inner_axis: int) -> View:
         return _room(schedule, like.transposed(), -1).transposed()
     is_long = like.shape[-1] * like.dtype.size >= 4 * _CACHE_LINE
     shape = (*like.stored_shape[:-2], *like.shape[-2:])
-    return schedule.scratch(like.dtype, shape, _CACHE_LINE if is_long else _VECTOR)
+    return schedule.scratch(like.dtype, shape, _CACHE_LINE if is_long else VECTOR_BYTES)
 
 
 def with_copies(schedule: Schedule, problem: Problem, copies: Sequence[Copy | None]) -> Problem:
@@ -41,10 +40,8 @@ def with_like_parts(schedule: Schedule, problem: Problem) -> Problem:
     product = problem.product
     if product is None or 0 in product.a.shape or len({part.strides for part in product.b}) == 1:
         return problem
-    gather = Copy(
-        "a part of b is gathered, as the epilogue takes its columns at different spacings", None, -2
-    )
-    return with_copies(schedule, problem, [None, *[gather] * len(product.b)])
+    reason = "a part of b is gathered, as the epilogue takes its columns at different spacings"
+    return with_copies(schedule, problem, [None, *[Copy(reason, inner_axis=-2)] * len(product.b)])
 
 
 def prologue_cut(problem: Problem) -> bands.Cut | None:

@@ -12,11 +12,6 @@ from ..._core.view import View
 
 def second_pass(problem: Problem, partials: Sequence[View], outputs: Sequence[Output]) -> Problem:
     shape = partials[0].shape
-    totals = []
-    for view, reducer in outputs:
-        strides = (0,) * (len(shape) - len(view.shape)) + view.strides
-        totals.append(Output(view.with_axes(list(zip(shape, strides, strict=True))), reducer or SUM))
+    totals = tuple(Output(view.broadcast(shape), reducer or SUM) for view, reducer in outputs)
     graph = passthrough("operand", [partial.dtype for partial in partials])
-    return Problem(
-        problem.device, shape, None, graph, tuple(partials), tuple(totals), invariant=problem.invariant
-    )
+    return Problem(problem.device, shape, None, graph, tuple(partials), totals, invariant=problem.invariant)

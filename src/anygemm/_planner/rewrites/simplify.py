@@ -25,12 +25,6 @@ def simplified(problem: Problem) -> list[Problem]:
     return [problem]
 
 
-def _can_merge(view: View, outer: int, inner: int) -> bool:
-    if view.shape[outer] == 1 or view.shape[inner] == 1:
-        return True
-    return view.strides[outer] == view.strides[inner] * view.shape[inner]
-
-
 def _merged(view: View, outer: int, inner: int) -> View:
     axes = list(view.axes)
     (outer_size, outer_stride), (inner_size, inner_stride) = axes[outer], axes[inner]
@@ -40,7 +34,8 @@ def _merged(view: View, outer: int, inner: int) -> View:
 
 
 def _all_merge(views: Sequence[View], outer: int, inner: int) -> bool:
-    return all(_can_merge(view, outer, inner) for view in views)
+    long = (view for view in views if view.shape[outer] != 1 and view.shape[inner] != 1)
+    return all(view.strides[outer] == view.strides[inner] * view.shape[inner] for view in long)
 
 
 def _factor_views(problem: Problem) -> tuple[Sequence[View], Sequence[View]]:

@@ -6,15 +6,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from ..._core.graph import GraphBuilder
-from ..._core.problem import Axes, Problem
+from ..._core.problem import Axes, Problem, product_of
 from ..._core.protocols import Schedule, SplitK
 from ..._core.view import View
 from . import reduce
 
 
 def run(schedule: Schedule, problem: Problem, split: SplitK, multiply: Callable[[Problem], None]) -> None:
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     shape = (split.stretches, *problem.shape)
     rooms = [schedule.scratch(product.accumulator, shape, split.row_alignment) for _ in product.b]
     sums = [component for room in rooms for component in room.components]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
+from ..._core.view import VECTOR_BYTES
 from . import maps
-
-_VECTOR = 16
 
 
 def staged(schedule: Schedule, problem: Problem) -> tuple[Problem, list[Problem]]:
@@ -14,7 +13,7 @@ def staged(schedule: Schedule, problem: Problem) -> tuple[Problem, list[Problem]
     outputs, copies = [], []
     for output in problem.outputs:
         target = output.view._replace(shape=output.view.stored_shape)
-        room = schedule.scratch(target.dtype, target.shape, _VECTOR)
+        room = schedule.scratch(target.dtype, target.shape, VECTOR_BYTES)
         outputs.append(output._replace(view=room.broadcast(problem.shape)))
         copies.append(maps.copy(problem.device, room, target))
     return problem._replace(outputs=tuple(outputs)), copies

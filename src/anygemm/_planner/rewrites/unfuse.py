@@ -6,16 +6,14 @@ from math import prod
 
 from ..._core.dtypes import DType
 from ..._core.graph import Node
-from ..._core.problem import Problem
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Fuses, Needs, Schedule
-from ..._core.view import View
-
-_VECTOR = 16
+from ..._core.view import VECTOR_BYTES, View
 
 
 def reason(problem: Problem, fuses: Fuses, needs: Needs) -> str | None:
     """Why the epilogue cannot be fused, if it cannot."""
-    if _has_too_many_parts(problem, fuses.parts):
+    if has_too_many_parts(problem, fuses.parts):
         return f"the product is split into more than {fuses.parts} parts"
     is_a_map_anyway = problem.product is None or (needs.split and needs.split.total == "epilogue")
     if problem.reduces and not (fuses.reductions or is_a_map_anyway):
@@ -23,13 +21,13 @@ def reason(problem: Problem, fuses: Fuses, needs: Needs) -> str | None:
     return needs.unfused
 
 
-def _has_too_many_parts(problem: Problem, most_parts: int | None) -> bool:
+def has_too_many_parts(problem: Problem, most_parts: int | None) -> bool:
     return most_parts is not None and len(problem.factors) - 1 > most_parts
 
 
 def _computed_shape(problem: Problem) -> tuple[int, ...]:
     """Groups of rows share one matrix."""
-    return problem.shape[1:] if problem.groups and problem.groups.axis == "rows" else problem.shape
+    return problem.shape[1:] if problem.grouped_axis == "rows" else problem.shape
 
 
 def bytes_for(problem: Problem, element_size: int) -> int:
@@ -43,13 +41,12 @@ def bytes_of_sums(problem: Problem) -> int:
 
 def scratch_for(schedule: Schedule, problem: Problem, dtype: DType) -> View:
     """Room for one value at each index that the problem computes."""
-    return schedule.scratch(dtype, _computed_shape(problem), _VECTOR).broadcast(problem.shape)
+    return schedule.scratch(dtype, _computed_shape(problem), VECTOR_BYTES).broadcast(problem.shape)
 
 
 def in_two(schedule: Schedule, problem: Problem, holder: View | None = None) -> tuple[Problem, Problem]:
     """The bare product, which stores its sums in `holder` or else in workspace, and the map that follows."""
-    product = problem.product
-    assert product is not None
+    product = product_of(problem)
     rooms = [holder] if holder else [scratch_for(schedule, problem, product.accumulator) for _ in product.b]
     sums = tuple(component for room in rooms for component in room.components)
     first_sum, first_operand = (len(problem.operands), 0) if holder else (0, len(sums))
@@ -66,9 +63,8 @@ def in_two(schedule: Schedule, problem: Problem, holder: View | None = None) -> 
 def within_limit(bare: Problem, most_parts: int | None) -> list[Problem]:
     """The bare product itself, or one product for each part of b if it has too many."""
     a, *parts = bare.factors
-    if not _has_too_many_parts(bare, most_parts):
+    if not has_too_many_parts(bare, most_parts):
         return [bare]
     sums, each = [output.view for output in bare.outputs], len(bare.outputs) // len(parts)
-    return [
-        bare.with_factors([a, part]).storing_sums(sums[i * each :][:each]) for i, part in enumerate(parts)
-    ]
+    singles = (bare.with_factors([a, part]) for part in parts)
+    return [single.storing_sums(sums[i * each :][:each]) for i, single in enumerate(singles)]

@@ -88,14 +88,8 @@ def _launch_in_context(f: Function, job: Value, frame: Value) -> Value:
         status.value = f.call(pointer(LaunchField.PUSH_CONTEXT), I32, pointer(LaunchField.CONTEXT))
     with f.when(status.value.equals(0)):
         parameters, no_extra = frame + (job + LaunchField.PARAMETERS).load(I64), f.constant(POINTER, 0)
-        status.value = f.call(
-            pointer(LaunchField.LAUNCH_KERNEL),
-            I32,
-            frame,
-            pointer(LaunchField.FUNCTION),
-            parameters,
-            no_extra,
-        )
+        launch, function = pointer(LaunchField.LAUNCH_KERNEL), pointer(LaunchField.FUNCTION)
+        status.value = f.call(launch, I32, frame, function, parameters, no_extra)
         with f.when(is_elsewhere):
             f.call(pointer(LaunchField.POP_CONTEXT), I32, current)
     return status.value
@@ -113,9 +107,8 @@ def _fill(f: Function, frame: Value, blank: Value, pointers: Value, numbers: Val
     with f.when(source.equals(BlankSource.STREAM)):
         add_integer(stream)
     with f.when(source >= BlankSource.POINTER):
-        item = f.call(
-            "PySequence_GetItem", POINTER, source.equals(BlankSource.POINTER).where(pointers, numbers), index
-        )
+        sequence = source.equals(BlankSource.POINTER).where(pointers, numbers)
+        item = f.call("PySequence_GetItem", POINTER, sequence, index)
         _leave_on_error(f)
         for is_float in f.either(source.equals(BlankSource.FLOAT)):
             if is_float:

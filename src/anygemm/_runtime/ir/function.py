@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import NoReturn, TypeAlias
@@ -10,6 +10,19 @@ from typing import NoReturn, TypeAlias
 from .types import BOOL, I32, I64, POINTER, VOID, Type
 
 Operand: TypeAlias = "Value | int | float"
+
+
+def _operator(opcodes: str) -> Callable[[Value, Operand], Value]:
+    """`opcodes` come in the order "signed unsigned float"."""
+    return lambda x, y: x.function.emit(x.type, f"{x._pick(opcodes)} {x}, {x.like(y).name}")
+
+
+def _comparison(predicates: str) -> Callable[[Value, Operand], Value]:
+    def compare(x: Value, y: Operand) -> Value:
+        opcode = f"{x._pick('icmp icmp fcmp')} {x._pick(predicates)}"
+        return x.function.emit(BOOL[x.lanes], f"{opcode} {x}, {x.like(y).name}")
+
+    return compare
 
 
 class Value:
@@ -47,82 +60,46 @@ class Value:
         """Picks this value's opcode from a list in the order "signed unsigned float"."""
         return opcodes.split()[{"int": 0, "float": 2}.get(self.type.kind, 1)]
 
-    def _binary(self, opcodes: str, other: Operand) -> Value:
-        return self.function.emit(self.type, f"{self._pick(opcodes)} {self}, {self.like(other).name}")
-
-    def _compare(self, predicates: str, other: Operand) -> Value:
-        opcode = f"{self._pick('icmp icmp fcmp')} {self._pick(predicates)}"
-        return self.function.emit(BOOL[self.lanes], f"{opcode} {self}, {self.like(other).name}")
+    _add = _operator("add add fadd")
+    _subtract = _operator("sub sub fsub")
+    __mul__ = __rmul__ = _operator("mul mul fmul")
+    __truediv__ = _operator("sdiv udiv fdiv")
+    __floordiv__ = _operator("udiv udiv")  # of counts and indices, which are never negative
+    __mod__ = _operator("urem urem")
+    __and__ = _operator("and and")
+    __or__ = _operator("or or")
+    __xor__ = _operator("xor xor")
+    __lshift__ = _operator("shl shl")
+    __rshift__ = _operator("ashr lshr")
+    __lt__ = _comparison("slt ult olt")
+    __le__ = _comparison("sle ule ole")
+    __gt__ = _comparison("sgt ugt ogt")
+    __ge__ = _comparison("sge uge oge")
+    equals = _comparison("eq eq oeq")
+    differs = _comparison("ne ne une")
 
     def __add__(self, other: Operand) -> Value:
         if self.type.kind != "ptr":
-            return self._binary("add add fadd", other)
+            return self._add(other)
         offset = other if isinstance(other, Value) else self.function.constant(I64, other)
         return self.function.emit(self.type, f"getelementptr i8, {self}, {offset}")
 
+    __radd__ = __add__
+
     def __sub__(self, other: Operand) -> Value:
-        return self + -other if self.type.kind == "ptr" else self._binary("sub sub fsub", other)
+        return self + -other if self.type.kind == "ptr" else self._subtract(other)
 
     def __rsub__(self, other: Operand) -> Value:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> Value:
-        return self._binary("mul mul fmul", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self._binary("sdiv udiv fdiv", other)
-
     def __rtruediv__(self, other: Operand) -> Value:
         return self.like(other) / self
-
-    def __floordiv__(self, other: Operand) -> Value:
-        """Divides counts and indices, which are never negative."""
-        return self._binary("udiv udiv", other)
-
-    def __mod__(self, other: Operand) -> Value:
-        return self._binary("urem urem", other)
 
     def __neg__(self) -> Value:
         return self.function.emit(self.type, f"fneg {self}") if self.type.kind == "float" else 0 - self
 
-    def __and__(self, other: Operand) -> Value:
-        return self._binary("and and", other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self._binary("or or", other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self._binary("xor xor", other)
-
     def __invert__(self) -> Value:
         return self ^ -1
-
-    def __lshift__(self, other: Operand) -> Value:
-        return self._binary("shl shl", other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self._binary("ashr lshr", other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._compare("slt ult olt", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self._compare("sle ule ole", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self._compare("sgt ugt ogt", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self._compare("sge uge oge", other)
-
-    def equals(self, other: Operand) -> Value:
-        return self._compare("eq eq oeq", other)
-
-    def differs(self, other: Operand) -> Value:
-        return self._compare("ne ne une", other)
 
     def is_nan(self) -> Value:
         return self.differs(self)
@@ -341,11 +318,8 @@ class Function:
             self.emit(value.type, f"extractvalue {result} {pinned.name}, {index}") for index, value in fields
         ]
 
-    def return_(self, value: Operand | None = None) -> None:
-        if value is None:
-            self._body.append("ret void")
-        else:
-            self._body.append(f"ret {self.constant(self.result, 0).like(value)}")
+    def return_(self, value: Operand) -> None:
+        self._body.append(f"ret {self.constant(self.result, 0).like(value)}")
         self._body.append(f"{self._label()}:")
 
     def range(
@@ -379,11 +353,16 @@ class Function:
         self._enter(after)
 
     @contextmanager
-    def loop(self) -> Iterator[OpenLoop]:
-        """Repeat the body until it leaves through `OpenLoop.leave_if`, or returns."""
+    def loop(self) -> Iterator[Callable[[Value], None]]:
+        """`with f.loop() as leave_if` repeats the body until it leaves that way, or returns."""
         body, after = self._label(), self._label()
+
+        def leave_if(condition: Value) -> None:
+            rest = self._label()
+            self._branch(condition, after, rest, rest)
+
         self._enter(body)
-        yield OpenLoop(self, after)
+        yield leave_if
         self._body += [f"br label %{body}", f"{after}:"]
 
     def _label(self) -> str:
@@ -394,12 +373,3 @@ class Function:
 
     def _branch(self, condition: Value, taken: str, other: str, following: str) -> None:
         self._body += [f"br {condition}, label %{taken}, label %{other}", f"{following}:"]
-
-
-class OpenLoop:
-    def __init__(self, function: Function, after: str) -> None:
-        self._function, self._after = function, after
-
-    def leave_if(self, condition: Value) -> None:
-        rest = self._function._label()
-        self._function._branch(condition, self._after, rest, rest)

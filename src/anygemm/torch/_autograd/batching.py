@@ -63,10 +63,8 @@ def _in_one_call(
 ) -> list[Tensor]:
     inner = _one_of_each(operands, is_mapped)
     result_types(inner, options)  # raises for shapes that only the new axis would make fit
-    z_rank, factor_rank = (
-        len(sum_shape(inner, options)),
-        max(len(x.shape) for x in inner[:2] if x is not None),
-    )
+    z_rank = len(sum_shape(inner, options))
+    factor_rank = max(len(x.shape) for x in inner[:2] if x is not None)
     ranks = [factor_rank if inner[0].ndim > 1 else 1, factor_rank, *[z_rank] * (len(inner) - 2)]
     operands, is_mapped = list(operands), list(is_mapped)
     if not any(is_mapped[:2]):

@@ -85,10 +85,9 @@ def _epilogue_is_local(options: Options, division: Division, rank: int) -> bool:
     recorded = options.epilogue
     if not isinstance(division, int):
         return division is None
-    reduced = {
-        axis for i in range(len(recorded.results)) for axis in derivative.reduced_axes(recorded, i, rank)
-    }
-    return division + rank not in reduced and not (division == -1 and recorded.moves_columns)
+    reduced = (derivative.reduced_axes(recorded, i, rank) for i in range(len(recorded.results)))
+    is_reduced = any(division + rank in axes for axes in reduced)
+    return not is_reduced and not (division == -1 and recorded.moves_columns)
 
 
 def _local(x: Any, divisions: Sequence[Division], own_axis: int | None = None, k_axis: int = 0) -> Any:

@@ -112,13 +112,10 @@ def _why_not_ours(layer: nn.Module) -> str | None:
     if weight.device.type not in ("cpu", "cuda", "meta"):
         return f"it is on {weight.device}, and anygemm drives CPUs, and NVIDIA and AMD GPUs"
     # FSDP gathers a weight for each call, and a lazy layer makes it in the first.
-    is_plain_when_called = type(weight).__name__ in ("DTensor", "UninitializedParameter") and _has_hooks(
-        layer
-    )
-    if type(weight) not in PLAIN_TYPES and not is_plain_when_called:
-        return (
-            f"its weight is a {type(weight).__name__}, for as long as it is not gathered into a plain tensor"
-        )
+    kind = type(weight)
+    is_plain_when_called = kind.__name__ in ("DTensor", "UninitializedParameter") and _has_hooks(layer)
+    if kind not in PLAIN_TYPES and not is_plain_when_called:
+        return f"its weight is a {kind.__name__}, for as long as it is not gathered into a plain tensor"
     return interception()
 
 
@@ -133,7 +130,7 @@ def _layers_not_called(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             "torch.backends.mha.set_fastpath_enabled(False) turns that off"
         )
         yield from ((layer, why) for layer in (module.linear1, module.linear2))
-    code = _code_of(module)
+    code = _code_of(type(module))  # type: ignore[arg-type]
     for name, child in module.named_children():
         if name in code.only_weights_read and any(map(_PRODUCTS.fullmatch, code.names)):
             yield child, f"{type(module).__name__} multiplies by its weight without calling it"
@@ -157,18 +154,17 @@ def _other_product(module: nn.Module) -> Untouched | None:
         return None
     own = [(name, x) for name, x in module.named_parameters(recurse=False) if not nn.parameter.is_lazy(x)]
     matrices = " and ".join(name for name, x in own if sum(size > 1 for size in x.shape) > 1)
-    multiplies = any(map(_PRODUCTS.fullmatch, _code_of(module).names - module._modules.keys()))
+    code = _code_of(type(module))  # type: ignore[arg-type]
+    multiplies = any(map(_PRODUCTS.fullmatch, code.names - module._modules.keys()))
     if matrices and "expert" in type(module).__name__.lower():
         return Untouched(module, f"its experts are stacked in {matrices}; anygemm.grouped_matmul takes those")
     if matrices and multiplies:
         return Untouched(module, f"it multiplies by {matrices} itself; use a linear layer, or anygemm.linear")
     if matrices:
         return Untouched(module, f"any product with {matrices}, which no linear layer holds", False)
-    return (
-        Untouched(module, "the products that it makes itself, as attention does", False)
-        if multiplies
-        else None
-    )
+    if multiplies:
+        return Untouched(module, "the products that it makes itself, as attention does", False)
+    return None
 
 
 class _Code(NamedTuple):
@@ -176,13 +172,8 @@ class _Code(NamedTuple):
     only_weights_read: frozenset[str]  # attributes that they use for nothing but `.weight` and `.bias`
 
 
-def _code_of(module: nn.Module) -> _Code:
-    kind: Any = type(module)
-    return _code_of_class(kind)
-
-
 @functools.lru_cache(maxsize=1024)
-def _code_of_class(kind: Any) -> _Code:
+def _code_of(kind: Any) -> _Code:
     names, with_weight, otherwise, pending = {"forward"}, set[str](), set[str](), ["forward"]
     while pending:
         name = pending.pop()

@@ -20,7 +20,7 @@ class Summary(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def summary(code: types.CodeType) -> Summary:
-    found = list(instructions(code))
+    found = instructions(code)
     operations = {x.opname for x in found}
     refusal = None
     if operations & _STATE_CHANGES:
@@ -33,10 +33,9 @@ def summary(code: types.CodeType) -> Summary:
     return Summary(refusal, any(name.endswith("_NONE") for name in operations), names)
 
 
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: types.CodeType) -> list[dis.Instruction]:
     """Those of its lambdas and comprehensions too."""
-    for each in _with_inner_functions(code):
-        yield from _own_instructions(each)
+    return [x for each in _with_inner_functions(code) for x in _own_instructions(each)]
 
 
 def _own_instructions(code: types.CodeType) -> list[dis.Instruction]:

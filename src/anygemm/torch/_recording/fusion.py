@@ -68,15 +68,11 @@ class _Graph:
             outside = [x for x in operands_of(node) if self.place.get(id(x)) not in members]
             if len(outside) == len(operands_of(node)):
                 continue
-            if (
-                outside and other is None and outside[0].target is not read_attribute
-            ):  # a parameter broadcasts
+            # A parameter broadcasts.
+            if outside and other is None and outside[0].target is not read_attribute:
                 other = outside[0]
-            if (
-                not elementwise.is_elementwise(node)
-                or index in self.taken
-                or any(x is not other for x in outside)
-            ):
+            reads_a_third = any(x is not other for x in outside)
+            if reads_a_third or index in self.taken or not elementwise.is_elementwise(node):
                 break
             members[index] = node
             *inner, _ = members.values()

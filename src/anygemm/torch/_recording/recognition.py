@@ -64,11 +64,8 @@ def _form(module: nn.Module) -> Any:
         if isinstance(value, Proxy):
             seen.add(id(value))
             args = value.args[1:] if value.target is read_attribute else value.args
-            return (
-                value.target,
-                [spelled(x) for x in args],
-                {k: spelled(x) for k, x in value.keywords.items()},
-            )
+            keywords = {name: spelled(x) for name, x in value.keywords.items()}
+            return value.target, [spelled(x) for x in args], keywords
         if type(value) is tuple and len(value) == 1 and type(value[0]) is int:
             return _WIDTH if value[0] == module.weight.shape[1] else value
         return [spelled(x) for x in value] if isinstance(value, tuple | list) else value

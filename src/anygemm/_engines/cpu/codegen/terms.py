@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from ...._core.problem import Problem, Product
+from ...._core.problem import Problem, Product, product_of
 from ...._core.view import View
 from ...._runtime.ir import Value
 from ..grid import Block
@@ -20,8 +20,8 @@ class TermsSpec(NamedTuple):
 
     @staticmethod
     def of(problem: Problem) -> TermsSpec:
-        assert problem.product
-        return TermsSpec(len(problem.batch), len(problem.product.summed), len(problem.product.b))
+        product = product_of(problem)
+        return TermsSpec(len(problem.batch), len(product.summed), len(product.b))
 
 
 class Term(NamedTuple):
@@ -34,8 +34,7 @@ class Term(NamedTuple):
 
 def words(problem: Problem, frame: Frame) -> list[int]:
     """The parameters that `Terms` reads."""
-    product = problem.product
-    assert product
+    product = product_of(problem)
     return [prod(product.summed), *problem.batch, *product.summed, *frame.words([product.a, *parts(product)])]
 
 

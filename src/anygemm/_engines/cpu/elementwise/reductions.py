@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...._core.dtypes import DType
-from ...._core.problem import Axes, Problem
+from ...._core.axes import axes_of, unit_axis, with_axes
+from ...._core.problem import Problem
 from ...._core.protocols import Schedule
 from ...._core.reducers import Reducer
-from ...._core.view import View
 from ...._runtime.ir import I32, Module, Value, Variable
 from ...._runtime.pool import Work
 from .. import grid, kernel
@@ -37,17 +36,14 @@ class ReductionSpec(NamedTuple):
     def isa(self) -> Isa:
         return self.epilogue.isa
 
-    @property
-    def dtype(self) -> DType:
-        return self.epilogue.graph.nodes[self.epilogue.graph.results[0]].dtype
-
     def write(self) -> Module:
         module = Module()
         f, parameters, _, task = kernel.begin(module)
         blocks = grid.blocks(f, parameters, task)
         rows, m, period = parameters.words(3)
         code = EpilogueWriter(f, self.epilogue, parameters)
-        sizes, lanes, dtype = [*code.batch, m], self.epilogue.lanes, self.dtype
+        sizes, lanes, graph = [*code.batch, m], self.epilogue.lanes, self.epilogue.graph
+        dtype = graph.nodes[graph.results[0]].dtype
         identity = f.constant(arithmetic(dtype)[lanes], self.reducer.start(dtype).constant)
         partials = f.stack(_MAX_PARTIALS * dtype.size)
 
@@ -89,8 +85,8 @@ class ReductionSpec(NamedTuple):
 def build(isa: Isa, problem: Problem, schedule: Schedule) -> None:
     """The reductions go first: another output may overwrite an operand."""
     plain = [index for index, output in enumerate(problem.outputs) if not output.reducer]
-    for index in range(len(problem.outputs)):
-        if index not in plain:
+    for index, output in enumerate(problem.outputs):
+        if output.reducer:
             _reduce(isa, problem.with_outputs([index]), schedule)
     if plain:
         schedule.emit(maps.step(isa, problem.with_outputs(plain)))
@@ -98,8 +94,7 @@ def build(isa: Isa, problem: Problem, schedule: Schedule) -> None:
 
 def _reduce(isa: Isa, problem: Problem, schedule: Schedule) -> None:
     (output,) = problem.outputs
-    reduced = [size > 1 and not stride for size, stride in output.view.axes]
-    if reduced[-1] and any(reduced[:-1]) and problem.n >= _LONG_ROW:
+    if len(output.reduced_axes) > 1 and not output.view.strides[-1] and problem.n >= _LONG_ROW:
         # Each row first: threads can share those, and the chains of sums are shorter.
         of_rows = schedule.scratch(problem.result_types[0], (*problem.shape[:-1], 1))
         by_row = output._replace(view=of_rows.broadcast(problem.shape))
@@ -111,24 +106,20 @@ def _reduce(isa: Isa, problem: Problem, schedule: Schedule) -> None:
 def _step(isa: Isa, problem: Problem) -> CpuStep:
     (output,) = problem.outputs
     assert output.reducer
-    *leading, reduces_last = (size > 1 and not stride for size, stride in output.view.axes)
-    axes = [axis for axis in range(len(leading)) if problem.shape[axis] > 1]
-    kept, reduced = ([axis for axis in axes if leading[axis] is wanted] for wanted in (False, True))
-
-    def arranged(view: View, _: Axes) -> View:
-        groups = ([view.axes[axis] for axis in group] or [(1, 0)] for group in (kept, reduced))
-        return view.with_axes([*(axis for group in groups for axis in group), view.axes[-1]])
-
-    problem, kept_rank = problem.map_views(arranged), max(len(kept), 1)
+    leading = axes_of(problem)
+    last = leading.pop() if problem.n > 1 else unit_axis(problem)
+    reduces_last = last.size > 1 and not last.strides[-1]
+    kept = [axis for axis in leading if axis.strides[-1]] or [unit_axis(problem)]
+    reduced = [axis for axis in leading if not axis.strides[-1]] or [unit_axis(problem)]
+    problem, kept_rank = with_axes(problem, [*kept, *reduced, last]), len(kept)
     spec = ReductionSpec(EpilogueSpec.of(isa, problem), output.reducer, kept_rank, reduces_last)
     frame, total = Frame(problem), maps.cycles(isa, problem)
     shape, rows = (*problem.shape[:kept_rank], 1, problem.n), math.prod(problem.shape[kept_rank:-1])
     limit, multiple, period = _MAX_PARTIALS, 64, _MAX_PARTIALS
     if reduces_last:  # columns `period` apart share a running result; this many keeps every chain short
         limit = multiple = problem.n
-        period = min(
-            period, spec.epilogue.lanes << (rows * problem.n // spec.epilogue.lanes).bit_length() // 2
-        )
+        lanes = spec.epilogue.lanes
+        period = min(period, lanes << (rows * problem.n // lanes).bit_length() // 2)
 
     def divide(threads: int) -> Work:
         cut = grid.divide(shape, threads, (1, limit), (1, multiple), grid.Costs(total / math.prod(shape)))

@@ -10,36 +10,14 @@ from ...._runtime.ir import Function, Value
 from ..codegen.convert import arithmetic, cast
 from . import elementary
 
-
-def maximum(x: Value, y: Value) -> Value:
-    return y.is_nan().where(y, x.at_least(y))
-
-
-def minimum(x: Value, y: Value) -> Value:
-    return y.is_nan().where(y, x.at_most(y))
-
-
-TRANSCENDENTAL: dict[str, Callable[..., Value]] = {
-    "exp": elementary.exp,
-    "log": elementary.log,
-    "tanh": elementary.tanh,
-    "erf": elementary.erf,
-    "sigmoid": elementary.sigmoid,
-    "gelu": elementary.gelu,
-}
+TRANSCENDENTAL = ("exp", "log", "tanh", "erf", "sigmoid", "gelu")
 _OPERATIONS: dict[str, Callable[..., Value]] = {
-    **TRANSCENDENTAL,
+    **{name: getattr(elementary, name) for name in TRANSCENDENTAL},
+    **{name: getattr(operator, name) for name in ("neg", "abs", "add", "sub", "mul", "lt", "le")},
     "sqrt": lambda x: x.intrinsic("sqrt"),
-    "neg": operator.neg,
-    "abs": abs,
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
     "div": operator.truediv,
-    "maximum": maximum,
-    "minimum": minimum,
-    "lt": operator.lt,
-    "le": operator.le,
+    "maximum": lambda x, y: y.is_nan().where(y, x.at_least(y)),
+    "minimum": lambda x, y: y.is_nan().where(y, x.at_most(y)),
     "eq": Value.equals,
     "not": operator.invert,
     "and": operator.and_,

@@ -100,9 +100,8 @@ def preparation_seconds(form: Form) -> float:
         elements = sum(prod(view.stored_shape) for view in views)
         copies = factor.copy_reason is not None
         passes += len(views) * (copies + form.is_split)
-        traffic += elements * (
-            copies * (views[0].dtype.size + factor.dtype.size) + form.is_split * _SPLIT_TRAFFIC
-        )
+        copied_size = copies * (views[0].dtype.size + factor.dtype.size)
+        traffic += elements * (copied_size + form.is_split * _SPLIT_TRAFFIC)
     return passes * _PASS_SECONDS + traffic / (_PASS_EFFICIENCY * form.problem.device.bandwidth)
 
 

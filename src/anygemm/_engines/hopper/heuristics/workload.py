@@ -59,7 +59,7 @@ def workload_of(form: Form) -> Workload:
         k=product.k,
         matrices=prod(problem.batch),
         passes=SPLIT_PRODUCTS if form.is_split else prod(product.summed),
-        grouped_axis=problem.groups.axis if problem.groups else None,
+        grouped_axis=problem.grouped_axis,
         invariant=problem.invariant,
         reduces=problem.reduces,
         has_copies=bool(form.a.copy_reason or form.b.copy_reason),

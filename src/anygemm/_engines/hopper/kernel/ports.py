@@ -8,7 +8,6 @@ from ...._core.dtypes import DType
 from ...._core.problem import Output, Problem
 from ...._core.reducers import Reducer
 from ...._core.sizes import round_up
-from ...._core.view import View
 from .. import tma
 
 PATCH_ROWS = 16
@@ -71,12 +70,10 @@ def choose_ports(problem: Problem) -> tuple[Port, ...]:
         else:
             kind = "Gather"
         ports.append(Port(kind, view.dtype, read_as.pop() if len(read_as) == 1 else view.dtype))
-    for output, result in zip(problem.outputs, graph.results, strict=True):
-        value = graph.nodes[result].dtype
+    for output, value in zip(problem.outputs, problem.result_types, strict=True):
         port = Port(_output_kind(output), value if output.reducer else output.view.dtype, value)
-        ports.append(
-            port._replace(reducer=output.reducer) if port.reduces_rows or port.reduces_columns else port
-        )
+        reduces = port.reduces_rows or port.reduces_columns
+        ports.append(port._replace(reducer=output.reducer) if reduces else port)
     return tuple(ports)
 
 
@@ -84,17 +81,13 @@ def _output_kind(output: Output) -> str:
     view = output.view
     if output.reducer:
         for axis, direction in ((-1, "AlongRows"), (-2, "DownColumns")):
-            if _is_reduced(view, axis):
+            if axis + len(view.shape) in output.reduced_axes:
                 return direction
         return "ScatterRows"  # only batch axes are reduced, which the second pass does
     if tma.can_store(view):
         return "TmaStore"
     down, across = (abs(stride) for stride in view.strides[-2:])
     return "ScatterColumns" if down and not 0 < across < down else "ScatterRows"
-
-
-def _is_reduced(view: View, axis: int) -> bool:
-    return view.strides[axis] == 0 and view.shape[axis] > 1
 
 
 def lay_out(ports: tuple[Port, ...], width: int, max_patch_n: int) -> Staging:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..._core.problem import Output, Problem
-from ..._core.view import View
+from .problem import Output, Problem
 
 
 class Axis(NamedTuple):
@@ -43,7 +42,9 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def with_axes(problem: Problem, axes: Sequence[Axis]) -> Problem:
-    views: list[View] = [
+    """Leading axes of size 1 make up the two that every problem has."""
+    axes = [*[unit_axis(problem)] * (2 - len(axes)), *axes]
+    views = [
         view.with_axes([(axis.size, axis.strides[port]) for axis in axes])
         for port, view in enumerate(problem.elementwise_views)
     ]
