@@ -30,7 +30,9 @@ def once(load: Loader) -> Loader:
     return cast(Loader, functools.update_wrapper(functools.cache(alone), load))
 
 
-imported: Callable[[str], Any] = once(importlib.import_module)
+@once
+def imported(name: str) -> Any:
+    return importlib.import_module(name)
 
 
 def _was_forked_before_this_import() -> bool:

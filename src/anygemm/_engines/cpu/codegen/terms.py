@@ -63,15 +63,12 @@ class Terms:
 
     def loop(self, block: Block) -> Iterator[Term]:
         f, item = self.f, unravel(block.item, self.batch)
-        for part in self._range(self.spec.parts > 1, f.index(self.spec.parts)):
+        for part in f.range(self.spec.parts) if self.spec.parts > 1 else [f.index(0)]:
             b = self.parts[0]
             for number, other in enumerate(self.parts[1:], 1):
                 b = b._replace(first=part.equals(number).where(other.first, b.first))
             count = self.count if self.summed else f.index(1)
-            for position in self._range(bool(self.summed), count):
+            for position in f.range(count) if self.summed else [f.index(0)]:
                 index = [*item, *unravel(position, self.summed)]
                 corners = self.a.at(*index, block.row), b.at(*index) + block.column * self.b_column_stride
                 yield Term(*corners, part, position.equals(0), position.equals(count - 1))
-
-    def _range(self, repeats: bool, count: Value) -> Iterator[Value]:
-        return self.f.range(count) if repeats else iter([self.f.index(0)])
