@@ -109,13 +109,10 @@ class Schedule:
         reason = unfuse.reason(problem, engine.FUSES, needs)
         stored_bytes = unfuse.bytes_of_sums(problem) if reason and not needs.sums_in else needs.partial_bytes
 
-        def multiply(product: Problem) -> None:
-            build = partial(engine.build, algorithm=algorithm, schedule=self)
-            if needs.split:
-                split_k.run(self, product, needs.split, build)
-            else:
-                build(product)
+        def build(product: Problem) -> None:
+            engine.build(product, algorithm, self)
 
+        multiply = partial(split_k.run, self, split=needs.split, multiply=build) if needs.split else build
         if cut := bands.cut(problem, stored_bytes):
             bands.run(self, problem, cut, partial(self._solve_band, algorithm.name))
         elif reason:
