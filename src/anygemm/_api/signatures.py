@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypedDict, TypeVar
 from numpy.typing import NDArray
 
 from .._core.problem import Precision
-from .._core.trace import Value
+from .._core.trace import Traced
 
 Result = TypeVar("Result", covariant=True)
 
 NumPyOperand = NDArray[Any] | list[Any] | tuple[Any, ...]
-OneResult = Callable[..., Value]
+OneResult = Callable[..., Traced]
 SeveralResults = Callable[..., Sequence[Any]]
 
 
@@ -40,9 +40,18 @@ class LinearKeywords(Keywords, total=False):
     sum_batch: int | Sequence[int]
 
 
-class GroupedKeywords(Keywords, total=False):
+class MatmulKeywords(LinearKeywords, total=False):
     bias: Any
 
 
-class MatmulKeywords(LinearKeywords, GroupedKeywords):
-    pass
+class GroupedKeywords(Keywords, total=False):
+    bias: Any
+    out: Any
+
+
+class OneNewResult(Keywords, total=False):
+    """The keywords of a grouped product that allocates its only result."""
+
+    bias: Any
+    epilogue: OneResult | None
+    out: None
