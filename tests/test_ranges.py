@@ -106,6 +106,24 @@ def test_what_only_looks_like_a_sibling_is_not_taken_for_one():
             anygemm.matmul(a[:4, :36].copy(), b, out=np.empty(out_shape))
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_summed_batch_axis_is_not_counted_among_the_rows(batch):
+    forget_prepared_calls()
+    for m in (130, 140):
+        # With its rows all one, b can be repeated along K, so that the summed axis merges away.
+        a, b = whole_numbers(m, batch, 8).swapaxes(0, 1), np.broadcast_to(whole_numbers(8), (8, 8))
+        np.testing.assert_array_equal(anygemm.matmul(a, b, sum_batch=0), (a @ b).sum(0), strict=True)
+
+
+def test_a_tensor_that_cannot_be_read_has_no_siblings():
+    torch = pytest.importorskip("torch")
+    a, b = (torch.from_numpy(whole_numbers(*shape)) for shape in ((3, 5, 8), (8, 8)))
+    assert torch.equal(anygemm.matmul(a[0], b), a[0] @ b)
+    assert torch.equal(torch.func.vmap(lambda x: anygemm.matmul(x, b))(a), a @ b)
+    with pytest.raises(TypeError, match="its layout is torch.sparse_coo"):
+        anygemm.matmul(b.to_sparse(), b)
+
+
 def test_an_out_that_overlaps_is_noticed_at_each_m():
     b = whole_numbers(8, 8)
     for m in (130, 190, 140):

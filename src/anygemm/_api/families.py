@@ -19,6 +19,8 @@ class Member(NamedTuple):
 
 def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
     """`keys` has what the call cache keys each operand by. An array's starts with its shape and strides."""
+    if object in map(type, keys):  # the key of an array that cannot be read, and may not even have a shape
+        return None
     if len(getattr(operands[B], "shape", ())) != 2:
         return None
     leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)

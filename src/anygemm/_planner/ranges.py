@@ -24,9 +24,11 @@ def as_one_matrix(problem: Problem) -> Problem | None:
     """The simplified problem, if its rows follow one another in memory and can be dropped from the end."""
     if problem.product is None or problem.groups or problem.reduces or 0 in problem.shape:
         return None
+    if problem.product.summed:  # even if they merge away, its rows are not all the leading axes of `a`
+        return None
     (simple,) = simplified(problem)
     product = simple.product
-    if product is None or simple.batch or product.summed or min(simple.m, simple.n, product.k) == 1:
+    if product is None or simple.batch or min(simple.m, simple.n, product.k) == 1:
         return None
     if any(factor.graph for factor in product.factors):
         return None
