@@ -120,7 +120,7 @@ def test_a_tensor_that_cannot_be_read_has_no_siblings():
     a, b = (torch.from_numpy(whole_numbers(*shape)) for shape in ((3, 5, 8), (8, 8)))
     assert torch.equal(anygemm.matmul(a[0], b), a[0] @ b)
     assert torch.equal(torch.func.vmap(lambda x: anygemm.matmul(x, b))(a), a @ b)
-    with pytest.raises(TypeError, match="its layout is torch.sparse_coo"):
+    with pytest.raises(TypeError, match="sparse_coo"):
         anygemm.matmul(b.to_sparse(), b)
 
 

@@ -135,6 +135,40 @@ def test_a_language_models_output_layer_stays_in_floats(is_tied):
     assert "1 in int8" in report(ours) and "Kept in floats:\n  2: " in report(ours)
 
 
+@pytest.mark.filterwarnings("error")
+def test_lazy_layers_are_taken_and_a_lazy_output_layer_stays_in_floats():
+    model = accelerate(
+        nn.Sequential(nn.Embedding(50, 8), nn.LazyLinear(8), nn.LazyLinear(50)), weights="int8"
+    )
+    with torch.no_grad():
+        x = model[0](torch.arange(4))
+        hidden = model[1](x)
+        logits = model[2](hidden)
+        restore(model)
+        assert_close(hidden, model[1](x), 2e-2)
+        assert not torch.allclose(hidden, model[1](x), atol=1e-5)
+        assert_close(logits, model[2].double()(hidden.double()))
+
+
+def test_a_model_that_cannot_name_its_output_layer():
+    class Headless(nn.Sequential):
+        def get_output_embeddings(self):
+            raise NotImplementedError
+
+    assert_near(*int8_and_float(Headless(nn.Linear(64, 64))), torch.randn(4, 64))
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_weight_whose_storage_was_freed_is_refused(has_run):
+    layer, flat, x = accelerate(nn.Linear(64, 64), weights="int8"), torch.ones(8192), torch.ones(2, 64)
+    layer.weight.data = flat[4096:].view(64, 64)
+    if has_run:
+        layer(x)
+    flat.untyped_storage().resize_(0)
+    with pytest.raises((TypeError, RuntimeError), match="storage"):
+        layer(x)
+
+
 @pytest.mark.slow
 def test_gpt2_keeps_its_perplexity():
     transformers = pytest.importorskip("transformers")

@@ -33,7 +33,7 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
         if (own_rows := prod(own := shape[:-1])) == 1:
             continue
         key = keys[position]
-        if own_rows != rows or own != leading[-len(own) :] or type(key) is not tuple or key[0] != shape:
+        if own_rows != rows or own != leading[-len(own) :] or key[0] != shape:
             return None
         if (stride := key[1][0] if len(own) == 1 else _row_stride(shape, key[1])) is None:
             return None

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ..._arrays import torch as adapter
+
 Derived = TypeVar("Derived")
 
 
@@ -42,6 +44,7 @@ def derived(layer: nn.Module, weight: Tensor, derive: Callable[[Tensor], Derived
     layout = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
     by_layer = _kept.get(storage)
     if by_layer is None or not torch._C._is_cow_tensor(weight):
+        adapter.layout(weight, "a layer's weight")  # refuses a freed one, on which PyTorch would crash
         if not _mark(weight, storage):
             _kept.pop(storage, None)
             return None

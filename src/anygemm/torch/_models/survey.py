@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -59,9 +60,16 @@ def output_layers(model: nn.Module) -> set[nn.Module]:
     tables = [x.weight for x in model.modules() if isinstance(x, nn.Embedding)]
     layers = [x for x in model.modules() if "weight" in x._parameters and is_transposed(x) is not None]
     found = {layer for layer in layers if any(layer.weight is table for table in tables)}
-    found.update(x for x in layers[-1:] if any(x.weight.shape[:1] == table.shape[:1] for table in tables))
-    named = (x.get_output_embeddings() for x in model.modules() if hasattr(type(x), "get_output_embeddings"))
-    return found.union(filter(layers.__contains__, named))
+    for last in layers[-1:]:
+        width = (last.out_features,) if nn.parameter.is_lazy(last.weight) else last.weight.shape[:1]
+        found.update(last for table in tables if table.shape[:1] == width)
+    return found.union(filter(layers.__contains__, map(_named_output_layer, model.modules())))
+
+
+def _named_output_layer(module: nn.Module) -> Any:
+    """As a Hugging Face model names it. One that has none may say so by raising."""
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return module.get_output_embeddings()
 
 
 def untouched(model: nn.Module) -> list[Untouched]:
@@ -107,7 +115,7 @@ def _why_not_ours(layer: nn.Module) -> str | None:
     weight = layer.weight
     if weight.dtype not in FLOAT_TYPES:
         return f"its weight is {weight.dtype}, and only real floats of 16 bits or more are taken"
-    if weight.layout is not torch.strided or weight.ndim != 2:
+    if weight.layout is not torch.strided or not (weight.ndim == 2 or nn.parameter.is_lazy(weight)):
         return "its weight is not a dense matrix"
     if weight.device.type not in ("cpu", "cuda", "meta"):
         return f"it is on {weight.device}, and anygemm drives CPUs, and NVIDIA and AMD GPUs"
