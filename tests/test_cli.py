@@ -63,6 +63,8 @@ def test_explain_prints_the_plan_of_the_call_that_it_describes(capsys):
         ("tune --shapes missing.csv", "missing.csv"),
         ("bench --device cpu --group odd", "no group 'odd'.*dense"),
         ("bench --device cpu --json missing/out.json", "missing/out.json: No such"),
+        ("bench --device cpu --model gpt2", "no model 'gpt2'.*smollm2"),
+        ("bench --seed 3", "--seed has a meaning only with --group sweep"),
         ("bench --dtype int8", "--dtype has a meaning only with --shapes"),
         ("bench --plot picture.gif", "ends in .png"),
         (f"bench --plot --from-json {__file__}", "test_cli.py: it is not what"),
@@ -210,7 +212,9 @@ def test_a_worker_is_replaced_when_it_dies_or_hangs():
 
 def shrunk_cases(device):
     cases = (case for group in GROUPS[device].values() for case in group.cases if not case.on_cupy)
+    cases = (case for case in cases if case.method == "repeated")
     small = (case._replace(m=48, n=32, k=64, batch=min(case.batch, 3), engine=None) for case in cases)
+    small = (x._replace(m=1 if "a" in x.vectors else 48, n=1 if "b" in x.vectors else 32) for x in small)
     return [pytest.param(device, case, id=f"{device} {case.label}") for case in dict.fromkeys(small)]
 
 

@@ -51,8 +51,8 @@ CALL = {"--device": None, "--dtype": None, "--epilogue": "none", "--precision": 
 COMMANDS = {  # each option, with its default
     "bench": {
         **dict.fromkeys(["--device", "--shapes", "--dtype", "--max-operations", "--rounds"]),
-        **dict.fromkeys(["--json", "--plot", "--from-json"]),
-        **{"--group": [], "--threads": 1, "--against-tuned": False, "--torch-compile": False},
+        **dict.fromkeys(["--json", "--plot", "--from-json", "--seed"]),
+        **{"--group": [], "--model": [], "--threads": 1, "--against-tuned": False, "--torch-compile": False},
     },
     "tune": {**CALL, "--shapes": None, "--budget": 300, "--again": False},
     "explain": {
@@ -71,9 +71,9 @@ CHOICES = {
     "float16 bfloat16 float32 float64 complex64 complex128",
 }
 BENCH_GROUPS = {
-    "cpu": "dense fused low slow decode packed tiny call",
+    "cpu": "dense fused low slow decode packed tiny call fresh autograd sweep",
     "cuda": "dense hopper triton fused odd decode tiny batched int8 fp8 wide split "
-    "grouped invariant call cupy",
+    "grouped invariant call cupy fresh autograd sweep",
 }
 
 

@@ -1,32 +1,33 @@
-"""The benchmark's report on whole models. The models themselves are too large to time in a test."""
+"""The benchmark of whole models: its report, and each model's work at a tiny size."""
 
 import importlib.util
 import json
+from functools import partial
 
 import pytest
 
-from anygemm._cli.bench import measure, models, worker
+from anygemm._cli.bench import measure, models, worker, workloads
 from anygemm._cli.main import main
 
 
-def run_bench(monkeypatch, tmp_path, error):
+def run_bench(monkeypatch, tmp_path, error, choice=("--group", "models")):
     def answer(self, function, *arguments, timeout):
         if function is measure.describe_machine:
             return "a processor"
-        return models.Result(1.0, {"eager": 2.0}, "eager", 2.0, error)
+        return models.Result(1.0, {"eager": 0.99}, "eager", 0.99, error)
 
     monkeypatch.setattr(worker.Worker, "call", answer)
     path = tmp_path / "record.json"
-    status = main(["bench", "--device", "cpu", "--group", "models", "--json", str(path)])
+    status = main(["bench", "--device", "cpu", *choice, "--json", str(path)])
     return status, json.loads(path.read_text())["devices"]["cpu"]["models"]
 
 
 def test_each_model_is_held_to_its_own_target_and_tolerance(monkeypatch, tmp_path):
     pytest.importorskip("transformers")
     status, entries = run_bench(monkeypatch, tmp_path, 1e-6)
-    assert status == 0 and [entry["met"] for entry in entries] == [True, False]
+    assert status == 0 and [entry["met"] for entry in entries] == [False, False, True]
     status, entries = run_bench(monkeypatch, tmp_path, 1e-2)
-    assert status == 1 and ["fault" in entry for entry in entries] == [True, False]
+    assert status == 1 and ["fault" in entry for entry in entries] == [True, False, True]
 
 
 def test_models_are_skipped_without_transformers(monkeypatch, tmp_path, capsys):
@@ -36,3 +37,52 @@ def test_models_are_skipped_without_transformers(monkeypatch, tmp_path, capsys):
     )
     assert run_bench(monkeypatch, tmp_path, 0.0) == (0, [])
     assert "pip install transformers" in capsys.readouterr().out
+
+
+def test_single_models_can_be_picked(monkeypatch, tmp_path):
+    pytest.importorskip("transformers")
+    _, (entry,) = run_bench(monkeypatch, tmp_path, 0.0, ["--model", "smollm2"])
+    assert entry["label"].startswith("SmolLM2")
+
+
+TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+TINY_LLAMA = {**TINY, "intermediate_size": 64, "num_key_value_heads": 1}
+TINY_SIZES = {
+    workloads.block: {"tokens": 16, "width": 32},
+    workloads.gpt2_training: {"batch": 2, "length": 8, **TINY},
+    workloads.bert_inference: {"batch": 2, "length": 8, "intermediate_size": 64, **TINY},
+    workloads.bert_fine_tuning: {"batch": 2, "length": 8, "intermediate_size": 64, **TINY},
+    workloads.llama_prompts: {"length": 32, "sizes": TINY_LLAMA},
+    workloads.llama_generation: {"new_tokens": 2, "sizes": TINY_LLAMA},
+}
+BY_THE_CLOCK = {
+    name: model._replace(work=partial(model.work, **TINY_SIZES[model.work.func]))
+    for of_device in models.MODELS.values()
+    for name, model in of_device.items()
+    if not model.in_graphs
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", BY_THE_CLOCK)
+def test_each_model_runs_and_agrees_with_the_unchanged_one(name, device):
+    pytest.importorskip("transformers")
+    model = BY_THE_CLOCK[name]
+    result = models.measure(model, measure.Settings(device, rounds=2))
+    assert result.peer == "eager" and result.relative_error <= model.tolerance
+
+
+def test_a_model_that_computes_something_else_is_seen(monkeypatch):
+    def spoiled(model, work):
+        return model.work("cpu").model  # with other random weights
+
+    monkeypatch.setattr(models, "_accelerated", spoiled)
+    assert models.measure(BY_THE_CLOCK["block-clock"], measure.Settings("cpu", rounds=1)).relative_error > 0.5
+
+
+def test_no_prompt_has_the_length_of_an_earlier_one():
+    pytest.importorskip("transformers")
+    work = workloads.llama_prompts("cpu", "float32", 512, TINY_LLAMA)
+    prompts = [*work.warm_up, *(work.timed() for _ in range(400))]
+    assert len({tokens.shape[1] for (tokens,) in prompts}) == len(prompts)

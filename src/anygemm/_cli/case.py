@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._core import dtypes
 
@@ -45,15 +45,27 @@ class Case(NamedTuple):
     groups: int = 0  # of the M rows, each with its own `b`
     ragged: bool = False  # whether the groups differ in size
     on_cupy: bool = False  # both contenders get CuPy arrays
+    on_tensors: bool = False  # on the CPU, everybody gets PyTorch's tensors
+    vectors: str = ""  # which of "a" and "b" have one axis; M or N is then 1
+    with_out: bool = False  # everybody writes into an array that is given
+    method: Literal["repeated", "fresh", "autograd"] = "repeated"  # how it is timed
 
     @property
     def label(self) -> str:
-        words = [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
+        rows = f"(1..{self.m})" if self.method == "fresh" else self.m
+        words = [f"{rows}x{self.n}x{self.k}", self.layout, self.dtype]
         if self.batch > 1:
             words.insert(0, f"{self.batch} of")
         if self.groups:
             words.append(f"in {self.groups} {'ragged' if self.ragged else 'even'} groups")
         words += [word for word in (self.fusion, self.precision) if word not in ("none", "ieee")]
+        marks = {
+            "vectors" if self.vectors == "ab" else f"vector {self.vectors}": self.vectors,
+            "out=": self.with_out,
+            "tensors": self.on_tensors,
+            "with backward": self.method == "autograd",
+        }
+        words += [word for word, applies in marks.items() if applies]
         return " ".join(words)
 
     @property

@@ -15,6 +15,7 @@ from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._runtime.threads import MAX_THREADS
 from .bench.groups import GROUPS
+from .bench.models import MODELS
 from .case import type_name
 from .fusions import FUSIONS
 
@@ -87,6 +88,11 @@ def _bench_options(command: ArgumentParser) -> None:
         help=f"{names}; `all` for all of those; `models` for whole models; "
         "`startup` for start-up and memory (default: a few)",
     )
+    models = "; ".join(f"on {device}: {', '.join(MODELS[device])}" for device in GROUPS)
+    add(
+        "--model", nargs="+", action="extend", default=[], metavar="NAME", help=f"only these models; {models}"
+    )
+    add("--seed", type=int, metavar="N", help="draws the problems of the sweep (default: 0)")
     add("--shapes", metavar="FILE", help="race the shapes that this file lists")
     _dtype_option(command, "for the shapes that name none", nargs="+", action="extend")
     add(

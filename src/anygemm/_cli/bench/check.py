@@ -31,6 +31,9 @@ class Reference:
                 exact[begin:end], magnitude[begin:end] = _exact_product(a[begin:end], matrix)
         exact = _as_summed(exact, _accumulator(case))
         self._outputs = FUSIONS[case.fusion].exact(exact, magnitude * _sum_error(case), *extras)
+        if case.vectors:
+            kept = tuple(0 if name in case.vectors else slice(None) for name in "ab")
+            self._outputs = [(exact[(*kept, ...)], bound[(*kept, ...)]) for exact, bound in self._outputs]
         self._activated = case.fusion not in ("none", "bias", "scaled")
 
     def judge(self, results: Any) -> Verdict:
@@ -88,7 +91,7 @@ def _sum_error(case: Case) -> float:
 
 def _widest(array: Any, on_host: bool = False) -> Any:
     """In float64 or complex128."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | np.generic):
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
     wide = array.cdouble() if array.is_complex() else array.double()
     return wide.numpy() if on_host else wide

@@ -16,9 +16,9 @@ from ..._core.errors import UnsupportedError
 from ..._runtime.cuda import driver
 from .. import shapes, terminal
 from ..case import DEFAULT_DTYPES
-from . import measure, models, plot, results, startup
+from . import measure, models, plot, results, startup, timing
 from .groups import GROUPS, SHAPE_FILE_TARGETS, Group
-from .measure import Outcome, Settings
+from .outcome import Outcome, Settings
 from .precompile import compile_in_parallel
 from .report import Report
 from .worker import Worker, WorkerError
@@ -42,7 +42,9 @@ def _check_options(options: Namespace) -> None:
     for option, needed in (("dtype", "shapes"), ("max_operations", "shapes"), ("from_json", "plot")):
         if getattr(options, option) and not getattr(options, needed):
             raise ValueError(f"--{option.replace('_', '-')} has a meaning only with --{needed}")
-    for option in ("device", "group", "shapes", "json"):
+    if options.seed is not None and not {"sweep", "all"} & set(options.group):
+        raise ValueError("--seed has a meaning only with --group sweep")
+    for option in ("device", "group", "model", "shapes", "json"):
         if options.from_json and getattr(options, option):
             raise ValueError(f"--from-json draws whole files and measures nothing, so it takes no --{option}")
     if options.plot:
@@ -62,6 +64,12 @@ def _measure(options: Namespace, output: Console) -> Report:
         raise ValueError(
             f"there is no group {unknown[0]!r} on {where}; choose from {', '.join(sorted(known))}"
         )
+    known = {name for device in devices for name in models.MODELS[device]}
+    if unknown := [name for name in options.model if name not in known]:
+        where = " or ".join(devices)
+        raise ValueError(
+            f"there is no model {unknown[0]!r} on {where}; choose from {', '.join(sorted(known))}"
+        )
     chosen = {device: _chosen_groups(options, device) for device in devices}
 
     report = Report(output)
@@ -73,10 +81,20 @@ def _measure(options: Namespace, output: Console) -> Report:
         progress = stack.enter_context(terminal.progress_bar(output))
         for device, groups in chosen.items():
             settings = Settings(
-                device, options.threads, options.rounds, options.torch_compile, options.against_tuned
+                device,
+                options.threads,
+                options.rounds,
+                options.torch_compile,
+                options.against_tuned,
+                options.seed or 0,
             )
-            if groups or {"models", "startup"} & set(options.group):
-                _run_device(settings, groups, options.group, report, progress)
+            chosen_models, with_startup = _chosen_models(options, device), "startup" in options.group
+            if groups or chosen_models or with_startup:
+                _run_device(settings, groups, chosen_models, report, progress)
+            if with_startup:
+                report.start_readings()
+                for reading in startup.readings(settings.device, settings.threads):
+                    report.add_reading(reading)
     return report
 
 
@@ -84,16 +102,27 @@ def _chosen_groups(options: Namespace, device: str) -> dict[str, Group]:
     groups = GROUPS[device]
     if "all" in options.group:
         chosen = {name: group for name, group in groups.items() if _is_installed(group.needs)}
-    elif options.group or options.shapes:
+    elif options.group or options.shapes or options.model:
         chosen = {name: groups[name] for name in options.group if name in groups}
     else:
         chosen = {name: group for name, group in groups.items() if group.headline}
     for name, group in chosen.items():
         if not _is_installed(group.needs):
             raise UnsupportedError(f"the group {name!r} needs {group.needs}, which is not installed")
+        if group.draw:
+            chosen[name] = group._replace(cases=group.draw(options.seed or 0))
+        if not _is_installed("torch"):
+            chosen[name] = chosen[name]._replace(
+                cases=tuple(x for x in chosen[name].cases if not x.on_tensors)
+            )
     if options.shapes:
         chosen |= _groups_of_file(options, device)
     return chosen
+
+
+def _chosen_models(options: Namespace, device: str) -> list[models.Model]:
+    everything = "models" in options.group and not options.model
+    return [model for name, model in models.MODELS[device].items() if everything or name in options.model]
 
 
 def _groups_of_file(options: Namespace, device: str) -> dict[str, Group]:
@@ -105,7 +134,9 @@ def _groups_of_file(options: Namespace, device: str) -> dict[str, Group]:
         raise ValueError(f"--max-operations leaves no shape: the smallest takes {least} operations")
     return {
         f"shapes-{dtype}": Group(
-            *SHAPE_FILE_TARGETS[device], tuple(case for case in cases if case.dtype == dtype), brisk=True
+            *SHAPE_FILE_TARGETS[device],
+            tuple(case for case in cases if case.dtype == dtype),
+            pace=timing.BRISK,
         )
         for dtype in dict.fromkeys(case.dtype for case in cases)
     }
@@ -116,12 +147,18 @@ def _is_installed(package: str | None) -> bool:
 
 
 def _run_device(
-    settings: Settings, groups: dict[str, Group], asked: list[str], report: Report, progress: Progress
+    settings: Settings,
+    groups: dict[str, Group],
+    chosen_models: list[models.Model],
+    report: Report,
+    progress: Progress,
 ) -> None:
     cases = [case for group in groups.values() for case in group.cases]
     with Worker(settings.threads) as worker:
         if settings.device == "cuda" and cases and driver.device_count():
-            compile_in_parallel(cases, settings, worker, progress)
+            # Planning a fresh case's M in this worker would make it a known one.
+            repeated = [case for case in cases if case.method == "repeated"]
+            compile_in_parallel(repeated, settings, worker, progress)
         try:
             report.start_device(settings, worker.call(measure.describe_machine, settings.device, timeout=60))
         except WorkerError as error:
@@ -144,21 +181,17 @@ def _run_device(
                 progress.advance(task)
             report.finish_group(name)
         progress.remove_task(task)
-        if "models" in asked:
-            _run_models(settings, worker, report)
-    if "startup" in asked:
-        report.start_readings()
-        for reading in startup.readings(settings.device, settings.threads):
-            report.add_reading(reading)
+        if chosen_models:
+            _run_models(chosen_models, settings, worker, report)
 
 
-def _run_models(settings: Settings, worker: Worker, report: Report) -> None:
+def _run_models(chosen: list[models.Model], settings: Settings, worker: Worker, report: Report) -> None:
     report.start_models()
-    for name, model in models.MODELS[settings.device].items():
+    for model in chosen:
         if package := models.missing_package(model):
             report.skip_model(model, package)
             continue
         try:
-            report.add_model(name, model, worker.call(models.measure, name, settings, timeout=900))
+            report.add_model(model, worker.call(models.measure, model, settings, timeout=900))
         except WorkerError as error:
             report.fail_model(model, str(error))

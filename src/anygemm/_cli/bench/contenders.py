@@ -35,13 +35,20 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
         call: Callable[..., Any] = planned if forced else grouped_matmul if case.groups else matmul
         return Contender("anygemm", call, _as_cupy_arrays if case.on_cupy else _unchanged), planned
 
+    if case.vectors or case.with_out:
+        arranged = _arranged(case, *operands)
+        planned = plan(*arranged[:2], engine=case.engine, algorithm=algorithm)
+        return _in_call_form(case, Contender("anygemm", planned if forced else matmul)), planned
+
     def prepare(a: Any, b: Any, *extras: Any) -> Operands:
+        if case.on_tensors:
+            a, b, extras = _as_tensor(a), _as_tensor(b), tuple(map(_as_tensor, extras))
         keywords = call_keywords(case, extras)
         if forced:
             keywords = {name: keywords[name] for name in ("c", "bias", "args") if name in keywords}
         return (a, pack(b) if case.packed else b, *([keywords] if keywords else []))
 
-    a, b, *extras = operands
+    a, b, *extras = map(_as_tensor, operands) if case.on_tensors else operands
     b = pack(b) if case.packed else b
     planned = plan(a, b, engine=case.engine, algorithm=algorithm, **call_keywords(case, extras))
     call = planned if forced else matmul
@@ -53,28 +60,65 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
     return Contender("anygemm", with_keywords if has_keywords else call, prepare), planned
 
 
-def peers(case: Case, device: str, compiled: bool) -> list[Contender]:
+def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> list[Contender]:
+    """With `widening`, a product in a wider type joins wherever it may be a library's best way."""
     if case.on_cupy:
         import cupy
 
         return [Contender("cupy.matmul", cupy.matmul, _as_cupy_arrays)]
     if device != "cpu":
-        eager = list(_torch_peers(case, device))
+        eager = [*_torch_peers(case, device), *(_widening_torch_peers(case) if widening else ())]
         return [*eager, _compiled(eager[0])] if compiled and case.fusion != "none" else eager
+    if case.groups:
+        return [Contender("numpy loop", _loop_over_groups)]
     has_torch = importlib.util.find_spec("torch") is not None
-    found = list(_numpy_peers(case, has_torch))
-    if has_torch:
+    found = [] if case.on_tensors else list(_numpy_peers(case, widening or not has_torch))
+    if case.vectors or case.with_out:
+        found = [_in_call_form(case, peer) for peer in found]
+        if has_torch:
+            found.append(_in_call_form(case._replace(on_tensors=True), _torch_peer_for_axes(case)))
+    elif has_torch:
         found += [_on_tensors(peer) for peer in (*_torch_peers(case, device), *_onednn_peers(case))]
     return found
 
 
-def _numpy_peers(case: Case, has_torch: bool) -> Iterator[Contender]:
+def _arranged(case: Case, a: Any, b: Any) -> Operands:
+    """The operands of a plain product as the case passes them: `a`, `b` and perhaps `out`."""
+    a, b = a[0] if "a" in case.vectors else a, b[:, 0] if "b" in case.vectors else b
+    out = [np.full((*a.shape[:-1], *b.shape[1:]), np.nan, a.dtype)] if case.with_out else []
+    return tuple(map(_as_tensor, (a, b, *out))) if case.on_tensors else (a, b, *out)
+
+
+def _in_call_form(case: Case, contender: Contender) -> Contender:
+    product = contender.function
+    function = (lambda a, b, out: product(a, b, out=out)) if case.with_out else product
+    return Contender(contender.name, function, functools.partial(_arranged, case))
+
+
+def _torch_peer_for_axes(case: Case) -> Contender:
+    import torch
+
+    name = {"": "mm", "a": "matmul", "b": "mv", "ab": "dot"}[case.vectors]
+    return Contender(f"torch.{name}", getattr(torch, name))
+
+
+def _loop_over_groups(a: Any, b: Any, ends: Any) -> Any:
+    out = np.empty((len(a), b.shape[-1]), a.dtype)
+    begin = 0
+    for group, end in enumerate(ends.tolist()):
+        if end > begin:
+            np.matmul(a[begin:end], b[group], out=out[begin:end])
+        begin = end
+    return out
+
+
+def _numpy_peers(case: Case, widening: bool) -> Iterator[Contender]:
     if case.fusion != "none":
         return
     dtype = dtypes.BY_NAME[case.dtype]
     if dtype.real.size >= 4 or case.dtype in ("int16", "uint16", "bool"):
         yield Contender("numpy", np.matmul)
-    elif not has_torch or case.dtype == "uint8" or dtype in dtypes.FLOAT8_MAX:
+    elif widening or case.dtype == "uint8" or dtype in dtypes.FLOAT8_MAX:
         # NumPy has no usable kernel for the narrow types, so its users widen them.
         def widened(a: Any, b: Any) -> Any:
             return (a.astype(np.float32) @ b.astype(np.float32)).astype(case.result_dtype)
@@ -136,6 +180,27 @@ def _torch_peers(case: Case, device: str) -> Iterator[Contender]:
             yield Contender("torch eager", scaled_int8)
         case "scaled":
             yield Contender("torch._scaled_mm", scaled_float8)
+
+
+def _widening_torch_peers(case: Case) -> Iterator[Contender]:
+    """On a GPU, PyTorch multiplies few integers and no plain float8, so its users convert them."""
+    import torch
+
+    dtype = dtypes.BY_NAME[case.dtype]
+    if dtype in dtypes.FLOAT8_MAX or dtype is dtypes.BOOL:
+        name = "bfloat16"
+    elif dtype.kind == "int":
+        name = "float32" if dtype.size == 1 else "float64"
+    else:
+        return
+    wide, result = getattr(torch, name), getattr(torch, case.result_dtype)
+    wraps = dtype.kind == "int" and dtype.size > 1  # a float that is out of range would saturate instead
+
+    def widened(a: Any, b: Any) -> Any:
+        product = torch.matmul(a.to(wide), b.to(wide))
+        return (product.long() if wraps else product).to(result)
+
+    yield Contender(f"torch via {name}", widened)
 
 
 def _compiled(eager: Contender) -> Contender:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from ..case import Case
+from . import sweep, timing
 
 
 class Group(NamedTuple):
@@ -16,7 +19,11 @@ class Group(NamedTuple):
     headline: bool = False  # runs when no group is named
     host_time: bool = False  # times the call itself, on operands that stay in the cache
     needs: str | None = None  # an optional package, without which the group is left out
-    brisk: bool = False  # spends less time on each case
+    pace: timing.Pace = timing.FULL
+    floor_share: float = 1.0  # of the cases, for which the floor must hold
+    exempt_types: tuple[str, ...] = ()  # whose cases are checked and shown, but not counted
+    widening_peers: bool = False  # see `contenders.peers`
+    draw: Callable[[int], tuple[Case, ...]] | None = None  # makes the cases from a seed
 
 
 def _cube(size: int, dtype: str, layout: str = "nt", batch: int = 1) -> Case:
@@ -25,6 +32,24 @@ def _cube(size: int, dtype: str, layout: str = "nt", batch: int = 1) -> Case:
 
 def _linear(dtype: str) -> Case:
     return Case(512, 3072, 768, dtype)
+
+
+def _sweep(device: str) -> Group:
+    return Group(
+        1.15,
+        0.85,
+        (),
+        pace=timing.SWEEP,
+        floor_share=0.98,
+        exempt_types=("bool",),  # NumPy stops at the first true term
+        widening_peers=True,
+        draw=partial(sweep.draw, device),
+    )
+
+
+def _autograd(target: float, dtype: str) -> Group:
+    case = _cube(64, dtype, "nn")._replace(method="autograd")
+    return Group(target, target, (case,), host_time=True, needs="torch")
 
 
 F32, F64, BF16 = "float32", "float64", "bfloat16"
@@ -42,6 +67,25 @@ _CPU_PACKED = tuple(case._replace(packed=True) for case in (*_CPU_DECODE, _linea
 _CPU_TINY = (
     *(_cube(size, F32, "nn", batch) for batch, size in ((100_000, 3), (4096, 8), (1024, 32))),
     Case(128, 128, 64, F32, "nn", batch=96),
+)
+_SMALL = _cube(16, F32, "nn")
+_CPU_CALL = (
+    _cube(4, F32, "nn"),
+    _SMALL,
+    _SMALL._replace(with_out=True),
+    _SMALL._replace(m=1, vectors="a"),
+    _SMALL._replace(n=1, vectors="b"),
+    _SMALL._replace(m=1, n=1, vectors="ab"),
+    _SMALL._replace(fusion="bias+gelu"),
+    Case(1, 192, 576, F32),
+    _SMALL._replace(on_tensors=True),
+    _SMALL._replace(on_tensors=True, with_out=True),
+    _SMALL._replace(on_tensors=True, fusion="bias+gelu"),
+    Case(1, 192, 576, F32, on_tensors=True),
+)
+_CPU_FRESH = (
+    Case(200, 256, 256, F32, method="fresh"),
+    Case(512, 256, 256, F32, "nn", groups=64, ragged=True, method="fresh"),
 )
 
 _GPU_DENSE = (
@@ -94,8 +138,11 @@ GROUPS = {
         "slow": Group(3.0, 1.2, (_linear("float16"), _cube(512, "int32", "nn"), _cube(512, "int64", "nn"))),
         "decode": Group(1.35, 0.97, _CPU_DECODE),
         "packed": Group(1.20, 0.97, _CPU_PACKED),
-        "tiny": Group(2.2, 1.0, _CPU_TINY, headline=True),
-        "call": Group(1.0, 0.9, (_cube(4, F32, "nn"), _cube(16, F32, "nn")), host_time=True),
+        "tiny": Group(1.8, 1.0, _CPU_TINY, headline=True),
+        "call": Group(1.0, 0.7, _CPU_CALL, host_time=True),
+        "fresh": Group(0.9, 0.8, _CPU_FRESH, host_time=True),
+        "autograd": _autograd(0.7, F32),
+        "sweep": _sweep("cpu"),
     },
     "cuda": {
         "dense": Group(1.03, 0.97, _GPU_DENSE, headline=True),
@@ -116,6 +163,9 @@ GROUPS = {
         "invariant": Group(0.95, 0.85, _GPU_INVARIANT),
         "call": Group(2.0, 1.4, _GPU_CALL, host_time=True),
         "cupy": Group(1.0, 1.0, (_cube(64, F32, "nn")._replace(on_cupy=True),), host_time=True, needs="cupy"),
+        "fresh": Group(2.0, 1.0, (Case(1024, 4096, 4096, BF16, method="fresh"),), host_time=True),
+        "autograd": _autograd(0.9, BF16),
+        "sweep": _sweep("cuda"),
     },
 }
 

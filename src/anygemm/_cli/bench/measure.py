@@ -8,49 +8,19 @@ import importlib.metadata
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._core import dtypes
 from ..._core.errors import UnsupportedError
 from ..._runtime import cache
 from ..case import Case
 from ..operands import Operands, gpu_torch, operand_sets
-from . import contenders, timing
+from . import autograd, contenders, fresh, timing
 from .check import PEER_RELATIVE_ERROR, Reference, Verdict
 from .contenders import Contender
 from .groups import Group
-
-
-class Settings(NamedTuple):
-    device: str
-    threads: int = 1
-    rounds: int | None = None
-    torch_compile: bool = False
-    against_tuned: bool = False
-
-    def patience(self, case: Case) -> float:
-        """The seconds after which a case is taken to hang: a day at most."""
-        seconds = 120 + case.operations / 1e8 if self.device == "cpu" else 20 + case.operations / 1e11
-        seconds *= max(1, (self.rounds or 0) / 30) * (5 if self.against_tuned else 1)
-        return min(seconds + 600 * self.torch_compile, 24 * 3600)
-
-
-@dataclass
-class Outcome:
-    fault: str | None = None  # why the case failed; the figures may then be missing
-    algorithm: str = ""
-    seconds: float | None = None
-    peer: str | None = None  # the fastest
-    ratio: float | None = None
-    peer_seconds: dict[str, float] = field(default_factory=dict)
-    share_of_peak: float | None = None
-    relative_error: float | None = None
-    best_algorithm: str | None = None
-    tuning_gain: float | None = None  # the default algorithm's time over the best one's
-    algorithm_seconds: dict[str, float] = field(default_factory=dict)  # roughly
-    notes: list[str] = field(default_factory=list)
+from .outcome import Outcome, Settings
 
 
 def describe_machine(device: str) -> str:
@@ -77,6 +47,10 @@ def compile_kernels(case: Case, settings: Settings) -> bool:
 
 
 def measure(case: Case, group: Group, settings: Settings) -> Outcome:
+    if case.method == "fresh":
+        return fresh.measure(case, settings)
+    if case.method == "autograd":
+        return autograd.measure(case, settings)
     if settings.device == "cpu":
         _peak_rate(case.dtype)
         return _Bench(case, group, settings).measure()
@@ -111,8 +85,8 @@ class _Bench:
 
     def __init__(self, case: Case, group: Group, settings: Settings) -> None:
         self._case, self._host_time, self._settings = case, group.host_time, settings
-        self._pace = (timing.BRISK if group.brisk else timing.FULL).with_rounds(settings.rounds)
-        count = 1 if group.host_time else _set_count(case, settings.device)
+        self._pace, self._widening_peers = group.pace.with_rounds(settings.rounds), group.widening_peers
+        count = 1 if group.host_time else _set_count(case, settings.device, self._pace)
         self._sets = operand_sets(case, settings.device, count)
         self._reference = Reference(case, self._sets[0])
         self._outcome = Outcome()
@@ -132,29 +106,28 @@ class _Bench:
         settings, outcome = self._settings, self._outcome
         entries = {mine.name: self._enter(mine)}
         with_compiled = settings.torch_compile and not self._host_time
-        for peer in contenders.peers(self._case, settings.device, with_compiled):
+        for peer in contenders.peers(self._case, settings.device, with_compiled, self._widening_peers):
             try:
                 entries[peer.name] = self._enter(peer)
             except (RuntimeError, TypeError) as error:
                 outcome.notes.append(f"{peer.name} cannot run this: {str(error).strip().splitlines()[0]}")
+        if self._widening_peers and len(entries) > 1:
+            outcome.notes.clear()  # no library has every type, so refusals are expected
         ours, *others = self._race(list(entries.values()), self._pace)
         outcome.fault, error_of_ours = self._judge(ours)
-        outcome.seconds, outcome.relative_error = statistics.median(ours.seconds), error_of_ours
-        ratios = {}
+        outcome.relative_error = error_of_ours
+        peer_times = {}
         for name, timed in zip(list(entries)[1:], others, strict=True):
             peer_error = self._judge(timed).relative_error
             if peer_error > PEER_RELATIVE_ERROR:
                 outcome.notes.append(f"{name} is left out: its relative error is {peer_error:.2g}")
                 continue
-            outcome.peer_seconds[name] = statistics.median(timed.seconds)
-            ratios[name] = timing.paired_ratio(timed, ours)
+            peer_times[name] = timed.seconds
             if self._case.precision == "split":
                 outcome.notes.append(f"relative error {error_of_ours:.2g}, and {peer_error:.2g} for {name}")
                 if error_of_ours > peer_error:
                     outcome.fault = outcome.fault or f"less accurate than {name}"
-        if ratios:
-            outcome.peer = min(ratios, key=outcome.peer_seconds.__getitem__)
-            outcome.ratio = ratios[outcome.peer]
+        outcome.set_times(ours.seconds, peer_times)
 
     def _race_algorithms(self, algorithms: Sequence[str]) -> None:
         """The heat's winner meets the default afresh, since the least of many noisy times reads too low."""
@@ -172,7 +145,7 @@ class _Bench:
         default, rival = self._race([entries[outcome.algorithm], entries[best]], self._pace)
         if fault := self._judge(rival).fault:
             outcome.fault = outcome.fault or f"with {best}, {fault}"
-        elif (gain := timing.paired_ratio(default, rival)) > 1:
+        elif (gain := timing.paired_ratio(default.seconds, rival.seconds)) > 1:
             outcome.best_algorithm, outcome.tuning_gain = best, gain
 
     def _enter(self, contender: Contender) -> timing.Entry:
@@ -203,12 +176,12 @@ def _peak_rate(dtype: str) -> float:
     return _peak_rates[dtype]
 
 
-def _set_count(case: Case, device: str) -> int:
-    """Enough sets of operands to overflow the last-level cache."""
+def _set_count(case: Case, device: str, pace: timing.Pace) -> int:
+    """Enough sets of operands to overflow the last-level cache, if the pace allows so many."""
     if device == "cpu":
-        return min(math.ceil(1.5 * _last_level_cache_bytes() / case.input_bytes), 20_000)
+        return min(math.ceil(1.5 * _last_level_cache_bytes() / case.input_bytes), pace.most_host_sets)
     cache_bytes: int = gpu_torch().cuda.get_device_properties(device).L2_cache_size
-    return min(1 + math.ceil(2 * cache_bytes / case.input_bytes), 1000)
+    return min(1 + math.ceil(2 * cache_bytes / case.input_bytes), pace.most_graph_sets)
 
 
 @functools.cache

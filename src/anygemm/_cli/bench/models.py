@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import copy
+import gc
 import importlib.util
-import platform
 import random
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
-from . import timing
-from .measure import Settings
+from . import timing, workloads
+from .outcome import Settings
+from .workloads import Work
 
 
 class Model(NamedTuple):
     label: str
     target: float
     tolerance: float  # of a result's error, relative to its norm, against the unchanged model
-    package: str  # that it needs
+    work: Callable[[str], Work]  # takes the device
+    package: str = "transformers"  # that it needs
+    rounds: int = 15  # on a shared processor, one step can take a third longer than the next
+    steps_a_round: int = 1
+    weights: str | None = None  # for `accelerate`
+    in_graphs: bool = False  # and against torch.compile too; the others are timed by the clock
 
 
 class Result(NamedTuple):
@@ -31,121 +37,149 @@ class Result(NamedTuple):
     relative_error: float
 
 
+def _llama(width: int, inner: int, layers: int, heads: int, key_heads: int, words: int) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "vocab_size": words,
+    }
+
+
+_LLAMA_1B = _llama(2048, 8192, 16, 32, 8, 128256) | {"tie_word_embeddings": True}
+_LLAMA_8B_IN_8_LAYERS = _llama(4096, 14336, 8, 32, 8, 128256)
+_SMOLLM2 = _llama(576, 1536, 30, 9, 3, 49152) | {"tie_word_embeddings": True}
+_BLOCK = partial(workloads.block, dtype="bfloat16", tokens=8192, width=1024)
+_BLOCK_LABEL = "1024-4096-1024 GELU block, forward and backward, 8192 tokens"
+_CPU_BERT = partial(workloads.bert_inference, dtype="float32", batch=8, length=128)
+
 MODELS = {
     "cuda": {
-        "gpt2": Model("GPT-2 small training step, bfloat16, 8x1024 tokens", 1.45, 0.05, "transformers"),
-        "block": Model("1024-4096-1024 GELU block, forward and backward, 8192 tokens", 1.10, 0.02, "torch"),
+        "gpt2": Model(
+            "GPT-2 small training step, bfloat16, 8x1024 tokens",
+            1.45,
+            0.05,
+            partial(workloads.gpt2_training, dtype="bfloat16", batch=8, length=1024),
+        ),
+        "block": Model(_BLOCK_LABEL, 1.10, 0.02, _BLOCK, "torch", timing.FULL.rounds, in_graphs=True),
+        "block-clock": Model("the same, by the clock", 1.0, 0.02, _BLOCK, "torch", 31, steps_a_round=10),
+        **{
+            f"bert-{batch}": Model(
+                f"BERT-base inference, bfloat16, {batch}x128 tokens",
+                0.98,
+                0.05,
+                partial(workloads.bert_inference, dtype="bfloat16", batch=batch, length=128),
+                rounds=61,
+            )
+            for batch in (1, 64)
+        },
+        "bert-tuning": Model(
+            "BERT-base fine-tuning step, bfloat16, 16x128 tokens",
+            0.98,
+            0.05,
+            partial(workloads.bert_fine_tuning, dtype="bfloat16", batch=16, length=128),
+            rounds=31,
+        ),
+        "llama-prompts": Model(
+            "Llama-3.2-1B's shape, bfloat16, a prompt of a new length each time",
+            1.0,
+            0.1,
+            partial(workloads.llama_prompts, dtype="bfloat16", length=512, sizes=_LLAMA_1B),
+            rounds=31,
+        ),
+        "llama-generate": Model(
+            "8 layers of Llama-3-8B's shape, bfloat16, generating 48 tokens after 64",
+            1.0,
+            0.1,
+            partial(
+                workloads.llama_generation,
+                dtype="bfloat16",
+                length=64,
+                new_tokens=48,
+                sizes=_LLAMA_8B_IN_8_LAYERS,
+            ),
+            rounds=7,
+        ),
     },
     "cpu": {
-        "bert": Model("BERT-base inference, float32, 8x128 tokens", 1.5, 1e-4, "transformers"),
-        "bert-int8": Model('the same with weights="int8"', 3.0, 0.1, "transformers"),
+        "bert": Model("BERT-base inference, float32, 8x128 tokens", 1.05, 1e-4, _CPU_BERT),
+        "bert-int8": Model('the same with weights="int8"', 2.0, 0.1, _CPU_BERT, weights="int8"),
+        "smollm2": Model(
+            "SmolLM2-135M's shape, float32, decoding 16 tokens",
+            0.98,
+            1e-4,
+            partial(workloads.llama_generation, dtype="float32", length=1, new_tokens=16, sizes=_SMOLLM2),
+        ),
     },
 }
-_STEPS = 15  # on a shared processor, one step can take a third longer than the next
-_TARGETS_ON_INTEL = {"bert": 1.05}  # PyTorch's float32 product is slow only on other processors
 
 
-def target(name: str, device: str) -> float:
-    known, facts = MODELS[device][name].target, Path("/proc/cpuinfo")
-    is_intel = "GenuineIntel" in (facts.read_text() if facts.exists() else platform.processor())
-    return _TARGETS_ON_INTEL.get(name, known) if is_intel else known
+def target(model: Model) -> float:
+    """Without VNNI, int8 weights need only be no slower than float32."""
+    if model.weights != "int8":
+        return model.target
+    from ..._engines.cpu import isa
+
+    return model.target if "vnni" in isa.host().units else 1.0
 
 
 def missing_package(model: Model) -> str | None:
     return next((name for name in ("torch", model.package) if not importlib.util.find_spec(name)), None)
 
 
-def measure(name: str, settings: Settings) -> Result:
+def measure(model: Model, settings: Settings) -> Result:
     import torch
 
+    gc.collect()  # the last model's weights
     torch.manual_seed(0)
-    if settings.device == "cuda":
-        peers, timed = (_block if name == "block" else _gpt2)(settings)
-    else:
-        peers, timed = _bert(settings, "int8" if name == "bert-int8" else None)
-    ours, *theirs = timed
-    pairs = zip(ours.result, theirs[0].result, strict=True)
+    race = _race_in_graphs if model.in_graphs else _race_by_clock
+    ours, theirs = race(model, settings)
+    pairs = zip(ours.result, theirs["eager"].result, strict=True)
     errors = [float((mine.double() - known.double()).norm() / known.double().norm()) for mine, known in pairs]
-    seconds = {peer: statistics.median(x.seconds) for peer, x in zip(peers, theirs, strict=True)}
-    ratio, peer = min((timing.paired_ratio(x, ours), peer) for peer, x in zip(peers, theirs, strict=True))
+    seconds = {peer: statistics.median(timed.seconds) for peer, timed in theirs.items()}
+    ratio, peer = min((timing.paired_ratio(x.seconds, ours.seconds), peer) for peer, x in theirs.items())
     worst = float(torch.tensor(errors).max())  # NaN if any is
     return Result(statistics.median(ours.seconds), seconds, peer, ratio, worst)
 
 
-def _accelerated(model: Any, weights: str | None = None) -> Any:
+def _accelerated(model: Model, work: Work) -> Any:
     from ...torch import accelerate
 
-    return accelerate(copy.deepcopy(model), weights=weights)
+    return accelerate(copy.deepcopy(work.model), weights=model.weights)
 
 
-def _entries(
-    step: Callable[..., Any], models: list[Any], inputs: list[tuple[Any, ...]]
-) -> list[timing.Entry]:
-    return [timing.Entry(step, [(model, *one) for one in inputs]) for model in models]
-
-
-def _block(settings: Settings) -> tuple[list[str], list[timing.Timed]]:
+def _race_in_graphs(model: Model, settings: Settings) -> tuple[timing.Timed, dict[str, timing.Timed]]:
     import torch
-
-    def step(model: Any, x: Any, dy: Any) -> tuple[Any, ...]:
-        y = model(x)
-        return y.detach(), *torch.autograd.grad(y, [x, *model.parameters()], dy)
 
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        layers = torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1024)
-        model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
-        pairs = [torch.randn(2, 8192, 1024, device="cuda", dtype=torch.bfloat16) for _ in range(2)]
-        inputs = [(x.requires_grad_(), dy) for x, dy in (map(torch.clone, pair) for pair in pairs)]
-        models = [_accelerated(model), model, torch.compile(copy.deepcopy(model))]
-        return ["eager", "torch.compile"], timing.race_in_graphs(
-            _entries(step, models, inputs), timing.FULL.with_rounds(settings.rounds)
-        )
+        work = model.work(settings.device)
+        modules = _accelerated(model, work), work.model, torch.compile(copy.deepcopy(work.model))
+        entries = [timing.Entry(work.step, [(module, *x) for x in work.warm_up]) for module in modules]
+        pace = timing.FULL.with_rounds(settings.rounds or model.rounds)
+        ours, eager, compiled = timing.race_in_graphs(entries, pace)
+    return ours, {"eager": eager, "torch.compile": compiled}
 
 
-def _gpt2(settings: Settings) -> tuple[list[str], list[timing.Timed]]:
-    """By the clock, as an eager training loop runs, so that the host's time counts too."""
-    import torch
-    import transformers
-
-    def step(model: Any, tokens: Any) -> tuple[Any, ...]:
-        model.zero_grad()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        torch.cuda.synchronize()
-        return loss.detach(), *(parameter.grad for parameter in model.parameters())
-
-    transformers.logging.set_verbosity_error()
-    config = transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
-    with torch.device("cuda"):
-        model = transformers.GPT2LMHeadModel(config).to(torch.bfloat16).train()
-        inputs = [(torch.randint(config.vocab_size, (8, 1024)),) for _ in range(2)]
-    entries = _entries(step, [_accelerated(model), model], inputs)
-    return ["eager"], _race(entries, settings.rounds or _STEPS)
-
-
-def _bert(settings: Settings, weights: str | None) -> tuple[list[str], list[timing.Timed]]:
-    import torch
-    import transformers
-
-    def step(model: Any, tokens: Any) -> tuple[Any, ...]:
-        with torch.inference_mode():
-            return (model(tokens).last_hidden_state,)
-
-    model = transformers.BertModel(transformers.BertConfig()).eval()
-    inputs = [(torch.randint(model.config.vocab_size, (8, 128)),) for _ in range(2)]
-    entries = _entries(step, [_accelerated(model, weights), model], inputs)
-    return ["eager"], _race(entries, settings.rounds or _STEPS)
-
-
-def _race(entries: list[timing.Entry], rounds: int) -> list[timing.Timed]:
-    """Single steps in shuffled order, after one that compiles. A step is long enough to warm itself."""
-    results = [entry.function(*entry.arguments[-1]) for entry in entries]
-    times: list[list[float]] = [[] for _ in entries]
-    for turn in range(rounds):
-        for index in random.sample(range(len(entries)), len(entries)):
-            function, arguments = entries[index]
+def _race_by_clock(model: Model, settings: Settings) -> tuple[timing.Timed, dict[str, timing.Timed]]:
+    """As an eager program runs, so that the host's time counts as well as the device's."""
+    work = model.work(settings.device)
+    drain = timing.drain_of(settings.device) or (lambda: None)
+    times: dict[Any, list[float]] = {_accelerated(model, work): [], work.model: []}
+    for module in times:
+        for inputs in work.warm_up:
+            work.step(module, *inputs)
+    for _ in range(settings.rounds or model.rounds):
+        for module in random.sample(list(times), len(times)):
+            inputs = work.timed()
+            drain()
             start = time.perf_counter()
-            results[index] = function(*arguments[turn % len(arguments)])
-            times[index].append(time.perf_counter() - start)
-    return [timing.Timed(seconds, result) for seconds, result in zip(times, results, strict=True)]
+            for _ in range(model.steps_a_round):
+                work.step(module, *inputs)
+            drain()
+            times[module].append((time.perf_counter() - start) / model.steps_a_round)
+    inputs, check = work.timed(), work.check or work.step
+    ours, eager = (timing.Timed(seconds, check(module, *inputs)) for module, seconds in times.items())
+    return ours, {"eager": eager}

@@ -11,7 +11,7 @@ from rich.progress import Progress
 
 from ..case import Case
 from . import measure
-from .measure import Settings
+from .outcome import Settings
 from .worker import Worker, WorkerError
 
 
@@ -40,7 +40,9 @@ def compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, pr
     # A process takes seconds to start, so there is one alone until a kernel is found missing.
     while not waiting.empty() and not compile_next(first):
         pass
-    count = max(1, min(8, (os.cpu_count() or 1) // 2, waiting.qsize() // 4))
+    count = max(1, min(15, (os.cpu_count() or 1) - 1, waiting.qsize() // 4))
+    if count > 1:
+        progress.console.print(f"Compiling the kernels of {waiting.qsize()} cases in {count} processes.")
     with ThreadPoolExecutor(count) as threads:
         try:
             list(threads.map(drain, [first, *(Worker(1) for _ in range(count - 1))]))

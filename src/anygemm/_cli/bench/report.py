@@ -13,7 +13,7 @@ from ..case import Case
 from ..terminal import duration, significant
 from . import models
 from .groups import Group
-from .measure import Outcome, Settings
+from .outcome import Outcome, Settings
 from .results import FORMAT
 from .startup import Reading
 
@@ -41,6 +41,8 @@ class Report:
             "target": group.target,
             "floor": group.floor,
             "host_time": group.host_time,
+            "floor_share": group.floor_share,
+            "exempt_types": group.exempt_types,
             "cases": [],
         }
         self._lines = []
@@ -54,11 +56,12 @@ class Report:
             {"label": case.label, **case._asdict(), **dataclasses.asdict(outcome)}
         )
         floor = self._groups[name]["floor"]
+        is_exempt = case.dtype in self._groups[name]["exempt_types"]
         if outcome.seconds is not None:
             style = "yellow" if outcome.ratio is not None and outcome.ratio < floor else None
             line = self._line(case, outcome, outcome.seconds, floor)
-            self._output.print(line, style=style)
-            if outcome.ratio:
+            self._output.print(line + " (exempt)" * is_exempt, style=style)
+            if outcome.ratio and not is_exempt:
                 self._lines.append((outcome.ratio, line))
         if outcome.fault:
             self.failures += 1
@@ -68,12 +71,21 @@ class Report:
 
     def finish_group(self, name: str) -> None:
         group = self._groups[name]
-        ratios = [case["ratio"] for case in group["cases"] if case["ratio"] and not case["fault"]]
+        by_type: dict[str, list[float]] = {}
+        for case in group["cases"]:
+            if case["ratio"] and not case["fault"] and case["dtype"] not in group["exempt_types"]:
+                by_type.setdefault(case["dtype"], []).append(case["ratio"])
+        ratios = [ratio for of_type in by_type.values() for ratio in of_type]
         failed = sum(bool(case["fault"]) for case in group["cases"])
         if len(self._lines) >= _LONG_GROUP:
             self._output.print(f"\n{name}, the worst tenth:", style="bold")
             for _, line in sorted(self._lines)[: len(self._lines) // 10]:
                 self._output.print(line)
+            if len(by_type) > 1:
+                means = (
+                    f"{dtype} {statistics.geometric_mean(by_type[dtype]):.2f}" for dtype in sorted(by_type)
+                )
+                self._output.print(f"{name}, means by type: {', '.join(means)}")
         if gains := [case["tuning_gain"] for case in group["cases"] if case["tuning_gain"]]:
             group["tuning_gain"] = gain = statistics.geometric_mean(gains)
             self._output.print(
@@ -85,11 +97,13 @@ class Report:
             self._output.print(f"{name}: {why}")
             return
         mean, lowest = statistics.geometric_mean(ratios), min(ratios)
-        met = not failed and mean >= group["target"] and lowest >= group["floor"]
+        target, floor, share = group["target"], group["floor"], group["floor_share"]
+        below = sum(ratio < floor for ratio in ratios)
+        met = not failed and mean >= target and (len(ratios) - below) / len(ratios) >= share
         group.update(mean=mean, lowest=lowest, met=met)
-        target, floor = group["target"], group["floor"]
-        figures = f"mean {mean:.3f} (target {target:.2f}), lowest {lowest:.3f} (floor {floor:.2f})"
-        if below := sum(ratio < floor for ratio in ratios):
+        scope = f" for {share:.0%} of cases" if share < 1 else ""
+        figures = f"mean {mean:.3f} (target {target:.2f}), lowest {lowest:.3f} (floor {floor:.2f}{scope})"
+        if below:
             figures += f", {below} of {len(ratios)} below it"
         verdict = f"{failed} FAILED" if failed else "met" if met else "missed"
         self._output.print(f"{name}: {figures}: {verdict}", style="green" if met else "yellow")
@@ -98,12 +112,12 @@ class Report:
         self.record["devices"][self._device]["models"] = []
         self._output.print("\nmodels", style="bold")
 
-    def add_model(self, name: str, model: models.Model, result: models.Result) -> None:
+    def add_model(self, model: models.Model, result: models.Result) -> None:
         if not result.relative_error <= model.tolerance:
             self.fail_model(model, f"it differs from the unchanged model by {result.relative_error:.2g}")
             return
         entry = self.record["devices"][self._device]
-        target = models.target(name, self._device)
+        target = models.target(model)
         met = result.ratio >= target
         entry["models"].append({"label": model.label, **result._asdict(), "target": target, "met": met})
         times = ", ".join(f"{peer} {duration(seconds)}" for peer, seconds in result.peer_seconds.items())

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..operands import Operands
+from ..operands import Operands, gpu_torch
 
-_WARM_SECONDS = 0.15  # long enough for the last contender's idle threads to stop spinning
+_SPIN_SECONDS = 0.15  # long enough for the last contender's idle threads to stop spinning
 _FEWEST_ROUNDS = 3
 _HOPELESS = 2.5  # a peer this many times slower than another leaves the race
 
@@ -23,6 +23,10 @@ class Pace(NamedTuple):
     rounds: int  # on the host, fewer where they would outlast `host_seconds`
     host_seconds: float
     graph_seconds: float  # of one replay, unless one pass over the operands takes longer
+    warm_seconds: float = _SPIN_SECONDS  # for each contender on the host
+    sample_seconds: float = 0.004  # of one timing on the host, unless one call takes longer
+    most_host_sets: int = 20_000  # of operands
+    most_graph_sets: int = 1000
 
     def with_rounds(self, rounds: int | None) -> Pace:
         return self._replace(rounds=rounds, host_seconds=math.inf) if rounds else self
@@ -30,6 +34,9 @@ class Pace(NamedTuple):
 
 FULL = Pace(31, 2.0, 0.01)
 BRISK = Pace(21, 0.6, 0.0015)  # for hundreds of cases, whose mean needs less of each
+SWEEP = Pace(
+    11, 0.1, 0.0005, warm_seconds=0.01, sample_seconds=0.001, most_host_sets=2000, most_graph_sets=100
+)
 HEAT = Pace(3, 0.0, 0.001)  # picks one of many contenders for a proper race
 
 
@@ -43,9 +50,14 @@ class Timed(NamedTuple):
     result: Any  # of a call made as the timed ones were
 
 
-def paired_ratio(peer: Timed, ours: Timed) -> float:
+def drain_of(device: str) -> Callable[[], None] | None:
+    """What waits for the device's queued work, if it has a queue."""
+    return gpu_torch().cuda.synchronize if device == "cuda" else None
+
+
+def paired_ratio(peer: list[float], ours: list[float]) -> float:
     """The median over rounds, which cancels the drift of a power-limited clock."""
-    return statistics.median(theirs / mine for theirs, mine in zip(peer.seconds, ours.seconds, strict=False))
+    return statistics.median(theirs / mine for theirs, mine in zip(peer, ours, strict=False))
 
 
 def race_on_host(
@@ -68,7 +80,7 @@ def race_on_host(
         return elapsed / calls
 
     def warm(entry: Entry) -> float:
-        end = time.perf_counter() + _WARM_SECONDS
+        end = time.perf_counter() + (_SPIN_SECONDS if threads > 1 else pace.warm_seconds)
         seconds = sample(entry, 1)
         while time.perf_counter() < end:
             seconds = sample(entry, calls_for(seconds))
@@ -76,7 +88,7 @@ def race_on_host(
 
     def calls_for(seconds: float) -> int:
         # A GPU's queue holds about a thousand launches, and blocks the host when it is full.
-        return min(math.ceil(0.004 / seconds), 200 if drain else 10_000)
+        return min(math.ceil(pace.sample_seconds / seconds), 200 if drain else 10_000)
 
     def turn(entry: Entry) -> float:
         calls = calls_for(warm(entry))
