@@ -11,6 +11,7 @@ from .._core.dtypes import as_float
 from .._core.problem import Precision
 from .._engines import DEVICE_KINDS
 from .._planner.explain import explain
+from .._planner.schedule import Schedule
 from .._planner.select import NOTHING, Choice, engine_of
 from .dispatch import Operands, operand_names, standardised
 from .epilogue import trace_of
@@ -92,6 +93,7 @@ class Plan:
         self._dispatcher = PlanDispatcher(operands, out, options, choice)
         call = self._dispatcher.planned_call
         self._problem, self._schedule = call.translation.problem, call.program.schedule
+        self._is_for_a_range = call.resize is not None
         self._options, self._is_grouped = tuple(self._dispatcher.options), options.is_grouped
         self._numbers = [x if isinstance(x, int | float | complex) else None for x in operands]
         if options.is_grouped:
@@ -154,7 +156,14 @@ class Plan:
     def algorithms(self) -> tuple[str, ...]:
         """What `algorithm=` accepts for this problem, best first. The names may change between releases."""
         selection = self._schedule.selection
-        return tuple(candidate.name for candidate in selection.candidates) if selection else (NOTHING,)
+        if selection is None:
+            return (NOTHING,)
+        names = [candidate.name for candidate in selection.candidates]
+        if self._is_for_a_range:  # others than the chosen one may have to be planned for M itself
+            exact = Schedule(self._problem, self._dispatcher.choice).selection
+            offered = [self.algorithm, *(x.name for x in exact.candidates)] if exact else []
+            names = [name for name in names if name in offered]
+        return tuple(names)
 
     @property
     def workspace_bytes(self) -> int:
@@ -181,9 +190,10 @@ class Plan:
         from .._planner.tune import TIMING_SECONDS, tune
 
         engine = self._dispatcher.choice.engine
-        race = tune(
-            self._problem, self._dispatcher.planned_call.adapter, engine, seconds or TIMING_SECONDS, again
-        )
+        selection, adapter = self._schedule.selection, self._dispatcher.planned_call.adapter
+        # A winner is looked up for the largest M of a range, so that is what races.
+        problem = selection.problem if selection and self._is_for_a_range else self._problem
+        race = tune(problem, adapter, engine, seconds or TIMING_SECONDS, again)
         if race:
             forget_prepared_calls()
         return race
