@@ -13,7 +13,7 @@ import pytest
 
 import anygemm
 from anygemm import _engines, ops
-from anygemm._core.protocols import Algorithm
+from anygemm._core.protocols import Algorithm, Fuses
 
 from .backends import every_backend, every_device
 from .harness import every_algorithm
@@ -211,6 +211,7 @@ def test_the_next_engine_runs_when_the_first_cannot_load(monkeypatch):
         raise anygemm.UnsupportedError("the library has no algorithm")
 
     fickle = SimpleNamespace(
+        FUSES=Fuses(),
         algorithms=lambda problem: [Algorithm("fickle:0", 0.0)],
         build=lambda problem, algorithm, schedule: schedule.emit(SimpleNamespace(load=refuse)),
     )

@@ -116,6 +116,7 @@ def test_workspace_is_bounded(monkeypatch, shape, dtype, row):
     works = []
     monkeypatch.setattr(isa, "host", lambda: row)
     monkeypatch.setattr(kernel, "address", lambda spec: 0)
+    monkeypatch.setattr(kernel.CpuStep, "can_drop_rows", False)
     monkeypatch.setattr(kernel.CpuStep, "load", lambda step: works.extend(map(step.divide, (1, 16))))
     a, b = (np.broadcast_to(np.zeros((), numpy_type(dtype)), sizes) for sizes in ((m, k), (k, n)))
     assert anygemm.plan(a, b).workspace_bytes == 0
@@ -128,6 +129,7 @@ def test_workspace_is_bounded_with_the_most_parts(monkeypatch, dtype):
     monkeypatch.setattr(isa, "host", lambda: isa.TABLE[0])
     monkeypatch.setattr(blocking, "l2_bytes", lambda: 2 << 20)
     monkeypatch.setattr(kernel, "address", lambda spec: 0)
+    monkeypatch.setattr(kernel.CpuStep, "can_drop_rows", False)
     monkeypatch.setattr(kernel.CpuStep, "load", lambda step: works.append(step.divide(1)))
     a, b = (np.zeros(shape, numpy_type(dtype)) for shape in ((300, 4), (4, 64 * 4096)))
     anygemm.plan(a, b, epilogue=lambda z: sum_of_parts(ops, z, 6))

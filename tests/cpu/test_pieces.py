@@ -53,6 +53,7 @@ def test_infinities_and_nan_propagate(level):
 
 
 def test_short_sums_and_invariant_products_keep_whole_elements(level, monkeypatch):
+    monkeypatch.setattr(blocked_plan.CpuStep, "can_drop_rows", False)
     monkeypatch.setattr(blocked_plan.CpuStep, "load", lambda step: None)
 
     def offers_amx(k, **keywords):

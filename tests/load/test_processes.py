@@ -47,7 +47,7 @@ def test_fork_while_other_threads_are_inside_products():
         ("", "<module>", "anygemm/_engines/cpu/isa.py"),
         ("", "<module>", "llvmlite/binding/targets.py"),
         ("", "finalize_object", "llvmlite/binding/executionengine.py"),
-        ("anygemm.plan(x, x, out=x)", "stage_outputs", "anygemm/_planner/rewrites.py"),
+        ("anygemm.plan(x, x, out=x)", "staged", "anygemm/_planner/rewrites/staging.py"),
     ],
 )
 def test_fork_while_another_thread_makes_a_first_call(before, function, file):
