@@ -152,3 +152,18 @@ def test_a_full_cache_drops_its_oldest_calls(monkeypatch, plans):
     for n in range(30, 41):
         anygemm.matmul(np.ones((1, 2)), np.ones((2, n)), alpha=2.0)
     assert plans == []
+
+
+@pytest.mark.parametrize("count", [1, 3, 16])
+@pytest.mark.parametrize("layout", ["nn", "nt"])
+def test_bare_arrays_of_every_m_on_any_number_of_threads(count, layout, plans):
+    a, b = whole_numbers(800, 300), whole_numbers(300, 200)
+    b, before = b if layout == "nn" else b.T.copy().T, anygemm.get_num_threads()
+    anygemm.set_num_threads(count)
+    try:
+        for m in (*range(0, 40), 513, 768, 600, 767, 514, 600):
+            np.testing.assert_array_equal(anygemm.matmul(a[:m], b), a[:m] @ b)
+            np.testing.assert_array_equal(anygemm.matmul(a[:m][None], b), (a[:m] @ b)[None])
+    finally:
+        anygemm.set_num_threads(before)
+    assert plans.count(768) == 2

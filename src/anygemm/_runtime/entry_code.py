@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from .ir import I32, I64, POINTER, VOID, Function, Module
+from .ir import I32, I64, POINTER, VOID, Function, Module, Variable
 from .native import BYTES_CONTENT, METH_FASTCALL, METH_O, call_python, fast_call
+from .pool_code import Job
 
 ENTRIES = {
     "launch_frame": METH_O,
+    "launch_rows": METH_O,
     "launch_arrays": METH_FASTCALL,
     "layouts": METH_FASTCALL,
     "find": METH_FASTCALL,
@@ -25,7 +27,9 @@ _MAX_RANK = 64
 
 def write(module: Module, launch: Function) -> None:
     _launch_frame(module, launch)
-    _launch_arrays(module, launch)
+    with_rows = _with_rows(module, launch)
+    _launch_rows(module, with_rows)
+    _launch_arrays(module, launch, with_rows)
     _find(module, _layouts(module))
 
 
@@ -36,13 +40,52 @@ def _launch_frame(module: Module, launch: Function) -> None:
     f.return_(f.call(launch, POINTER, job, frame))
 
 
-def _launch_arrays(module: Module, launch: Function) -> None:
-    """Bound to a job, it takes NumPy arrays, whose addresses are the frame."""
+def _with_rows(module: Module, launch: Function) -> Function:
+    """Launches a copy of a job with fewer rows, in as many blocks as before or fewer, and none larger.
+
+    The job's parameters start with its grid: three sizes, three sizes of a block, and three counts.
+    """
+    f = module.function("with_rows", POINTER, POINTER, I64, result=POINTER)
+    original, frame, rows = f.arguments
+    size = (original + Job.BYTES).load(I64)
+    job = f.emit(POINTER, f"alloca i8, {size}, align 8")
+    for offset in f.range(0, size, 8):
+        (job + offset).store((original + offset).load(I64))
+    whole = job + Job.PARAMETERS + 8 * (job + Job.ROWS_AXIS).load(I64)
+    block, count, multiple = whole + 24, whole + 48, (job + Job.ROWS_MULTIPLE).load(I64)
+    with f.when(rows < whole.load(I64)):
+        before = count.load(I64)
+        share = (((rows - 1) // before + multiple) // multiple * multiple).at_most(block.load(I64))
+        after = (rows - 1) // share + 1
+        whole.store(rows)
+        block.store(share)
+        count.store(after)
+        (job + Job.TASKS).store(tasks := (job + Job.TASKS).load(I64) // before * after)
+        (job + Job.THREADS).store((job + Job.THREADS).load(I64).at_most(tasks))
+    f.return_(f.call(launch, POINTER, job, frame))
+    return f
+
+
+def _launch_rows(module: Module, with_rows: Function) -> None:
+    """As `launch_frame`, with the number of rows in front of the frame."""
+    f = module.function("launch_rows", POINTER, POINTER, result=POINTER, exported=True)
+    job, given = (argument + BYTES_CONTENT for argument in f.arguments)
+    f.return_(f.call(with_rows, POINTER, job, given + 8, given.load(I64)))
+
+
+def _launch_arrays(module: Module, launch: Function, with_rows: Function) -> None:
+    """Bound to a job, it takes NumPy arrays, whose addresses are the frame. The last tells the rows."""
     f, job, arrays = fast_call(module, "launch_arrays", ARRAYS)
     frame = f.stack(8 * ARRAYS)
     for index, array in enumerate(arrays):
         (frame + 8 * index).store((array + _DATA).load(POINTER))
-    f.return_(f.call(launch, POINTER, job + BYTES_CONTENT, frame))
+    job, out = job + BYTES_CONTENT, arrays[-1]
+    with f.when((job + Job.ROWS_AXIS).load(I64).differs(0)):
+        rows = Variable(f.index(1))
+        for axis in f.range((out + _RANK).load(I32).to(I64) - 1):
+            rows.value *= ((out + _SHAPE).load(POINTER) + axis * 8).load(I64)
+        f.return_(f.call(with_rows, POINTER, job, frame, rows.value))
+    f.return_(f.call(launch, POINTER, job, frame))
 
 
 def _layouts(module: Module) -> Function:

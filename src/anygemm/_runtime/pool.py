@@ -8,12 +8,13 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from .._core.protocols import OWN_THREADS
+from .._core.protocols import OWN_THREADS, Launch
 from . import entry_code, forking, llvm, native, openmp, pool_code, threads
 from .ir import Module
-from .pool_code import Pool
+from .pool_code import Job, Pool
 
 _RELEASE_GIL_SECONDS = 10e-6  # below this, taking the GIL back from another thread would cost far more
 _SECONDS_PER_THREAD = 10e-6  # the least work that pays for one more thread
@@ -26,6 +27,13 @@ class Work(NamedTuple):
     tasks: int
     parameters: Sequence[int]
     workspace_bytes: int = 0
+
+
+class CallersRows(NamedTuple):
+    """Says that the grid of tasks is all that a kernel knows of the caller's M, so a launch can lower it."""
+
+    axis: int  # 1 for the grid's rows, and 2 for its columns
+    multiple: int  # of a block's size along that axis
 
 
 class NativeLaunch:
@@ -42,27 +50,31 @@ class NativeLaunch:
         seconds: float,
         slots: Sequence[int],
         number_codes: str,
+        rows: CallersRows | None = None,
     ) -> None:
-        self._kernel, self._slots = kernel, tuple(slots)
+        self._kernel, self._divide, self._seconds, self._slots = kernel, divide, seconds, tuple(slots)
         self._pack = struct.Struct(f"{len(slots)}Q{number_codes}").pack
-        self._has_numbers = bool(number_codes)
+        self._pack_with_rows = struct.Struct(f"q{len(slots)}Q{number_codes}").pack
+        self._has_numbers, self._rows = bool(number_codes), rows or CallersRows(0, 0)
         self._takes_arrays = not number_codes and self._slots == tuple(range(entry_code.ARRAYS))
-        # All is compiled and sized now, so that no step fails after an earlier one has stored results.
-        _runtime().reserve(divide(1).workspace_bytes)
-        self._take(divide, seconds)
-
-    def with_less_work(self, divide: Callable[[int], Work], seconds: float) -> NativeLaunch:
-        launch = object.__new__(NativeLaunch)
-        launch.__dict__ = self.__dict__.copy()
-        launch._take(divide, seconds)
-        return launch
-
-    def _take(self, divide: Callable[[int], Work], seconds: float) -> None:
-        self._divide, self._seconds = divide, seconds
-        self._useful_threads = int(seconds / _SECONDS_PER_THREAD) or 1
+        self._useful_threads = max(1, int(seconds / _SECONDS_PER_THREAD))
         self._is_long = seconds > 2 * _POLL_SECONDS
         self._entries: dict[tuple[int, int, bool], _Entries] = {}
-        self._alone = self._bind(1, 0, False) if self._useful_threads == 1 else None
+        # All is compiled and sized now, so that no step fails after an earlier one has stored results.
+        _runtime().reserve(divide(1).workspace_bytes)
+        first = self._entries_for(OWN_THREADS)
+        self._alone = first if self._useful_threads == 1 else None
+
+    def with_rows(self, m: int) -> Launch:
+        """The same work for fewer rows. It needs `rows`."""
+        launch: Any = partial(self._launch_rows, m)
+        launch.on_arrays = self.on_arrays
+        return launch  # type: ignore[no-any-return]
+
+    def _launch_rows(self, m: int, pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+        addresses = [pointers[slot] for slot in self._slots]
+        frame = self._pack_with_rows(m, *addresses, *numbers if self._has_numbers else ())
+        (self._alone or self._entries_for(stream)).on_rows(frame)
 
     @property
     def on_arrays(self) -> Callable[..., object] | None:
@@ -94,16 +106,18 @@ class NativeLaunch:
         runtime.reserve(work.workspace_bytes)
         releases_gil = self._seconds > _RELEASE_GIL_SECONDS
         poll_every = max(1, int(work.tasks * _POLL_SECONDS / self._seconds)) if polls else 0
-        words = (  # in the order of pool_code.Job
+        words = (  # in the order of Job
             *(self._kernel, work.tasks, min(count, work.tasks), releases_gil),
-            *(poll_every, parallel, runtime.pool, *work.parameters),
+            *(poll_every, parallel, runtime.pool, *self._rows),
+            *(Job.PARAMETERS + 8 * len(work.parameters), *work.parameters),
         )
         job = struct.pack(f"{len(words)}q", *words)
-        return _Entries(runtime.binders["launch_frame"](job), runtime.binders["launch_arrays"](job))
+        return _Entries(*(runtime.binders[f"launch_{name}"](job) for name in ("frame", "rows", "arrays")))
 
 
 class _Entries(NamedTuple):
     on_frame: Callable[[bytes], object]
+    on_rows: Callable[[bytes], object]
     on_arrays: Callable[..., object]
 
 

@@ -40,7 +40,11 @@ class Job(IntEnum):
     POLL_EVERY = 32  # the caller looks for signals after this many of its tasks; 0 for never
     OPENMP_PARALLEL = 40  # GOMP_parallel, to borrow its team instead of the pool; else null
     POOL = 48
-    PARAMETERS = 56
+    # If M is an argument of the launch: its axis in the grid, and the multiple that blocks keep along it.
+    ROWS_AXIS = 56
+    ROWS_MULTIPLE = 64
+    BYTES = 72  # of the whole job
+    PARAMETERS = 80
 
 
 class Pool(IntEnum):

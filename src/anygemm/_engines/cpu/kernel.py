@@ -7,7 +7,7 @@ places of pointers in the frame are its parameters: int64 words, read in the ord
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from ..._core.problem import Problem
@@ -16,7 +16,7 @@ from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from ..._runtime import llvm
 from ..._runtime.ir import I64, POINTER, Function, Module, Value
-from ..._runtime.pool import NativeLaunch, Work
+from ..._runtime.pool import CallersRows, NativeLaunch, Work
 from .isa import Isa
 
 ENTRY = "kernel"
@@ -61,23 +61,6 @@ class Frame:
         ]
 
 
-class CallersRows(NamedTuple):
-    """Says that the grid of tasks is all that a kernel knows of the caller's M."""
-
-    most: int
-    axis: int  # 1 for the grid's rows, and 2 for its columns
-    multiple: int  # of a block's size along that axis
-
-    def lowered(self, work: Work, m: int) -> Work:
-        """As many blocks as before or fewer, none larger. The words start with those of a `TaskGrid`."""
-        words, axis = list(work.parameters), self.axis
-        size = words[3 + axis]
-        if (count := words[6 + axis]) > 1:
-            size = min(size, round_up(ceil_div(m, count), self.multiple))
-        words[axis], words[3 + axis], words[6 + axis] = m, size, ceil_div(m, size)
-        return Work(words[6] * words[7] * words[8], words, work.workspace_bytes)
-
-
 class CpuStep(NamedTuple):
     description: str
     spec: KernelSpec
@@ -86,29 +69,19 @@ class CpuStep(NamedTuple):
     cycles: float
     rows: CallersRows | None = None
 
-    def load(self) -> NativeLaunch:
-        seconds = self.cycles / CYCLES_PER_SECOND
-        return NativeLaunch(
-            address(self.spec), self.divide, seconds, self.frame.slots, self.frame.number_codes
-        )
+    def load(self) -> Launch:
+        return self._launch(None)
+
+    def _launch(self, rows: CallersRows | None) -> NativeLaunch:
+        frame, seconds = self.frame, self.cycles / CYCLES_PER_SECOND
+        return NativeLaunch(address(self.spec), self.divide, seconds, frame.slots, frame.number_codes, rows)
 
     @property
     def can_drop_rows(self) -> bool:
         return self.rows is not None
 
     def load_resizer(self) -> Resizer:
-        rows, divide = self.rows, cache(self.divide)
-        assert rows is not None
-        whole, seconds = self._replace(divide=divide).load(), self.cycles / CYCLES_PER_SECOND
-
-        def resized(m: int) -> Launch:
-            if m == rows.most:
-                return whole
-            return whole.with_less_work(
-                lambda threads: rows.lowered(divide(threads), m), seconds * m / rows.most
-            )
-
-        return resized
+        return self._launch(self.rows).with_rows
 
 
 class StridedPointer(NamedTuple):

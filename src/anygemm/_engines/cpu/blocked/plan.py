@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ...._core.problem import Problem
 from ...._core.sizes import round_up
-from ...._runtime.pool import Work
+from ...._runtime.pool import CallersRows, Work
 from .. import grid, kernel
 from ..codegen import terms, units
 from ..codegen.terms import TermsSpec
 from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..isa import Isa, l2_bytes
-from ..kernel import CallersRows, CpuStep, Frame
+from ..kernel import CpuStep, Frame
 from . import cost, designs
 from .blocking import Blocking
 from .nest import BlockedSpec
@@ -60,10 +60,10 @@ class Blocked(NamedTuple):
 
     def _callers_rows(self, problem: Problem) -> CallersRows | None:
         if not self.transposed:
-            return CallersRows(problem.m, 1, self.design.tile.rows)
+            return CallersRows(1, self.design.tile.rows)
         # Reading rows of b in place, or storing whole vectors, would depend on the exact number of columns.
         is_free = self.design.feed == "packed" and not Blocking(problem, self.design, self.kc).stores_directly
-        return CallersRows(problem.n, 2, self.design.nr) if is_free else None
+        return CallersRows(2, self.design.nr) if is_free else None
 
 
 def candidates(isa: Isa, problem: Problem) -> Iterator[Blocked]:

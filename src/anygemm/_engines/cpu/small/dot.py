@@ -14,7 +14,7 @@ from ...._core.dtypes import DType
 from ...._core.problem import Problem
 from ...._core.sizes import ceil_div
 from ...._runtime.ir import BOOL, I64, POINTER, VOID, Module, Value, Variable
-from ...._runtime.pool import Work
+from ...._runtime.pool import CallersRows, Work
 from .. import grid, kernel
 from ..blocked.microkernel import accumulate
 from ..codegen import terms, units
@@ -26,7 +26,7 @@ from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..elementwise.epilogue import EpilogueSpec
 from ..isa import Isa, l2_bytes
-from ..kernel import L1_BYTES, L2_BYTES_PER_CYCLE, LINE, CallersRows, CpuStep, Frame
+from ..kernel import L1_BYTES, L2_BYTES_PER_CYCLE, LINE, CpuStep, Frame
 
 _MAX_ROWS = 32
 _MAX_COLUMNS = 240
@@ -186,8 +186,8 @@ class Dot(NamedTuple):
             words = [*cut.words, product.k, *terms.words(problem, frame)]
             return Work(cut.tasks, [*words, *epilogue.call_words(self.isa, problem, frame)], workspace_bytes)
 
-        rows = CallersRows(problem.m, 1, spec.heights[0])
-        rows = CallersRows(problem.n, 2, spec.columns) if self.transposed else rows
+        rows = CallersRows(1, spec.heights[0])
+        rows = CallersRows(2, spec.columns) if self.transposed else rows
         return CpuStep(f"cpu: dot-product kernel ({self.isa.name})", spec, frame, divide, self.cycles, rows)
 
 

@@ -10,7 +10,7 @@ from ...._core.dtypes import DType
 from ...._core.problem import Problem
 from ...._core.sizes import ceil_div
 from ...._runtime.ir import Module
-from ...._runtime.pool import Work
+from ...._runtime.pool import CallersRows, Work
 from .. import grid, kernel
 from ..codegen import terms, units
 from ..codegen.convert import restore, storage
@@ -20,7 +20,7 @@ from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..elementwise.epilogue import EpilogueSpec, EpilogueWriter
 from ..isa import Isa
-from ..kernel import LINE, CallersRows, CpuStep, Frame, unravel
+from ..kernel import LINE, CpuStep, Frame, unravel
 
 _MAX_SIZE = 16
 _PREFETCH_BYTES = 2048  # a batch is usually dense, and the hardware's prefetch stops at each page
@@ -92,7 +92,7 @@ class Tiny(NamedTuple):
 
         spec = TinySpec(self.isa, self.unit, problem.n, product.k, *accesses, *code)
         description = f"cpu: kernel for tiny matrices ({self.isa.name})"
-        return CpuStep(description, spec, frame, divide, self.cycles, CallersRows(problem.m, 1, 1))
+        return CpuStep(description, spec, frame, divide, self.cycles, CallersRows(1, 1))
 
 
 def candidates(isa: Isa, problem: Problem) -> Iterator[Tiny]:
