@@ -191,7 +191,12 @@ def test_gpt2_keeps_its_perplexity():
 
 @linux_only
 @pytest.mark.slow
-def test_it_adds_about_a_byte_for_each_weight():
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_it_adds_about_a_byte_for_each_weight(is_mapped, tmp_path):
+    with open("/proc/self/mounts") as mounts:
+        in_memory = [line.split()[1] for line in mounts if line.split()[2] == "tmpfs"]
+    if is_mapped and any(map(tmp_path.is_relative_to, in_memory)):
+        pytest.skip("the file would itself be in memory")
     script = """
         import torch
         from torch import nn
@@ -204,13 +209,18 @@ def test_it_adds_about_a_byte_for_each_weight():
             return nn.Sequential(*(nn.Linear(*x) for _ in range(count) for x in ((576, 1536), (1536, 576))))
 
         model, x = blocks(60), torch.ones(4, 576)
+        if path := os.environ["MAPPED"]:
+            torch.save(model.state_dict(), path)
+            os.fsync(os.open(path, os.O_RDONLY))
+            model.load_state_dict(torch.load(path, mmap=True), assign=True)
         with torch.no_grad():
+            model(x)
             accelerate(blocks(1), weights="int8")(x)  # compiles
             before = resident()
             accelerate(model, weights="int8")(x)
         print((resident() - before) / sum(x.numel() for x in model.parameters()))
     """
-    assert 0.8 < float(run(script)) < 1.3
+    assert 0.8 < float(run(script, MAPPED=tmp_path / "weights" if is_mapped else "")) < 1.3
 
 
 @pytest.mark.gpu

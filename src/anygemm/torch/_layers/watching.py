@@ -6,7 +6,10 @@ access for writing removes. Only memory that PyTorch owns alone can be watched i
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import mmap
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +20,8 @@ from torch import Tensor, UntypedStorage, nn
 from ..._arrays import torch as adapter
 
 Derived = TypeVar("Derived")
+
+_MADV_PAGEOUT = 21
 
 
 class _Kept(NamedTuple):
@@ -36,6 +41,15 @@ def make_watchable(weight: Tensor) -> None:
         if not (storage.resizable() or storage.is_shared()):
             with torch.inference_mode(weight.is_inference()):  # so that it stays the kind of tensor it is
                 weight.data = weight.data.clone()
+            _page_out(storage)
+
+
+def _page_out(storage: UntypedStorage) -> None:
+    """The model's other tensors keep the file mapped, and these pages with it. Their content is not lost."""
+    if sys.platform == "linux":
+        start = storage.data_ptr() - storage.data_ptr() % mmap.PAGESIZE
+        size = storage.data_ptr() + storage.nbytes() - start
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)
 
 
 def derived(layer: nn.Module, weight: Tensor, derive: Callable[[Tensor], Derived]) -> Derived | None:
