@@ -133,8 +133,8 @@ def translate(request: Request) -> Translation:
         over_rows = (0 in lowered.results[window.owner].axes for window in lowered.outputs)
         groups = groups._replace(reduced_over_rows=tuple(over_rows) if groups.axis == "rows" else ())
     parts = tuple(_columns(geometry.b, span, lowered) for span in lowered.parts)
-    factors = (Factor(geometry.a), *(Factor(part, request.panels) for part in parts))
-    product = Product(factors, typing.accumulator, geometry.summed) if parts else None
+    of_b = [Factor(part, request.panels) for part in parts]
+    product = Product((Factor(geometry.a), *of_b), typing.accumulator, geometry.summed) if parts else None
     every_column = BROADCAST if geometry.width == 1 else Span(0, 1)
     takes_b_whole = lowered.parts == (every_column,) and lowered.width == geometry.width
     numbers = tuple(
