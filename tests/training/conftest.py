@@ -1,7 +1,19 @@
 import pytest
 import torch
 
+from anygemm._api.matmul import default_dispatcher
+from anygemm.torch._layers import costs
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_layers_are_ours(monkeypatch):
+    """The tests' models are tiny, and would all be left to PyTorch. Routes are kept among the shortcuts."""
+    monkeypatch.setattr(costs, "can_win", lambda *_: True)
+    default_dispatcher.shortcuts.clear()
+    yield
+    default_dispatcher.shortcuts.clear()

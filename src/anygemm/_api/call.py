@@ -103,7 +103,12 @@ class Call:
             for shape, view in zip(shapes, self.translation.results, strict=True)
         ]
 
-    def run(self, pointers: list[int], numbers: list[Any], outs: Sequence[tuple[Any, Adapter] | None]) -> Any:
+    def run(
+        self,
+        pointers: list[int],
+        numbers: Sequence[Any] = (),
+        outs: Sequence[tuple[Any, Adapter] | None] = (),
+    ) -> Any:
         """`pointers` has the inputs' addresses, and is used up. `outs` has each `out` with its adapter."""
         if numbers:
             numbers = [convert(numbers[position]) for position, convert in self.converters]
@@ -132,6 +137,21 @@ class Call:
             given = outs or [None] * len(results)
             results = [x if out or x.ndim else self._finish(x) for x, out in zip(results, given, strict=True)]
         return tuple(results) if self.several else results[0]
+
+    @property
+    def only_launch(self) -> Launch | None:
+        """If running the call is no more than allocating one array and making this launch."""
+        _, launches, allocate_workspace = self.program
+        return (
+            None if len(launches) != 1 or allocate_workspace or self.several or self._finish else launches[0]
+        )
+
+    def guarded(self, tensors: Sequence[Any]) -> Callable[..., Any] | None:
+        """The call as a function of tensors like these, whose addresses are those of its arrays."""
+        adapter: Any = self.adapter
+        if len(tensors) == 2 and (launch := self.only_launch):
+            return adapter.guarded_product(*tensors, self.allocators[0], launch, self.current_stream)  # type: ignore[no-any-return]
+        return adapter.guarded_call(tensors, self.run)  # type: ignore[no-any-return]
 
     def _load(self, stage_outputs: bool) -> tuple[Executable, Resizer | None]:
         choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice

@@ -71,6 +71,12 @@ class Dispatcher:
             return self._run_cold(key, operands, out, outs, Options(*options), pointers, numbers)
         return call.run(pointers, numbers, outs)
 
+    def prepared(self, operands: Operands, options: tuple[Any, ...]) -> Call | None:
+        """The call that has just run with no `out`, if it is for these very operands, and has no numbers."""
+        if not all(x is None or type(x) in _inspectors for x in operands):
+            return None
+        return self.calls.get((options, *[x if x is None else _inspectors[type(x)](x)[0] for x in operands]))
+
     def _run_unfamiliar(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
         """Some operand is of a type that is new, or that cannot be read as it is."""
         if take_over := _claimant(operands):

@@ -22,7 +22,7 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
     if len(getattr(operands[B], "shape", ())) != 2:
         return None
     leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)
-    if (rows := prod(leading)) < 2:
+    if type(rows := prod(leading)) is not int or rows < 2:  # a tracer has sizes of its own kinds
         return None
     for position, operand in enumerate(operands):
         if operand is None or position == B:

@@ -36,6 +36,7 @@ default_dispatcher = Dispatcher(Choice())
 _run = default_dispatcher.run
 _shortcuts = default_dispatcher.shortcuts
 _run_guarded = default_dispatcher.shortcuts.run_guarded
+_guarded = default_dispatcher.shortcuts.guarded
 _guarded_types = default_dispatcher.shortcuts.guarded_types
 _NONE_GIVEN = ()
 
@@ -107,20 +108,24 @@ def matmul(
         precision: "split" and "tf32" permit faster ways to multiply float32.
         invariant: make a row's bits independent of M, of its position and of the batch.
     """
-    # First of all, as the rest would take longer than a tiny product does.
-    if (
-        type(a) is type(b) is ndarray
-        and c is alpha is beta is bias is epilogue is out is out_dtype is None
+    is_bare = (
+        c is alpha is beta is bias is epilogue is out is out_dtype is None
         and args is sum_batch is _NONE_GIVEN
-        and precision == "ieee"
         and invariant is False
-        and (result := _shortcuts.run_bare(a, b)) is not None
-    ):
+        and type(precision) is str
+        and precision == "ieee"
+    )
+    # First of all, as the rest would take longer than a tiny product does.
+    if is_bare and type(a) is type(b) is ndarray and (result := _shortcuts.run_bare(a, b)) is not None:
         return result
     # An old PyTorch has no such function, and must not stop a call on other arrays.
     if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
         given = Options(IDENTITY, out_dtype, sum_batch, precision, invariant)  # type: ignore[arg-type]
         return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, given)
+    if is_bare and type(a) in _guarded_types and type(b) in _guarded_types:
+        for attempt in _guarded.get((a.numel(), b.numel()), ()):
+            if (result := attempt(a, b)) is not None:
+                return result
     if type(args) is not tuple:
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
@@ -132,9 +137,10 @@ def matmul(
         and type(invariant) is bool
     ):
         options = plain_options(*options)
-    if c is alpha is beta is out is None and (result := _run_guarded(a, b, bias, options)) is not None:
+    operands = (a, b, c, alpha, beta, bias, *args)
+    if out is None and (result := _run_guarded(operands, options)) is not None:
         return result
-    return _run((a, b, c, alpha, beta, bias, *args), out, options)
+    return _run(operands, out, options)
 
 
 @overload

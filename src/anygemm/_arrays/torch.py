@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -185,48 +186,101 @@ def stream_getter(device: Device) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
 
 
-def guarded_call(
-    tensors: Sequence[torch.Tensor],
-    allocate: Callable[[], torch.Tensor],
-    launch: Launch,
-    stream: Callable[[], int],
-) -> Callable[[Any, Any, Any], torch.Tensor | None] | None:
-    """A call of (a, b, bias) for aligned tensors like these, which returns None for any others.
+def _guard(tensor: torch.Tensor | None) -> Callable[[Any], bool]:
+    """The check that PyTorch's compiler makes, in a sixth of the time of `inspect`.
 
-    The guards of PyTorch's compiler compare all but address and storage, in a sixth of the time of `inspect`.
+    It compares class, type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no
+    address, storage, tangent or dispatch mode. One for several tensors would refuse a tensor passed twice.
     """
-    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-    if guards is None or not all(address(x) and address(x) % RESULT_ALIGNMENT == 0 for x in tensors):
-        return None
-    matches = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    needs_grad = any(x.requires_grad for x in tensors)
-    a_span, b_span, bias_span = (_span(x.shape, x.stride()) for x in (*tensors[:2], tensors[-1]))
-    a_size, b_size, bias_size = (x.itemsize for x in (*tensors[:2], tensors[-1]))
+    if tensor is None:
+        return partial(operator.is_, None)
+    guards = torch._C._dynamo.guards.TensorGuards
+    check: Callable[[Any], bool] = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
-    def attempt(a: Any, b: Any, bias: Any) -> torch.Tensor | None:
-        if not (matches(a, b) if bias is None else matches(a, b, bias)) or (
-            needs_grad and _grad_is_enabled()
-        ):
+
+def guarded(
+    tensors: Sequence[Any], function: Callable[..., Any], only_with_gradients: bool = False
+) -> Callable[..., Any]:
+    """The function for dense tensors like these, of which any may be None. For others it gives None."""
+    guards = [_guard(x) for x in tensors]
+
+    def attempt(*given: Any) -> Any:
+        if (only_with_gradients and not _grad_is_enabled()) or not all(map(operator.call, guards, given)):
             return None
-        if (  # written out, as a loop or a helper would cost as much again
-            (a.storage_offset() + a_span) * a_size > a.untyped_storage().nbytes()
-            or (b.storage_offset() + b_span) * b_size > b.untyped_storage().nbytes()
-            or (
-                bias is not None
-                and (bias.storage_offset() + bias_span) * bias_size > bias.untyped_storage().nbytes()
+        return None if forward_ad._current_level >= 0 or dispatch_modes() else function(*given)
+
+    return attempt
+
+
+def guarded_call(
+    tensors: Sequence[Any], run: Callable[[list[int]], Any], has_guards: bool = True
+) -> Callable[..., Any] | None:
+    """As `guarded`, for a function of the addresses of aligned tensors that need no gradients.
+
+    Without guards, the caller answers for all that `guarded` checks.
+    """
+    if not _are_aligned(tensors):
+        return None
+    guards = [_guard(x) for x in tensors] if has_guards else None
+    reaches = [(i, _span(x.shape, x.stride()), x.itemsize) for i, x in enumerate(tensors) if x is not None]
+    needs_grad = any(x is not None and x.requires_grad for x in tensors)
+
+    def attempt(*given: Any) -> Any:
+        if (needs_grad and _grad_is_enabled()) or (
+            guards
+            and (
+                not all(map(operator.call, guards, given))
+                or forward_ad._current_level >= 0
+                or dispatch_modes()
             )
         ):
             return None
-        pointers = [address(a), address(b)] if bias is None else [address(a), address(b), address(bias)]
-        if (pointers[0] | pointers[1] | pointers[-1]) % RESULT_ALIGNMENT or 0 in pointers:
+        pointers = []
+        for position, span, size in reaches:
+            x = given[position]
+            if (x.storage_offset() + span) * size > x.untyped_storage().nbytes():
+                return None
+            if (pointer := address(x)) % RESULT_ALIGNMENT or not pointer:
+                return None
+            pointers.append(pointer)
+        return run(pointers)
+
+    return attempt
+
+
+def guarded_product(
+    a: Any, b: Any, allocate: Callable[[], torch.Tensor], launch: Launch, stream: Callable[[], int]
+) -> Callable[[Any, Any], torch.Tensor | None] | None:
+    """`guarded_call` written out for two tensors and one launch, where its loops would cost a tenth."""
+    if not _are_aligned((a, b)):
+        return None
+    matches_a, matches_b, needs_grad = _guard(a), _guard(b), a.requires_grad or b.requires_grad
+    a_span, b_span = _span(a.shape, a.stride()), _span(b.shape, b.stride())
+    a_size, b_size = a.itemsize, b.itemsize
+
+    def attempt(a: Any, b: Any) -> torch.Tensor | None:
+        if (
+            (needs_grad and _grad_is_enabled())
+            or not (matches_a(a) and matches_b(b))
+            or (a.storage_offset() + a_span) * a_size > a.untyped_storage().nbytes()
+            or (b.storage_offset() + b_span) * b_size > b.untyped_storage().nbytes()
+            or forward_ad._current_level >= 0
+            or dispatch_modes()
+        ):
             return None
-        if forward_ad._current_level >= 0 or dispatch_modes():  # the guards see neither tangents nor modes
+        of_a, of_b = address(a), address(b)
+        if (of_a | of_b) % RESULT_ALIGNMENT or not (of_a and of_b):
             return None
-        pointers.append(address(result := allocate()))
-        launch(pointers, (), stream())
+        result = allocate()
+        launch((of_a, of_b, address(result)), (), stream())
         return result
 
     return attempt
+
+
+def _are_aligned(tensors: Sequence[Any]) -> bool:
+    return all(x is None or (address(x) and address(x) % RESULT_ALIGNMENT == 0) for x in tensors)
 
 
 def prepare_to_write(tensor: torch.Tensor) -> None:

@@ -64,9 +64,12 @@ def derivation_of(framework: Framework, call: SavedCall, cotangents: Sequence[An
     )
 
 
-def gradients(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) -> list[Any]:
+def gradients(
+    framework: Framework, call: SavedCall, cotangents: Sequence[Any], derived: Derivation | None = None
+) -> list[Any]:
     """For each operand its gradient, perhaps in a wider type, or None if that is zero or not needed."""
-    derived, operands, needs = derivation_of(framework, call, cotangents), call.operands, call.needs
+    derived = derived or derivation_of(framework, call, cotangents)
+    operands, needs = call.operands, call.needs
     offsets = operands[-1] if call.options.is_grouped else None
     if not derived.is_complex:  # only the store made a result complex
         cotangents = [x if x is None else x.real for x in cotangents]
@@ -74,7 +77,7 @@ def gradients(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) 
         found = _through_epilogue(framework, call, derived, derived.map_options, cotangents)
     else:
         (dz,) = cotangents
-        found = {position: _summed(framework, dz, call.forms[position].shape) for position in derived.addends}
+        found = {position: summed(framework, dz, call.forms[position].shape) for position in derived.addends}
         found[Z] = framework.cast(dz, framework.dtype(derived.dz_type)) if framework.is_compiled else dz
     if C in found and operands[BETA] is not None:
         dc = _widened(framework, found[C])
@@ -92,7 +95,7 @@ def gradients(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) 
         if derived.bias_by_group:
             product = operands_of(framework.ones(dz, (1, dz.shape[0])), dz, offsets=offsets)
             (sums,) = framework.run(product, derived.plain._replace(out_dtype=_wide_type(dz).name))
-            found[BIAS] = _summed(framework, sums[:, 0], call.forms[BIAS].shape)
+            found[BIAS] = summed(framework, sums[:, 0], call.forms[BIAS].shape)
     return [found.get(position) if need else None for position, need in enumerate(needs)]
 
 
@@ -104,7 +107,7 @@ def _widened(framework: Framework, x: Any) -> Any:
     return framework.cast(x, framework.dtype(_wide_type(x)))
 
 
-def _summed(framework: Framework, x: Any, shape: Shape) -> Any:
+def summed(framework: Framework, x: Any, shape: Shape) -> Any:
     axes = tuple(axis for axis, size in enumerate(padded(shape, x.ndim)) if size != x.shape[axis])
     return (x.sum(axes, dtype=framework.dtype(_wide_type(x))) if axes else x).reshape(shape)
 

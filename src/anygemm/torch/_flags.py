@@ -16,14 +16,17 @@ from .._arrays import torch as adapter
 from .._core.problem import Precision
 from .._runtime import gpus
 
-_HAS_FLAGS_BY_BACKEND = hasattr(torch.backends, "fp32_precision")  # from PyTorch 2.9
+# From PyTorch 2.9. Reading one through `torch.backends` would take as long as a launch.
+_HAS_FLAGS_BY_BACKEND = hasattr(torch.backends, "fp32_precision")
 
 
 def float32_precision(is_cuda: bool) -> Precision:
     if not is_cuda:
         return "ieee"
-    flags = torch.backends.cuda.matmul
-    allows_tf32 = flags.fp32_precision == "tf32" if _HAS_FLAGS_BY_BACKEND else flags.allow_tf32
+    if _HAS_FLAGS_BY_BACKEND:
+        allows_tf32 = torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    else:
+        allows_tf32 = torch.backends.cuda.matmul.allow_tf32
     return "tf32" if allows_tf32 else "ieee"
 
 
@@ -33,7 +36,25 @@ def precision_for(x: Tensor) -> Precision:
 
 def cpu_may_round_float32() -> bool:
     """Whether PyTorch may multiply float32 as bfloat16, which we do not."""
-    return _HAS_FLAGS_BY_BACKEND and bool(torch.backends.mkldnn.matmul.fp32_precision == "bf16")
+    return _HAS_FLAGS_BY_BACKEND and bool(torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16")
+
+
+def is_training() -> bool:
+    """Whether gradients are on, or this is the first pass of a reentrant checkpoint, which is repeated so."""
+    return bool(
+        torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
+def for_layers(x: Tensor) -> Hashable:
+    """The flags on which the route of a layer with this input depends."""
+    is_cpu, narrowed = x.is_cpu, None
+    rounding: object = None
+    if x.dtype is torch.float32:
+        rounding = cpu_may_round_float32() if is_cpu else float32_precision(True)
+    if torch._C._is_any_autocast_enabled():
+        narrowed = torch.get_autocast_dtype("cpu" if is_cpu else "cuda")
+    return is_training(), is_cpu and torch.get_num_threads(), rounding, narrowed
 
 
 @functools.cache
@@ -59,6 +80,8 @@ _region = threading.local()
 
 def autocast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight in autocast's type. As in PyTorch, a trained weight is cast once in an autocast block."""
+    if weight.dtype is dtype:
+        return weight
     is_trained = weight.requires_grad and weight.is_leaf and not weight.is_inference()
     is_caching = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
     if not (weight.dtype is torch.float32 and is_trained and is_caching):

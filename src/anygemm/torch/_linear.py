@@ -1,4 +1,4 @@
-"""The linear layer, and the choice of how layers run for the tensors at hand."""
+"""The linear layer, and the way from a module to the chain that runs it."""
 
 from __future__ import annotations
 
@@ -8,24 +8,29 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from .._api.matmul import matmul
 from .._core.trace import IDENTITY
-from . import _flags
-from ._calls.handoff import AUTOCAST_TYPES
-from ._layers.chain import LayerTensors, Link, run_chain
+from ._calls.handoff import PLAIN_TYPES
+from ._layers.chain import PER_LAYER, Link, first_inference, run_chain
 from ._layers.int8 import run_quantised
 from ._layers.intercepts import interception
+from ._layers.routes import (
+    FLOAT_TYPES,
+    UNSERVED,
+    Route,
+    has_a_layers_shapes,
+    is_vector_or_absent,
+    route_for,
+)
 from ._layers.stages import stage
 
 SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
 FORMAT_VERSION = 2  # of a pickled model
 
-PLAIN_TYPES = (Tensor, nn.Parameter)
-FLOAT_TYPES = (*AUTOCAST_TYPES, torch.float64)
-_BARE_LINKS = {transposed: Link(stage(IDENTITY), transposed) for transposed in (False, True)}
+_BARE_LINKS = {transposed: (Link(stage(IDENTITY), transposed),) for transposed in (False, True)}
 
 
 class LayerSettings(NamedTuple):
@@ -46,6 +51,9 @@ def load_settings(version: int, *fields: Any) -> LayerSettings:
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"this accelerated model has format {version!r}, which needs a newer anygemm")
     return LayerSettings(*fields)
+
+
+NO_OPTIONS = LayerSettings()
 
 
 class Linear(nn.Linear):  # type: ignore[misc]
@@ -71,21 +79,41 @@ def settings_of(module: nn.Module) -> LayerSettings | None:
     return module.__dict__.get(SETTINGS, getattr(type(module), SETTINGS, None))  # type: ignore[no-any-return]
 
 
+def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """`Module.__getattr__` would take a microsecond for each."""
+    own = module.__dict__
+    parameters = own["_parameters"]
+    if type(module) is Linear and "weight" in parameters and "bias" in parameters:  # noqa: SIM102
+        if "weight" not in own and "bias" not in own:
+            return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias
+
+
 def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
-    """None where the layer must be left to PyTorch."""
+    """None where the layer must be left to its class's own code."""
     settings = getattr(module, SETTINGS, None)
     # In PyTorch 2.11, is_exporting() is true while compiling too.
     if settings is None or torch.compiler._is_exporting_flag:
         return None
-    obstacle = interception()
-    if torch.compiler.is_dynamo_compiling() and settings.weights is None:
+    obstacle, has_options = interception(), settings != NO_OPTIONS
+    if is_dynamo_compiling():
+        if settings.weights:
+            return _layer_outside_the_graph(module, x, is_transposed)
         return None if obstacle else _compiled_layer(module, x, is_transposed, settings.invariant)
-    if obstacle is None and computing_type(x, [module]):
-        if settings.has_options or _flags.was_timed(x.device):
-            return run_layers(x, [(module, _BARE_LINKS[is_transposed], None)])
-    elif settings.has_options and not getattr(x, "is_meta", False):
+    if obstacle is None and not is_parametrised(module):
+        weight, bias = weight_and_bias(module)
+        tensors = weight, bias, None
+        route = route_for(x, _BARE_LINKS[is_transposed], tensors, has_options)
+        if route.links:
+            return run_route(x, route, (module,), tensors, has_options)
+        if route is not UNSERVED and type(module) is Linear:  # as its class would, with the tensors at hand
+            return functional.linear(x, weight, bias)
+    if has_options and not getattr(x, "is_meta", False):
         warn_of_lost_options(obstacle or "it takes only plain float tensors, outside transforms and modes")
     return None
+
+
+_layer_outside_the_graph = torch._disable_dynamo(run_layer)
 
 
 def warn_of_lost_options(reason: str) -> None:
@@ -99,7 +127,7 @@ def _compiled_layer(module: nn.Module, x: Any, is_transposed: bool, invariant: b
     if type(x) not in PLAIN_TYPES or x.dtype not in FLOAT_TYPES or is_parametrised(module):
         return None
     weight, bias = module.weight, module.bias
-    if type(weight) not in PLAIN_TYPES or not _has_a_layers_shapes(x, weight, bias):
+    if type(weight) not in PLAIN_TYPES or not has_a_layers_shapes(x, weight, bias):
         return None
     precision = layer_precision(x.device, x.dtype, invariant)
     if precision is None:
@@ -108,72 +136,43 @@ def _compiled_layer(module: nn.Module, x: Any, is_transposed: bool, invariant: b
     return matmul(x, b, bias=bias, precision=precision, invariant=invariant)
 
 
-def computing_type(x: Any, modules: Sequence[nn.Module]) -> torch.dtype | None:
-    """The type of the layers' results; None for tensors, or a mode of PyTorch, that we cannot serve."""
-    if not _is_plain(x) or not (x.is_cpu or x.is_cuda) or x.is_nested or not x.ndim or _is_transforming():
-        return None
-    dtype = x.dtype
-    allowed: tuple[torch.dtype, ...] = (dtype,)
-    if dtype in AUTOCAST_TYPES and torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
-        dtype, allowed = torch.get_autocast_dtype(kind), AUTOCAST_TYPES
-    may_lose = dtype is torch.float32 and x.is_cpu and _flags.cpu_may_round_float32()
-    for module in modules:
-        if is_parametrised(module) or (may_lose and not getattr(module, SETTINGS).has_options):
-            return None
-        weight, bias = module.weight, module.bias
-        if not (_is_plain(weight) and weight.dtype in allowed):
-            return None
-        if bias is not None and not (_is_plain(bias) and bias.dtype in allowed):
-            return None
-        if not _has_a_layers_shapes(x, weight, bias):
-            return None
-    return dtype if dtype in FLOAT_TYPES else None
-
-
-def _has_a_layers_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """PyTorch also takes a vector for a weight, and a bias that varies by row or adds axes."""
-    if bias is None or bias.ndim < 2:
-        return bool(weight.ndim == 2)
-    return bool(weight.ndim == 2 and bias.ndim <= x.ndim and bias.numel() == bias.shape[-1])
-
-
 def is_parametrised(module: nn.Module) -> bool:
     """Each read of such a module's weight computes it anew, and may change the module's state."""
     return "parametrizations" in module._modules
 
 
-def _is_plain(x: Any) -> bool:
-    return type(x) in PLAIN_TYPES and x.layout is torch.strided
+def run_route(
+    x: Tensor, route: Route, modules: Sequence[nn.Module], tensors: Sequence[Any], has_options: bool
+) -> Tensor:
+    """Runs those of the layers that the route makes ours."""
+    if route.repeat and (result := route.repeat(x, *tensors)) is not None:
+        return result
+    links = route.links
+    if route.is_one_call and not route.repeat:
+        result, route.repeat = first_inference(x, links[0], tensors)
+        route.is_one_call = route.repeat is not None
+        return result
+    if route.fused < len(links):
+        tensors = [*tensors[: len(links) * PER_LAYER - 1], None]
+    if not route.has_vector_biases:
+        tensors = list(tensors)
+        tensors[1::PER_LAYER] = map(_by_column, links, tensors[::PER_LAYER], tensors[1::PER_LAYER])
+    if not has_options:
+        return run_chain(x, links, tensors, False)
+    settings = [getattr(module, SETTINGS) for module in modules[: len(links)]]
+    if not any(own.weights for own in settings):
+        return run_chain(x, links, tensors, any(own.invariant for own in settings))
+    for index, (link, own) in enumerate(zip(links, settings, strict=True)):
+        of_layer = tensors[index * PER_LAYER : (index + 1) * PER_LAYER]
+        if own.weights:
+            x = run_quantised(x, modules[index], link, own.invariant, *of_layer)
+        else:
+            x = run_chain(x, (link,), of_layer, own.invariant)
+    return x
 
 
-def _is_transforming() -> bool:
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-    )
-
-
-def _bias_by_column(module: nn.Module, link: Link) -> Tensor | None:
+def _by_column(link: Link, weight: Tensor, bias: Any) -> Tensor | None:
     """As a vector of the layer's width, which is the shape of the gradient that a chain returns."""
-    bias = module.bias
-    if bias is None or (bias.ndim == 1 and bias.numel() > 1):
+    if is_vector_or_absent(bias):
         return bias
-    return bias.reshape(-1).expand(module.weight.shape[0 if link.is_transposed else 1])
-
-
-def run_layers(x: Tensor, layers: Sequence[tuple[nn.Module, Link, Tensor | None]]) -> Tensor:
-    """For layers that have a `computing_type`, each with the other tensor of its stage."""
-    settings = [getattr(module, SETTINGS) for module, _, _ in layers]
-    if any(x.weights for x in settings):
-        for (module, link, other), own in zip(layers, settings, strict=True):
-            if own.weights:
-                x = run_quantised(x, module, link, _bias_by_column(module, link), other, own.invariant)
-            else:
-                x = run_layers(x, [(module, link, other)])
-        return x
-    tensors = [
-        LayerTensors(module.weight, _bias_by_column(module, link), other) for module, link, other in layers
-    ]
-    return run_chain(x, [link for _, link, _ in layers], tensors, any(x.invariant for x in settings))
+    return bias.reshape(-1).expand(weight.shape[0 if link.is_transposed else 1])

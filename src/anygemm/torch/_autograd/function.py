@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from ..._arrays import torch as adapter
 from ..._core import dtypes
 from ..._core.trace import IDENTITY
 from ..._gradients import derivative, rule
+from ..._gradients.derivation import Derivation
 from ..._gradients.shapes import Shaped, arguments
+from .._calls.prepared import direct_apply
 from .._operator.product import as_list, compute
 from .._operator.shapes import result_types, unused_rows
 from . import batching
@@ -33,9 +35,26 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
 
 def differentiable(operands: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
     """The results of a call, with its node. Autocast must be off."""
-    function = TransformedCall if torch._C._are_functorch_transforms_active() else DifferentiableCall
-    results = function.apply(_with_what_backward_reads(operands, options), *operands)
+    with_z = _with_what_backward_reads(operands, options)
+    if torch._C._are_functorch_transforms_active():
+        results = TransformedCall.apply(with_z, *operands)
+    else:
+        results = DifferentiableCall.apply(Form(with_z, operands), *operands)
     return tuple(results[: len(options.epilogue.results)])
+
+
+def for_these_layouts(operands: Sequence[Any], options: Options) -> Callable[..., Any]:
+    """`differentiable` as a function of operands like these, which returns what `matmul` does.
+
+    Absent operands at the end may be left out.
+    """
+    form, count = Form(_with_what_backward_reads(operands, options), operands), len(options.epilogue.results)
+
+    def repeat(*given: Any) -> Any:
+        results = _apply(form, *given, *[None] * (len(form.is_saved) - len(given)))
+        return results[:count] if options.epilogue.several else results[0]
+
+    return repeat
 
 
 def _with_what_backward_reads(operands: Sequence[Any], options: Options) -> Options:
@@ -55,30 +74,50 @@ def _inputs_read(options: Options) -> frozenset[int]:
 
 
 def _results(options: Options, *operands: Any) -> tuple[Tensor, ...]:
-    a, b, c, alpha, beta, bias, *rest = operands
-    if c is alpha is beta is None and not rest and (result := _run_guarded(a, b, bias, options)) is not None:
-        return (result,)
+    if (results := _run_guarded(operands, options)) is not None:
+        return results if options.epilogue.several else (results,)
     return tuple(as_list(compute(operands, None, options)))
+
+
+class Form:
+    """What a node knows of its call beside the tensors. Calls with the same layouts share one."""
+
+    def __init__(self, options: Options, operands: Sequence[Any], needs: Sequence[bool] = ()) -> None:
+        needs = needs or [isinstance(x, Tensor) and x.requires_grad for x in operands]
+        reads = _inputs_read(options)
+        is_read = [needs[B] or needs[ALPHA], needs[A] or needs[ALPHA], needs[BETA], True, True, False]
+        is_read += [position + 1 in reads for position in range(len(arguments(operands, options)))]
+        is_read += [True] * options.is_grouped
+        self.reads_z = 0 in reads
+        self.is_saved = [read and isinstance(x, Tensor) for x, read in zip(operands, is_read, strict=True)]
+        self.call = rule.SavedCall(
+            options,
+            [None if isinstance(x, Tensor) else x for x in operands],
+            [
+                Shaped(tuple(x.shape), x.dtype) if isinstance(x, Tensor | Packed) else _NO_ARRAY
+                for x in operands
+            ],
+            tuple(needs),
+            (_is_stored_by_columns(operands[A], options), _is_stored_by_columns(operands[B], options)),
+        )
+        self._derived: dict[tuple[Any, ...], Derivation] = {}  # by the cotangents' types
+
+    def save(self, ctx: Any, operands: Sequence[Any], results: Sequence[Tensor]) -> None:
+        tensors = [x if is_saved else None for x, is_saved in zip(operands, self.is_saved, strict=True)]
+        ctx.save_for_backward(results[-1] if self.reads_z else None, *tensors)
+        ctx.form = self
+        ctx.set_materialize_grads(False)
+
+    def derivation(self, call: rule.SavedCall, cotangents: Sequence[Any]) -> Derivation:
+        types = tuple([x if x is None else x.dtype for x in cotangents])
+        if types not in self._derived:
+            self._derived[types] = rule.derivation_of(TENSORS, call, cotangents)
+        return self._derived[types]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
     options, *operands = inputs
-    reads, needs = _inputs_read(options), ctx.needs_input_grad[1:]
-    is_read = [needs[B] or needs[ALPHA], needs[A] or needs[ALPHA], needs[BETA], True, True, False]
-    is_read += [position + 1 in reads for position in range(len(arguments(operands, options)))]
-    is_read += [True] * options.is_grouped
-    tensors = [
-        x if read and isinstance(x, Tensor) else None for x, read in zip(operands, is_read, strict=True)
-    ]
-    ctx.save_for_backward(results[-1] if 0 in reads else None, *tensors)
-    ctx.call = rule.SavedCall(
-        options,
-        [None if isinstance(x, Tensor) else x for x in operands],
-        [Shaped(tuple(x.shape), x.dtype) if isinstance(x, Tensor | Packed) else _NO_ARRAY for x in operands],
-        tuple(needs),
-        (_is_stored_by_columns(operands[A], options), _is_stored_by_columns(operands[B], options)),
-    )
-    ctx.set_materialize_grads(False)
+    Form(options, operands, ctx.needs_input_grad[1:]).save(ctx, operands, results)
 
 
 def _is_stored_by_columns(x: Any, options: Options) -> bool:
@@ -91,14 +130,15 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
     given = [x for x in cotangents if x is not None]
     if not given:
         return (None,) * len(ctx.needs_input_grad)
-    call, (z, *saved) = ctx.call, ctx.saved_tensors
+    call, (z, *saved) = ctx.form.call, ctx.saved_tensors
     operands = [other if x is None else x for x, other in zip(saved, call.operands, strict=True)]
     if isinstance(packed := operands[B], Packed):
         words = torch.from_numpy(packed._elements().copy().view("u1"))
         operands[B] = words.view(getattr(torch, packed.dtype)).to(given[0].device)
     with torch._C._DisableAutocast():
-        seeds = [x if x is None else x.conj() for x in cotangents]
-        found = rule.gradients(_TENSORS, call._replace(operands=operands, z=z), seeds)
+        seeds = [x.conj() if x is not None and x.is_complex() else x for x in cotangents]
+        call = rule.SavedCall(call.options, operands, call.forms, call.needs, call.by_columns, z)
+        found = rule.gradients(TENSORS, call, seeds, ctx.form.derivation(call, seeds))
         return None, *map(_in_pytorchs_convention, found, call.forms)
 
 
@@ -109,18 +149,21 @@ def _in_pytorchs_convention(gradient: Tensor | None, form: Shaped) -> Tensor | N
 
 
 class DifferentiableCall(torch.autograd.Function):  # type: ignore[misc]
-    """Takes the options and then the operands."""
+    """Takes a form and then the operands."""
 
     backward = staticmethod(_backward)
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        _save(ctx, inputs, results := _results(*inputs))
+    def forward(ctx: Any, form: Form, *operands: Any) -> tuple[Tensor, ...]:
+        form.save(ctx, operands, results := _results(form.call.options, *operands))
         return results
 
 
+_apply = direct_apply(DifferentiableCall)
+
+
 class TransformedCall(torch.autograd.Function):  # type: ignore[misc]
-    """The same in the form that `torch.func` needs, which costs too much to use without it."""
+    """The same, with the options first, as `torch.func` needs, which costs too much to use without it."""
 
     forward, setup_context = staticmethod(_results), staticmethod(_save)
     backward, vmap = staticmethod(_backward), staticmethod(batching.vmap)
@@ -133,7 +176,7 @@ def _run(operands: Sequence[Any], options: Options) -> Sequence[Tensor]:
     return _results(options, *operands)
 
 
-_TENSORS = rule.Framework(
+TENSORS = rule.Framework(
     run=_run,
     transposed=lambda x: x.mT,
     dtype=lambda dtype: getattr(torch, dtype.name),

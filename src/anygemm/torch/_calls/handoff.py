@@ -19,11 +19,13 @@ from ..._arrays import to_array
 from ..._arrays import torch as adapter
 from ..._core import dtypes
 from ..._gradients import derivative
+from .._autograd import function, plain
 from .._autograd.function import differentiable, needs_gradient
 from .._operator.product import OPERAND_TYPES, as_list, compute, library, unflattened
 from .._operator.shapes import result_types, unused_rows
 
 NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ONE_BYTE_TYPES = [name for name, dtype in dtypes.BY_NAME.items() if dtype.size == 1]
 
@@ -39,6 +41,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
             raise TypeError("a plan takes only plain tensors that need no gradients; use matmul")
         with torch._C._DisableAutocast(), _disable_current_modes():
             return dispatcher.run(operands, out, options)
+    is_repeatable = is_differentiated and _can_take_a_shortcut(operands)
     if not options.is_map:
         operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
     with torch._C._DisableAutocast():
@@ -57,7 +60,33 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
         if derivative.without_maxima(options.epilogue)[1]:
             return _with_maxima(operands, options)
         results = differentiable(operands, options)
+        if is_repeatable and not options.is_grouped:
+            _add_shortcut(operands, options, results[0])
         return results if options.epilogue.several else results[0]
+
+
+def _can_take_a_shortcut(operands: Sequence[Any]) -> bool:
+    """Whether it is only their gradients that bring these operands here."""
+    if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
+        return False
+    return not adapter.dispatch_modes() and all(x is None or is_ordinary(x) for x in operands)
+
+
+def _add_shortcut(operands: Sequence[Any], options: Options, result: torch.Tensor) -> None:
+    if plain.is_plain(operands, options):
+        repeat = plain.for_these_layouts(operands, options, result)
+    else:
+        repeat = function.for_these_layouts(operands, options)
+    default_dispatcher.shortcuts.add_call(
+        operands, options, lambda tensors: adapter.guarded(tensors, repeat, only_with_gradients=True)
+    )
+
+
+def is_ordinary(x: Any) -> bool:
+    """Whether it is a dense tensor of PyTorch's own classes, and belongs to no transform."""
+    if type(x) not in PLAIN_TYPES or x.layout is not torch.strided:
+        return False
+    return not (x.is_nested or x.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(x))
 
 
 def run_flattened(*flat: Any) -> list[torch.Tensor]:

@@ -6,18 +6,21 @@ Going back, a layer's activation and bias gradients are the epilogue of the next
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from itertools import chain as joined
-from itertools import repeat
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._api.epilogue import trace_of
 from ..._api.maps import run_map
-from ..._api.matmul import matmul
-from ..._api.request import A, B
+from ..._api.request import USUAL, A, B, Options, operands_of
+from ..._arrays.torch import guarded_call
+from ..._core import dtypes
+from ..._core.problem import Precision
+from ..._core.trace import IDENTITY
 from ..._gradients.factors import factors_of_gradient
+from .._calls.prepared import direct_apply, run_described, run_prepared
 from .._flags import autocast_once, precision_for
 from .stages import Stage, times_slopes
 
@@ -31,71 +34,97 @@ class Link(NamedTuple):
     is_transposed: bool  # whether the weight is (N, K), as in nn.Linear
 
 
-class LayerTensors(NamedTuple):
-    """A layer's tensors, or for each of them whether it needs a gradient."""
+# Autograd takes and returns flat lists, so a chain's tensors are one: each layer's weight, bias, and the
+# other tensor of its stage, with None for one that is absent.
+PER_LAYER = 3
+_SAVED_PER_LAYER = 6  # its input, those three, and the slopes; with None for what the way back does not read
 
-    weight: Any
-    bias: Any
-    other: Any  # the stage's
-
-
-class _Saved(NamedTuple):
-    """What the way back reads of a layer, with None for the rest."""
-
-    x: Any
-    weight: Any
-    bias: Any = None
-    other: Any = None
-    slope: Any = None
-    other_slope: Any = None
+_Described = tuple[Sequence[Any], Options]
 
 
-def _by_layer(record: Any, flat: Sequence[Any]) -> list[Any]:
-    """Autograd takes and returns the layers' records as one flat list."""
-    runs = zip(*[iter(flat)] * len(record._fields), strict=True)
-    return list(map(tuple.__new__, repeat(record), runs))  # which, unlike `record`, runs no Python
+class _Needs(NamedTuple):
+    """Which gradients are wanted of a layer."""
+
+    x: bool
+    weight: bool
+    bias: bool
+    other: bool
 
 
-def run_chain(x: Tensor, links: Sequence[Link], layers: Sequence[LayerTensors], invariant: bool) -> Tensor:
+@functools.lru_cache(maxsize=256)
+def _needs_by_layer(needs_input_grad: tuple[bool, ...]) -> list[_Needs]:
+    starts = range(3, len(needs_input_grad), PER_LAYER)
+    return [_Needs(any(needs_input_grad[:i]), *needs_input_grad[i : i + PER_LAYER]) for i in starts]
+
+
+def run_chain(x: Tensor, links: Sequence[Link], tensors: Sequence[Any], invariant: bool) -> Tensor:
     """For plain real tensors, of one type unless autocast is on. Only the last link may be linear."""
     if torch._C._is_any_autocast_enabled():
-        if x.dtype is not torch.float64 and torch.is_autocast_enabled(kind := x.device.type):
-            dtype = torch.get_autocast_dtype(kind)
+        if x.dtype is not torch.float64 and torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
+            dtype, tensors = torch.get_autocast_dtype(kind), list(tensors)
             x = autocast_once(x, dtype)
-            layers = [
-                LayerTensors(autocast_once(weight, dtype), bias, other) for weight, bias, other in layers
-            ]
+            tensors[::PER_LAYER] = [autocast_once(weight, dtype) for weight in tensors[::PER_LAYER]]
         with torch._C._DisableAutocast():
-            return run_chain(x, links, layers, invariant)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in joined((x,), *layers)):
-        return _Chain.apply(links, invariant, x, *joined(*layers))
-    return _layer_by_layer(x, links, layers, invariant)
+            return run_chain(x, links, tensors, invariant)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(x, *tensors):
+        return _apply_chain(links, invariant, x, *tensors)
+    return _layer_by_layer(x, links, tensors, invariant)
 
 
-def _layer_by_layer(
-    x: Tensor, links: Sequence[Link], layers: Sequence[LayerTensors], invariant: bool
-) -> Tensor:
-    for link, tensors in zip(links, layers, strict=True):
-        x = _layer(x, link, link.stage.inference, tensors, invariant)
+def first_inference(
+    x: Tensor, link: Link, tensors: Sequence[Any]
+) -> tuple[Tensor, Callable[..., Any] | None]:
+    """A layer's result, and a function that repeats it for a caller who has checked layouts and flags."""
+    given = (x, *tensors)
+    result, call = run_described(*_layer(link, False, precision_for(x), False, *given), given)
+    return result, guarded_call(given, call.run, has_guards=False) if call else None
+
+
+def _layer_by_layer(x: Tensor, links: Sequence[Link], tensors: Sequence[Any], invariant: bool) -> Tensor:
+    precision, start = precision_for(x), 0
+    for link in links:
+        x = run_prepared(_layer, (link, False, precision, invariant), x, *tensors[start : start + PER_LAYER])
+        start += PER_LAYER
     return x
 
 
 def _layer(
-    x: Tensor, link: Link, epilogue: Any, tensors: LayerTensors, invariant: bool, types: Any = None
-) -> Any:
-    weight, bias, other = tensors
-    b, args = weight.t() if link.is_transposed else weight, () if other is None else (other,)
-    precision = precision_for(x)
-    return matmul(
-        x,
-        b,
-        bias=bias,
-        epilogue=epilogue,
-        args=args,
-        out_dtype=types,
-        precision=precision,
-        invariant=invariant,
-    )
+    link: Link, is_training: bool, precision: Precision, invariant: bool, x: Tensor, *tensors: Any
+) -> _Described:
+    (weight, bias, other), stage = tensors, link.stage
+    args = () if other is None else (other,)
+    may_overflow = is_training and x.dtype is torch.float16 and not stage.has_tame_slopes
+    types = (None, *["float32"] * (1 + len(args))) if may_overflow else None
+    recorded = trace_of(stage.training if is_training else stage.inference, len(args))
+    operands = x, weight.t() if link.is_transposed else weight, None, None, None, bias, *args
+    return operands, Options(recorded, types, (), precision, invariant)
+
+
+def _weight_gradient(is_transposed: bool, precision: Precision, first: Tensor, second: Tensor) -> _Described:
+    """Takes x and dz in the order in which they are multiplied."""
+    x, dz = (second, first) if is_transposed else (first, second)
+    factors = factors_of_gradient(B, _rows(x), _rows(dz), Tensor.t, is_transposed)
+    return operands_of(*factors), USUAL._replace(precision=precision)
+
+
+def _input_gradient(
+    is_transposed: bool, precision: Precision, invariant: bool, shape: torch.Size, dz: Tensor, weight: Tensor
+) -> _Described:
+    dz = dz.reshape(*shape[:-1], dz.shape[-1])
+    factors = factors_of_gradient(A, weight, dz, Tensor.t, other_is_turned=is_transposed)
+    return operands_of(*factors), Options(IDENTITY, None, (), precision, invariant)
+
+
+def _earlier_gradients(
+    is_transposed: bool, precision: Precision, invariant: bool, stage: Stage, bias_type: Any, *tensors: Any
+) -> _Described:
+    """The dz of the layer before, and then the gradients of its other tensor and its bias, if wanted."""
+    dz, weight, *slopes = [x for x in tensors if x is not None]
+    factors = factors_of_gradient(A, weight, _rows(dz), Tensor.t, other_is_turned=is_transposed)
+    recorded = trace_of(times_slopes(stage.has_relu, bias_type is not None), len(slopes))
+    types = (None,) * len(slopes) + ((dtypes.parse(bias_type, "bias").name,) if bias_type else ())
+    operands = operands_of(*factors, args=[_rows(slope) for slope in slopes])
+    return operands, Options(recorded, types, (), precision, invariant)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -104,102 +133,102 @@ def _rows(x: Tensor) -> Tensor:
 
 def _aligned(dz: Tensor) -> Tensor:
     """One padded copy for both products, where each would make its own."""
-    rows, width = dz.shape
-    if not dz.is_cuda or width * dz.element_size() % _ROW_ALIGNMENT == 0 or min(rows, width) < 256:
+    width = dz.shape[-1]
+    if width * dz.element_size() % _ROW_ALIGNMENT == 0 or min(dz.numel() // width, width) < 256:
         return dz
-    padded = dz.new_empty(rows, width + -width % 64)[:, :width]
-    return run_map(dz, out=padded)
+    padded = dz.new_empty(dz.numel() // width, width + -width % 64)[:, :width]
+    return run_map(_rows(dz), out=padded)
 
 
 class _Chain(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, links: Sequence[Link], invariant: bool, x: Tensor, *tensors: Any) -> Tensor:
-        saved, layers, (needs_x, *needs) = (
-            list[Any](),
-            _by_layer(LayerTensors, tensors),
-            ctx.needs_input_grad[2:],
-        )
-        ctx.first_shapes, ctx.needs = (x.shape, layers[0].weight.shape), _by_layer(LayerTensors, needs)
-        for link, own, need in zip(links, layers, ctx.needs, strict=True):
-            may_overflow = x.dtype is torch.float16 and not link.stage.has_tame_slopes
-            types = (None, *[torch.float32] * (1 + (own.other is not None))) if may_overflow else None
-            results, is_first = _layer(x, link, link.stage.training, own, invariant, types), not saved
-            # Second derivatives recompute a nonlinear layer from the chain's first input.
-            kept = x if need.weight or (is_first and not link.stage.is_linear) else None
+        needs, precision = _needs_by_layer(ctx.needs_input_grad), precision_for(x)
+        saved: list[Any] = []
+        bias_types: list[Any] = []  # of the gradients that are wanted
+        ctx.form = links, invariant, needs, bias_types, (x.shape, tensors[0].shape)
+        for index, link in enumerate(links):
+            need, (weight, bias, other) = needs[index], tensors[index * PER_LAYER : (index + 1) * PER_LAYER]
+            results = run_prepared(_layer, (link, True, precision, invariant), x, weight, bias, other)
+            bias_types.append(bias.dtype if need.bias else None)
             if link.stage.is_linear:
+                saved += x if need.weight else None, weight if need.x or index else None, *[None] * 4
                 x = results
-                saved += _Saved(kept, own.weight if needs_x or not is_first else None)
             else:
-                x, slope, *other_slope = results
+                # Second derivatives recompute a nonlinear layer from the chain's first input.
+                saved += x if need.weight or not index else None, weight, bias, other
                 # The further axis lets a checkpoint notice if it gets z, from a pass that did not fuse.
-                saved += _Saved(kept, own.weight, own.bias, own.other, slope[None], *other_slope)
+                saved += results[1].unsqueeze(0), None if other is None else results[2]
+                x = results[0]
         ctx.save_for_backward(*saved)
-        ctx.links, ctx.invariant, ctx.needs_x = links, invariant, needs_x
-        ctx.bias_types = [None if own.bias is None else own.bias.dtype for own in layers]
         return x
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()):
+            return None, None, *_fused(ctx, dy)
         with torch._C._DisableAutocast():
             return None, None, *(_recomputed if torch.is_grad_enabled() else _fused)(ctx, dy)
 
 
+_apply_chain = direct_apply(_Chain)
+
+
 def _fused(ctx: Any, dy: Tensor) -> list[Tensor | None]:
-    saved, needs, links = _by_layer(_Saved, ctx.saved_tensors), ctx.needs, ctx.links
-    multiply = functools.partial(matmul, precision=precision_for(dy))
-    found: list[Tensor | None] = []  # from the last layer that is done to the end
-    if dy.is_cuda and 0 in dy.stride():  # as from `sum`. Tensor cores would each need their own copy of it.
+    links, invariant, needs, bias_types, (shape, _) = ctx.form
+    saved, precision, is_cuda = ctx.saved_tensors, precision_for(dy), dy.is_cuda
+    if is_cuda and 0 in dy.stride():  # as from `sum`. Tensor cores would each need their own copy of it.
         dy = dy.contiguous()
-    leading, stage, last = dy.shape[:-1], links[-1].stage, saved[-1]
-    dother = None if not needs[-1].other else dy if stage.is_linear else _times(dy, last.other_slope, stage)
-    dz = _rows(dy if stage.is_linear else _times(dy, last.slope[0], stage))
-    dbias = dz.sum(0, dtype=ctx.bias_types[-1]) if needs[-1].bias else None
-    for index in reversed(range(len(links))):
-        own, is_transposed, dweight = saved[index], links[index].is_transposed, None
-        goes_on = ctx.needs_x or any(map(any, needs[:index]))
-        if needs[index].weight:
-            dz = _aligned(dz) if goes_on else dz
-            dweight = multiply(*factors_of_gradient(B, _rows(own.x), dz, Tensor.t, is_transposed))
+    stage, (slope, other_slope) = links[-1].stage, saved[-2:]
+    dother = None if not needs[-1].other else dy if stage.is_linear else _times(dy, other_slope, stage)
+    dz = dy if stage.is_linear else _times(dy, slope, stage)
+    if dz.ndim < 2 or not dz.is_contiguous():  # once, as it may take a copy
+        dz = _rows(dz)
+    dbias = dz.sum(tuple(range(dz.ndim - 1)), dtype=bias_types[-1]) if needs[-1].bias else None
+    found: list[Tensor | None] = []  # from the last layer that is done to the end
+    for index in range(len(links) - 1, -1, -1):
+        need, is_transposed, start = needs[index], links[index].is_transposed, index * _SAVED_PER_LAYER
+        x, weight, dweight = saved[start], saved[start + 1], None
+        if need.weight:
+            dz = _aligned(dz) if is_cuda and need.x else dz
+            factors = (dz, x) if is_transposed else (x, dz)
+            dweight = run_prepared(_weight_gradient, (is_transposed, precision), *factors)
         found[:0] = dweight, dbias, dother
-        if not goes_on:
-            return [None, *[None] * (index * len(LayerTensors._fields)), *found]
-        factors = factors_of_gradient(A, own.weight, dz, Tensor.t, other_is_turned=is_transposed)
-        if index == 0:
-            break
-        before, need = saved[index - 1], needs[index - 1]
-        slopes = (_rows(before.slope), _rows(before.other_slope)) if need.other else (_rows(before.slope),)
-        types = (None,) * len(slopes) + (ctx.bias_types[index - 1],) * need.bias
-        epilogue = times_slopes(links[index - 1].stage.has_relu, need.bias)
-        dz, *rest = multiply(
-            *factors, epilogue=epilogue, args=slopes, out_dtype=types, invariant=ctx.invariant
-        )
-        dother = rest[0].view(*leading, dz.shape[1]) if need.other else None
-        dbias = rest[-1] if need.bias else None
-    dx: Tensor = multiply(*factors, invariant=ctx.invariant)
-    return [dx.view(*leading, dx.shape[1]), *found]
+        if not need.x:
+            return [None, *[None] * (index * PER_LAYER), *found]
+        if index:
+            need, (slope, other_slope) = needs[index - 1], saved[start - 2 : start]
+            settings = is_transposed, precision, invariant, links[index - 1].stage, bias_types[index - 1]
+            other_slope = other_slope if need.other else None
+            dz, *rest = run_prepared(_earlier_gradients, settings, dz, weight, slope, other_slope)
+            dother = rest[0].view(*shape[:-1], dz.shape[1]) if need.other else None
+            dbias = rest[-1] if need.bias else None
+    return [run_prepared(_input_gradient, (is_transposed, precision, invariant, shape), dz, weight), *found]
 
 
 def _times(dy: Tensor, slope: Tensor, stage: Stage) -> Tensor:
     if not stage.has_relu and slope.dtype is dy.dtype:
         return dy * slope
     epilogue = times_slopes(stage.has_relu, False)
-    return run_map(dy, epilogue, (slope,))[0]
+    return run_map(dy, epilogue, (slope[0] if slope.ndim > dy.ndim else slope,))[0]
 
 
 def _recomputed(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     """For second derivatives, which the stored slopes do not have."""
-    saved, needs = _by_layer(_Saved, ctx.saved_tensors), ctx.needs_input_grad[2:]
-    inputs = [saved[0].x, *(x for own in saved for x in (own.weight, own.bias, own.other))]
-    for position, shape in enumerate(ctx.first_shapes):
+    links, invariant, _, _, first_shapes = ctx.form
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+    starts = range(1, len(saved), _SAVED_PER_LAYER)
+    inputs = [saved[0], *(x for start in starts for x in saved[start : start + PER_LAYER])]
+    for position, shape in enumerate(first_shapes):
         if inputs[position] is None:  # no gradient that is wanted depends on its values
             inputs[position] = dy.new_zeros(shape, requires_grad=needs[position])
-    if ctx.links[-1].stage.is_linear:  # its addends were not kept, as only their shapes matter
+    if links[-1].stage.is_linear:  # its addends were not kept, as only their shapes matter
         shapes = dy.shape[-1:], dy.shape
         inputs[-2:] = [dy.new_zeros(shape, requires_grad=True) for shape in shapes]
-        inputs[-1] = None if ctx.links[-1].stage.inference is None else inputs[-1]
+        inputs[-1] = None if links[-1].stage.inference is None else inputs[-1]
     # Views keep apart the gradients of a tensor that is passed twice, or that another input came from.
     inputs = [None if x is None else x.view_as(x) for x in inputs]
-    y = _layer_by_layer(inputs[0], ctx.links, _by_layer(LayerTensors, inputs[1:]), ctx.invariant)
+    y = _layer_by_layer(inputs[0], links, inputs[1:], invariant)
     wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
     found = iter(torch.autograd.grad(y, wanted, dy, create_graph=True))
     return [next(found) if need else None for need in needs]

@@ -100,9 +100,8 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
         raise RuntimeError('weights="int8" is for inference; call accelerate(model) again to train the model')
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator]
 def run_quantised(
-    x: Tensor, layer: nn.Module, link: Link, bias: Tensor | None, other: Tensor | None, invariant: bool
+    x: Tensor, layer: nn.Module, link: Link, invariant: bool, weight: Tensor, bias: Any, other: Any
 ) -> Tensor:
     dtype = autocast([x.new_empty(0)], x.device.type)[0].dtype
     extras = [tensor for tensor in (bias, other) if tensor is not None]
@@ -112,4 +111,4 @@ def run_quantised(
         function = _scaled_up(link.stage, bias is not None)
         args = (step, middle, copy.scales, copy.sums, *extras)
         y = matmul(levels, copy.b, epilogue=function, args=args, out_dtype=dtype, invariant=invariant)
-    return _NoGradient.apply([y], x, layer.weight, *extras) if torch.is_grad_enabled() else y
+    return _NoGradient.apply([y], x, weight, *extras) if torch.is_grad_enabled() else y

@@ -59,6 +59,7 @@ class Stage:
     def __init__(self, recorded: Trace) -> None:
         self.recorded = recorded
         self.is_linear = recorded in (IDENTITY, RESIDUAL)
+        self.has_other = sum(op == "input" for op, _, _ in recorded.instructions) > 1
         self.has_tame_slopes = recorded in _TAME
         self.has_relu = any(op == "maximum" for op, _, _ in recorded.instructions)
         self.inference = None if recorded == IDENTITY else Epilogue(lambda *inputs: replay(recorded, inputs))

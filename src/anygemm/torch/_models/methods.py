@@ -12,8 +12,9 @@ from torch import nn
 from torch.nn.modules import module as global_hooks
 
 from ..._core.trace import Trace
+from .._calls.handoff import PLAIN_TYPES
 from .._layers.intercepts import interception
-from .._linear import FORMAT_VERSION, PLAIN_TYPES, load_settings, run_layer, settings_of, warn_of_lost_options
+from .._linear import FORMAT_VERSION, load_settings, run_layer, settings_of, warn_of_lost_options
 from .._recording.fused import FusedRecording
 from .._recording.recognition import is_transposed
 from .._recording.recorder import HOOKS
@@ -22,6 +23,7 @@ from .._recording.replacement import Replacement
 GLOBAL_HOOKS = [getattr(global_hooks, f"_global{name}") for name in HOOKS]
 MAX_FORMS = 8  # each has kernels of its own, so a setting that keeps changing would compile on every call
 _MAX_PROGRAMS = 2  # one for training and one for evaluation
+_PLAIN_TYPES = frozenset(PLAIN_TYPES)
 
 
 class LayerMethod(Replacement):
@@ -89,7 +91,7 @@ class BlockMethod(Replacement):
         if not (is_watched or keywords) and module is self.module:
             program = self.program()
             takes_these = program and program.chains and len(args) == len(program.inputs)
-            if program and takes_these and all(type(x) in PLAIN_TYPES for x in args):
+            if program and takes_these and _PLAIN_TYPES.issuperset(map(type, args)):
                 return program.run(args)
         return getattr(type(module), self.name)(module, *args, **keywords)
 

@@ -21,6 +21,10 @@ from . import survey
 from .methods import GLOBAL_HOOKS, MAX_FORMS, BlockMethod, candidate_methods
 
 _NAMED = {trace_of(getattr(ops, name), 0): name for name in ("gelu", "gelu_tanh")} | {RESIDUAL: "residual"}
+_SMALL_CALLS = (
+    "Each call goes to PyTorch's own layers if its products are too small to repay anygemm's Python, "
+    "or if they are not fused and would run on cuBLAS anyway."
+)
 
 
 def report(model: nn.Module) -> str:
@@ -82,6 +86,8 @@ def report(model: nn.Module) -> str:
     lines = [", ".join(f"{n} {what}" for i, (what, n) in enumerate(counts.items()) if n or i < 2)]
     for title, entries in sections.items():
         lines += [f"{title}:", *survey.merged(entries)] if entries else []
+    if any(not x.has_options for x in ours):
+        lines.append(_SMALL_CALLS)
     return "\n".join(lines)
 
 

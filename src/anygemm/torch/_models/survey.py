@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._calls.handoff import PLAIN_TYPES
 from .._layers.intercepts import interception
-from .._linear import FLOAT_TYPES, PLAIN_TYPES, is_parametrised, settings_of
+from .._layers.routes import FLOAT_TYPES
+from .._linear import is_parametrised, settings_of
 from .._recording import bytecode
 from .._recording.recognition import is_transposed
 from .._recording.recorder import HOOKS

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..._core.trace import IDENTITY
-from .._layers.chain import Link
-from .._layers.stages import stage
-from .._linear import SETTINGS, computing_type, is_parametrised, run_layers, settings_of
-from .fusion import Chain, Layer, find_chains
-from .nodes import Proxy, Unrecordable, nodes_in, operands_of, substituted
+from .._layers.routes import route_for
+from .._linear import NO_OPTIONS, SETTINGS, is_parametrised, run_route, settings_of, weight_and_bias
+from .fusion import Chain, find_chains
+from .nodes import Proxy, Unrecordable, nodes_in, operands_of
 from .recognition import is_transposed
 from .recorder import Recording
 
-Values = dict[int, Any]
+Values = dict[int, Any]  # by the id of their nodes
+Step = Callable[[Values], Any]
 
 
 def _is_ours(recording: Recording, module: nn.Module) -> bool:
     recording.guards.read(vars(module), SETTINGS)
+    recording.guards.read(recording.guards.read(vars(module), "_modules"), "parametrizations")
     return bool(settings_of(module)) and not is_parametrised(module) and is_transposed(module) is not None
 
 
@@ -38,23 +38,24 @@ class FusedRecording:
             self.inputs, self.returned, self.nodes, self.refusal = [], None, [], str(error)
         self.chains = find_chains(self.nodes, self.returned)
         self.blinded_by = recording.blinded_by
-        self.still_holds = recording.guards.hold
-        self._steps = self._schedule()
+        self.still_holds = recording.guards.checker()
+        self._input_ids = [id(node) for node in self.inputs]
+        self._steps, self._result = self._schedule(), _reader(self.returned)
 
     def run(self, args: Sequence[Tensor]) -> Any:
-        values = dict(zip(map(id, self.inputs), args, strict=True))
-        for run, step, dead in self._steps:
-            run(step, values)
+        values = dict(zip(self._input_ids, args))  # noqa: B905 (the caller has counted them)
+        for result, step, dead in self._steps:
+            values[result] = step(values)
             for key in dead:
                 del values[key]
-        return substituted(self.returned, lambda node: values[id(node)])
+        return self._result(values)
 
-    def _schedule(self) -> list[tuple[Callable[[Any, Values], None], Any, list[int]]]:
-        """The steps in order, each with the values that nothing reads after it."""
+    def _schedule(self) -> list[tuple[int, Step, list[int]]]:
+        """The steps in order, each between its result and the values that nothing reads after it."""
         ends = {id(chain[-1].end): chain for chain in self.chains}
         fused = {id(node) for chain in self.chains for layer in chain for node in (layer.call, *layer.tail)}
         live = {id(node) for node in nodes_in(self.returned)}
-        steps: list[tuple[Callable[[Any, Values], None], Any, list[int]]] = []
+        steps = []
         for node in reversed(self.nodes):
             if chain := ends.get(id(node)):
                 read = [chain[0].call.args[1], *(layer.other for layer in chain if layer.other is not None)]
@@ -64,40 +65,52 @@ class FusedRecording:
                 read = operands_of(node)
             dead = list({id(x) for x in read} - live)
             live.update(dead)
-            steps.append((_run_chain, chain, dead) if chain else (_run_call, node, dead))
+            steps.append((id(node), _chain_step(chain) if chain else _call_step(node), dead))
         return steps[::-1]
 
 
-def _run_call(node: Proxy, values: Values) -> None:
-    def value(operand: Proxy) -> Any:
-        return values[id(operand)]
-
-    keywords = {name: substituted(x, value) for name, x in node.keywords.items()}
-    values[id(node)] = node.target(*substituted(node.args, value), **keywords)
-
-
-def _run_chain(chain: Chain, values: Values) -> None:
-    """Fuses as far as the tensors allow: where one would broadcast or promote, PyTorch does that step."""
-    x = values[id(chain[0].call.args[1])]
-    dtype = computing_type(x, [layer.module for layer in chain])
-    pending: list[tuple[nn.Module, Link, Tensor | None]] = []
-    for layer in chain:
-        other = None if layer.other is None else values[id(layer.other)]
-        if dtype and (layer.other is None or _fits(other, x, layer, dtype)):
-            pending.append((layer.module, layer.link, other))
-            continue
-        if dtype:
-            x = run_layers(x, [*pending, (layer.module, layer.link._replace(stage=stage(IDENTITY)), None)])
-        else:
-            x = layer.module.forward(x)
-        local = values | {id(layer.call): x}
-        for node in layer.tail:
-            _run_call(node, local)
-        x, pending = local[id(layer.end)], []
-        dtype = None
-    values[id(chain[-1].end)] = run_layers(x, pending) if pending else x
+def _reader(value: Any) -> Step:
+    """Gives the value with the nodes in it replaced."""
+    if type(value) is Proxy:
+        return itemgetter(id(value))
+    if type(value) is list or (type(value) is tuple and any(type(x) in (Proxy, tuple, list) for x in value)):
+        kind, items = type(value), [_reader(item) for item in value]
+        return lambda values: kind([item(values) for item in items])
+    return lambda values: value
 
 
-def _fits(other: Any, x: Tensor, layer: Layer, dtype: torch.dtype) -> bool:
-    width = layer.module.weight.shape[0 if layer.link.is_transposed else 1]
-    return type(other) is Tensor and other.dtype is dtype and other.shape == (*x.shape[:-1], width)
+def _call_step(node: Proxy) -> Step:
+    target, args = node.target, _reader(node.args)
+    keywords = {name: _reader(x) for name, x in node.keywords.items()}
+    if not keywords:
+        return lambda values: target(*args(values))
+    return lambda values: target(*args(values), **{name: read(values) for name, read in keywords.items()})
+
+
+def _chain_step(chain: Chain) -> Step:
+    """The layers' settings are among the facts that the recording checks, and their tensors are not."""
+    modules, links = [layer.module for layer in chain], tuple(layer.link for layer in chain)
+    has_options = any(settings_of(module) != NO_OPTIONS for module in modules)
+    source = id(chain[0].call.args[1])
+    layers = [(layer.module, None if layer.other is None else id(layer.other)) for layer in chain]
+    tails = [[(id(node), _call_step(node)) for node in layer.tail] for layer in chain]
+    operations = tuple(map(len, tails))
+
+    def run(values: Values) -> Any:
+        x = values[source]
+        tensors: list[Any] = []
+        for module, other in layers:
+            tensors += weight_and_bias(module)
+            tensors.append(other and values[other])
+        route = route_for(x, links, tensors, has_options, operations)
+        if route.links:
+            x = run_route(x, route, modules, tensors, has_options)
+        for index in range(route.fused, len(chain)):
+            if index >= len(route.links):
+                x = modules[index].forward(x)
+            local = values | {id(chain[index].call): x}
+            for result, step in tails[index]:
+                x = local[result] = step(local)
+        return x
+
+    return run

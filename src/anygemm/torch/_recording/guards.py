@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
+from functools import partial
+from operator import call, is_
 from typing import Any
 
 from torch import nn
@@ -47,17 +50,19 @@ class Guards:
         self._orders[id(children)] = children, list(children)
         return {name: self.read(children, name) for name in children}
 
-    def hold(self) -> bool:
-        for mapping, key, value in self.entries.values():
-            if mapping.get(key, ABSENT) is not value:
-                return False
-        for module, kind in self._classes.items():
-            if type(module) is not kind:
-                return False
-        for function, code in self._codes.items():
-            if function.__code__ is not code:
-                return False
-        for children, order in self._orders.values():
-            if list(children) != order:
-                return False
-        return not any(self._empty.values()) and all(self._not_empty.values())
+    def checker(self) -> Callable[[], bool]:
+        """Says whether all that was read so far still holds. Its loops are `map`s, which run no Python."""
+        entries = self.entries.values()
+        readers = [partial(mapping.get, key, ABSENT) for mapping, key, _ in entries]
+        readers += [partial(type, module) for module in self._classes]
+        readers += [partial(getattr, function, "__code__") for function in self._codes]
+        found = [*(value for _, _, value in entries), *self._classes.values(), *self._codes.values()]
+        parents = [children for children, _ in self._orders.values()]
+        orders = [order for _, order in self._orders.values()]
+        empty, not_empty = list(self._empty.values()), list(self._not_empty.values())
+        return lambda: (
+            all(map(is_, map(call, readers), found))
+            and list(map(list, parents)) == orders
+            and not any(empty)
+            and all(not_empty)
+        )

@@ -1,0 +1,76 @@
+"""The rule that leaves layers to PyTorch where we cannot win. It reads the cost model, and times nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._api.request import Operand, Options, Request, translate
+from ..._arrays import Layout
+from ..._arrays import torch as adapter
+from ..._arrays.layout import VECTOR_ALIGNMENT
+from ..._core import dtypes
+from ..._core.problem import Device, Precision
+from ..._planner.rewrites.simplify import simplified
+from ..._planner.select import Choice, engine_of, select
+from .. import _flags
+from .chain import Link
+
+# The least that products must take, going forward, to hide the Python that PyTorch's layers do not run.
+LEAST_SECONDS_ALONE = 100e-6
+LEAST_SECONDS_FUSED = 50e-6
+MANY_OPERATIONS = 4  # PyTorch needs more time to start this many elementwise ones than a chain does
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    is_pytorchs_kernel: bool  # cuBLASLt runs it, and on the same memory
+
+
+def can_win(
+    x: Tensor, dtype: torch.dtype, links: Sequence[Link], weights: Sequence[Tensor], operations: int
+) -> bool:
+    """For float layers with no options, which compute in `dtype` and fuse that many of PyTorch's calls."""
+    if not (x.numel() and all(weight.numel() for weight in weights)):
+        return False
+    # A power of two, so that few sizes are ever planned for the rule alone.
+    rows = 1 << (x.numel() // x.shape[-1] - 1).bit_length()
+    precision = _flags.float32_precision(x.is_cuda) if dtype is torch.float32 else "ieee"
+    common = adapter.our_device(x.device, "a layer"), dtypes.parse(dtype, "a layer"), precision, rows
+    estimates = [estimate(*common, link, *weight.shape) for link, weight in zip(links, weights, strict=True)]
+    return repays(estimates, operations, _flags.is_training(), torch.get_num_threads() if x.is_cpu else None)
+
+
+def repays(estimates: Sequence[Estimate], operations: int, is_training: bool, threads: int | None) -> bool:
+    """`threads` is None on a GPU."""
+    seconds = sum(each.seconds for each in estimates) / (threads or 1)
+    is_long = seconds >= (LEAST_SECONDS_FUSED if operations else LEAST_SECONDS_ALONE)
+    if any(each.is_pytorchs_kernel for each in estimates):  # which PyTorch launches in less time
+        return is_long and operations > 0
+    is_only_a_launch = threads is None and not is_training  # and ours is the quicker
+    return is_long or is_only_a_launch or operations >= MANY_OPERATIONS
+
+
+@functools.lru_cache(maxsize=1024)
+def estimate(
+    device: Device, dtype: dtypes.DType, precision: Precision, rows: int, link: Link, *of_weight: int
+) -> Estimate:
+    """Of a layer on dense tensors. Tuning is left out, as a checkpoint must take the same route twice."""
+
+    def matrix(height: int, width: int, by_columns: bool = False) -> Layout:
+        strides = (dtype.size, height * dtype.size) if by_columns else (width * dtype.size, dtype.size)
+        return Layout(dtype, (height, width), strides, adapter.RESULT_ALIGNMENT, device)
+
+    k, n = of_weight[::-1] if link.is_transposed else of_weight
+    operands: dict[str, Operand] = {"a": matrix(rows, k), "b": matrix(k, n, link.is_transposed)}
+    if link.stage.has_other:
+        operands["args[0]"] = matrix(rows, n)
+    options = Options(link.stage.recorded, None, (), precision, False)
+    problem = translate(Request(operands, (), options, False, adapter.RESULT_ALIGNMENT)).problem
+    algorithm = select(simplified(problem)[0], Choice(is_tuned=False)).algorithm
+    is_aligned = not (k * dtype.size % VECTOR_ALIGNMENT or n * dtype.size % VECTOR_ALIGNMENT)  # or we pad
+    return Estimate(algorithm.seconds, is_aligned and engine_of(algorithm.name) == "cublaslt")

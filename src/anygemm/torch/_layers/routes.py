@@ -1,0 +1,120 @@
+"""Chooses how layers run for the tensors at hand, once for each set of layouts and of PyTorch's flags."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..._arrays import torch as adapter
+from ..._core.trace import IDENTITY
+from .. import _flags
+from .._calls.handoff import AUTOCAST_TYPES, PLAIN_TYPES, is_ordinary
+from .._calls.prepared import shortcuts
+from . import costs
+from .chain import PER_LAYER, Link
+from .stages import stage
+
+FLOAT_TYPES = (*AUTOCAST_TYPES, torch.float64)
+
+
+@dataclass(slots=True)
+class Route:
+    """The first layers of a chain are ours, and PyTorch does the rest."""
+
+    links: tuple[Link, ...] = ()
+    fused: int = 0  # how many of those take in what follows them, which all but the last do
+    has_vector_biases: bool = True
+    is_one_call: bool = False  # it is inference by one layer, on the tensors as they are
+    repeat: Callable[..., Any] | None = None  # that call, once it has been made
+
+
+UNSERVED = Route()  # for tensors, or a mode of PyTorch, that we cannot serve
+
+
+def route_for(
+    x: Any,
+    links: tuple[Link, ...],
+    tensors: Sequence[Any],
+    has_options: bool,
+    operations: tuple[int, ...] = (),
+) -> Route:
+    """`tensors` is as `run_chain` takes it, and `operations` counts the calls that each layer would fuse.
+
+    With options the results differ from PyTorch's, so speed does not decide.
+    """
+    if type(x) not in PLAIN_TYPES or type(tensors[0]) not in PLAIN_TYPES or torch._C._is_tracing():
+        return UNSERVED
+    key = links, x.numel(), tensors[0].numel(), has_options, operations, _flags.for_layers(x)
+    for attempt in shortcuts.guarded.get(key, ()):
+        if (known := attempt(x, *tensors)) is not None:
+            return known  # type: ignore[no-any-return]
+    dtype = _computing_type(x, tensors)
+    may_lose = dtype is torch.float32 and x.is_cpu and _flags.cpu_may_round_float32()
+    if dtype is None or (may_lose and not has_options):
+        return UNSERVED
+    route = _as_far_as_it_fits(x, dtype, links, tensors)
+    if not has_options:
+        fused, weights = sum(operations[: route.fused]), tensors[::PER_LAYER][: len(route.links)]
+        if not (
+            (fused or _flags.was_timed(x.device)) and costs.can_win(x, dtype, route.links, weights, fused)
+        ):
+            route = Route()
+        elif route.fused == len(links) == 1 and route.has_vector_biases:
+            route.is_one_call = not (_flags.is_training() or torch._C._is_any_autocast_enabled())
+    if all(tensor is None or is_ordinary(tensor) for tensor in tensors):
+        shortcuts.add(key, adapter.guarded((x, *tensors), lambda *_: route))
+    return route
+
+
+def _as_far_as_it_fits(x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any]) -> Route:
+    """Where a gate or a residual would broadcast or promote, PyTorch does that step."""
+    has_vector_biases = all(map(is_vector_or_absent, tensors[1::PER_LAYER]))
+    for index, link in enumerate(links):
+        weight, _, other = tensors[index * PER_LAYER : (index + 1) * PER_LAYER]
+        shape = (*x.shape[:-1], weight.shape[0 if link.is_transposed else 1])
+        fits = type(other) is Tensor and is_ordinary(other) and other.dtype is dtype and other.shape == shape
+        if link.stage.has_other and not fits:
+            return Route((*links[:index], link._replace(stage=stage(IDENTITY))), index, has_vector_biases)
+    return Route(links, len(links), has_vector_biases)
+
+
+def is_vector_or_absent(bias: Tensor | None) -> bool:
+    return bias is None or (bias.ndim == 1 and bias.numel() > 1)
+
+
+def _computing_type(x: Tensor, tensors: Sequence[Any]) -> torch.dtype | None:
+    """The type of the layers' results, if we can serve them."""
+    if not is_ordinary(x) or not (x.is_cpu or x.is_cuda) or not x.ndim or _is_transforming():
+        return None
+    dtype = x.dtype
+    allowed: tuple[torch.dtype, ...] = (dtype,)
+    if dtype in AUTOCAST_TYPES and torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
+        dtype, allowed = torch.get_autocast_dtype(kind), AUTOCAST_TYPES
+    for weight, bias in zip(tensors[::PER_LAYER], tensors[1::PER_LAYER], strict=True):
+        if not (is_ordinary(weight) and weight.dtype in allowed):
+            return None
+        if bias is not None and not (is_ordinary(bias) and bias.dtype in allowed):
+            return None
+        if not has_a_layers_shapes(x, weight, bias):
+            return None
+    return dtype if dtype in FLOAT_TYPES else None
+
+
+def has_a_layers_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """PyTorch also takes a vector for a weight, and a bias that varies by row or adds axes."""
+    if bias is None or bias.ndim < 2:
+        return bool(weight.ndim == 2)
+    return bool(weight.ndim == 2 and bias.ndim <= x.ndim and bias.numel() == bias.shape[-1])
+
+
+def _is_transforming() -> bool:
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or adapter.dispatch_modes()
+    )

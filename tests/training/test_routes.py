@@ -1,0 +1,199 @@
+"""Small layers go to PyTorch by a rule, and a warm layer or node notices whatever differs from the last."""
+
+import copy
+
+import pytest
+import torch
+from hopper.offline import H100
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from anygemm import linear, matmul, ops
+from anygemm._api.matmul import default_dispatcher, forget_prepared_calls
+from anygemm._core import dtypes
+from anygemm._core.trace import IDENTITY
+from anygemm.torch import accelerate, report
+from anygemm.torch._layers import costs
+from anygemm.torch._layers.chain import Link
+from anygemm.torch._layers.stages import stage
+
+from .support import DEVICES, assert_close, check_against, randn, with_gradients
+from .test_accelerate import WIDTH, Block, Gated, assert_same, pair, products, sequential
+
+THE_RULE = costs.can_win
+
+
+@pytest.fixture
+def rule(small_layers_are_ours, monkeypatch):
+    monkeypatch.setattr(costs, "can_win", THE_RULE)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def calls_of_ours(function, *args):
+    forget_prepared_calls()
+    function(*args)
+    return len(default_dispatcher.calls)
+
+
+class SpellsItsActivation(Block):
+    def forward(self, x):
+        z = self.up(x)
+        return 0.5 * z * (1.0 + torch.tanh(z))
+
+
+def test_small_layers_are_pytorchs_to_the_bit(rule):
+    ours, model = pair(Gated)
+    x = randn(3, WIDTH)
+    for _ in range(2):
+        found, expected = (with_gradients(one(x), [x, *one.parameters()]) for one in (ours, model))
+        assert torch.equal(found[0], expected[0])
+        assert_close(found, expected)
+    assert calls_of_ours(torch.no_grad()(ours), x) == 0
+    assert "too small" in report(ours) and "too small" not in report(accelerate(ours, invariant=True))
+
+
+def test_options_many_operations_and_many_rows_are_ours(rule):
+    assert products(pair(Gated, invariant=True)[0]) == 2
+    assert products(pair(SpellsItsActivation)[0]) == 1
+    assert calls_of_ours(accelerate(nn.Linear(8, 8), weights="int8"), torch.ones(2, 8))
+    layer = accelerate(nn.Linear(256, 256))
+    assert [calls_of_ours(layer, torch.ones(rows, 256)) for rows in (0, 1, 2048)] == [0, 0, 1]
+
+
+def test_the_rule_for_an_h100():
+    def is_ours(m, n, k, dtype=dtypes.BFLOAT16, operations=0, is_training=False):
+        estimate = costs.estimate(H100, dtype, "ieee", m, Link(stage(IDENTITY), True), n, k)
+        return costs.repays([estimate], operations, is_training, None)
+
+    assert is_ours(128, 768, 768) and not is_ours(2048, 768, 768, is_training=True)
+    assert is_ours(8192, 4096, 4096, is_training=True)
+    assert not is_ours(2048, 3072, 768, operations=1, is_training=True)
+    assert is_ours(8192, 4096, 1024, operations=1, is_training=True)
+    assert not is_ours(8192, 4096, 4096, dtypes.FLOAT32)
+    assert is_ours(8192, 4096, 4096, dtypes.FLOAT32, operations=1)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_takes_one_route(monkeypatch, rule, use_reentrant):
+    def only_in_inference(estimates, operations, is_training, threads):
+        modes.append(is_training)
+        return not is_training
+
+    monkeypatch.setattr(costs, "repays", only_in_inference)
+    modes, layer, x = [], accelerate(nn.Linear(8, 8)), randn(4, 8, dtype=torch.float32)
+    checkpoint(layer, x, use_reentrant=use_reentrant).sum().backward()
+    assert set(modes) == {True}
+    assert calls_of_ours(torch.no_grad()(layer), x) == calls_of_ours(torch.inference_mode()(layer), x) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_warm_layer_follows_its_tensors(device):
+    def check(x):
+        for _ in range(3):
+            assert_close(layer(x), F.linear(x.double(), layer.weight.double(), layer.bias.double()))
+
+    layer, x = accelerate(nn.Linear(16, 16)).to(device), torch.randn(16, 16, device=device)
+    shifted = torch.randn(257, device=device)[1:].view(16, 16)
+    with torch.no_grad():
+        for variant in (
+            x,
+            x.T,
+            shifted,
+            x.view(2, 8, 16),
+            x.view(2, 8, 16).transpose(0, 1),
+            x._neg_view(),
+            x,
+        ):
+            check(variant)
+        for weight in (x.clone(), x.T, shifted, x.clone()):
+            layer.weight.data = weight
+            check(x)
+        layer.bias.untyped_storage().resize_(0)
+        with pytest.raises(TypeError, match="its storage is"):
+            layer(x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("build", [Gated, lambda: sequential(nn.ReLU(), nn.GELU())[:-1]])
+def test_a_warm_block_follows_its_inputs_and_cotangents(build, device):
+    ours, model = pair(lambda: build().to(device))
+    x = randn(4, 4, WIDTH, device=device)
+    for given in (x, x.transpose(0, 1), x.view(16, WIDTH), x.view(16, WIDTH).T, x[0, 0]) * 2:
+        for dy in (given.detach(), torch.randn_like(given.contiguous()), x.new_ones(()).expand(given.shape)):
+            assert_close(
+                *(torch.autograd.grad(one(given), [x, *one.parameters()], dy) for one in (ours, model))
+            )
+            with torch.no_grad():
+                assert_close(ours(given), model(given))
+
+
+def test_saved_tensors_may_come_back_in_other_layouts():
+    ours, model = pair(Gated)
+    assert_same(ours, model)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x[None].mT.contiguous(), lambda x: x.mT[0]):
+        assert_same(ours, model)
+
+
+def test_a_warm_block_plans_afresh_after_tuning():
+    ours, x = pair(Gated)[0], randn(2, WIDTH)
+    for step in (torch.no_grad()(ours), lambda x: ours(x).sum().backward()):
+        assert calls_of_ours(step, x) == calls_of_ours(step, x) > 0
+
+
+def test_a_weight_that_hides_the_parameter_is_used():
+    layer, x = accelerate(nn.Linear(4, 4, bias=False)), torch.eye(4)
+    layer(x)
+    vars(layer)["weight"] = 2 * x
+    assert torch.equal(layer(x), 2 * x)
+
+
+WARM_CALLS = {
+    "matrices": (matmul, torch.matmul, [(8, 8), (8, 8)]),
+    "by columns": (lambda a, b: matmul(a.T, b.T), lambda a, b: a.T @ b.T, [(8, 8), (8, 8)]),
+    "one tensor twice": (lambda a: matmul(a, a), lambda a: a @ a, [(8, 8)]),
+    "a layer": (linear, F.linear, [(2, 4, 8), (6, 8), (6,)]),
+    "a batch of one": (linear, F.linear, [(1, 4, 8), (6, 8)]),
+    "batches": (matmul, torch.matmul, [(2, 4, 8), (2, 8, 4)]),
+    "a broadcast": (matmul, torch.matmul, [(4, 8), (2, 8, 4)]),
+    "a vector": (matmul, torch.matmul, [(4, 8), (8,)]),
+    "an epilogue": (
+        lambda *given: linear(*given, epilogue=ops.gelu),
+        lambda *given: F.gelu(F.linear(*given)),
+        [(4, 8), (6, 8), (6,)],
+    ),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WARM_CALLS)
+def test_a_differentiable_call_is_a_warm_call(name, device, monkeypatch):
+    ours, reference, shapes = WARM_CALLS[name]
+    for turn in range(4):
+        if turn == 2:
+            monkeypatch.setattr(default_dispatcher, "_run_cold", None)
+        check_against(ours, reference, *(randn(*shape, device=device) for shape in shapes))
+
+
+@pytest.mark.parametrize("name", WARM_CALLS)
+def test_second_derivatives_of_a_warm_call(name):
+    ours, _, shapes = WARM_CALLS[name]
+    inputs = [randn(*shape) for shape in shapes]
+    ours(*copy.deepcopy(inputs))
+    assert torch.autograd.gradgradcheck(ours, inputs, fast_mode=True)
+
+
+def test_a_warm_differentiable_call_heeds_modes():
+    a, b = (randn(8, 8, dtype=torch.float32) for _ in range(2))
+    y = [matmul(a, b) for _ in range(2)][-1]
+    with torch.no_grad():
+        assert not matmul(a, b).requires_grad
+    with torch.autocast("cpu", torch.bfloat16):
+        assert matmul(a, b).dtype is torch.bfloat16
+        assert_close(torch.autograd.grad(y, a, b)[0], b.double() @ b.double().T)
+    assert torch.autograd.grad(matmul(a.detach(), b).sum(), b)[0].shape == (8, 8)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="reverse mode"):
+        matmul(torch.autograd.forward_ad.make_dual(a, b), b)
