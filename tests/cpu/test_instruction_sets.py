@@ -61,6 +61,16 @@ def test_products(level, case):
     check_product(*case, limit=None if level == isa.runnable()[0] else 2)
 
 
+@pytest.mark.parametrize(
+    ("level", "dtype"),
+    [("amx", "int8"), ("amx", "bfloat16"), ("amx", "float16"), ("avx512-vnni", "int8"), ("neon-dot", "int8")],
+    indirect=["level"],
+)
+def test_a_column_major_b_whose_k_ends_inside_a_word_or_a_square(level, dtype):
+    for k in (5, 71):
+        check_product((70, 77, k), dtype, dtype, "CFC", limit=1)
+
+
 @pytest.mark.parametrize("level", ["avx512", "avx2", "sse2", "neon"], indirect=True)
 @pytest.mark.parametrize("out_type", ["bfloat16", "float16", "int8"])
 def test_epilogues(level, out_type):

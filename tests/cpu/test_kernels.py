@@ -59,6 +59,65 @@ def test_a_short_last_strip_of_a_column_major_operand(m):
     check_product((m, 80, 40), "float32", "float32", "FCC")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "bfloat16", "int8"])
+def test_every_short_k_and_last_column_of_a_column_major_b(dtype):
+    """K is below, at and just past one square of words, which is 64 deep for bytes."""
+    for k in (*range(1, 20), 31, 32, 33, 34, 63, 64, 65, 66, 69):
+        check_product((70, 65 + k, k), dtype, dtype, "CFC", limit=1)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "float16", "int8", "bool"])
+def test_every_length_of_a_partial_vector(dtype):
+    for n in range(65, 98):
+        check_product((70, n, n - 40), dtype, dtype, "CCC", limit=1)
+        check_product((2, 3, n), dtype, dtype, "CFC", limit=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int64"])
+def test_a_column_major_operand_by_few_columns_is_read_in_place_or_packed(monkeypatch, dtype):
+    packs, sizes = set(), blocking.Blocking.sizes
+
+    def noted(self, *given):
+        if self.design.takes_a_by_columns:
+            packs.add(self.packs_a)
+        return sizes(self, *given)
+
+    monkeypatch.setattr(blocking.Blocking, "sizes", noted)
+    for shape in (
+        (3, 85, 22, 18),
+        (700, 22, 7),
+        (3, 22, 4500),
+        (128, 22, 300),
+        *((m, 22, 19) for m in range(2, 15)),
+    ):
+        check_product(shape, dtype, dtype, "FCC")
+    assert packs == {False, True}
+
+
+def test_a_column_major_operand_with_reversed_columns_and_a_summed_batch():
+    a, b = guarded(draw((3, 25, 19), "float32"), "F")[::-1, :, ::-1], guarded(draw((3, 19, 22), "float32"))
+    for name, result in every_algorithm(a, b, sum_batch=0):
+        np.testing.assert_array_equal(result, exact_product(a, b).sum(0), err_msg=name)
+
+
+def test_an_invariant_row_has_the_same_bits_when_a_is_column_major():
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape, np.float32) for shape in ((512, 90), (90, 22)))
+    rows = {
+        result[-1].tobytes()
+        for m in (3, 25, 512)
+        for order in "CF"
+        for _, result in every_algorithm(a[-m:].copy(order), b, invariant=True)
+    }
+    assert len(rows) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_every_remainder_of_a_dot_product(dtype):
+    for k in (*range(17, 140, 3), 1000):
+        check_product((2, 1, 1, k), dtype, dtype, "CCC", limit=1)
+
+
 @pytest.mark.parametrize(("dtype", "shape"), [("float32", (2, 3, 10)), ("int16", (1, 1, 2 * 2100))])
 def test_split_k_under_an_epilogue_with_two_parts(threads, dtype, shape):
     batch, m, n = shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import gcd, prod
 
 from ...._core.problem import Problem
 from ...._core.sizes import ceil_div, round_up
@@ -10,7 +10,7 @@ from .. import grid
 from ..codegen import terms
 from ..elementwise import epilogue
 from ..isa import l2_bytes
-from ..kernel import LINE, even_block
+from ..kernel import L1_BYTES, LINE, even_block
 from .spec import FEW, Design, Sizes
 
 _MAX_NC = 4096  # for packed b; in place, its rows are best read whole
@@ -33,6 +33,8 @@ class Blocking:
 
     def _packs_a(self) -> bool:
         a, unit, n = self.design.a, self.unit, self.problem.n
+        if self.design.takes_a_by_columns:
+            return not self._columns_of_a_stay_cached()
         if a.order != "k" or a.dtype is not unit.a or a.dtype.kind == "bool" or unit.flips:
             return True
         if self.product.k % self.design.k_step or unit.arrangements > 1:
@@ -43,6 +45,17 @@ class Blocking:
             return n > FEW and (stride % LINE > 0 or stride % (_L1_WAY_BYTES // 2) == 0)
         collides = stride % _L1_WAY_BYTES == 0 and self.design.isa.registers <= 16
         return collides and n > 4 * FEW and self.problem.m > FEW
+
+    def _columns_of_a_stay_cached(self) -> bool:
+        """Whether a column-major `a` is best read where it lies. A strip has a cache line in each column."""
+        stride, columns = abs(self.product.a.strides[-1]), min(self.kc, self.product.k)
+        if columns <= L1_BYTES // _L1_WAY_BYTES:
+            return True
+        if stride <= LINE and self.problem.n <= 2 * self.design.nr:
+            return True  # it is one stream, which is read twice at most
+        # Columns that lie a multiple of a large power of two apart reach only some of the cache's sets.
+        room = L1_BYTES // max(LINE, gcd(stride, _L1_WAY_BYTES))
+        return columns <= room and columns * stride <= 2 * L1_BYTES
 
     def _limits(self) -> tuple[int, int]:
         """The most rows (MC) and columns (NC) that a block may have."""

@@ -15,6 +15,7 @@ from .blocking import Blocking
 from .spec import FEW, RegisterTile, StoredFactor
 
 _RUN_CYCLES = 60  # the wait at the start of a block's part of each row of a large row-major b
+_PACKED_ROW_CYCLES = 8  # to enter and leave the loops that pack a row of `a`, however short it is
 
 
 def step_cycles(unit: Unit, tile: RegisterTile, conversions: float = 0.0) -> float:
@@ -58,6 +59,7 @@ def costs(blocking: Blocking) -> grid.Costs:
         row = row * (1.5 if transposes else 1.0) + words * _packing_cycles(
             unit, design.a, problem.m, transposes
         )
+        row += _PACKED_ROW_CYCLES * blocking.passes
     else:
         row *= 0.3 if design.walk == "a" else 0.5
     if design.feed == "packed":

@@ -23,6 +23,7 @@ _TILES = {
     16: (RegisterTile(6, 2), RegisterTile(4, 3), RegisterTile(8, 1)),
 }
 _ROWS_IN_PLACE = {32: 32, 16: 12}  # more would come back to a large b so often that packing it is faster
+_SHORT_K = 256  # up to here the L1 cache may hold a strip of a column-major `a`
 
 
 def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterator[Design]:
@@ -45,6 +46,9 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
                 design = design._replace(prefetches_along=True)
         elif problem.m <= streaming_rows and problem.n > FEW and not _is_small(product):
             design = design._replace(streams=True)
+        is_seldom_reread = problem.n <= (FEW if product.k <= _SHORT_K else 2 * design.nr)
+        if is_seldom_reread and not transposed and _can_broadcast_from_columns(design):
+            design = design._replace(takes_a_by_columns=True)
         yield _with_prefetches(design, problem, transposed)
 
 
@@ -53,6 +57,13 @@ def reads_many_rows(design: Design, product: Product) -> bool:
     n = product.b[0].shape[-1]
     is_wide = n > design.nr or n * design.b.dtype.size >= 4 * LINE
     return design.feed == "rows" and is_wide and not _is_small(product)
+
+
+def _can_broadcast_from_columns(design: Design) -> bool:
+    """Whether `a` is column-major, and each of its elements is a whole word as it is stored."""
+    a, unit = design.a, design.unit
+    is_word = a.dtype is unit.a and a.dtype.kind != "bool" and unit.depth == 1 and unit.name != "amx"
+    return a.order == "lines" and is_word
 
 
 def _is_small(product: Product) -> bool:

@@ -27,12 +27,13 @@ class Arguments(NamedTuple):
     earlier: Value  # the sums of the blocks of K before this one, or null
     corrections: Value  # for a unit that flips `a`: the product of b and a row of the flipped bit; or null
     cursor: Value  # see `lookahead`
-    next_a: Value  # the next strip, to prefetch
+    next_a: Value  # the next strip, or this one in the next matrix, to prefetch
     written: Value  # what these sums will be stored to, now or by the epilogue, to prefetch; or null
     next_a_stride: Value
     written_stride: Value
     written_step: Value  # from one column to the next
     a_stride: Value
+    a_k_stride: Value  # read only if the design takes `a` by columns
     b_k_stride: Value
     b_row_stride: Value  # less than `b_k_stride` where a block's rows lie far apart
     b_column_stride: Value
@@ -44,7 +45,7 @@ class Arguments(NamedTuple):
     columns: Value
 
 
-PARAMETERS = (POINTER,) * 8 + (I64,) * 13
+PARAMETERS = (POINTER,) * 8 + (I64,) * 14
 
 
 class StripVariant(NamedTuple):
@@ -137,10 +138,14 @@ class _VectorStrip(StripWriter):
                     (given.written + offset).prefetch()
 
     def multiply(self, sums: list[list[list[Variable]]], b: Sequence[Sequence[Value]], k: Value) -> None:
-        unit = self.design.unit
+        given, unit = self.given, self.design.unit
+        a_k_stride: Value | int = unit.a.size
+        if self.design.takes_a_by_columns:
+            a_k_stride = given.a_k_stride
+            (given.next_a + k * a_k_stride).prefetch(2)
         for word, vectors in enumerate(zip(*b, strict=True)):
             for row, row_sums in zip(self.rows, sums, strict=True):
-                address = self.given.a + row * self.given.a_stride + k * unit.a.size + word * unit.word_bytes
+                address = given.a + row * given.a_stride + k * a_k_stride + word * unit.word_bytes
                 for state in range(unit.states):
                     cells = [states[state] for states in row_sums]
                     accumulate(self.design.isa, unit, cells, unit.broadcast(address, state), vectors, state)

@@ -62,6 +62,7 @@ class _Strip(NamedTuple):
     rows: Value
     a: Value  # packed or in place
     a_stride: Value
+    a_k_stride: Value
     next_a: Value
     sums_offset: Value
     out: Value
@@ -162,6 +163,7 @@ class _Nest:
                 rows=rows,
                 a=packs.where(packed + packed_row.value * sizes.a_stride, a),
                 a_stride=packs.where(sizes.a_stride, row_stride),
+                a_k_stride=packs.where(self.unit.a.size, this.a_k_stride),
                 next_a=next_a,
                 sums_offset=row * sizes.keeps_sums * sizes.sums_stride,
                 out=out + row * self.out.strides[-2],
@@ -173,6 +175,10 @@ class _Nest:
         design, sizes, (out_stride, out_step) = self.design, self.sizes, self.out.strides[-2:]
         is_short = this.ks * design.a.dtype.size < _LONG_RUN_BYTES
         next_stride = is_short.where(self.terms.a_row_stride, 0) if design.a.order == "k" else self.f.index(0)
+        next_a = next_stride.equals(0).where(strip.a, strip.next_a)
+        if design.takes_a_by_columns:  # its columns are too many and too short for the hardware to follow
+            is_in_place = sizes.packs_a.equals(0)
+            next_a += is_in_place.where(self.terms.a.strides[-3], 0)
         sum_size, has_rows = self.unit.accumulator.size, (out_step > 0) & (out_step <= 16)
         for span in self.spans(this.b, block.columns, strip.direct > 0):
             sums = this.sums + strip.sums_offset + span.column * sum_size
@@ -185,12 +191,13 @@ class _Nest:
                 earlier=this.is_first.where(self.null, sums),
                 corrections=this.corrections + span.column * sum_size if self.unit.flips else self.null,
                 cursor=self.lookahead.cursor,
-                next_a=next_stride.equals(0).where(strip.a, strip.next_a),
+                next_a=next_a,
                 written=written,
                 next_a_stride=next_stride,
                 written_stride=this.is_last.where(out_stride, sizes.sums_stride),
                 written_step=this.is_last.where(out_step, sum_size),
                 a_stride=strip.a_stride,
+                a_k_stride=strip.a_k_stride,
                 b_k_stride=this.b_k_stride,
                 b_row_stride=self.terms.b_k_stride,
                 b_column_stride=self.terms.b_column_stride,

@@ -13,7 +13,7 @@ from ...._core.dtypes import FLOAT32
 from ...._runtime.ir import F32, I32, I64, POINTER, Function, Module, Type, Value
 from ..codegen import pieces
 from ..codegen.convert import restore, storage
-from ..codegen.runs import Access
+from ..codegen.runs import Access, gather
 from ..codegen.shuffles import interleave, transpose
 from ..codegen.units import AMX_WORDS
 from .spec import Design, StoredFactor
@@ -95,6 +95,7 @@ class _PackA(_Packer):
         super().__init__(module, design, "pack_a")
         f, unit, self.source = self.f, self.unit, design.a
         whole_ks, done_lines = self.ks - self.ks % self.square, f.index(0)
+        first_unfinished_line = f.index(0)
         if self.source.order == "lines":
             done_lines = self.lines - self.lines % unit.width
             for k in f.range(0, whole_ks, self.square):
@@ -103,6 +104,11 @@ class _PackA(_Packer):
                     for ahead in range(self.square, 2 * self.square):
                         self.at(line, k + ahead).prefetch()
                     self.put(line, k, transpose(words))
+            if design.k_step == 1:  # nothing reads past K, so a last square may repeat its last word
+                ks = [(self.ks - 1).at_most(whole_ks + word) for word in range(unit.width)]
+                for line in f.range(0, (whole_ks < self.ks).where(done_lines, 0), unit.width):
+                    self.put(line, whole_ks, transpose([self.across_lines(line, k) for k in ks]))
+                first_unfinished_line = done_lines
         done_ks = f.index(0)
         if self.source.order == "k":
             run = max(self.square, _BYTES_AT_ONCE // max(self.source.dtype.size, unit.a.size))
@@ -111,7 +117,7 @@ class _PackA(_Packer):
                 for line in f.range(self.lines):
                     for start in range(0, run, self.square):
                         self.put(line, k + start, [self.along_k(line, k + start)])
-        for line in f.range(self.lines):
+        for line in f.range(first_unfinished_line, self.lines):
             for k in f.range((line < done_lines).where(whole_ks, done_ks), whole_ks, self.square):
                 self.put(line, k, [self.along_k(line, k)])
             for k in f.range(whole_ks, self.padded_ks, self.square):
@@ -139,22 +145,46 @@ class _PackB(_Packer):
         self.source = design.b
         if self.source.order == "panels":
             self.from_panels()
-            return
-        f, unit = self.f, self.unit
-        ks_at_once = self.square if self.source.order == "k" else max(unit.depth, _ROWS_AT_ONCE)
-        whole_ks, whole_lines = self.ks - self.ks % ks_at_once, self.lines - self.lines % unit.width
-        if self.source.order == "k":
-            for line in f.range(0, whole_lines, unit.width):
-                for k in f.range(0, whole_ks, ks_at_once):
-                    self.prefetch(self.at(line + unit.width, k), self.line_stride, unit.width)
-                    lines = [self.along_k(line + index, k) for index in range(unit.width)]
-                    self.put(line, k, transpose(lines))
+        elif self.source.order == "k":
+            self.from_columns()
         else:
-            for k in f.range(0, whole_ks, ks_at_once):
-                for line in f.range(0, whole_lines, unit.width):
-                    self.prefetch(self.at(line, k + 2 * ks_at_once), self.k_stride, ks_at_once)
-                    words = [self.across_lines(line, k + step) for step in range(0, ks_at_once, unit.depth)]
-                    self.put(line, k, words)
+            self.from_rows()
+
+    def from_columns(self) -> None:
+        """Transposes squares of words. Columns past the last repeat it, and nothing stores their sums."""
+        f, unit = self.f, self.unit
+        whole_words = self.ks - self.ks % unit.depth
+        in_squares = (whole_words < self.square).where(0, whole_words)
+        for line in f.range(0, self.lines, unit.width):
+            lines = [(self.lines - 1).at_most(line + index) for index in range(unit.width)]
+            for start in f.range(0, in_squares, self.square):
+                k = start.at_most(in_squares - self.square)  # the last square may overlap the one before
+                self.prefetch(self.at(line + unit.width, k), self.line_stride, unit.width)
+                self.put(line, k, transpose([self.along_k(each, k) for each in lines]))
+            for k in f.range(in_squares, self.ks, unit.depth):
+                self.put(line, k, [self.gathered_word(lines, k)])
+            if self.design.k_step > unit.depth:
+                for k in f.range(self.ks.rounded_up(unit.depth), self.padded_ks, unit.depth):
+                    self.put(line, k, [f.constant(unit.b_type, 0)])
+
+    def gathered_word(self, lines: Sequence[Value], k: Value) -> Value:
+        """One word of each line. Its first element exists, and those past K are 0."""
+        runs = []
+        for depth in range(self.unit.depth):
+            position = (self.ks - 1).at_most(k + depth) if depth else k
+            run = self.convert(gather(self.source.dtype, [self.at(line, position) for line in lines]))
+            runs.append((k + depth < self.ks).where(run, 0) if depth else run)
+        return interleave(runs)
+
+    def from_rows(self) -> None:
+        f, unit = self.f, self.unit
+        ks_at_once = max(unit.depth, _ROWS_AT_ONCE)
+        whole_ks, whole_lines = self.ks - self.ks % ks_at_once, self.lines - self.lines % unit.width
+        for k in f.range(0, whole_ks, ks_at_once):
+            for line in f.range(0, whole_lines, unit.width):
+                self.prefetch(self.at(line, k + 2 * ks_at_once), self.k_stride, ks_at_once)
+                words = [self.across_lines(line, k + step) for step in range(0, ks_at_once, unit.depth)]
+                self.put(line, k, words)
         for line in f.range(0, self.lines, unit.width):
             for k in f.range((line < whole_lines).where(whole_ks, 0), self.padded_ks, unit.depth):
                 self.put(line, k, [self.across_lines(line, k, at_edge=True)])

@@ -52,6 +52,7 @@ class Design(NamedTuple):
     feed: Feed
     tile: RegisterTile
     edge_vectors: int = 1  # the width of the tiles that cover the last columns
+    takes_a_by_columns: bool = False  # whether the micro-kernel can read a column-major `a` where it lies
     streams: bool = False  # whether there are so few rows that fetching b takes much of the time
     prefetches_along: bool = False  # whether b is read once, where it lies, in long streams
     walk: Literal["a", "b"] = "b"  # what the cursor fetches: a's next strip, or b's next block

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ...._core.dtypes import DType
 from ...._core.view import View
-from ...._runtime.ir import I32, Value
+from ...._runtime.ir import I32, Value, Variable
 from ..isa import Isa
 from .convert import storage
 
@@ -39,14 +40,11 @@ class Access(NamedTuple):
         if count is None and self.spacing == "broadcast":
             return first.load(element).shuffle(list(range(element.lanes)) * elements)
         if count is None:
-            gathered = f.constant(vector, 0)
-            for lane in range(vector.lanes):
-                index, component = divmod(lane, element.lanes)
-                address = first + stride * index + component * element.scalar.size
-                gathered = gathered.with_lane(lane, address.load(element.scalar))
-            return gathered
+            return gather(self.dtype, [first + stride * index for index in range(elements)])
         if self.is_maskable(isa):
             return first.load(vector, self._mask(elements, count))
+        if self._goes_by_halves(elements):
+            return self._load_by_halves(first, elements, count)
         staged = f.stack(vector.size)
         staged.store(f.constant(vector, 0))
         for position in f.range(count.at_most(elements)):
@@ -62,6 +60,8 @@ class Access(NamedTuple):
             first.store(stored)
         elif count is not None and self.is_maskable(isa) and isa.vector_bytes == 64:  # AVX2's is slow
             first.store(stored, self._mask(elements, count))
+        elif count is not None and self._goes_by_halves(elements):
+            self._store_by_halves(first, stored, count)
         elif count is None and element.lanes == 1:
             for lane in range(elements):
                 (first + stride * lane).store(stored.lane(lane))
@@ -74,7 +74,55 @@ class Access(NamedTuple):
     def is_maskable(self, isa: Isa) -> bool:
         return self.spacing == "contiguous" and self.dtype.real.size in isa.masked_sizes
 
+    def _goes_by_halves(self, elements: int) -> bool:
+        """Whether a partial run can move as one piece for each bit of its count, with no copy on the stack."""
+        return self.spacing == "contiguous" and elements.bit_count() == 1
+
+    def _load_by_halves(self, first: Value, elements: int, count: Value) -> Value:
+        f, count = first.function, count.at_most(elements).at_least(0)
+        rest = f.constant(storage(self.dtype, 1), 0)  # the elements after those of this piece, then zeros
+        for size in _sizes_of_pieces(elements):
+            both = range(2 * rest.lanes)
+            joined = Variable(rest.shuffle(both, rest.like(0)))
+            with f.when((count & size).differs(0)):
+                piece = (first + (count & -2 * size) * self.dtype.size).load(rest.type)
+                joined.value = piece.shuffle(both, rest)
+            rest = joined.value
+        loaded = Variable(rest)
+        with f.when(count.equals(elements)):
+            loaded.value = first.load(rest.type)
+        return loaded.value
+
+    def _store_by_halves(self, first: Value, stored: Value, count: Value) -> None:
+        f, elements = first.function, stored.type.size // self.dtype.size
+        count = count.at_most(elements).at_least(0)
+        with f.when(count.equals(elements)):
+            first.store(stored)
+        for size in reversed(_sizes_of_pieces(elements)):
+            half = stored.lanes // 2
+            rest = Variable(stored.shuffle(range(half)))
+            with f.when((count & size).differs(0)):
+                (first + (count & -2 * size) * self.dtype.size).store(rest.value)
+                rest.value = stored.shuffle(range(half, 2 * half))
+            stored = rest.value
+
     def _mask(self, elements: int, count: Value) -> Value:
         components = storage(self.dtype, 1).lanes
         positions = count.function.vector(I32, [lane // components for lane in range(elements * components)])
         return positions < count.at_most(elements).at_least(0).to(I32)
+
+
+def gather(dtype: DType, addresses: Sequence[Value]) -> Value:
+    """A stored vector of the element at each address."""
+    element = storage(dtype, 1)
+    gathered = addresses[0].function.constant(storage(dtype, len(addresses)), 0)
+    for lane in range(gathered.lanes):
+        index, component = divmod(lane, element.lanes)
+        address = addresses[index] + component * element.scalar.size
+        gathered = gathered.with_lane(lane, address.load(element.scalar))
+    return gathered
+
+
+def _sizes_of_pieces(elements: int) -> list[int]:
+    """The powers of two below `elements`, from 1 up."""
+    return [1 << bit for bit in range(elements.bit_length() - 1)]

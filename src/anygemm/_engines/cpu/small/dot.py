@@ -106,7 +106,7 @@ class _TileWriter:
         self.a_step, self.b_step = spec.a.step(given.a_k_stride), spec.b.step(given.b_k_stride)
 
         # Too few sums would wait on their own latency, so they alternate between sets.
-        count = 2 if height * unit.states == 1 else 1
+        count = ceil_div(2 if spec.columns > 1 else 4, height * unit.states)
         sets = [
             [[[Variable(zero) for _ in self.b] for zero in unit.zero(f)] for _ in self.a]
             for _ in range(count)
@@ -118,6 +118,9 @@ class _TileWriter:
                 self.prefetch(k, runs * spec.run)
             for index in range(runs):
                 self.multiply(sets[index % count], k + index * spec.run)
+        if spec.b.spacing == "contiguous":
+            with f.when(whole.equals(0)):  # columns this short never enter the loop above
+                self.prefetch(whole, spec.run)
         for k in f.range(whole, given.k, spec.run):
             self.multiply(sets[0], k, given.k - k)
 
@@ -241,7 +244,7 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
             step, (rows * a_bytes + (ceil_div(rows, spec.heights[0]) - 1) * spec.columns * b_bytes) / speed
         )
     is_staged = product.k % spec.run != 0 and not spec.b.is_maskable(spec.isa)
-    tile = ceil_div(product.k, spec.run) * step + 6 * rows + 15 + 30 * (rows + spec.columns) * is_staged
+    tile = ceil_div(product.k, spec.run) * step + 6 * rows + 30 + 30 * (rows + spec.columns) * is_staged
     element = products * tile * ceil_div(problem.n, spec.columns) / (problem.m * problem.n)
     memory = products * product.k * spec.b.dtype.size / kernel.MEMORY_BYTES_PER_CYCLE
     is_cached = product.b[0].stored_bytes <= l2_bytes() // 2
