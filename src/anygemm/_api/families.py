@@ -19,6 +19,8 @@ class Member(NamedTuple):
 
 def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
     """`keys` has what the call cache keys each operand by. An array's starts with its shape and strides."""
+    if object in map(type, keys):  # the key of an array that cannot be read, and may not even have a shape
+        return None
     if len(getattr(operands[B], "shape", ())) != 2:
         return None
     leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)
@@ -31,7 +33,7 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
         if (own_rows := prod(own := shape[:-1])) == 1:
             continue
         key = keys[position]
-        if own_rows != rows or own != leading[-len(own) :] or type(key) is not tuple or key[0] != shape:
+        if own_rows != rows or own != leading[-len(own) :] or key[0] != shape:
             return None
         if (stride := key[1][0] if len(own) == 1 else _row_stride(shape, key[1])) is None:
             return None

@@ -1,6 +1,6 @@
 """Removes `split` and `join` from a trace, by following columns from each result back to the inputs.
 
-Each result is cut into pieces of one common width. A piece is then elementwise in evenly spaced columns
+Each result is cut into spans of one common width. A span is then elementwise in evenly spaced columns
 of the inputs, which strided views can express.
 """
 
@@ -11,7 +11,7 @@ from math import gcd
 from typing import NamedTuple
 
 from . import limits
-from .limits import MAX_PIECES
+from .limits import MAX_SPANS
 from .trace import Trace
 
 
@@ -24,6 +24,10 @@ class Span(NamedTuple):
 
 BROADCAST = Span(0, 0)
 Place = tuple[int, Span]  # an instruction, and some columns of its value
+_TOO_TANGLED = (
+    f"the epilogue's splits and joins cut a result into more than {MAX_SPANS} spans; this happens when "
+    "they nest deeply, or mix halves with interleaving at an odd width"
+)
 
 
 class Columns:
@@ -37,11 +41,8 @@ class Columns:
         start, step = span
         if op == "split":
             half, interleaved = attribute
-            span = (
-                Span(2 * start + half, 2 * step)
-                if interleaved
-                else Span(start + half * self.widths[index], step)
-            )
+            in_a_half = Span(start + half * self.widths[index], step)
+            span = Span(2 * start + half, 2 * step) if interleaved else in_a_half
         elif op == "join" and attribute:
             inputs, span = (inputs[start % 2],), Span(start // 2, step // 2)
         elif op == "join":
@@ -60,19 +61,19 @@ class Columns:
                 if source not in found:
                     found.add(source)
                     pending.append(source)
-            limits.check(len(found), limits.MAX_OPERATIONS, "operations, counting those of each piece")
+            limits.check(len(found), limits.MAX_OPERATIONS, "operations, counting those of each span")
         return sorted(found)
 
-    def pieces(self) -> tuple[int, list[list[Span]]]:
+    def result_spans(self) -> tuple[int, list[list[Span]]]:
         """The common width, and the spans of that width that make up each result."""
         results = zip(self.trace.results, self.result_widths, strict=True)
         uneven = [self._cut(index, width) for index, width in results]
-        common = gcd(*(count for pieces in uneven for _, count in pieces))
+        common = gcd(*(count for spans in uneven for _, count in spans))
         if common == 0:
             return 0, [[Span(0, 1)] for _ in uneven]
-        if any(width > MAX_PIECES * common for width in self.result_widths):
-            raise _too_tangled()
-        # Cutting as the epilogue does lets the pieces of different results share their accumulators.
+        if any(width > MAX_SPANS * common for width in self.result_widths):
+            raise ValueError(_TOO_TANGLED)
+        # Cutting as the epilogue does lets the spans of different results share their accumulators.
         interleaved = any(
             (op == "split" and attribute[1]) or (op == "join" and attribute)
             for op, _, attribute in self.trace.instructions
@@ -82,10 +83,10 @@ class Columns:
                 Span(start + i * step, step * (count // common))
                 if interleaved
                 else Span(start + i * common * step, step)
-                for (start, step), count in pieces
+                for (start, step), count in spans
                 for i in range(count // common)
             ]
-            for pieces in uneven
+            for spans in uneven
         ]
 
     def _cut(self, index: int, width: int) -> list[tuple[Span, int]]:
@@ -100,8 +101,8 @@ class Columns:
                 pending += reversed(halves)
             else:
                 done.append((span, count))
-            if len(done) > MAX_PIECES:
-                raise _too_tangled()
+            if len(done) > MAX_SPANS:
+                raise ValueError(_TOO_TANGLED)
         return done
 
     def _first_cut(self, index: int, span: Span, count: int) -> list[tuple[Span, int]] | None:
@@ -114,18 +115,9 @@ class Columns:
                 return [(Span(start, 2 * step), (count + 1) // 2), (Span(start + step, 2 * step), count // 2)]
             in_first_half = -((inner.start - self.widths[at] // 2) // inner.step)
             if not interleaved and 0 < in_first_half < count:
-                return [
-                    (span, in_first_half),
-                    (Span(start + in_first_half * step, step), count - in_first_half),
-                ]
+                rest = Span(start + in_first_half * step, step)
+                return [(span, in_first_half), (rest, count - in_first_half)]
         return None
-
-
-def _too_tangled() -> ValueError:
-    return ValueError(
-        f"the epilogue's splits and joins cut a result into more than {MAX_PIECES} pieces; this happens when "
-        "they nest deeply, or mix halves with interleaving at an odd width"
-    )
 
 
 def _widths(trace: Trace, names: Sequence[str], input_widths: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -40,7 +40,11 @@ class Job(IntEnum):
     POLL_EVERY = 32  # the caller looks for signals after this many of its tasks; 0 for never
     OPENMP_PARALLEL = 40  # GOMP_parallel, to borrow its team instead of the pool; else null
     POOL = 48
-    PARAMETERS = 56
+    # If M is an argument of the launch: its axis in the grid, and the multiple that blocks keep along it.
+    ROWS_AXIS = 56
+    ROWS_MULTIPLE = 64
+    BYTES = 72  # of the whole job
+    PARAMETERS = 80
 
 
 class Pool(IntEnum):
@@ -134,8 +138,8 @@ class _PoolWriter:
         (run,) = f.arguments
         job = (run + _Run.JOB).load(POINTER)
         workspace, done = Variable((run + _Run.CALLER).load(POINTER)), Variable(f.index(0))
-        with f.loop() as tasks:
-            tasks.leave_if(~self._run_next_task(f, run, workspace.value))
+        with f.loop() as leave_if:
+            leave_if(~self._run_next_task(f, run, workspace.value))
             done.value += 1
             with f.when(done.value.equals((job + Job.POLL_EVERY).load(I64))):
                 done.value = f.index(0)
@@ -157,8 +161,8 @@ class _PoolWriter:
             own_modes = f.stack(128)
             f.call("fegetenv", I32, own_modes)
             f.call("fesetenv", I32, run + _Run.FLOAT_MODES)
-            with f.loop() as tasks:
-                tasks.leave_if(~self._run_next_task(f, run, workspace))
+            with f.loop() as leave_if:
+                leave_if(~self._run_next_task(f, run, workspace))
             f.call("fesetenv", I32, own_modes)
         return f
 
@@ -237,8 +241,8 @@ class _PoolWriter:
         f.call(self.lead, VOID, run)
         state.atomic("and", ~_SEATS)
         spins = Variable(f.index(0))
-        with f.loop() as waiting:
-            waiting.leave_if(state.atomic_load().equals(0))
+        with f.loop() as leave_if:
+            leave_if(state.atomic_load().equals(0))
             self._pause(f)
             spins.value += 1
             with f.when((spins.value % 256).equals(0)):  # the worker may be waiting for this very core
