@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._arrays import Adapter, adapter_for
 from .._core import dtypes
@@ -16,6 +16,9 @@ from .._planner.select import Choice
 from .overlap import shares_memory
 from .request import Request, Translation
 from .streams import in_order_with
+
+if TYPE_CHECKING:
+    from .._runtime.shortcuts import Attempt, Checks, Steps
 
 
 def _to_word(dtype: dtypes.DType) -> Callable[[int], int]:
@@ -60,6 +63,8 @@ class Executable(NamedTuple):
 class Call:
     """Holds no arrays, and nothing in it changes when it runs, so threads share it."""
 
+    shortcuts_left = 4  # one serves one state of the framework, such as inference mode
+
     def __init__(
         self, request: Request, translation: Translation, arrays: Sequence[Any], choice: Choice
     ) -> None:
@@ -87,6 +92,7 @@ class Call:
         assert self.resize is not None
         call = object.__new__(Call)
         vars(call).update(vars(self))
+        call.shortcuts_left = Call.shortcuts_left
         schedule, _, allocate_workspace = self.program
         call.program = Executable(schedule, self._in_order((self.resize(prod(leading)),)), allocate_workspace)
         call.allocators = self._allocators(
@@ -138,20 +144,39 @@ class Call:
             results = [x if out or x.ndim else self._finish(x) for x, out in zip(results, given, strict=True)]
         return tuple(results) if self.several else results[0]
 
-    @property
-    def only_launch(self) -> Launch | None:
-        """If running the call is no more than allocating one array and making this launch."""
-        _, launches, allocate_workspace = self.program
-        return (
-            None if len(launches) != 1 or allocate_workspace or self.several or self._finish else launches[0]
-        )
+    def attempt(self, given: Sequence[Any], has_out: bool = False, is_guarded: bool = True) -> Attempt | None:
+        """`run` as a native function of arrays like these, which have the addresses of the call's own.
 
-    def guarded(self, tensors: Sequence[Any]) -> Callable[..., Any] | None:
-        """The call as a function of tensors like these, whose addresses are those of its arrays."""
-        adapter: Any = self.adapter
-        if len(tensors) == 2 and (launch := self.only_launch):
-            return adapter.guarded_product(*tensors, self.allocators[0], launch, self.current_stream)  # type: ignore[no-any-return]
-        return adapter.guarded_call(tensors, self.run)  # type: ignore[no-any-return]
+        Any `out` comes last. Without guards, the caller answers for tensors' layouts and PyTorch's state.
+        """
+        if self.several and (has_out or self._finish):
+            return None
+        if checks := self.checks(given, is_guarded):
+            from .._runtime.shortcuts import repeat
+
+            return repeat(checks, self.steps(has_out))
+        return None
+
+    def checks(self, given: Sequence[Any], is_guarded: bool = True) -> Checks | None:
+        of_adapter = getattr(self.adapter, "checks", None)
+        takes_floats = all(convert is dtypes.as_float for _, convert in self.converters)
+        return of_adapter(given, is_guarded) if of_adapter and takes_floats and not self._guests else None
+
+    def steps(self, has_out: bool) -> Steps:
+        from .._runtime.shortcuts import Steps
+
+        _, launches, allocate_workspace = self.program
+        return Steps(
+            launches,
+            [*([] if has_out else self.allocators), *filter(None, [allocate_workspace])],
+            self.current_stream,
+            results=len(self.allocators) if self.several else None,
+            has_workspace=allocate_workspace is not None,
+            finish=None if has_out else self._finish,
+            has_out=has_out,
+            before_writing=getattr(self.adapter, "note_writing", None) if has_out else None,
+            clashes=[pair[:4] for pair in self._extent_pairs],
+        )
 
     def _load(self, stage_outputs: bool) -> tuple[Executable, Resizer | None]:
         choice = self.choice._replace(is_strict=False) if stage_outputs else self.choice

@@ -43,7 +43,14 @@ class Dispatcher:
         self._families: dict[Hashable, Call] = {}  # one call for each range of M that has been met
         self.check = check
 
-    def run(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
+    def run_by_shortcut(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
+        """As `run`, which a repeated call bypasses. A bare call must look under its own tag first."""
+        result = self.shortcuts.find(options, *operands, out)
+        return self.run(operands, out, options, wants_shortcut=True) if result is None else result
+
+    def run(
+        self, operands: Operands, out: Any, options: tuple[Any, ...], wants_shortcut: bool = False
+    ) -> Any:
         """The warm path, which builds nothing but the key. A caller's options come by `plain_options`."""
         key: list[Any] = [options]
         pointers, numbers = [], []
@@ -69,6 +76,9 @@ class Dispatcher:
             call = None
         if call is None:
             return self._run_cold(key, operands, out, outs, Options(*options), pointers, numbers)
+        if wants_shortcut and call.shortcuts_left > 0:
+            call.shortcuts_left -= 1
+            self.shortcuts.remember(operands, out, Options(*options), call)
         return call.run(pointers, numbers, outs)
 
     def prepared(self, operands: Operands, options: tuple[Any, ...]) -> Call | None:
@@ -119,7 +129,7 @@ class Dispatcher:
         keys, arrays = key[1:], operands
         if outs:
             keys, arrays = [*keys[:-1], *keys[-1][1:]], [*operands, *(entry and entry[0] for entry in outs)]
-        member = None if options.is_grouped else member_of(keys, arrays)
+        member = member_of(keys, arrays, options.is_grouped)
         sibling = member and self._families.get((options, member.family))
         if member and sibling and sibling.resize:  # it has passed all the checks below, as this call would
             own = translate(describe(operands, out, options)) if outs else None
@@ -143,10 +153,12 @@ class Dispatcher:
             if member:
                 make_room(self._families, MAX_CALLS)
                 self._families[options, member.family] = call
+            if member and out is None:
+                self.shortcuts.remember_range(operands, options, call)
+            if hasattr(call.adapter, "checks"):
+                self.shortcuts.load()
         make_room(self.calls, MAX_CALLS)
         self.calls[tuple(key)] = call
-        if out is None:
-            self.shortcuts.remember(operands, options, call)
         return call.run(pointers, numbers, outs)
 
     def forget(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from .._planner.ranges import top_of
-from .request import A, B
+from .request import BIAS, A, B
 
 
 class Member(NamedTuple):
@@ -17,17 +17,17 @@ class Member(NamedTuple):
     leading: tuple[int, ...]  # all axes of `a` but K
 
 
-def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
+def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = False) -> Member | None:
     """`keys` has what the call cache keys each operand by. An array's starts with its shape and strides."""
     if object in map(type, keys):  # the key of an array that cannot be read, and may not even have a shape
         return None
-    if len(getattr(operands[B], "shape", ())) != 2:
+    if len(getattr(operands[B], "shape", ())) != 2 + is_grouped:
         return None
     leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)
     if type(rows := prod(leading)) is not int or rows < 2:  # a tracer has sizes of its own kinds
         return None
     for position, operand in enumerate(operands):
-        if operand is None or position == B:
+        if operand is None or position == B or (is_grouped and position == BIAS):  # its rows are groups
             continue
         shape: Sequence[int] = getattr(operand, "shape", ())
         if (own_rows := prod(own := shape[:-1])) == 1:
@@ -39,7 +39,7 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any]) -> Member | None:
             return None
         family[position] = len(own), shape[-1], stride, key[1][-1], key[2:]
     is_cpu = isinstance(operands[A], ndarray) or getattr(operands[A], "is_cpu", False)
-    return Member((top_of(rows, is_cpu), *family), leading)
+    return Member((0 if is_grouped else top_of(rows, is_cpu), *family), leading)  # groups serve any M
 
 
 def _row_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:

@@ -71,7 +71,8 @@ def grouped_matmul(
         return while_compiling((a, b, c, alpha, beta, bias), args, offsets, out, epilogue, given)
     args = checked_args(args)
     options = plain_options(trace_of(epilogue, len(args)), out_dtype, (), precision, invariant, True, None)
-    return default_dispatcher.run((a, b, c, alpha, beta, bias, *args, checked_offsets(offsets)), out, options)
+    operands = a, b, c, alpha, beta, bias, *args, checked_offsets(offsets)
+    return default_dispatcher.run_by_shortcut(operands, out, options)
 
 
 def checked_offsets(offsets: Any) -> Any:

@@ -18,7 +18,4 @@ def run_map(
     if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
         return while_compiling(operands_of(x), args, None, out, epilogue, MAP._replace(out_dtype=out_dtype))
     options = plain_options(trace_of(epilogue, len(args)), out_dtype, (), "ieee", False, False, MAP.map_types)
-    operands = operands_of(x, args=args)
-    if out is None and (result := default_dispatcher.shortcuts.run_guarded(operands, options)) is not None:
-        return result
-    return default_dispatcher.run(operands, out, options)
+    return default_dispatcher.run_by_shortcut(operands_of(x, args=args), out, options)

@@ -33,11 +33,7 @@ if TYPE_CHECKING:
     )
 
 default_dispatcher = Dispatcher(Choice())
-_run = default_dispatcher.run
 _shortcuts = default_dispatcher.shortcuts
-_run_guarded = default_dispatcher.shortcuts.run_guarded
-_guarded = default_dispatcher.shortcuts.guarded
-_guarded_types = default_dispatcher.shortcuts.guarded_types
 _NONE_GIVEN = ()
 
 
@@ -109,23 +105,21 @@ def matmul(
         invariant: make a row's bits independent of M, of its position and of the batch.
     """
     is_bare = (
-        c is alpha is beta is bias is epilogue is out is out_dtype is None
+        c is alpha is beta is bias is epilogue is out_dtype is None
         and args is sum_batch is _NONE_GIVEN
         and invariant is False
         and type(precision) is str
         and precision == "ieee"
     )
     # First of all, as the rest would take longer than a tiny product does.
-    if is_bare and type(a) is type(b) is ndarray and (result := _shortcuts.run_bare(a, b)) is not None:
+    if is_bare and type(a) is ndarray and (result := _shortcuts.find(None, a, b, out)) is not None:
         return result
     # An old PyTorch has no such function, and must not stop a call on other arrays.
     if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
         given = Options(IDENTITY, out_dtype, sum_batch, precision, invariant)  # type: ignore[arg-type]
         return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, given)
-    if is_bare and type(a) in _guarded_types and type(b) in _guarded_types:
-        for attempt in _guarded.get((a.numel(), b.numel()), ()):
-            if (result := attempt(a, b)) is not None:
-                return result
+    if is_bare and type(a) is not ndarray and (result := _shortcuts.find(None, a, b, out)) is not None:
+        return result
     if type(args) is not tuple:
         args = checked_args(args)
     recorded = IDENTITY if epilogue is None and not args else trace_of(epilogue, len(args))
@@ -138,9 +132,9 @@ def matmul(
     ):
         options = plain_options(*options)
     operands = (a, b, c, alpha, beta, bias, *args)
-    if out is None and (result := _run_guarded(operands, options)) is not None:
+    if not is_bare and (result := _shortcuts.find(options, *operands, out)) is not None:
         return result
-    return _run(operands, out, options)
+    return default_dispatcher.run(operands, out, options, True)
 
 
 @overload
@@ -187,8 +181,7 @@ def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
     """Compute `matmul(x, weight.T, bias=bias, **keywords)` for an (N, K) weight, or for `pack(weight.T)`."""
     compiler = sys.modules.get("torch.compiler")
     is_compiling = compiler and getattr(compiler, "is_dynamo_compiling", bool)()
-    has_views = is_compiling or type(weight) is ndarray or type(weight) in _guarded_types
-    if has_views and getattr(weight, "ndim", None) == 2:
+    if is_compiling and getattr(weight, "ndim", None) == 2:
         b = weight.T
     else:
         b = weight if type(weight) is Packed else transposed(weight, "weight")

@@ -115,9 +115,11 @@ class Plan:
         out: Any = None,
     ) -> Any:
         """Numbers that are left out keep their planned values; planned arrays must be passed again."""
-        is_bare = offsets is c is alpha is beta is out is None and type(args) is tuple and not args
-        if is_bare and (result := self._dispatcher.shortcuts.run(a, b, bias)) is not None:
-            return result
+        if offsets is c is alpha is beta is None and type(args) is tuple and not args:
+            find, options = self._dispatcher.shortcuts.find, self._options
+            result = find(None, a, b, out) if bias is None else find(options, a, b, c, alpha, beta, bias, out)
+            if result is not None:
+                return result
         given = [a, b, c, alpha, beta, bias, *checked_args(args)]
         planned = self._numbers
         if len(args) == 0:
@@ -141,7 +143,7 @@ class Plan:
             )
         if self._is_grouped:
             operands.append(checked_offsets(offsets))
-        return self._dispatcher.run(operands, out, self._options)
+        return self._dispatcher.run_by_shortcut(operands, out, self._options)
 
     @property
     def engine(self) -> str:

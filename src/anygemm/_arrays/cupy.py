@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from .._core import dtypes
 from .._core.problem import Device
+from .._core.view import VECTOR_ALIGNMENT
 from .._runtime import gpus
-from .layout import VECTOR_ALIGNMENT, Layout, gpu_layout
+from .layout import Layout, gpu_layout
 
 RESULT_ALIGNMENT = VECTOR_ALIGNMENT
 

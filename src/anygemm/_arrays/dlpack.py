@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from .._core.dtypes import UINT8, DType
 from .._core.problem import CPU, Device
-from .._core.view import View, dense_strides
+from .._core.view import VECTOR_ALIGNMENT, View, dense_strides
 from .._runtime import gpus
 from .capsule import export
-from .layout import VECTOR_ALIGNMENT, Layout
+from .layout import Layout
 
 RESULT_ALIGNMENT = 1  # nothing is known of another namespace's allocator
 

@@ -14,10 +14,10 @@ import jax
 from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
-from .._core.view import dense_strides
+from .._core.view import VECTOR_ALIGNMENT, dense_strides
 from .._runtime import gpus
 from . import dlpack
-from .layout import VECTOR_ALIGNMENT, Layout
+from .layout import Layout
 
 FRAMEWORK = "jax"
 

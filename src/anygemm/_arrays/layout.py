@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from .._core.dtypes import DType
 from .._core.problem import Device
-
-VECTOR_ALIGNMENT = 16  # the most that a GPU kernel asks of an address
+from .._core.view import VECTOR_ALIGNMENT
 
 
 class Layout(NamedTuple):

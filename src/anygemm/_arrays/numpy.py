@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.problem import CPU, Device
 from .._core.protocols import OWN_THREADS
+from .._runtime.shortcuts import Check, Checks, Kind
 from .layout import Layout
 
 RESULT_ALIGNMENT = 1
@@ -66,7 +68,7 @@ def allocator(shape: tuple[int, ...], dtype: dtypes.DType, device: Device) -> Ca
 
 
 def stream_getter(device: Device) -> Callable[[], int]:
-    return lambda: OWN_THREADS
+    return OWN_THREADS.__index__  # which runs no Python
 
 
 def prepare_to_write(array: NDArray[Any]) -> None:
@@ -78,5 +80,11 @@ def to_bytes(array: NDArray[Any]) -> bytes:
     return array.tobytes()
 
 
-def finish(array: NDArray[Any]) -> Any:
-    return array[()]
+finish = operator.itemgetter(())
+
+
+def checks(given: Sequence[Any], is_guarded: bool = True) -> Checks | None:
+    kinds = {np.ndarray: Kind.ARRAY, float: Kind.FLOAT, type(None): Kind.ABSENT}
+    if not all(type(x) in kinds for x in given):
+        return None
+    return Checks([Check(kinds[type(x)], type(x)) for x in given])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import ctypes
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -14,9 +14,10 @@ from torch.autograd import forward_ad
 from .._core import dtypes
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Device
-from .._core.protocols import Launch
-from .._runtime import gpus
-from .layout import VECTOR_ALIGNMENT, Layout
+from .._core.view import VECTOR_ALIGNMENT
+from .._runtime import gpus, native, shortcuts
+from .._runtime.shortcuts import Check, Checks, Kind, TensorAccess
+from .layout import Layout
 from .versions import require_supported
 
 require_supported(torch)  # before any of its private names is read
@@ -186,106 +187,54 @@ def stream_getter(device: Device) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
 
 
-def _guard(tensor: torch.Tensor | None) -> Callable[[Any], bool]:
-    """The check that PyTorch's compiler makes, in a sixth of the time of `inspect`.
-
-    It compares class, type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no
-    address, storage, tangent or dispatch mode. One for several tensors would refuse a tensor passed twice.
-    """
-    if tensor is None:
-        return partial(operator.is_, None)
-    guards = torch._C._dynamo.guards.TensorGuards
-    check: Callable[[Any], bool] = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
+def checks(given: Sequence[Any], is_guarded: bool = True) -> Checks | None:
+    """For a call that reads the tensors' memory, and so must not be one that needs gradients."""
+    tensors = [x for x in given if x is not None and type(x) is not float]
+    if not all(type(x) in _READABLE and address(x) and address(x) % RESULT_ALIGNMENT == 0 for x in tensors):
+        return None
+    states = [(_grad_is_enabled, False)] * any(x.requires_grad for x in tensors)
+    return Checks([_check(x, is_guarded) for x in given], [*states, *_UNWATCHED * is_guarded])
 
 
 def guarded(
-    tensors: Sequence[Any], function: Callable[..., Any], only_with_gradients: bool = False
+    given: Sequence[Any], function: Callable[..., Any], only_with_gradients: bool = False
 ) -> Callable[..., Any]:
     """The function for dense tensors like these, of which any may be None. For others it gives None."""
-    guards = [_guard(x) for x in tensors]
-
-    def attempt(*given: Any) -> Any:
-        if (only_with_gradients and not _grad_is_enabled()) or not all(map(operator.call, guards, given)):
-            return None
-        return None if forward_ad._current_level >= 0 or dispatch_modes() else function(*given)
-
-    return attempt
+    states = [(_grad_is_enabled, True)] * only_with_gradients
+    return shortcuts.call_if(Checks([_check(x, True) for x in given], [*states, *_UNWATCHED]), function)
 
 
-def guarded_call(
-    tensors: Sequence[Any], run: Callable[[list[int]], Any], has_guards: bool = True
-) -> Callable[..., Any] | None:
-    """As `guarded`, for a function of the addresses of aligned tensors that need no gradients.
+def _check(x: Any, is_guarded: bool) -> Check:
+    """The guard is that of PyTorch's compiler, and takes a sixth of the time of `inspect`.
 
-    Without guards, the caller answers for all that `guarded` checks.
+    It compares type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no address,
+    storage, tangent or dispatch mode. One for several tensors would refuse a tensor passed twice.
     """
-    if not _are_aligned(tensors):
-        return None
-    guards = [_guard(x) for x in tensors] if has_guards else None
-    reaches = [(i, _span(x.shape, x.stride()), x.itemsize) for i, x in enumerate(tensors) if x is not None]
-    needs_grad = any(x is not None and x.requires_grad for x in tensors)
-
-    def attempt(*given: Any) -> Any:
-        if (needs_grad and _grad_is_enabled()) or (
-            guards
-            and (
-                not all(map(operator.call, guards, given))
-                or forward_ad._current_level >= 0
-                or dispatch_modes()
-            )
-        ):
-            return None
-        pointers = []
-        for position, span, size in reaches:
-            x = given[position]
-            if (x.storage_offset() + span) * size > x.untyped_storage().nbytes():
-                return None
-            if (pointer := address(x)) % RESULT_ALIGNMENT or not pointer:
-                return None
-            pointers.append(pointer)
-        return run(pointers)
-
-    return attempt
+    if x is None or type(x) is float:
+        return Check(Kind.ABSENT if x is None else Kind.FLOAT, type(x))
+    guards = torch._C._dynamo.guards.TensorGuards
+    guard = guards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if is_guarded else None
+    return Check(Kind.TENSOR, type(x), guard, _span(x.shape, x.stride()), x.itemsize)
 
 
-def guarded_product(
-    a: Any, b: Any, allocate: Callable[[], torch.Tensor], launch: Launch, stream: Callable[[], int]
-) -> Callable[[Any, Any], torch.Tensor | None] | None:
-    """`guarded_call` written out for two tensors and one launch, where its loops would cost a tenth."""
-    if not _are_aligned((a, b)):
-        return None
-    matches_a, matches_b, needs_grad = _guard(a), _guard(b), a.requires_grad or b.requires_grad
-    a_span, b_span = _span(a.shape, a.stride()), _span(b.shape, b.stride())
-    a_size, b_size = a.itemsize, b.itemsize
-
-    def attempt(a: Any, b: Any) -> torch.Tensor | None:
-        if (
-            (needs_grad and _grad_is_enabled())
-            or not (matches_a(a) and matches_b(b))
-            or (a.storage_offset() + a_span) * a_size > a.untyped_storage().nbytes()
-            or (b.storage_offset() + b_span) * b_size > b.untyped_storage().nbytes()
-            or forward_ad._current_level >= 0
-            or dispatch_modes()
-        ):
-            return None
-        of_a, of_b = address(a), address(b)
-        if (of_a | of_b) % RESULT_ALIGNMENT or not (of_a and of_b):
-            return None
-        result = allocate()
-        launch((of_a, of_b, address(result)), (), stream())
-        return result
-
-    return attempt
+def _let_shortcuts_read_tensors() -> tuple[type, ...]:
+    """By PyTorch's stable C interface, whose handle points to where a tensor holds its implementation."""
+    sample, names = torch.empty(0, device="meta"), ("numel", "data_ptr", "storage_size", "storage_offset")
+    functions = native.addresses(ctypes.CDLL(torch._C.__file__), *(f"aoti_torch_get_{x}" for x in names))
+    for offset in (object.__basicsize__, object.__basicsize__ + 8):  # older releases put a flag first
+        if ctypes.c_size_t.from_address(id(sample) + offset).value == sample._cdata:
+            types = torch.Tensor, torch.nn.Parameter
+            # A guard ends the process if it meets a nested tensor.
+            shortcuts.read_tensors_by(TensorAccess(types, offset, "is_nested", *functions.values()))
+            return types
+    return ()
 
 
-def _are_aligned(tensors: Sequence[Any]) -> bool:
-    return all(x is None or (address(x) and address(x) % RESULT_ALIGNMENT == 0) for x in tensors)
+_READABLE = _let_shortcuts_read_tensors()
+_UNWATCHED = [(partial(getattr, forward_ad, "_current_level"), -1), (dispatch_modes, 0)]
 
-
-def prepare_to_write(tensor: torch.Tensor) -> None:
-    # Autograd notices an overwritten input only by its version counter.
-    torch.autograd.graph.increment_version(tensor)
+# Autograd notices an overwritten input only by its version counter.
+prepare_to_write = note_writing = torch.autograd.graph.increment_version
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:

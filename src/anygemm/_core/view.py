@@ -12,6 +12,7 @@ from .sizes import round_up
 
 WORKSPACE = -1  # the slot of the scratch block, which comes last among a call's pointers
 WORKSPACE_ALIGNMENT = 256
+VECTOR_ALIGNMENT = 16  # the most that a GPU kernel asks of an address
 VECTOR_BYTES = 16  # the widest access of a GPU thread, to which rows of workspace are padded
 
 

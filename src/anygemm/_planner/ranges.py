@@ -6,6 +6,8 @@ sizes were met before it.
 
 from __future__ import annotations
 
+import bisect
+
 from .._core.problem import Problem
 from .._core.sizes import bucket, round_up
 from .rewrites.simplify import simplified
@@ -18,6 +20,11 @@ def top_of(rows: int, is_cpu: bool) -> int:
     if is_cpu:
         return bucket(rows)
     return rows if rows <= _MOST_EXACT_ON_A_GPU else round_up(rows, 8 if rows <= 128 else 64)
+
+
+def bottom_of(top: int) -> int:
+    """The least M of a CPU's range."""
+    return 2 + bisect.bisect_left(range(2, top), top, key=bucket)
 
 
 def as_one_matrix(problem: Problem) -> Problem | None:

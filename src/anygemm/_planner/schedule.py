@@ -156,6 +156,11 @@ def loaded_schedule(problem: Problem, choice: Choice, stage_outputs: bool = Fals
             if not others and isinstance(step, Resizable) and step.can_drop_rows:
                 resize = step.load_resizer()
                 return Loaded(of_range, (resize(simple.m),), resize)
+    elif problem.grouped_axis == "rows" and problem.m > 1 and not stage_outputs:
+        schedule = Schedule(problem, choice)
+        if len(schedule.steps) == 1 and isinstance(loop := schedule.steps[0], GroupLoop):
+            resize = loop.load_resizer()
+            return Loaded(schedule, (resize(problem.m),), resize)
     return _with_fallbacks(
         schedule or Schedule(problem, choice, stage_outputs), problem, choice, stage_outputs
     )

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from . import llvm
 from .ir import I32, I64, POINTER, Function, Module, Value
 
-METH_O, METH_FASTCALL = 0x8, 0x80
+_METH_FASTCALL = 0x80
 BYTES_CONTENT = bytes.__basicsize__ - 1  # what PyBytes_AS_STRING adds to an address
-
-# Makes a function whose code is given this object before its arguments, as a method's is given `self`.
-Binder = Callable[[object], Callable[..., Any]]
 
 _calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
     ("PyMem_RawCalloc", ctypes.pythonapi)
@@ -25,23 +21,29 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 )
 
 
+class Binder(NamedTuple):
+    """Makes a function whose code is given an object before its arguments, as a method's is given `self`."""
+
+    address: int
+    definition: int  # a PyMethodDef
+
+    def __call__(self, first: object) -> Callable[..., Any]:
+        function: Callable[..., Any] = _new_function(self.definition, first, None)
+        return function
+
+
 def load(
-    key: str, write: Callable[[], Module], entries: Mapping[str, int], imports: Mapping[str, int]
+    key: str, write: Callable[[], Module], entries: Sequence[str], imports: Mapping[str, int]
 ) -> dict[str, Binder]:
-    """As `llvm.load`, for functions that are listed with their calling conventions."""
+    """As `llvm.load`."""
     key = f"{key} {object.__basicsize__} {bytes.__basicsize__}"
     imports = {**imports, **addresses(ctypes.pythonapi, "PyErr_BadArgument")}
-    code = llvm.load(key, write, llvm.Machine(llvm.host_triple(), far=True), list(entries), imports)
+    code = llvm.load(key, write, llvm.Machine(llvm.host_triple(), far=True), entries, imports)
     binders: dict[str, Binder] = {}
-    for (name, convention), address in zip(entries.items(), code, strict=True):
-        definition = struct.pack("PPiP", permanent(name.encode() + b"\0"), address, convention, 0)
-        binders[name] = partial(_bound, permanent(definition))
+    for name, address in zip(entries, code, strict=True):
+        definition = struct.pack("PPiP", permanent(name.encode() + b"\0"), address, _METH_FASTCALL, 0)
+        binders[name] = Binder(address, permanent(definition))
     return binders
-
-
-def _bound(definition: int, first: object) -> Callable[..., Any]:
-    function: Callable[..., Any] = _new_function(definition, first, None)
-    return function
 
 
 def addresses(library: ctypes.CDLL, *names: str) -> dict[str, int]:
@@ -56,10 +58,16 @@ def permanent(content: bytes) -> int:
     return int(address)
 
 
+def variadic(module: Module, name: str) -> tuple[Function, Value, Value, Value]:
+    """Start a function. Gives it, the object that it is bound to, the array of arguments and their count."""
+    f = module.function(name, POINTER, POINTER, I64, result=POINTER, exported=True)
+    bound, arguments, count = f.arguments
+    return f, bound, arguments, count
+
+
 def fast_call(module: Module, name: str, count: int) -> tuple[Function, Value, list[Value]]:
     """Start a function of `count` arguments. Gives it, the object that it is bound to, and the arguments."""
-    f = module.function(name, POINTER, POINTER, I64, result=POINTER, exported=True)
-    bound, arguments, given = f.arguments
+    f, bound, arguments, given = variadic(module, name)
     with f.when(given.differs(count)):
         f.call("PyErr_BadArgument", I32)
         f.return_(0)

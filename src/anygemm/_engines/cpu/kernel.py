@@ -70,7 +70,7 @@ class CpuStep(NamedTuple):
     rows: CallersRows | None = None
 
     def load(self) -> Launch:
-        return self._launch(None)
+        return self._launch(None).with_rows(0)
 
     def _launch(self, rows: CallersRows | None) -> NativeLaunch:
         frame, seconds = self.frame, self.cycles / CYCLES_PER_SECOND

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,13 +57,15 @@ class GroupLoop(NamedTuple):
         return f"one product for each of {self.problem.shape[0]} groups"
 
     def load(self) -> Launch:
+        return self.load_resizer()(_length(self.problem))
+
+    def load_resizer(self) -> Resizer:
+        """Groups are planned as their sizes are met, so it takes any length, larger ones too."""
         problem, loader = self
         assert problem.groups is not None
         ends_view, is_over_rows = problem.groups.ends, problem.groups.axis == "rows"
-        length, read_end = (
-            _length(problem),
-            (ctypes.c_int64 if ends_view.dtype.size == 8 else ctypes.c_int32).from_address,
-        )
+        end_type = ctypes.c_int64 if ends_view.dtype.size == 8 else ctypes.c_int32
+        end_offsets = [ends_view.offset + group * ends_view.strides[0] for group in range(problem.shape[0])]
         moves = []
 
         def note_moves(view: View, axes: Axes) -> View:
@@ -87,26 +89,27 @@ class GroupLoop(NamedTuple):
             fills = (maps.zero_fill(problem.device, view) for view, _ in one_group(problem, size).outputs)
             return [launch for fill in fills for launch in loader(fill)[0]], 0
 
-        def launch(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+        def launch(length: int, pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
             # All is read, compiled and allocated before anything is written.
-            runs, begin = [], 0
-            for group in range(problem.shape[0]):
-                address = pointers[ends_view.slot] + ends_view.offset + group * ends_view.strides[0]
-                end = min(max(read_end(address).value, begin), length)
+            runs, begin, ends = [], 0, pointers[ends_view.slot]
+            for group, offset in enumerate(end_offsets):
+                end = end_type.from_address(ends + offset).value
+                end = length if end > length else begin if end < begin else end
                 if end > begin or not is_over_rows:
                     runs.append((group, begin, *product_of_size(end - begin)))
                 begin = end
             if is_over_rows and begin < length:
                 runs.append((0, begin, *fill_of_size(length - begin)))
-            workspace = np.empty(max(size for *_, size in runs) + WORKSPACE_ALIGNMENT, np.uint8)
-            scratch = round_up(workspace.ctypes.data, WORKSPACE_ALIGNMENT)
+            scratch = 0
+            if workspace_bytes := max([run[3] for run in runs]):
+                workspace = np.empty(workspace_bytes + WORKSPACE_ALIGNMENT, np.uint8)
+                scratch = round_up(workspace.ctypes.data, WORKSPACE_ALIGNMENT)
+            starts = [(pointers[slot] + offset, across, along) for slot, offset, across, along in moves]
+            starts.append((scratch, 0, 0))
             for group, begin, launches, _ in runs:
-                moved = [
-                    pointers[slot] + offset + group * across + begin * along
-                    for slot, offset, across, along in moves
-                ]
+                moved = [start + group * across + begin * along for start, across, along in starts]
                 for step in launches:
-                    step([*moved, scratch], numbers, stream)
+                    step(moved, numbers, stream)
 
-        loader(typical_group(problem))  # so that planning compiles
-        return launch
+        product_of_size(max(1, _length(problem) // problem.shape[0]))  # so that planning compiles
+        return partial(partial, launch)

@@ -104,8 +104,7 @@ def _fail(status: int) -> None:
 @forking.once
 def _binder() -> native.Binder:
     imports = native.addresses(ctypes.pythonapi, *launcher_code.PYTHON_IMPORTS)
-    entries = {launcher_code.ENTRY: native.METH_FASTCALL}
-    return native.load("launcher", launcher_code.write, entries, imports)[launcher_code.ENTRY]
+    return native.load("launcher", launcher_code.write, [launcher_code.ENTRY], imports)[launcher_code.ENTRY]
 
 
 class _DriverFrame:

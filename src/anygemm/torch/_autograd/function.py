@@ -23,7 +23,7 @@ from .._operator.shapes import result_types, unused_rows
 from . import batching
 
 _NO_ARRAY = Shaped()
-_run_guarded = default_dispatcher.shortcuts.run_guarded
+_shortcuts = default_dispatcher.shortcuts
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -46,12 +46,12 @@ def differentiable(operands: Sequence[Any], options: Options) -> tuple[Tensor, .
 def for_these_layouts(operands: Sequence[Any], options: Options) -> Callable[..., Any]:
     """`differentiable` as a function of operands like these, which returns what `matmul` does.
 
-    Absent operands at the end may be left out.
+    They come as a shortcut gets them: all of them or `a` and `b` alone, and then an `out` of None.
     """
     form, count = Form(_with_what_backward_reads(operands, options), operands), len(options.epilogue.results)
 
     def repeat(*given: Any) -> Any:
-        results = _apply(form, *given, *[None] * (len(form.is_saved) - len(given)))
+        results = _apply(form, *given[:-1], *[None] * (len(form.is_saved) + 1 - len(given)))
         return results[:count] if options.epilogue.several else results[0]
 
     return repeat
@@ -74,9 +74,10 @@ def _inputs_read(options: Options) -> frozenset[int]:
 
 
 def _results(options: Options, *operands: Any) -> tuple[Tensor, ...]:
-    if (results := _run_guarded(operands, options)) is not None:
+    tag, given = _shortcuts.form(operands, None, options)
+    if (results := _shortcuts.find(tag, *given)) is not None:
         return results if options.epilogue.several else (results,)
-    return tuple(as_list(compute(operands, None, options)))
+    return tuple(as_list(compute(operands, None, options, wants_shortcut=True)))
 
 
 class Form:

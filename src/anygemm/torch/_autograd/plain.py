@@ -93,4 +93,4 @@ _apply = direct_apply(PlainCall)
 def for_these_layouts(operands: Sequence[Any], options: Options, result: Tensor) -> Callable[..., Any]:
     """As `function.for_these_layouts`, for a plain call that has just given this result."""
     product = _Product(operands, options, result)
-    return lambda a, b, c=None, alpha=None, beta=None, bias=None: _apply(product, a, b, bias)
+    return lambda a, b, *rest: _apply(product, a, b, rest[-2] if len(rest) > 1 else None)

@@ -77,9 +77,8 @@ def _add_shortcut(operands: Sequence[Any], options: Options, result: torch.Tenso
         repeat = plain.for_these_layouts(operands, options, result)
     else:
         repeat = function.for_these_layouts(operands, options)
-    default_dispatcher.shortcuts.add_call(
-        operands, options, lambda tensors: adapter.guarded(tensors, repeat, only_with_gradients=True)
-    )
+    tag, given = default_dispatcher.shortcuts.form(operands, None, options)
+    default_dispatcher.shortcuts.add(tag, given, adapter.guarded(given, repeat, only_with_gradients=True))
 
 
 def is_ordinary(x: Any) -> bool:

@@ -20,18 +20,16 @@ shortcuts = default_dispatcher.shortcuts
 def run_prepared(describe: Describer, settings: tuple[Hashable, ...], *tensors: Any) -> Any:
     """Run the call whose operands and options are `describe(*settings, *tensors)`.
 
-    Any of the tensors but the first two may be None. Where the operands are views of the tensors, in their
+    Any of the tensors may be None. Where the operands are views of the tensors, in their
     order, a later call with the same layouts needs only the addresses.
     """
     if is_dynamo_compiling():  # as a backward pass is by compiled autograd
         return _outside_the_graph(describe, settings, *tensors)
-    key = describe, settings, tensors[0].numel(), tensors[1].numel()
-    for attempt in shortcuts.guarded.get(key, ()):
-        if (result := attempt(*tensors)) is not None:
-            return result
+    if (result := shortcuts.find((describe, settings), *tensors)) is not None:
+        return result
     result, call = run_described(*describe(*settings, *tensors), tensors)
-    if call:
-        shortcuts.add(key, call.guarded(tensors))
+    if attempt := call and call.attempt(tensors):
+        shortcuts.add((describe, settings), tensors, attempt)
     return result
 
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from ..._api.epilogue import trace_of
 from ..._api.maps import run_map
 from ..._api.request import USUAL, A, B, Options, operands_of
-from ..._arrays.torch import guarded_call
 from ..._core import dtypes
 from ..._core.problem import Precision
 from ..._core.trace import IDENTITY
@@ -77,7 +76,7 @@ def first_inference(
     """A layer's result, and a function that repeats it for a caller who has checked layouts and flags."""
     given = (x, *tensors)
     result, call = run_described(*_layer(link, False, precision_for(x), False, *given), given)
-    return result, guarded_call(given, call.run, has_guards=False) if call else None
+    return result, call.attempt(given, is_guarded=False) if call else None
 
 
 def _layer_by_layer(x: Tensor, links: Sequence[Link], tensors: Sequence[Any], invariant: bool) -> Tensor:

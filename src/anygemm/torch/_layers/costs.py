@@ -12,9 +12,9 @@ from torch import Tensor
 from ..._api.request import Operand, Options, Request, translate
 from ..._arrays import Layout
 from ..._arrays import torch as adapter
-from ..._arrays.layout import VECTOR_ALIGNMENT
 from ..._core import dtypes
 from ..._core.problem import Device, Precision
+from ..._core.view import VECTOR_ALIGNMENT
 from ..._planner.rewrites.simplify import simplified
 from ..._planner.select import Choice, engine_of, select
 from .. import _flags

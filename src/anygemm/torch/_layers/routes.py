@@ -49,10 +49,9 @@ def route_for(
     """
     if type(x) not in PLAIN_TYPES or type(tensors[0]) not in PLAIN_TYPES or torch._C._is_tracing():
         return UNSERVED
-    key = links, x.numel(), tensors[0].numel(), has_options, operations, _flags.for_layers(x)
-    for attempt in shortcuts.guarded.get(key, ()):
-        if (known := attempt(x, *tensors)) is not None:
-            return known  # type: ignore[no-any-return]
+    tag = links, has_options, operations, _flags.for_layers(x)
+    if (known := shortcuts.find(tag, x, *tensors)) is not None:
+        return known  # type: ignore[no-any-return]
     dtype = _computing_type(x, tensors)
     may_lose = dtype is torch.float32 and x.is_cpu and _flags.cpu_may_round_float32()
     if dtype is None or (may_lose and not has_options):
@@ -67,7 +66,7 @@ def route_for(
         elif route.fused == len(links) == 1 and route.has_vector_biases:
             route.is_one_call = not (_flags.is_training() or torch._C._is_any_autocast_enabled())
     if all(tensor is None or is_ordinary(tensor) for tensor in tensors):
-        shortcuts.add(key, adapter.guarded((x, *tensors), lambda *_: route))
+        shortcuts.add(tag, (x, *tensors), adapter.guarded((x, *tensors), lambda *_: route))
     return route
 
 

@@ -20,11 +20,11 @@ from .shapes import empty_results
 OPERAND_TYPES = (torch.Tensor, int, float, complex, torch.SymInt, torch.SymFloat)
 
 
-def compute(operands: Sequence[Any], out: Any, options: Options) -> Any:
+def compute(operands: Sequence[Any], out: Any, options: Options, wants_shortcut: bool = False) -> Any:
     """Run a call that needs no gradient. Autocast must be off."""
     abstract = next((x for x in operands if isinstance(x, torch.Tensor) and adapter.is_abstract(x)), None)
     if abstract is None and not adapter.dispatch_modes():
-        return default_dispatcher.run(operands, out, options)
+        return default_dispatcher.run(operands, out, options, wants_shortcut)
     if not fits_the_operator(operands):
         if abstract is not None:
             kind = "meta tensor" if abstract.is_meta else type(abstract).__name__

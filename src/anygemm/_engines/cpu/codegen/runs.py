@@ -75,7 +75,7 @@ class Access(NamedTuple):
         return self.spacing == "contiguous" and self.dtype.real.size in isa.masked_sizes
 
     def _goes_by_halves(self, elements: int) -> bool:
-        """Whether a partial run can move as one piece for each bit of its count, with no copy on the stack."""
+        """Whether a partial run can move as a piece for each bit of its count, not through the stack."""
         return self.spacing == "contiguous" and elements.bit_count() == 1
 
     def _load_by_halves(self, first: Value, elements: int, count: Value) -> Value:
