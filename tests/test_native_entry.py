@@ -15,7 +15,7 @@ import pytest
 
 from anygemm import matmul, ops
 from anygemm._api.matmul import forget_prepared_calls
-from anygemm._arrays.numpy import checks
+from anygemm._arrays.numpy import check
 from anygemm._runtime import entry_code, pool_code, shortcuts
 from anygemm._runtime.cuda import launcher_code
 
@@ -93,7 +93,7 @@ def test_an_error_in_a_step_is_raised_and_frees_the_result(failing):
         return run
 
     steps = shortcuts.Steps([step("launch")], [step("allocator", result)], step("stream", 0))
-    attempt = shortcuts.repeat(checks([A]), steps._replace(finish=step("finish")))
+    attempt = shortcuts.repeat(shortcuts.Checks([check(A, True)]), steps._replace(finish=step("finish")))
     before = sys.getrefcount(result)
     with pytest.raises(OSError, match=failing):
         attempt(A)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from anygemm import grouped_matmul, matmul, ops
+from anygemm import grouped_matmul, matmul, ops, pack
 from anygemm._api.matmul import default_dispatcher
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -154,3 +154,11 @@ def test_groups_take_any_number_of_rows_with_one_plan():
         assert same(grouped_matmul(a[:m], b, ends, bias=bias), expected)
     with pytest.raises(ValueError, match="a row for each group"):
         grouped_matmul(a[:7], b, ends, bias=a[:7, :7].copy())
+
+
+def test_packed_matrices_of_one_layout_keep_their_own_values(array):
+    a, b = array(8, 12), array(12, 4)
+    first, second, narrower = pack(b), pack(-b), pack(b[:, :3])
+    assert is_repeated_natively(lambda: matmul(a, first))
+    for packed, values in [(second, -b), (narrower, b[:, :3]), (first, b)] * 3:
+        assert same(matmul(a, packed), a @ values)

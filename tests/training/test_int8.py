@@ -32,12 +32,12 @@ def assert_near(ours, model, x):
 def copies(monkeypatch):
     """Weak references to the copies that are made."""
 
-    def noting(rows, quantise=int8._quantise_weight):
-        made.append(weakref.ref((result := quantise(rows)).sums))
+    def noting(rows, to_keep=int8._to_keep):
+        made.append(weakref.ref(getattr(result := to_keep(rows), "sums", result)))
         return result
 
     made = []
-    monkeypatch.setattr(int8, "_quantise_weight", noting)
+    monkeypatch.setattr(int8, "_to_keep", noting)
     return made
 
 

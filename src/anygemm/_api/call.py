@@ -14,6 +14,7 @@ from .._core.view import WORKSPACE_ALIGNMENT
 from .._planner.schedule import Schedule, loaded_schedule
 from .._planner.select import Choice
 from .overlap import shares_memory
+from .pack import Packed
 from .request import Request, Translation
 from .streams import in_order_with
 
@@ -158,9 +159,19 @@ class Call:
         return None
 
     def checks(self, given: Sequence[Any], is_guarded: bool = True) -> Checks | None:
-        of_adapter = getattr(self.adapter, "checks", None)
         takes_floats = all(convert is dtypes.as_float for _, convert in self.converters)
-        return of_adapter(given, is_guarded) if of_adapter and takes_floats and not self._guests else None
+        if not (hasattr(self.adapter, "check") and takes_floats) or self._guests:
+            return None
+        from .._runtime.shortcuts import Check, Checks, Kind
+
+        adapter: Any = self.adapter
+        kinds = {type(None): Kind.ABSENT, float: Kind.FLOAT, Packed: Kind.PACKED}
+        arrays = [x for x in given if type(x) not in kinds]
+        found = [
+            Check(kinds[type(x)], type(x)) if type(x) in kinds else adapter.check(x, is_guarded)
+            for x in given
+        ]
+        return Checks(found, adapter.states(arrays, is_guarded)) if all(found) else None
 
     def steps(self, has_out: bool) -> Steps:
         from .._runtime.shortcuts import Steps

@@ -155,7 +155,7 @@ class Dispatcher:
                 self._families[options, member.family] = call
             if member and out is None:
                 self.shortcuts.remember_range(operands, options, call)
-            if hasattr(call.adapter, "checks"):
+            if hasattr(call.adapter, "check"):
                 self.shortcuts.load()
         make_room(self.calls, MAX_CALLS)
         self.calls[tuple(key)] = call

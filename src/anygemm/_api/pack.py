@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import struct
 import sys
 import warnings
 from collections.abc import Hashable
@@ -20,6 +22,9 @@ from .._runtime import forking, gpus
 
 FORMAT_VERSION = 1
 _LINE = 128  # panels and GPU rows start on a cache line
+
+_keys: dict[Hashable, int] = {}  # a number for each layout, which is quicker to compare
+_serials = itertools.count()
 
 
 def pack(b: Any) -> Packed:
@@ -41,6 +46,18 @@ def pack(b: Any) -> Packed:
     return Packed(elements, layout.dtype, layout.device, lender=adapter)
 
 
+def pack_scaled(levels: NDArray[Any], scales: NDArray[Any], sums: NDArray[Any]) -> Packed:
+    """The float32 matrix `levels * scales`, for products on the CPU that may round each row of `a` to int8.
+
+    It must not be empty, nor be split by an epilogue. `sums` has the sum of each column of `levels`.
+    """
+    packed = Packed(levels.view(np.uint8), dtypes.INT8, CPU, trailer=np.float32([scales, sums]))
+    assert packed._panels
+    packed._panels = packed._panels._replace(scaled=True)
+    packed._set_layout(dtypes.FLOAT32, levels.shape, CPU)
+    return packed
+
+
 class Packed:
     """What `pack` returns. `shape` is (K, N), and `dtype` the name of the element type."""
 
@@ -51,19 +68,27 @@ class Packed:
         device: Device,
         in_panels: bool = True,
         lender: Adapter | None = None,
+        trailer: NDArray[Any] | None = None,
     ) -> None:
-        k, n = elements.shape
         self._panels: Panels | None = None
         if in_panels and device == CPU and elements.size:
             with forking.postponed:
                 self._panels = _engines.load("cpu").panels(dtype)  # type: ignore[attr-defined]
         # Without panels, each column is a padded row: the layout that every tensor core reads.
         self._geometry = self._panels or Panels(1, 1, _LINE // dtype.size)
-        self._memory, self._address = _upload(self._geometry.arranged(elements), device, lender)
-        strides = dense_strides((n, k), dtype.size, _LINE)[::-1]
-        self._layout = Layout(dtype, (k, n), strides, _LINE, device)
+        content = self._geometry.arranged(elements).reshape(-1).view(np.uint8)
+        if trailer is not None:
+            content = np.concatenate([content, trailer.reshape(-1).view(np.uint8)])
+        self._memory, self._address = _upload(content, device, lender)
         self._plain_copy: Packed | None = None
-        self._key = (self._layout, self._panels)
+        self._set_layout(dtype, elements.shape, device)
+
+    def _set_layout(self, dtype: dtypes.DType, shape: tuple[int, ...], device: Device) -> None:
+        self._layout = Layout(
+            dtype, shape, dense_strides(shape[::-1], dtype.size, _LINE)[::-1], _LINE, device
+        )
+        self._key = _keys.setdefault((self._layout, self._panels), next(_serials))
+        self._words = struct.pack("2q", self._key, self._address)  # for the native shortcuts
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -125,9 +150,8 @@ def _elements(content: bytes, dtype: dtypes.DType, shape: tuple[int, ...]) -> ND
     return np.frombuffer(content, word).reshape(shape)
 
 
-def _upload(arranged: NDArray[Any], device: Device, lender: Any) -> tuple[Any, int]:
+def _upload(content: NDArray[Any], device: Device, lender: Any) -> tuple[Any, int]:
     """The bytes on the device, starting on a cache line, and their address."""
-    content = arranged.reshape(-1).view(np.uint8)
     if device == CPU:
         spare = np.empty(content.size + _LINE, np.uint8)
         memory = spare[-spare.ctypes.data % _LINE :][: content.size]

@@ -15,6 +15,7 @@ from .._core.eviction import make_room
 from .._planner.ranges import bottom_of, top_of
 from .._runtime import forking
 from .call import Call
+from .pack import Packed
 from .request import USUAL, Options
 
 if TYPE_CHECKING:
@@ -79,9 +80,13 @@ class Shortcuts:
         self.attempts.clear()
 
 
+@forking.once
 def _native() -> Any:
     """Not imported at the top, where it would slow `import anygemm` by a fifth."""
-    return forking.imported("anygemm._runtime.shortcuts")
+    from .._runtime import shortcuts
+
+    shortcuts.read_packed_by(Packed, "_words")
+    return shortcuts
 
 
 def _nothing(*arguments: Any) -> None:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.problem import CPU, Device
 from .._core.protocols import OWN_THREADS
-from .._runtime.shortcuts import Check, Checks, Kind
+from .._runtime.shortcuts import Check, Kind
 from .layout import Layout
 
 RESULT_ALIGNMENT = 1
@@ -83,8 +83,9 @@ def to_bytes(array: NDArray[Any]) -> bytes:
 finish = operator.itemgetter(())
 
 
-def checks(given: Sequence[Any], is_guarded: bool = True) -> Checks | None:
-    kinds = {np.ndarray: Kind.ARRAY, float: Kind.FLOAT, type(None): Kind.ABSENT}
-    if not all(type(x) in kinds for x in given):
-        return None
-    return Checks([Check(kinds[type(x)], type(x)) for x in given])
+def check(array: Any, is_guarded: bool) -> Check | None:
+    return Check(Kind.ARRAY, np.ndarray) if type(array) is np.ndarray else None
+
+
+def states(arrays: Sequence[Any], is_guarded: bool) -> list[Any]:
+    return []

@@ -187,31 +187,32 @@ def stream_getter(device: Device) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
 
 
-def checks(given: Sequence[Any], is_guarded: bool = True) -> Checks | None:
-    """For a call that reads the tensors' memory, and so must not be one that needs gradients."""
-    tensors = [x for x in given if x is not None and type(x) is not float]
-    if not all(type(x) in _READABLE and address(x) and address(x) % RESULT_ALIGNMENT == 0 for x in tensors):
-        return None
-    states = [(_grad_is_enabled, False)] * any(x.requires_grad for x in tensors)
-    return Checks([_check(x, is_guarded) for x in given], [*states, *_UNWATCHED * is_guarded])
+def check(x: Any, is_guarded: bool) -> Check | None:
+    """What a shortcut asks of a tensor whose memory it reads, if it can read this one."""
+    is_readable = type(x) in _READABLE and address(x) and address(x) % RESULT_ALIGNMENT == 0
+    return _like(x, is_guarded) if is_readable else None
+
+
+def states(tensors: Sequence[torch.Tensor], is_guarded: bool) -> list[Any]:
+    """What a shortcut asks of PyTorch, so that the call is none that it must see."""
+    return [(_grad_is_enabled, False)] * any(x.requires_grad for x in tensors) + _UNWATCHED * is_guarded
 
 
 def guarded(
     given: Sequence[Any], function: Callable[..., Any], only_with_gradients: bool = False
 ) -> Callable[..., Any]:
     """The function for dense tensors like these, of which any may be None. For others it gives None."""
-    states = [(_grad_is_enabled, True)] * only_with_gradients
-    return shortcuts.call_if(Checks([_check(x, True) for x in given], [*states, *_UNWATCHED]), function)
+    checks = [Check(Kind.ABSENT, type(x)) if x is None else _like(x, True) for x in given]
+    with_gradients = [(_grad_is_enabled, True)] * only_with_gradients
+    return shortcuts.call_if(Checks(checks, [*with_gradients, *_UNWATCHED]), function)
 
 
-def _check(x: Any, is_guarded: bool) -> Check:
+def _like(x: torch.Tensor, is_guarded: bool) -> Check:
     """The guard is that of PyTorch's compiler, and takes a sixth of the time of `inspect`.
 
     It compares type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no address,
     storage, tangent or dispatch mode. One for several tensors would refuse a tensor passed twice.
     """
-    if x is None or type(x) is float:
-        return Check(Kind.ABSENT if x is None else Kind.FLOAT, type(x))
     guards = torch._C._dynamo.guards.TensorGuards
     guard = guards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if is_guarded else None
     return Check(Kind.TENSOR, type(x), guard, _span(x.shape, x.stride()), x.itemsize)
@@ -231,7 +232,7 @@ def _let_shortcuts_read_tensors() -> tuple[type, ...]:
 
 
 _READABLE = _let_shortcuts_read_tensors()
-_UNWATCHED = [(partial(getattr, forward_ad, "_current_level"), -1), (dispatch_modes, 0)]
+_UNWATCHED: list[Any] = [(partial(getattr, forward_ad, "_current_level"), -1), (dispatch_modes, 0)]
 
 # Autograd notices an overwritten input only by its version counter.
 prepare_to_write = note_writing = torch.autograd.graph.increment_version

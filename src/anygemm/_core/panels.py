@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 
 from .sizes import ceil_div
 
+# A product by scaled panels rounds each row of `a` to levels too.
+MOST_LEVEL = 127.0
+LEAST_STEP = 1e-30  # that of a row whose elements are all equal
+
 
 class Panels(NamedTuple):
     """A (K, N) matrix stored as a dense array of shape (N / width, K / depth, width, depth).
@@ -22,6 +26,8 @@ class Panels(NamedTuple):
     depth: int
     k_multiple: int
     staggered: bool = False  # K goes to an odd multiple: streams a power of two apart evict one another
+    # If so it holds int8 levels, and then in float32 each column's scale, and each column's sum of levels.
+    scaled: bool = False
 
     def padded_k(self, k: int) -> int:
         step = lcm(self.k_multiple, self.depth)

@@ -7,8 +7,12 @@ sizes were met before it.
 from __future__ import annotations
 
 import bisect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from .._core.problem import Problem
+from .._core.protocols import Launch, Resizer
 from .._core.sizes import bucket, round_up
 from .rewrites.simplify import simplified
 
@@ -41,3 +45,15 @@ def as_one_matrix(problem: Problem) -> Problem | None:
         return None
     varying = (product.a, *(x for x in simple.elementwise_views if x.strides[-2]))
     return simple if all(x.strides[-2] >= max(x.shape[-1] * abs(x.strides[-1]), 1) for x in varying) else None
+
+
+def in_turn(resizers: Sequence[Resizer]) -> Resizer:
+    """The resizer of several steps, one after another."""
+
+    def launch(launches: list[Launch], pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+        for each in launches:
+            each(pointers, numbers, stream)
+
+    return (
+        resizers[0] if len(resizers) == 1 else lambda m: partial(launch, [resize(m) for resize in resizers])
+    )

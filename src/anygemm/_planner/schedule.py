@@ -145,16 +145,17 @@ class Loaded(NamedTuple):
 
 
 def loaded_schedule(problem: Problem, choice: Choice, stage_outputs: bool = False) -> Loaded:
-    """Planned for the problem's whole range of M if one kernel serves that, and else for M itself."""
+    """Planned for the problem's whole range of M if every step can serve that, and else for M itself."""
     simple = None if stage_outputs or not choice.uses_ranges else ranges.as_one_matrix(problem)
     schedule = None
     if simple:
         top = ranges.top_of(simple.m, simple.device.kind == "cpu")
         with contextlib.suppress(UnsupportedError, CompileError):  # M itself may fare better
             of_range = Schedule(simple.band(-2, 0, top), choice)
-            schedule, (step, *others) = of_range if top == simple.m else None, of_range.steps
-            if not others and isinstance(step, Resizable) and step.can_drop_rows:
-                resize = step.load_resizer()
+            schedule = of_range if top == simple.m else None
+            steps = [step for step in of_range.steps if isinstance(step, Resizable) and step.can_drop_rows]
+            if len(steps) == len(of_range.steps):
+                resize = ranges.in_turn([step.load_resizer() for step in steps])
                 return Loaded(of_range, (resize(simple.m),), resize)
     elif problem.grouped_axis == "rows" and problem.m > 1 and not stage_outputs:
         schedule = Schedule(problem, choice)

@@ -64,7 +64,7 @@ class NativeLaunch:
         _runtime().reserve(divide(1).workspace_bytes)
         first = self._entry_for(OWN_THREADS)
         # With 0 it gives the launch for all the rows. Fewer need `rows`.
-        self.with_rows: Resizer = partial(partial, first if self._useful_threads == 1 else self._launch)
+        self.with_rows = cast(Resizer, partial(partial, first if self._useful_threads == 1 else self._launch))
 
     def _launch(self, m: int, pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
         self._entry_for(stream)(m, pointers, numbers, stream)

@@ -11,7 +11,7 @@ from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from ..._runtime import llvm, threads
-from . import isa
+from . import isa, rounding
 from .blocked import plan as blocked_plan
 from .codegen import units
 from .elementwise import maps, reductions
@@ -29,6 +29,12 @@ _Option = tiny.Tiny | dot.Dot | blocked_plan.Blocked
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if problem.product is None:
         return [Algorithm(_MAP, maps.cycles(isa.host(), problem) / CYCLES_PER_SECOND)]
+    if problem.encoding and problem.encoding.scaled:
+        rounded = rounding.in_integers(problem, _unplaced)
+        extra = rounding.cycles(isa.host(), rounded.a) / CYCLES_PER_SECOND
+        offered = algorithms(rounded.problem)
+        assert not isinstance(offered, Declined)
+        return [each._replace(seconds=each.seconds + extra) for each in offered]
     kernels = _kernels(_bare(problem) if problem.reduces else problem)
     if not kernels:
         return Declined("b is packed for a product of other types")
@@ -41,6 +47,10 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
+    if problem.encoding and problem.encoding.scaled:
+        rounded = rounding.in_integers(problem, schedule.scratch)
+        schedule.emit(rounding.step(isa.host(), rounded))
+        problem = rounded.problem
     if algorithm.name == _MAP:
         reductions.build(isa.host(), problem, schedule)
     else:  # the stretches of a split K get the best kernel for their own shape
@@ -69,6 +79,9 @@ def _kernels(problem: Problem) -> list[_Option]:
 
 def _bare(problem: Problem) -> Problem:
     """Stands for the product that the planner will unfuse, when choosing its kernel."""
-    real = product_of(problem).accumulator.real
-    sums = View(WORKSPACE, real, problem.shape, dense_strides(problem.shape, real.size))
-    return problem.storing_sums([sums])
+    return problem.storing_sums([_unplaced(product_of(problem).accumulator.real, problem.shape)])
+
+
+def _unplaced(dtype: DType, shape: Sequence[int], row_alignment: int = 1) -> View:
+    """Workspace as it will be laid out, for choosing a kernel."""
+    return View(WORKSPACE, dtype, tuple(shape), dense_strides(shape, dtype.size, row_alignment))

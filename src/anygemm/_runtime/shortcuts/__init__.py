@@ -17,7 +17,8 @@ from .. import forking, native
 from ..ir import Module
 from ..pool import direct_job
 from . import attempts, keys
-from .readers import Kind, Readers
+from .readers import Kind as Kind
+from .readers import Readers
 
 Attempt = Callable[..., Any]
 
@@ -71,7 +72,7 @@ class TensorAccess(NamedTuple):
     types: tuple[type, type]
     handle_offset: int  # in the Python object
     unreadable_if: str  # an attribute that is True for tensors whose guards must not be called
-    count: int
+    elements: int
     address: int
     storage_bytes: int
     storage_offset: int
@@ -82,6 +83,11 @@ def read_tensors_by(access: TensorAccess) -> None:
     types, offset, attribute, *functions = access
     words = struct.pack("8q", offset, id(attribute), *functions, *map(id, types))
     ctypes.memmove(_readers + Readers.HANDLE_OFFSET, words, len(words))
+
+
+def read_packed_by(kind: type, attribute: str) -> None:
+    _kept.append((kind, attribute))
+    ctypes.memmove(_readers + Readers.PACKED_WORDS, struct.pack("2q", id(attribute), id(kind)), 16)
 
 
 def key(tag: Hashable, operands: Sequence[Any], for_any_rows: bool = False) -> Hashable:
@@ -108,7 +114,7 @@ def repeat(checks: Checks, steps: Steps, rows: Rows | None = None) -> Attempt:
     words = [steps.has_out, steps.has_workspace, several, *(rows[:3] if rows else (0, 0, 0))]
     direct = None
     if len(steps.launches) == 1 and not steps.has_workspace and steps.results is None:
-        arrays = sum(x.kind in (Kind.ARRAY, Kind.TENSOR) for x in checks.operands)
+        arrays = sum(x.kind in (Kind.ARRAY, Kind.TENSOR, Kind.PACKED) for x in checks.operands)
         direct = direct_job(steps.launches[0], arrays + len(steps.allocators))
     words += (direct.function, direct.rows) if direct else (0, 0)
     words += [len(steps.clashes), *(word for clash in steps.clashes for word in clash)]
@@ -132,7 +138,7 @@ def _of_numpys_interface(index: int) -> int:
     return int(table[index])
 
 
-_kept: list[TensorAccess] = []  # native code holds the addresses of their objects
+_kept: list[object] = []  # native code holds the addresses of their objects
 _from_the_start = id(type(None)), id(float), id(np.ndarray), _of_numpys_interface(_PYARRAY_EMPTY)
 _readers = native.permanent(struct.pack("4q", *_from_the_start).ljust(max(Readers) + 8, b"\0"))
 _for_readers = struct.pack("q", _readers)

@@ -10,7 +10,20 @@ from ..._core.view import VECTOR_ALIGNMENT, WORKSPACE_ALIGNMENT
 from ..ir import BOOL, I32, I64, POINTER, Function, Module, Value, Variable
 from ..native import BYTES_CONTENT, call_python, variadic
 from .keys import MAX_OPERANDS
-from .readers import ArrayField, Kind, Readers, item, none, of_tensor, owned, pointer, release, type_of, word
+from .readers import (
+    ArrayField,
+    Kind,
+    Readers,
+    item,
+    none,
+    of_packed,
+    of_tensor,
+    owned,
+    pointer,
+    release,
+    type_of,
+    word,
+)
 
 PYTHON_IMPORTS = ("PyErr_NoMemory", "PyLong_FromLongLong", "PyTuple_GetSlice", "_Py_TrueStruct")
 
@@ -267,6 +280,8 @@ def _read_operands(f: Function, checks: Value, operands: Value, count: Value) ->
             numbers.append(x)
         with f.when(kind.equals(Kind.ARRAY)):
             addresses.append(word(x, ArrayField.DATA))
+        with f.when(kind.equals(Kind.PACKED)):
+            addresses.append(of_packed(f, readers, x, 1))
         with f.when(kind.equals(Kind.TENSOR)):
             end = of_tensor(f, readers, x, Readers.STORAGE_OFFSET) + word(check, Operand.SPAN)
             held = of_tensor(f, readers, x, Readers.STORAGE_BYTES)

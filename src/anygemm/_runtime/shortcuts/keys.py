@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from ..ir import F64, I32, I64, POINTER, Function, Module, Value, Variable
 from ..native import BYTES_CONTENT, call_python, variadic
-from .readers import ArrayField, Readers, item, none, of_tensor, owned, pointer, release, type_of, word
+from .readers import (
+    ArrayField,
+    Readers,
+    item,
+    none,
+    of_packed,
+    of_tensor,
+    owned,
+    pointer,
+    release,
+    type_of,
+    word,
+)
 
 PYTHON_IMPORTS = (
     *("Py_IncRef", "Py_DecRef", "PyBytes_FromStringAndSize", "PyFloat_AsDouble", "PyObject_GetAttr"),
@@ -40,10 +52,10 @@ def _layouts(module: Module) -> Function:
     for position in f.range(count):
         x = pointer(operands, position * 8)
         append(kind := type_of(x))
-        is_absent, is_float, is_array, is_tensor, is_parameter = (
+        is_absent, is_float, is_array, is_packed, is_tensor, is_parameter = (
             kind.equals(word(readers, field)) for field in Readers if field.name.endswith("_TYPE")
         )
-        with f.when(~(is_absent | is_float | is_array | is_tensor | is_parameter)):
+        with f.when(~(is_absent | is_float | is_array | is_packed | is_tensor | is_parameter)):
             f.return_(0)
         with f.when(is_float):  # a beta of zero makes another call
             append(f.call("PyFloat_AsDouble", F64, x).equals(0).where(1, 0))
@@ -55,13 +67,15 @@ def _layouts(module: Module) -> Function:
             for axis in f.range(rank):
                 append(word(pointer(x, ArrayField.SHAPE), axis * 8))
                 append(word(pointer(x, ArrayField.STRIDES), axis * 8))
+        with f.when(is_packed):
+            append(of_packed(f, readers, x, 0))
         with f.when(is_tensor | is_parameter):
             flag = f.call("PyObject_GetAttr", POINTER, x, pointer(readers, Readers.UNREADABLE_IF))
             release(f, flag)
             with f.when(flag.differs(f.address_of("_Py_FalseStruct"))):
                 f.call("PyErr_Clear")
                 f.return_(0)
-            append(of_tensor(f, readers, x, Readers.COUNT))
+            append(of_tensor(f, readers, x, Readers.COUNT_OF))
     f.return_(size.value)
     return f
 
@@ -89,8 +103,8 @@ def _try_all(module: Module) -> Function:
         with f.when((pair := f.call("PyTuple_New", POINTER, 2)).equals(0)):
             release(f, key.value)
             f.return_(0)
-        for index, part in enumerate((owned(f, tag), key.value)):
-            f.call("PyTuple_SetItem", I32, pair, index, part)
+        for position, part in enumerate((owned(f, tag), key.value)):
+            f.call("PyTuple_SetItem", I32, pair, position, part)
         key.value = pair
     found = call_python(f, look_up, key.value)
     release(f, key.value)

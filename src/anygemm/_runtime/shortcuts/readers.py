@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from ..ir import I32, I64, POINTER, VOID, Function, Value
+from ..ir import I32, I64, POINTER, VOID, Function, Value, Variable
+from ..native import BYTES_CONTENT
 
 
 class Kind(IntEnum):
@@ -12,6 +13,7 @@ class Kind(IntEnum):
     FLOAT = 1
     ARRAY = 2
     TENSOR = 3
+    PACKED = 4
 
 
 class Readers(IntEnum):
@@ -21,14 +23,16 @@ class Readers(IntEnum):
     FLOAT_TYPE = 8
     ARRAY_TYPE = 16
     NEW_ARRAY = 24  # PyArray_Empty
-    HANDLE_OFFSET = 32
-    UNREADABLE_IF = 40
-    COUNT = 48
-    ADDRESS = 56
-    STORAGE_BYTES = 64
-    STORAGE_OFFSET = 72
-    TENSOR_TYPE = 80  # the types are written last, as they are what makes a reader use the rest
-    PARAMETER_TYPE = 88
+    PACKED_WORDS = 32  # the name of an attribute: bytes that hold a number for the layout, and the address
+    PACKED_TYPE = 40
+    HANDLE_OFFSET = 48
+    UNREADABLE_IF = 56
+    COUNT_OF = 64
+    ADDRESS = 72
+    STORAGE_BYTES = 80
+    STORAGE_OFFSET = 88
+    TENSOR_TYPE = 96  # a kind's types are written last, as they are what makes a reader use the rest
+    PARAMETER_TYPE = 104
 
 
 class ArrayField(IntEnum):
@@ -78,3 +82,16 @@ def of_tensor(f: Function, readers: Value, x: Value, what: Readers) -> Value:
     answer, handle = f.stack(8), x + word(readers, Readers.HANDLE_OFFSET)
     status = f.call(pointer(readers, what), I32, handle, answer)
     return status.equals(0).where(answer.load(I64), -1)
+
+
+def of_packed(f: Function, readers: Value, x: Value, index: int) -> Value:
+    """One of its two words, or 0 if it has not been made whole."""
+    found = Variable(f.index(0))
+    words = f.call("PyObject_GetAttr", POINTER, x, pointer(readers, Readers.PACKED_WORDS))
+    for is_missing in f.either(words.equals(0)):
+        if is_missing:
+            f.call("PyErr_Clear")
+        else:
+            found.value = word(words, BYTES_CONTENT + 8 * index)
+    release(f, words)
+    return found.value
