@@ -178,6 +178,8 @@ def described_step(step):
         name, text, *settings = step.source
         kernel = digest([triton_library(), text.replace(name, "kernel"), plain(settings)])
         launch = [step.programs, *arguments(step.fields)]
+    elif hasattr(step, "loader"):  # a loop over groups, which are planned as it runs
+        kernel, launch = step.description, plain(step.problem)
     else:  # a library's product
         kernel, launch = step.description, plain(step)
     return {"description": step.description, "kernel": kernel, "launch": launch}

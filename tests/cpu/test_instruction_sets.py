@@ -120,9 +120,10 @@ def test_the_real_instructions_compile(monkeypatch, name, dtype):
 
     def compile_only(step):
         listings.append(llvm.assembly(step.spec.write(), row.machine))
+        return lambda m: None
 
     monkeypatch.setattr(isa, "host", lambda: row)
-    monkeypatch.setattr(kernel.CpuStep, "load", compile_only)
+    monkeypatch.setattr(kernel.CpuStep, "load_resizer", compile_only)
     anygemm.plan(draw((256, 256), dtype), draw((256, 256), dtype))
     (listing,) = listings
     assert re.search(SIGNATURES[name][dtype], listing)

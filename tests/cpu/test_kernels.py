@@ -199,7 +199,7 @@ def test_a_warm_bare_call_skips_the_dispatcher(monkeypatch):
     a, b = draw((4, 5), "float32"), draw((5, 6), "float32")
     anygemm.matmul(a, b)
     assert anygemm.matmul(a, b, out_dtype="float64").dtype == "float64"
-    monkeypatch.setattr("anygemm._api.matmul._run", None)
+    monkeypatch.setattr("anygemm._api.dispatch.Dispatcher.run", None)
     np.testing.assert_array_equal(anygemm.matmul(2 * a, b), exact_product(2 * a, b))
 
 

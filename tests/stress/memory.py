@@ -2,11 +2,12 @@
 
 import ctypes
 import mmap
+from functools import partial
 
 import numpy as np
 from conformance.backends import GUARD_BYTES, POISON, NumpyBackend
 
-from anygemm._api.call import Executable
+from anygemm._api.call import Call
 from anygemm._core import dtypes
 from anygemm._core.sizes import round_up
 from anygemm._core.view import WORKSPACE_ALIGNMENT
@@ -56,14 +57,15 @@ class Workspaces:
 
     def __init__(self, monkeypatch):
         self._bands = []
-        initialise = Executable.__init__
 
-        def initialise_and_watch(program, kernel, launches, adapter, device):
-            initialise(program, kernel, launches, adapter, device)
-            if size := round_up(kernel.workspace_bytes, WORKSPACE_ALIGNMENT):
-                program.allocate_workspace = lambda: self._allocate(size, adapter, device)
+        def load_and_watch(call, stage_outputs, load=Call._load):
+            program, resize = load(call, stage_outputs)
+            if size := round_up(program.schedule.workspace_bytes, WORKSPACE_ALIGNMENT):
+                allocate = partial(self._allocate, size, call.adapter, call.translation.problem.device)
+                program = program._replace(allocate_workspace=allocate)
+            return program, resize
 
-        monkeypatch.setattr(Executable, "__init__", initialise_and_watch)
+        monkeypatch.setattr(Call, "_load", load_and_watch)
 
     def _allocate(self, size, adapter, device):
         if device.kind == "cpu":

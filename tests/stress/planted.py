@@ -102,8 +102,8 @@ FAULTS = {
     "offsets-not-clamped": Fault(
         "cpu",
         "_planner/rewrites/host_groups.py",
-        "max(read_end(address).value, begin)",
-        "max(read_end(address).value, 0)",
+        "begin if end < begin else end",
+        "0 if end < 0 else end",
         suits=lambda recipe: recipe.groups,
     ),
     "hang": Fault(

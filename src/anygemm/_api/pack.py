@@ -51,7 +51,7 @@ def pack_scaled(levels: NDArray[Any], scales: NDArray[Any], sums: NDArray[Any]) 
 
     It must not be empty, nor be split by an epilogue. `sums` has the sum of each column of `levels`.
     """
-    packed = Packed(levels.view(np.uint8), dtypes.INT8, CPU, trailer=np.float32([scales, sums]))
+    packed = Packed(levels.view(np.uint8), dtypes.INT8, CPU, trailer=np.array([scales, sums], np.float32))
     assert packed._panels
     packed._panels = packed._panels._replace(scaled=True)
     packed._set_layout(dtypes.FLOAT32, levels.shape, CPU)

@@ -133,14 +133,11 @@ class _Runtime(NamedTuple):
                 size.value = max(size.value, workspace_bytes)
 
 
-_libc = ctypes.CDLL(None)
-
-
 @forking.once
 def _runtime() -> _Runtime:
-    triple = llvm.host_triple()
+    triple, libc = llvm.host_triple(), ctypes.CDLL(None)
     imports = native.addresses(ctypes.pythonapi, *pool_code.PYTHON_IMPORTS, *entry_code.PYTHON_IMPORTS)
-    imports |= native.addresses(_libc, *pool_code.C_IMPORTS)
+    imports |= native.addresses(libc, *pool_code.C_IMPORTS)
 
     def write() -> Module:
         module = Module()
@@ -149,15 +146,15 @@ def _runtime() -> _Runtime:
 
     binders = native.load("pool", write, [entry_code.ENTRY, entry_code.RUN_JOB], imports)
     pool = native.permanent(bytes(Pool.SIZE + 64)) + 63 & -64
-    if _libc.pthread_key_create(ctypes.c_void_p(pool + Pool.WORKSPACE_KEY), _libc.free):
+    if libc.pthread_key_create(ctypes.c_void_p(pool + Pool.WORKSPACE_KEY), libc.free):
         raise MemoryError("no thread-local key is left for the workspace")
-    _empty(pool)
-    os.register_at_fork(after_in_child=lambda: _empty(pool))
+    _empty(libc, pool)
+    os.register_at_fork(after_in_child=lambda: _empty(libc, pool))
     return _Runtime(pool, binders[entry_code.ENTRY], binders[entry_code.RUN_JOB].address)
 
 
-def _empty(pool: int) -> None:
+def _empty(libc: ctypes.CDLL, pool: int) -> None:
     """Make it a pool with no workers, which is what a forked child has."""
     ctypes.memset(pool + Pool.STATE, 0, Pool.SIZE - Pool.STATE)
-    _libc.pthread_mutex_init(ctypes.c_void_p(pool + Pool.MUTEX), None)
-    _libc.pthread_cond_init(ctypes.c_void_p(pool + Pool.CONDITION), None)
+    libc.pthread_mutex_init(ctypes.c_void_p(pool + Pool.MUTEX), None)
+    libc.pthread_cond_init(ctypes.c_void_p(pool + Pool.CONDITION), None)
