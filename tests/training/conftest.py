@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from anygemm._api.matmul import default_dispatcher
+from anygemm.torch import _linear
 from anygemm.torch._layers import costs
 
 
@@ -12,8 +13,13 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def small_layers_are_ours(monkeypatch):
-    """The tests' models are tiny, and would all be left to PyTorch. Routes are kept among the shortcuts."""
+    """The tests' layers are tiny, and some would be left to PyTorch."""
     monkeypatch.setattr(costs, "can_win", lambda *_: True)
-    default_dispatcher.shortcuts.clear()
+    forget_routes()
     yield
+    forget_routes()
+
+
+def forget_routes():
     default_dispatcher.shortcuts.clear()
+    _linear._declined.clear()

@@ -13,13 +13,14 @@ from anygemm import linear, matmul, ops
 from anygemm._api.matmul import default_dispatcher, forget_prepared_calls
 from anygemm._core import dtypes
 from anygemm._core.trace import IDENTITY
-from anygemm.torch import accelerate, report
+from anygemm.torch import _linear, accelerate, report
 from anygemm.torch._layers import costs
 from anygemm.torch._layers.chain import Link
 from anygemm.torch._layers.stages import stage
+from anygemm.torch._recording import fused
 
 from .support import DEVICES, assert_close, check_against, randn, with_gradients
-from .test_accelerate import WIDTH, Block, Gated, assert_same, pair, products, sequential
+from .test_accelerate import WIDTH, Gated, assert_same, pair, products, sequential
 
 THE_RULE = costs.can_win
 
@@ -39,47 +40,49 @@ def calls_of_ours(function, *args):
     return len(default_dispatcher.calls)
 
 
-class SpellsItsActivation(Block):
-    def forward(self, x):
-        z = self.up(x)
-        return 0.5 * z * (1.0 + torch.tanh(z))
-
-
-def test_small_layers_are_pytorchs_to_the_bit(rule):
+def test_declined_layers_are_pytorchs_to_the_bit_and_are_not_asked_about_again(rule, monkeypatch):
+    monkeypatch.setattr(costs, "repays", lambda *_: False)
     ours, model = pair(Gated)
     x = randn(3, WIDTH)
-    for _ in range(2):
+    for turn in range(3):
+        if turn == 1:
+            monkeypatch.setattr(_linear, "route_for", None)
+            monkeypatch.setattr(fused, "route_for", None)
         found, expected = (with_gradients(one(x), [x, *one.parameters()]) for one in (ours, model))
         assert torch.equal(found[0], expected[0])
         assert_close(found, expected)
-    assert calls_of_ours(torch.no_grad()(ours), x) == 0
     assert "too small" in report(ours) and "too small" not in report(accelerate(ours, invariant=True))
 
 
-def test_options_many_operations_and_many_rows_are_ours(rule):
-    assert products(pair(Gated, invariant=True)[0]) == 2
-    assert products(pair(SpellsItsActivation)[0]) == 1
-    assert calls_of_ours(accelerate(nn.Linear(8, 8), weights="int8"), torch.ones(2, 8))
+def test_a_declined_size_is_still_ours_with_an_option_or_in_inference(rule):
+    layer, x = accelerate(nn.Linear(8, 8)), torch.ones(2, 8)
+    assert calls_of_ours(layer, x) == calls_of_ours(layer, x) == 0
+    assert calls_of_ours(torch.no_grad()(layer), x) == 1
+    assert calls_of_ours(accelerate(layer, invariant=True), x) == 1
+    assert calls_of_ours(accelerate(layer, weights="int8"), x)
+
+
+def test_fused_layers_and_many_rows_are_ours(rule):
+    assert products(pair(Gated)[0]) == 1  # the layer that is fused with nothing is left out
     layer = accelerate(nn.Linear(256, 256))
     assert [calls_of_ours(layer, torch.ones(rows, 256)) for rows in (0, 1, 2048)] == [0, 0, 1]
 
 
 def test_the_rule_for_an_h100():
-    def is_ours(m, n, k, dtype=dtypes.BFLOAT16, operations=0, is_training=False):
+    def is_ours(m, n, k, dtype=dtypes.BFLOAT16, is_fused=False, is_training=False):
         estimate = costs.estimate(H100, dtype, "ieee", m, Link(stage(IDENTITY), True), n, k)
-        return costs.repays([estimate], operations, is_training, None)
+        return costs.repays([estimate], is_fused, is_training, None)
 
     assert is_ours(128, 768, 768) and not is_ours(2048, 768, 768, is_training=True)
     assert is_ours(8192, 4096, 4096, is_training=True)
-    assert not is_ours(2048, 3072, 768, operations=1, is_training=True)
-    assert is_ours(8192, 4096, 1024, operations=1, is_training=True)
+    assert is_ours(8192, 4096, 1024, is_fused=True, is_training=True)
     assert not is_ours(8192, 4096, 4096, dtypes.FLOAT32)
-    assert is_ours(8192, 4096, 4096, dtypes.FLOAT32, operations=1)
+    assert is_ours(8192, 4096, 4096, dtypes.FLOAT32, is_fused=True)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_checkpoint_takes_one_route(monkeypatch, rule, use_reentrant):
-    def only_in_inference(estimates, operations, is_training, threads):
+    def only_in_inference(estimates, is_fused, is_training, threads):
         modes.append(is_training)
         return not is_training
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,24 +12,28 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from .._api.matmul import matmul
+from .._core.eviction import make_room
 from .._core.trace import IDENTITY
 from ._calls.handoff import PLAIN_TYPES
 from ._layers.chain import PER_LAYER, Link, first_inference, run_chain
 from ._layers.int8 import run_quantised
 from ._layers.intercepts import interception
 from ._layers.routes import (
+    DECLINED,
     FLOAT_TYPES,
-    UNSERVED,
+    MAX_DECLINED,
     Route,
     has_a_layers_shapes,
     is_vector_or_absent,
     route_for,
+    situation,
 )
 from ._layers.stages import stage
 
 SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
 FORMAT_VERSION = 2  # of a pickled model
 
+_declined: dict[Hashable, None] = {}  # the shapes of weights, each with a situation that is PyTorch's
 _BARE_LINKS = {transposed: (Link(stage(IDENTITY), transposed),) for transposed in (False, True)}
 
 
@@ -63,15 +67,25 @@ class Linear(nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, but must be able to parse it
-            result = run_layer(self, input, True)
-            if result is not None:
-                return result
+            if not _is_declined(self, input):
+                result = run_layer(self, input, True)
+                if result is not None:
+                    return result
             return nn.Linear.forward(self, input)  # which may be patched
         return functional.linear(input, self.weight, self.bias)
 
 
 Linear.__module__ = "anygemm.torch"  # pickles name the class, so they use the name that cannot move
 LINEAR_FORWARD = Linear.forward
+
+
+def _is_declined(module: Linear, x: Any) -> bool:
+    """Whether the rule is known to give this call to PyTorch. It takes a fraction of the time of a route."""
+    if is_dynamo_compiling() or not _declined or type(x) not in PLAIN_TYPES:
+        return False
+    weight = module._parameters.get("weight")
+    is_plain = type(weight) is nn.Parameter and module._anygemm_settings == NO_OPTIONS
+    return is_plain and (weight.shape, situation(x)) in _declined
 
 
 def settings_of(module: nn.Module) -> LayerSettings | None:
@@ -106,8 +120,9 @@ def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
         route = route_for(x, _BARE_LINKS[is_transposed], tensors, has_options)
         if route.links:
             return run_route(x, route, (module,), tensors, has_options)
-        if route is not UNSERVED and type(module) is Linear:  # as its class would, with the tensors at hand
-            return functional.linear(x, weight, bias)
+        if route is DECLINED and is_transposed:
+            make_room(_declined, MAX_DECLINED)
+            _declined[weight.shape, situation(x)] = None
     if has_options and not getattr(x, "is_meta", False):
         warn_of_lost_options(obstacle or "it takes only plain float tensors, outside transforms and modes")
     return None

@@ -23,7 +23,6 @@ from .chain import Link
 # The least that products must take, going forward, to hide the Python that PyTorch's layers do not run.
 LEAST_SECONDS_ALONE = 100e-6
 LEAST_SECONDS_FUSED = 50e-6
-MANY_OPERATIONS = 4  # PyTorch needs more time to start this many elementwise ones than a chain does
 
 
 class Estimate(NamedTuple):
@@ -32,9 +31,9 @@ class Estimate(NamedTuple):
 
 
 def can_win(
-    x: Tensor, dtype: torch.dtype, links: Sequence[Link], weights: Sequence[Tensor], operations: int
+    x: Tensor, dtype: torch.dtype, links: Sequence[Link], weights: Sequence[Tensor], is_fused: bool
 ) -> bool:
-    """For float layers with no options, which compute in `dtype` and fuse that many of PyTorch's calls."""
+    """For float layers with no options, which compute in `dtype`."""
     if not (x.numel() and all(weight.numel() for weight in weights)):
         return False
     # A power of two, so that few sizes are ever planned for the rule alone.
@@ -42,17 +41,15 @@ def can_win(
     precision = _flags.float32_precision(x.is_cuda) if dtype is torch.float32 else "ieee"
     common = adapter.our_device(x.device, "a layer"), dtypes.parse(dtype, "a layer"), precision, rows
     estimates = [estimate(*common, link, *weight.shape) for link, weight in zip(links, weights, strict=True)]
-    return repays(estimates, operations, _flags.is_training(), torch.get_num_threads() if x.is_cpu else None)
+    return repays(estimates, is_fused, _flags.is_training(), torch.get_num_threads() if x.is_cpu else None)
 
 
-def repays(estimates: Sequence[Estimate], operations: int, is_training: bool, threads: int | None) -> bool:
+def repays(estimates: Sequence[Estimate], is_fused: bool, is_training: bool, threads: int | None) -> bool:
     """`threads` is None on a GPU."""
     seconds = sum(each.seconds for each in estimates) / (threads or 1)
-    is_long = seconds >= (LEAST_SECONDS_FUSED if operations else LEAST_SECONDS_ALONE)
     if any(each.is_pytorchs_kernel for each in estimates):  # which PyTorch launches in less time
-        return is_long and operations > 0
-    is_only_a_launch = threads is None and not is_training  # and ours is the quicker
-    return is_long or is_only_a_launch or operations >= MANY_OPERATIONS
+        return is_fused and seconds >= LEAST_SECONDS_FUSED
+    return is_fused or not is_training or seconds >= LEAST_SECONDS_ALONE
 
 
 @functools.lru_cache(maxsize=1024)

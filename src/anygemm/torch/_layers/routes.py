@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from .chain import PER_LAYER, Link
 from .stages import stage
 
 FLOAT_TYPES = (*AUTOCAST_TYPES, torch.float64)
+MAX_DECLINED = 4096  # situations that a layer or a block remembers
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Route:
 
 
 UNSERVED = Route()  # for tensors, or a mode of PyTorch, that we cannot serve
+DECLINED = Route()  # for those that PyTorch serves faster
 
 
 def route_for(
@@ -41,15 +43,15 @@ def route_for(
     links: tuple[Link, ...],
     tensors: Sequence[Any],
     has_options: bool,
-    operations: tuple[int, ...] = (),
+    has_tails: tuple[bool, ...] = (),
 ) -> Route:
-    """`tensors` is as `run_chain` takes it, and `operations` counts the calls that each layer would fuse.
+    """`tensors` is as `run_chain` takes it, and `has_tails` says which layers would fuse what follows them.
 
     With options the results differ from PyTorch's, so speed does not decide.
     """
     if type(x) not in PLAIN_TYPES or type(tensors[0]) not in PLAIN_TYPES or torch._C._is_tracing():
         return UNSERVED
-    tag = links, has_options, operations, _flags.for_layers(x)
+    tag = links, has_options, has_tails, _flags.for_layers(x)
     if (known := shortcuts.find(tag, x, *tensors)) is not None:
         return known  # type: ignore[no-any-return]
     dtype = _computing_type(x, tensors)
@@ -58,16 +60,21 @@ def route_for(
         return UNSERVED
     route = _as_far_as_it_fits(x, dtype, links, tensors)
     if not has_options:
-        fused, weights = sum(operations[: route.fused]), tensors[::PER_LAYER][: len(route.links)]
+        fused, weights = any(has_tails[: route.fused]), tensors[::PER_LAYER][: len(route.links)]
         if not (
             (fused or _flags.was_timed(x.device)) and costs.can_win(x, dtype, route.links, weights, fused)
         ):
-            route = Route()
+            route = DECLINED
         elif route.fused == len(links) == 1 and route.has_vector_biases:
             route.is_one_call = not (_flags.is_training() or torch._C._is_any_autocast_enabled())
     if all(tensor is None or is_ordinary(tensor) for tensor in tensors):
         shortcuts.add(tag, (x, *tensors), adapter.guarded((x, *tensors), lambda *_: route))
     return route
+
+
+def situation(x: Tensor) -> Hashable:
+    """All that the rule reads beside the layers. Running PyTorch's code is always right, so needs no more."""
+    return x.numel(), x.dtype, x.get_device(), _flags.for_layers(x)
 
 
 def _as_far_as_it_fits(x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any]) -> Route:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
+from ..._core.eviction import make_room
 from ..._core.trace import Trace
 from .._calls.handoff import PLAIN_TYPES
 from .._layers.intercepts import interception
+from .._layers.routes import MAX_DECLINED, situation
 from .._linear import FORMAT_VERSION, load_settings, run_layer, settings_of, warn_of_lost_options
 from .._recording.fused import FusedRecording
 from .._recording.recognition import is_transposed
@@ -66,6 +68,7 @@ class BlockMethod(Replacement):
         super().__init__(module, name)
         self.programs: list[FusedRecording] = []
         self.forms: set[tuple[Trace, ...]] = set()  # the epilogues of each program so far
+        self._declined: dict[Hashable, None] = {}  # where the method as it is written is the faster
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_method, (FORMAT_VERSION, self.module, self.name, None)
@@ -87,12 +90,16 @@ class BlockMethod(Replacement):
         return None if self.has_given_up else program
 
     def run(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        is_watched = torch.compiler.is_compiling() or any(GLOBAL_HOOKS) or interception()
-        if not (is_watched or keywords) and module is self.module:
-            program = self.program()
-            takes_these = program and program.chains and len(args) == len(program.inputs)
-            if program and takes_these and _PLAIN_TYPES.issuperset(map(type, args)):
-                return program.run(args)
+        if not (keywords or torch.compiler.is_compiling()) and _PLAIN_TYPES.issuperset(map(type, args)):
+            now = module.training, *map(situation, args)
+            if not (now in self._declined or any(GLOBAL_HOOKS) or interception()) and module is self.module:
+                program = self.program()
+                if program and program.chains and len(args) == len(program.inputs):
+                    result, is_declined = program.run(args)
+                    if is_declined:
+                        make_room(self._declined, MAX_DECLINED)
+                        self._declined[now] = None
+                    return result
         return getattr(type(module), self.name)(module, *args, **keywords)
 
 

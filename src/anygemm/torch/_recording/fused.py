@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._layers.routes import route_for
+from .._layers.routes import DECLINED, route_for
 from .._linear import NO_OPTIONS, SETTINGS, is_parametrised, run_route, settings_of, weight_and_bias
 from .fusion import Chain, find_chains
 from .nodes import Proxy, Unrecordable, nodes_in, operands_of
@@ -17,6 +17,7 @@ from .recorder import Recording
 
 Values = dict[int, Any]  # by the id of their nodes
 Step = Callable[[Values], Any]
+_IS_OF_USE = 0  # among the values, where no node has this id
 
 
 def _is_ours(recording: Recording, module: nn.Module) -> bool:
@@ -42,13 +43,14 @@ class FusedRecording:
         self._input_ids = [id(node) for node in self.inputs]
         self._steps, self._result = self._schedule(), _reader(self.returned)
 
-    def run(self, args: Sequence[Tensor]) -> Any:
+    def run(self, args: Sequence[Tensor]) -> tuple[Any, bool]:
+        """The method's result, and whether the rule gave every chain to PyTorch."""
         values = dict(zip(self._input_ids, args))  # noqa: B905 (the caller has counted them)
         for result, step, dead in self._steps:
             values[result] = step(values)
             for key in dead:
                 del values[key]
-        return self._result(values)
+        return self._result(values), _IS_OF_USE not in values
 
     def _schedule(self) -> list[tuple[int, Step, list[int]]]:
         """The steps in order, each between its result and the values that nothing reads after it."""
@@ -94,7 +96,7 @@ def _chain_step(chain: Chain) -> Step:
     source = id(chain[0].call.args[1])
     layers = [(layer.module, None if layer.other is None else id(layer.other)) for layer in chain]
     tails = [[(id(node), _call_step(node)) for node in layer.tail] for layer in chain]
-    operations = tuple(map(len, tails))
+    has_tails = tuple(map(bool, tails))
 
     def run(values: Values) -> Any:
         x = values[source]
@@ -102,7 +104,9 @@ def _chain_step(chain: Chain) -> Step:
         for module, other in layers:
             tensors += weight_and_bias(module)
             tensors.append(other and values[other])
-        route = route_for(x, links, tensors, has_options, operations)
+        route = route_for(x, links, tensors, has_options, has_tails)
+        if route is not DECLINED:
+            values[_IS_OF_USE] = True
         if route.links:
             x = run_route(x, route, modules, tensors, has_options)
         for index in range(route.fused, len(chain)):
