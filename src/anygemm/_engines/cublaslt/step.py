@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import addressof, c_int, c_int64, c_uint32, c_uint64, c_void_p, sizeof
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from ..._core.problem import Device
 from ..._core.protocols import Launch, Resizer
 from ..._core.sizes import round_up
 from ..._core.view import View
-from ..._runtime.cuda import driver
+from ..._runtime.cuda.calls import STREAM, Blank, NativeCalls, launch_of
+from ..._runtime.cuda.launcher_code import LaunchField
 from . import bindings
 from .affine import Affine
 from .bindings import (
@@ -31,6 +33,9 @@ from .matrices import alignment, as_stored, is_row_major, pitch
 
 CANDIDATES = 8
 _FAULTY_SPLITTER = 66  # on Hopper, from 12.6 U2 to 13.4 U1, wrong when its split count does not divide K
+_LAYOUTS_AND_ALGORITHM = (4, 6, 9, 11, 12)  # their positions among the arguments of cublasLtMatmul
+
+_fail = partial(bindings.check, name="Matmul")
 
 
 class MatmulStep(NamedTuple):
@@ -60,7 +65,7 @@ class MatmulStep(NamedTuple):
     def load_resizer(self) -> Resizer:
         """The library's heuristic takes longer than a large product, so neighbouring values of M share it."""
         launcher, operation, (b, a, c, d) = self._launcher(), self._operation(), self._matrices()
-        b_layout, most = self._layout(b), self.a.shape[-2]
+        b_layout, most, room = self._layout(b), self.a.shape[-2], self.workspace.stored_bytes
         a_layout, c_layout, d_layout = (self._layout_by_rows(view) for view in (a, c, d))
 
         @cache
@@ -74,7 +79,7 @@ class MatmulStep(NamedTuple):
             of_out = d_layout(m)
             layouts = [b_layout, a_layout(m), of_out if c is d else c_layout(m), of_out]
             needed = bindings.needed_workspace(self.device.ordinal, [operation, *layouts], candidate)
-            if needed is None or needed > self.workspace.stored_bytes:
+            if needed is None or needed > room:
                 return self._with_rows(m).load()
             return launcher(layouts, candidate)
 
@@ -87,39 +92,42 @@ class MatmulStep(NamedTuple):
         return self._replace(a=self.a.sliced(-2, 0, m), target=target._replace(out=out, c=c, bias=bias))
 
     def _launcher(self) -> Callable[[Sequence[Descriptor], Candidate], Launch]:
-        ordinal, bias, workspace = self.device.ordinal, self.target.bias, self.workspace
-        handle, context = bindings.handle(ordinal), driver.primary_context(ordinal)
-        alpha, beta = (self._scale(value) for value in (self.target.alpha, self.target.beta))
-        workspace_bytes, calls = c_size_t(workspace.stored_bytes), self._calls()
-        matmul, cuda = bindings.library().cublasLtMatmul, driver.library()
-        operations = [self._operation()]  # each holds a bias pointer, so a launch takes one to itself
+        calls, ordinal, target = NativeCalls(), self.device.ordinal, self.target
+        operation = self._add_operation(calls)
+        alpha, beta = (Blank.in_frame(calls.add_bytes(self._scale(x))) for x in (target.alpha, target.beta))
+        handle, later = bindings.handle(ordinal).value or 0, 0
+        starts = [
+            calls.add_call(
+                bindings.library(), "cublasLtMatmul", handle, operation,
+                alpha, b, later, a, later, beta, c, later, d, later, later,
+                Blank.start_of(self.workspace), self.workspace.stored_bytes, STREAM,
+            )
+            for b, a, c, d in self._matrices_of_calls()
+        ]  # fmt: skip
+        template = calls.job(ordinal)
 
-        def launch(
-            layouts: Sequence[Descriptor], algorithm: Any, pointers: Sequence[int], numbers: Any, stream: int
-        ) -> None:
-            b_layout, a_layout, c_layout, d_layout = layouts
-            try:
-                operation = operations.pop()
-            except IndexError:
-                operation = self._operation()
-            if bias:
-                operation.set(MatmulAttribute.BIAS_POINTER, c_void_p(pointers[bias.slot] + bias.offset))
-            scratch = c_void_p(pointers[workspace.slot] + workspace.offset)
-            # The library would run on whichever device is current.
-            driver.check(cuda.cuCtxPushCurrent_v2(context), "cuCtxPushCurrent")
-            try:
-                for places in calls:
-                    b, a, c, d = [c_void_p(pointers[slot] + offset) for slot, offset in places]
-                    status = matmul(
-                        handle, operation, alpha, b, b_layout, a, a_layout, beta, c, c_layout, d, d_layout,
-                        algorithm, scratch, workspace_bytes, c_void_p(stream),
-                    )  # fmt: skip
-                    bindings.check(status, "Matmul")
-            finally:
-                driver.check(cuda.cuCtxPopCurrent_v2(byref(c_void_p())), "cuCtxPopCurrent")
-            operations.append(operation)
+        def launch_with(layouts: Sequence[Descriptor], candidate: Candidate) -> Launch:
+            job, addresses = template.copy(), [*(x.address for x in layouts), addressof(candidate)]
+            for start in starts:
+                for argument, address in zip(_LAYOUTS_AND_ALGORITHM, addresses, strict=True):
+                    struct.pack_into("=q", job, LaunchField.FRAME + start + 8 * argument, address)
+            return launch_of(job, _fail, layouts, candidate)
 
-        return lambda layouts, candidate: partial(launch, layouts, byref(candidate))
+        return launch_with
+
+    def _add_operation(self, calls: NativeCalls) -> Blank:
+        """It holds the address of the bias, so each launch makes its own."""
+        library, size = bindings.library(), bindings.OPERATION_BYTES
+        operation = Blank.in_frame(calls.add_bytes(bytes(size)))
+        calls.add_call(library, "cublasLtMatmulDescInit_internal", operation, size, *self._types())
+        values = [(name, calls.add_bytes(bytes(x)), sizeof(x)) for name, x in self._attributes().items()]
+        if bias := self.target.bias:
+            values.append((MatmulAttribute.BIAS_POINTER, calls.add_words(Blank.start_of(bias)), 8))
+        for name, place, size in values:
+            calls.add_call(
+                library, "cublasLtMatmulDescSetAttribute", operation, name, Blank.in_frame(place), size
+            )
+        return operation
 
     def _matrices(self) -> tuple[View, View, View, View]:
         """The library's A, B, C and D, each as the row-major view of its memory."""
@@ -135,17 +143,13 @@ class MatmulStep(NamedTuple):
         batch = self.a.shape[:-2]
         return batch.index(max(batch)) if batch else None
 
-    def _calls(self) -> list[list[tuple[int, int]]]:
-        """The slot and offset of each matrix, for each index of the other batch axes."""
-        inner = self._batch_axis()
+    def _matrices_of_calls(self) -> Iterator[list[Blank]]:
+        """Where A to D start, for each index of the other batch axes."""
+        inner, matrices = self._batch_axis(), self._matrices()
         ranges = [range(1 if axis == inner else size) for axis, size in enumerate(self.a.shape[:-2])]
-        return [
-            [
-                (view.slot, view.offset + sum(map(int.__mul__, index, view.strides)))
-                for view in self._matrices()
-            ]
-            for index in itertools.product(*ranges)
-        ]
+        for index in itertools.product(*ranges):
+            offsets = (view.offset + sum(map(int.__mul__, index, view.strides)) for view in matrices)
+            yield [Blank.start_of(x._replace(offset=at)) for x, at in zip(matrices, offsets, strict=True)]
 
     def _layouts(self) -> list[Descriptor]:
         return [self._layout(view) for view in self._matrices()]
@@ -162,14 +166,24 @@ class MatmulStep(NamedTuple):
             layout.set(LayoutAttribute.BATCH_STRIDE, c_int64(view.strides[axis] // size))
         return layout
 
-    def _operation(self) -> Descriptor:
+    def _types(self) -> tuple[int, int]:
+        """Of the arithmetic, and of alpha and beta."""
         compute = bindings.COMPUTE_TF32 if self.tf32 else bindings.COMPUTE_TYPES[self.accumulator.real]
-        operation = Descriptor("MatmulDesc", compute, bindings.DATA_TYPES[self.accumulator])
-        operation.set(MatmulAttribute.TRANSPOSE_A, c_int(is_row_major(self.b.transposed())))
-        operation.set(MatmulAttribute.TRANSPOSE_B, c_int(not is_row_major(self.a)))
-        if bias := self.target.bias:
-            operation.set(MatmulAttribute.EPILOGUE, c_uint32(bindings.EPILOGUE_BIAS))
-            # The heuristic reads the bias's alignment from this stand-in.
+        return compute, bindings.DATA_TYPES[self.accumulator]
+
+    def _attributes(self) -> dict[MatmulAttribute, Any]:
+        return {
+            MatmulAttribute.TRANSPOSE_A: c_int(is_row_major(self.b.transposed())),
+            MatmulAttribute.TRANSPOSE_B: c_int(not is_row_major(self.a)),
+            **({MatmulAttribute.EPILOGUE: c_uint32(bindings.EPILOGUE_BIAS)} if self.target.bias else {}),
+        }
+
+    def _operation(self) -> Descriptor:
+        """For questions to the library."""
+        operation = Descriptor("MatmulDesc", *self._types())
+        for name, value in self._attributes().items():
+            operation.set(name, value)
+        if bias := self.target.bias:  # the heuristic reads its alignment from this stand-in
             operation.set(MatmulAttribute.BIAS_POINTER, c_void_p((1 << 20) + alignment(bias)))
         return operation
 

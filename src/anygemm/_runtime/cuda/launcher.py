@@ -9,14 +9,13 @@ from typing import Any
 
 from ..._core.errors import UnsupportedError
 from ..._core.protocols import Launch, Resizer
-from ..._core.sizes import round_up
-from .. import forking, native
 from ..drivers import LaunchGeometry, Runtime
-from . import driver, launcher_code, tensor_maps
+from . import driver, tensor_maps
+from .calls import STREAM, Blank, NativeCalls, launch_of
 from .fields import TENSOR_MAP_BYTES, Constant, Field, Number, RowsField, TensorMap, layout
-from .launcher_code import LINE, BlankSource, LaunchField
+from .launcher_code import BlankSource, LaunchField
 
-_CONFIG = struct.Struct("=3I3II4xQQI4x")  # CUlaunchConfig: grid, block, shared, stream, attributes, count
+_CONFIG = struct.Struct("=3I3II4x16xI4x")  # CUlaunchConfig: grid, block, shared, stream, attributes, count
 _STREAM, _ATTRIBUTES = 32, 40  # its offsets
 _ATTRIBUTE = struct.Struct("=I4x3I52x")  # CUlaunchAttribute
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6  # CUlaunchAttributeID
@@ -31,22 +30,17 @@ def prepare(
     as_one_struct: bool = False,
 ) -> Launch:
     """The kernel's parameters are the fields, or one struct of them."""
-    frame = _DriverFrame(geometry)
-    with driver.loading(ordinal):
-        places = frame.add_arguments(fields)
-    frame.add_parameters(places[:1] if as_one_struct else places)
+    call = _KernelCall(ordinal, function, geometry, fields, as_one_struct)
 
     def launch_with_new_maps(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
-        content = frame.content.copy()
+        job = call.job.copy()
         with driver.context(ordinal):
-            for place, field in frame.maps_to_encode:
+            for place, field in call.maps_to_encode:
                 address = pointers[field.view.slot] + field.view.offset
-                content[place : place + TENSOR_MAP_BYTES] = tensor_maps.encode(field, address)
-        _launch_of(frame.job(ordinal, function, content))(pointers, numbers, stream)
+                job[place : place + TENSOR_MAP_BYTES] = tensor_maps.encode(field, address)
+        launch_of(job, _fail)(pointers, numbers, stream)
 
-    if frame.maps_to_encode:
-        return launch_with_new_maps
-    return _launch_of(frame.job(ordinal, function, frame.content))
+    return launch_with_new_maps if call.maps_to_encode else launch_of(call.job, _fail)
 
 
 def resizer(
@@ -57,34 +51,30 @@ def resizer(
     rows_at: Sequence[RowsField],
 ) -> Resizer:
     """For a kernel that takes one struct. A launch with another M is this one, with a few bytes changed."""
-    frame = _DriverFrame(geometry)
-    with driver.loading(ordinal):
-        places = frame.add_arguments(fields)
-    frame.add_parameters(places[:1])
-    job, context = frame.job(ordinal, function, frame.content), driver.primary_context(ordinal)
+    call, context = _KernelCall(ordinal, function, geometry, fields, True), driver.primary_context(ordinal)
 
     def prepared_anew(m: int) -> Launch:
         changed = {each.field: each.changed(fields, m) for each in rows_at}
         return prepare(ordinal, function, geometry, [changed.get(*x) for x in enumerate(fields)], True)
 
     def patched(m: int) -> Launch:
-        own = bytearray(job)
+        job = call.job.copy()
         driver.call("cuCtxPushCurrent_v2", context)
         try:
             for each in rows_at:
-                new, place = each.changed(fields, m), LaunchField.FRAME + places[each.field]
+                new, place = each.changed(fields, m), call.places[each.field]
                 if isinstance(new, Constant):
                     packed = new.packed
-                    own[place : place + len(packed)] = packed
+                    job[place : place + len(packed)] = packed
                 elif rest := tensor_maps.after_address(new):
-                    own[place + 8 : place + TENSOR_MAP_BYTES] = rest
+                    job[place + 8 : place + TENSOR_MAP_BYTES] = rest
                 else:
                     return prepared_anew(m)
         finally:
             driver.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
-        return _launch_of(bytes(own))
+        return launch_of(job, _fail)
 
-    return prepared_anew if frame.maps_to_encode else patched
+    return prepared_anew if call.maps_to_encode else patched
 
 
 RUNTIME = Runtime(
@@ -93,77 +83,52 @@ RUNTIME = Runtime(
 )  # fmt: skip
 
 
-def _launch_of(job: bytes) -> Launch:
-    return _binder()((job, _fail))
-
-
 def _fail(status: int) -> None:
     driver.check(status, "launching a kernel")
 
 
-@forking.once
-def _binder() -> native.Binder:
-    imports = native.addresses(ctypes.pythonapi, *launcher_code.PYTHON_IMPORTS)
-    return native.load("launcher", launcher_code.write, [launcher_code.ENTRY], imports)[launcher_code.ENTRY]
+class _KernelCall:
+    """The job of one launch by the driver, and the place of each field in it."""
 
+    def __init__(
+        self, ordinal: int, function: int, geometry: LaunchGeometry, fields: Sequence[Field], is_struct: bool
+    ) -> None:
+        self._calls = calls = NativeCalls()
+        self.maps_to_encode: list[tuple[int, TensorMap]] = []
+        config, (offsets, size) = self._add_config(geometry), layout(fields)
+        start = calls.add_bytes(bytes(size))
+        with driver.loading(ordinal):
+            for offset, field in zip(offsets, fields, strict=True):
+                self._put(start + offset, field)
+        parameters = calls.add_words(*(Blank.in_frame(start + x) for x in ([0] if is_struct else offsets)))
+        calls.add_call(driver.library(), "cuLaunchKernelEx", config, function, Blank.in_frame(parameters))
+        self.job = calls.job(ordinal)
+        self.places = [LaunchField.FRAME + start + offset for offset in offsets]
 
-class _DriverFrame:
-    """All that the driver reads of a launch: its configuration, the arguments, and pointers to them."""
-
-    def __init__(self, geometry: LaunchGeometry) -> None:
-        grid = geometry.sizes[:3]
+    def _add_config(self, geometry: LaunchGeometry) -> Blank:
+        grid, calls = geometry.sizes[:3], self._calls
         if any(size > largest for size, largest in zip(grid, _LARGEST_GRID, strict=True)):
             raise UnsupportedError(f"the problem is too large: it takes a grid of {grid} blocks")
         attributes = [_ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0)] * geometry.is_dependent
         if geometry.cluster > 1:
             attributes.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, geometry.cluster, 1, 1))
-        config = _CONFIG.pack(*geometry.sizes, geometry.shared_bytes, 0, _CONFIG.size, len(attributes))
-        self.content = bytearray(config + b"".join(attributes))
-        self.maps_to_encode: list[tuple[int, TensorMap]] = []
-        self._blanks = [(_STREAM, BlankSource.STREAM, 0), (_ATTRIBUTES, BlankSource.FRAME, 0)]
-        self._parameters = 0
+        config = _CONFIG.pack(*geometry.sizes, geometry.shared_bytes, len(attributes))
+        place = calls.add_bytes(config + b"".join(attributes))
+        calls.put(place + _STREAM, STREAM)
+        calls.put(place + _ATTRIBUTES, Blank.in_frame(place + len(config)))
+        return Blank.in_frame(place)
 
-    def add_arguments(self, fields: Sequence[Field]) -> list[int]:
-        """Appends the kernel's arguments, and returns the offset of each."""
-        offsets, size = layout(fields)
-        start = self._grow(size)
-        for offset, field in zip(offsets, fields, strict=True):
-            known = self._known_bytes(start + offset, field)
-            self.content[start + offset : start + offset + len(known)] = known
-        return [start + offset for offset in offsets]
-
-    def add_parameters(self, places: Sequence[int]) -> None:
-        self._parameters = self._grow(8 * len(places))
-        struct.pack_into(f"={len(places)}q", self.content, self._parameters, *places)
-        self._blanks += [(self._parameters + 8 * index, BlankSource.FRAME, 0) for index in range(len(places))]
-
-    def job(self, ordinal: int, function: int, content: bytearray) -> bytes:
-        """The launch as the native launcher reads it, in the order of `launcher_code.LaunchField`."""
-        calls = native.addresses(driver.library(), *launcher_code.DRIVER_CALLS).values()
-        context = driver.primary_context(ordinal).value
-        sizes = self._parameters, len(content), len(self._blanks)
-        head = struct.pack("=9q", *calls, context, function, *sizes)
-        return head + content + b"".join(struct.pack("=3q", *blank) for blank in self._blanks)
-
-    def _known_bytes(self, place: int, field: Field) -> bytes:
-        """The bytes of a field that are known now. What each launch must fill in is noted as a blank."""
+    def _put(self, place: int, field: Field) -> None:
+        calls = self._calls
         if isinstance(field, Constant):
-            return field.packed
-        if isinstance(field, Number):
-            self._blanks.append(
-                (place, BlankSource.FLOAT if field.format == "d" else BlankSource.INTEGER, field.position)
-            )
-            return b""
-        rest = tensor_maps.after_address(field) if isinstance(field, TensorMap) else b""
-        if rest is None:
-            assert isinstance(field, TensorMap)
-            self.maps_to_encode.append((place, field))
-            return b""
-        self._blanks.append((place, BlankSource.POINTER, field.view.slot))
-        return struct.pack("=q", field.view.offset) + rest
-
-    def _grow(self, size: int) -> int:
-        """Returns where the new bytes start. They start and end on a line."""
-        start = round_up(len(self.content), LINE)
-        self.content += bytes(start + round_up(size, LINE) - len(self.content))
-        return start
+            calls.frame[place : place + len(field.packed)] = field.packed
+        elif isinstance(field, Number):
+            source = BlankSource.FLOAT if field.format == "d" else BlankSource.INTEGER
+            calls.put(place, Blank(source, field.position))
+        elif not isinstance(field, TensorMap):
+            calls.put(place, Blank.start_of(field.view))
+        elif rest := tensor_maps.after_address(field):
+            calls.put(place, Blank.start_of(field.view))
+            calls.frame[place + 8 : place + TENSOR_MAP_BYTES] = rest
+        else:
+            self.maps_to_encode.append((LaunchField.FRAME + place, field))

@@ -1,4 +1,4 @@
-"""The native side of a launch, as IR: it copies a job's frame, fills in the blanks and calls the driver."""
+"""The native side of a launch, as IR: it copies a job's frame, fills in the blanks and makes the calls."""
 
 from __future__ import annotations
 
@@ -19,23 +19,25 @@ PYTHON_IMPORTS = (
     *("PyErr_Occurred", "Py_DecRef", "PyEval_SaveThread", "PyEval_RestoreThread", "PyObject_Vectorcall"),
     "PyBool_FromLong",
 )
-DRIVER_CALLS = ("cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+DRIVER_CALLS = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
 LINE = 64  # a frame is whole lines
+MAX_ARGUMENTS = 16  # integers or pointers. Every function is given them all, and ignores those it lacks.
 
 
 class LaunchField(IntEnum):
-    """Byte offsets in the description of a launch, which never changes. The blanks follow the frame."""
+    """Byte offsets in a job, which never changes. The blanks follow the frame, and then the calls' places.
 
-    LAUNCH_KERNEL = 0  # the first four are the addresses of DRIVER_CALLS
-    GET_CONTEXT = 8
-    PUSH_CONTEXT = 16
-    POP_CONTEXT = 24
-    CONTEXT = 32  # the one that the function was loaded in
-    FUNCTION = 40
-    PARAMETERS = 48  # where the frame, which starts with a CUlaunchConfig, has the pointers to the arguments
-    FRAME_BYTES = 56
-    BLANKS = 64  # how many
-    FRAME = 72
+    A call, in the frame, is the address of a function and its arguments.
+    """
+
+    GET_CONTEXT = 0  # the first three are the addresses of DRIVER_CALLS
+    PUSH_CONTEXT = 8
+    POP_CONTEXT = 16
+    CONTEXT = 24  # the one that the calls are for
+    FRAME_BYTES = 32
+    BLANKS = 40  # how many
+    CALLS = 48
+    FRAME = 56
 
 
 class BlankSource(IntEnum):
@@ -49,33 +51,34 @@ class BlankSource(IntEnum):
 
 
 def write() -> Module:
-    """A `Launch`, bound to a job and to a function that takes a failed launch's status."""
+    """A `Launch`, bound to a job and to functions that raise for a failed call and for a failed context."""
     module = Module()
     f, bound, call = native.fast_call(module, ENTRY, 3)
     job = f.call("PyTuple_GetItem", POINTER, bound, 0) + native.BYTES_CONTENT
-    size = (job + LaunchField.FRAME_BYTES).load(I64)
+    size, blanks = (job + LaunchField.FRAME_BYTES).load(I64), (job + LaunchField.BLANKS).load(I64)
     frame = f.emit(POINTER, f"alloca i8, {size}, align {LINE}")  # so threads share nothing
     for offset in f.range(0, size, LINE):
         (frame + offset).store((job + LaunchField.FRAME + offset).load(I64[LINE // 8]))
-    for position in f.range((job + LaunchField.BLANKS).load(I64)):
+    for position in f.range(blanks):
         _fill(f, frame, job + LaunchField.FRAME + size + position * 24, *call)
 
     thread = f.call("PyEval_SaveThread", POINTER)  # the driver waits when its queue is full
-    status = _launch_in_context(f, job, frame)
+    status, has_entered = _call_in_context(f, job, frame, job + LaunchField.FRAME + size + blanks * 24)
     f.call("PyEval_RestoreThread", VOID, thread)
     with f.when(status.equals(0)):
         f.return_(f.call("PyBool_FromLong", POINTER, 1))
 
     number = f.call("PyLong_FromLongLong", POINTER, status.to(I64))
     _leave_on_error(f)
-    result = native.call_python(f, f.call("PyTuple_GetItem", POINTER, bound, 1), number)
+    fail = f.call("PyTuple_GetItem", POINTER, bound, has_entered.where(f.index(1), 2))
+    result = native.call_python(f, fail, number)
     f.call("Py_DecRef", VOID, number)
     f.return_(result)
     return module
 
 
-def _launch_in_context(f: Function, job: Value, frame: Value) -> Value:
-    """The driver refuses a function while another GPU's context is current, or none. Returns its status."""
+def _call_in_context(f: Function, job: Value, frame: Value, places: Value) -> tuple[Value, Value]:
+    """Another GPU's context may be current, or none. Gives a status, and whether ours could be entered."""
 
     def pointer(field: LaunchField) -> Value:
         return (job + field).load(POINTER)
@@ -86,13 +89,15 @@ def _launch_in_context(f: Function, job: Value, frame: Value) -> Value:
     is_elsewhere = current.load(I64).differs((job + LaunchField.CONTEXT).load(I64))
     with f.when(is_elsewhere):
         status.value = f.call(pointer(LaunchField.PUSH_CONTEXT), I32, pointer(LaunchField.CONTEXT))
-    with f.when(status.value.equals(0)):
-        parameters, no_extra = frame + (job + LaunchField.PARAMETERS).load(I64), f.constant(POINTER, 0)
-        launch, function = pointer(LaunchField.LAUNCH_KERNEL), pointer(LaunchField.FUNCTION)
-        status.value = f.call(launch, I32, frame, function, parameters, no_extra)
-        with f.when(is_elsewhere):
-            f.call(pointer(LaunchField.POP_CONTEXT), I32, current)
-    return status.value
+    has_entered = status.value.equals(0)
+    for index in f.range((job + LaunchField.CALLS).load(I64)):
+        with f.when(status.value.equals(0)):
+            call = frame + (places + index * 8).load(I64)
+            arguments = [(call + 8 * (1 + word)).load(I64) for word in range(MAX_ARGUMENTS)]
+            status.value = f.call(call.load(POINTER), I32, *arguments)
+    with f.when(is_elsewhere & has_entered):
+        f.call(pointer(LaunchField.POP_CONTEXT), I32, current)
+    return status.value, has_entered
 
 
 def _fill(f: Function, frame: Value, blank: Value, pointers: Value, numbers: Value, stream: Value) -> None:
