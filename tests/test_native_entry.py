@@ -93,7 +93,7 @@ def test_an_error_in_a_step_is_raised_and_frees_the_result(failing):
         return run
 
     steps = shortcuts.Steps([step("launch")], [step("allocator", result)], step("stream", 0))
-    attempt = shortcuts.repeat(shortcuts.Checks([check(A, True)]), steps._replace(finish=step("finish")))
+    attempt = shortcuts.repeat(shortcuts.Checks([check(A)]), steps._replace(finish=step("finish")))
     before = sys.getrefcount(result)
     with pytest.raises(OSError, match=failing):
         attempt(A)

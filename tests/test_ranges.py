@@ -167,3 +167,13 @@ def test_bare_arrays_of_every_m_on_any_number_of_threads(count, layout, plans):
     finally:
         anygemm.set_num_threads(before)
     assert plans.count(768) == 2
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+def test_the_last_row_of_any_prompt_is_planned_once(backend, plans):
+    b = whole_numbers(64, 32)
+    for length in (5, 9, 1, 70):
+        a = whole_numbers(1, length, 64)
+        found = anygemm.matmul(backend.array(a, "float32")[:, -1:], backend.array(b, "float32"))
+        np.testing.assert_array_equal(backend.to_numpy(found), a[:, -1:] @ b)
+    assert plans == [1]

@@ -3,8 +3,11 @@
 Vectors of any width compile for any processor, so everything else is the code that the real level runs.
 """
 
+import operator
+
 from anygemm._engines.cpu import isa
 from anygemm._engines.cpu.codegen import instructions
+from anygemm._engines.cpu.codegen.shuffles import fold
 from anygemm._runtime.ir import F32, I8, I16, I32, U8, U16, U32
 
 TILE_BYTES = 1024
@@ -12,7 +15,7 @@ TILE_BYTES = 1024
 
 def emulated(monkeypatch, row):
     """A row like `row` that the host can run, on one thread."""
-    for function in (multiply_pairs, dot_mixed_bytes, dot_bfloat16, *TILE_FUNCTIONS):
+    for function in (multiply_pairs, dot_mixed_bytes, dot_bfloat16, *ROUNDING, *TILE_FUNCTIONS):
         monkeypatch.setattr(instructions, function.__name__, function)
     host = isa.runnable()[0]
     return row._replace(
@@ -45,6 +48,22 @@ def dot_bfloat16(sums, a, b):
     for x, y in zip(_pieces(a, U16), _pieces(b, U16), strict=True):
         sums += (x << 16).view(F32) * (y << 16).view(F32)
     return sums
+
+
+def _is_subnormal(x):
+    return (abs(x) < 2.0**-126) & (x.view(U32) << 1).differs(0)
+
+
+def round_to_bfloat16(x):
+    bits = _is_subnormal(x).where(x.view(U32) & 1 << 31, x.view(U32))
+    return (x.is_nan().where(bits | 1 << 22, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(U16)
+
+
+def has_subnormals(x):
+    return fold(_is_subnormal(x), operator.or_).lane(0)
+
+
+ROUNDING = round_to_bfloat16, has_subnormals
 
 
 def _tile(f, tile):

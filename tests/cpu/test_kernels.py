@@ -234,3 +234,20 @@ def test_few_kernels_serve_every_m(monkeypatch, row):
         for m in (*range(1, 18), 24, 25, 32, 33, 48, 49, 64, 65, 100, 200, 300, 1000, 4096):
             anygemm.plan(a[:m], b, bias=bias)
         assert 0 < len(specs) <= 11  # the pool is the twelfth
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "bfloat16", "int8", "bool"])
+@pytest.mark.parametrize("orders", ["CCC", "FFC", "SSS", "FCF"])
+def test_the_kernel_for_a_short_k(dtype, orders):
+    for m, n, k in ((1, 70, 3), (3, 33, 1), (9, 5003, 5), (70, 1, 2)):
+        a, b = draw((2, m, k), dtype, 1), draw((2, k, n), dtype, 2)
+        expected = exact_product(a, b)
+        a, b, out = map(guarded, (a, b, (expected == 0).astype(expected.dtype)), orders)
+        (name,) = (name for name in anygemm.plan(a, b, out=out).algorithms if "short" in name)
+        np.testing.assert_array_equal(anygemm.plan(a, b, out=out, algorithm=name)(a, b, out=out), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_every_partial_square_of_a_column_major_a(dtype):
+    for m in (*range(81, 97), 195):
+        check_product((m, 150, m - 61), dtype, dtype, "FCC", limit=1)

@@ -162,16 +162,13 @@ class Call:
         takes_floats = all(convert is dtypes.as_float for _, convert in self.converters)
         if not (hasattr(self.adapter, "check") and takes_floats) or self._guests:
             return None
-        from .._runtime.shortcuts import Check, Checks, Kind
+        from .._runtime.shortcuts import Check, Kind
 
         adapter: Any = self.adapter
         kinds = {type(None): Kind.ABSENT, float: Kind.FLOAT, Packed: Kind.PACKED}
         arrays = [x for x in given if type(x) not in kinds]
-        found = [
-            Check(kinds[type(x)], type(x)) if type(x) in kinds else adapter.check(x, is_guarded)
-            for x in given
-        ]
-        return Checks(found, adapter.states(arrays, is_guarded)) if all(found) else None
+        found = [Check(kinds[type(x)], type(x)) if type(x) in kinds else adapter.check(x) for x in given]
+        return adapter.checks(found, arrays, is_guarded) if all(found) else None
 
     def steps(self, has_out: bool) -> Steps:
         from .._runtime.shortcuts import Steps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -131,7 +132,10 @@ class Dispatcher:
             keys, arrays = [*keys[:-1], *keys[-1][1:]], [*operands, *(entry and entry[0] for entry in outs)]
         member = member_of(keys, arrays, options.is_grouped)
         sibling = member and self._families.get((options, member.family))
-        if member and sibling and sibling.resize:  # it has passed all the checks below, as this call would
+        # A sibling has passed all the checks below, as this call would.
+        if member and sibling and prod(member.leading) == 1:
+            call = sibling
+        elif member and sibling and sibling.resize:
             own = translate(describe(operands, out, options)) if outs else None
             call = sibling.with_rows(member.leading, operands[0], own)
         else:

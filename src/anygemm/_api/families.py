@@ -24,15 +24,17 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = F
     if len(getattr(operands[B], "shape", ())) != 2 + is_grouped:
         return None
     leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)
-    if type(rows := prod(leading)) is not int or rows < 2:  # a tracer has sizes of its own kinds
+    if type(rows := prod(leading)) is not int or rows <= is_grouped:  # a tracer's sizes are not
         return None
     for position, operand in enumerate(operands):
         if operand is None or position == B or (is_grouped and position == BIAS):  # its rows are groups
             continue
         shape: Sequence[int] = getattr(operand, "shape", ())
-        if (own_rows := prod(own := shape[:-1])) == 1:
+        key, own = keys[position], shape[:-1]
+        if (own_rows := prod(own)) == 1:
+            if own and key[0] == shape:  # the last row of a prompt has that prompt's length in its strides
+                family[position] = shape, key[1][-1], key[2:]
             continue
-        key = keys[position]
         if own_rows != rows or own != leading[-len(own) :] or key[0] != shape:
             return None
         if (stride := key[1][0] if len(own) == 1 else _row_stride(shape, key[1])) is None:

@@ -26,7 +26,7 @@ class Adapter(Protocol):
     - `claims` and `FRAMEWORK`, for calls that its framework must see, to differentiate or trace them;
     - `result_allocator`, where results are made like `a`, and `transposed`, where arrays have no views;
     - `origin`, where an array's class does not tell who makes the results;
-    - `check`, `states` and `note_writing`, where native shortcuts can read its arrays;
+    - `check`, `checks` and `note_writing`, where native shortcuts can read its arrays;
     - `from_host` and `dense_copy`, for memory on a GPU.
     """
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.problem import CPU, Device
 from .._core.protocols import OWN_THREADS
-from .._runtime.shortcuts import Check, Kind
+from .._runtime.shortcuts import Check, Checks, Kind
 from .layout import Layout
 
 RESULT_ALIGNMENT = 1
@@ -83,9 +83,9 @@ def to_bytes(array: NDArray[Any]) -> bytes:
 finish = operator.itemgetter(())
 
 
-def check(array: Any, is_guarded: bool) -> Check | None:
+def check(array: Any) -> Check | None:
     return Check(Kind.ARRAY, np.ndarray) if type(array) is np.ndarray else None
 
 
-def states(arrays: Sequence[Any], is_guarded: bool) -> list[Any]:
-    return []
+def checks(operands: Sequence[Check], arrays: Sequence[Any], is_guarded: bool) -> Checks:
+    return Checks(operands)

@@ -187,35 +187,37 @@ def stream_getter(device: Device) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
 
 
-def check(x: Any, is_guarded: bool) -> Check | None:
+def check(x: Any) -> Check | None:
     """What a shortcut asks of a tensor whose memory it reads, if it can read this one."""
-    is_readable = type(x) in _READABLE and address(x) and address(x) % RESULT_ALIGNMENT == 0
-    return _like(x, is_guarded) if is_readable else None
+    if type(x) not in _READABLE or not address(x) or address(x) % RESULT_ALIGNMENT:
+        return None
+    return Check(Kind.TENSOR, type(x), _span(x.shape, x.stride()), x.itemsize)
 
 
-def states(tensors: Sequence[torch.Tensor], is_guarded: bool) -> list[Any]:
-    """What a shortcut asks of PyTorch, so that the call is none that it must see."""
-    return [(_grad_is_enabled, False)] * any(x.requires_grad for x in tensors) + _UNWATCHED * is_guarded
+def checks(operands: Sequence[Check], tensors: Sequence[torch.Tensor], is_guarded: bool) -> Checks:
+    """Adds what a shortcut asks of PyTorch, so that the call is none that it must see."""
+    states = [(_grad_is_enabled, False)] * any(x.requires_grad for x in tensors)
+    return Checks(operands, states + _UNWATCHED, _guards(tensors)) if is_guarded else Checks(operands, states)
 
 
 def guarded(
     given: Sequence[Any], function: Callable[..., Any], only_with_gradients: bool = False
 ) -> Callable[..., Any]:
     """The function for dense tensors like these, of which any may be None. For others it gives None."""
-    checks = [Check(Kind.ABSENT, type(x)) if x is None else _like(x, True) for x in given]
-    with_gradients = [(_grad_is_enabled, True)] * only_with_gradients
-    return shortcuts.call_if(Checks(checks, [*with_gradients, *_UNWATCHED]), function)
+    operands = [Check(Kind.ABSENT if x is None else Kind.TENSOR, type(x)) for x in given]
+    states = [(_grad_is_enabled, True)] * only_with_gradients + _UNWATCHED
+    return shortcuts.call_if(Checks(operands, states, _guards([x for x in given if x is not None])), function)
 
 
-def _like(x: torch.Tensor, is_guarded: bool) -> Check:
-    """The guard is that of PyTorch's compiler, and takes a sixth of the time of `inspect`.
+def _guards(tensors: Sequence[torch.Tensor]) -> list[Callable[..., bool]]:
+    """They are those of PyTorch's compiler, and take a sixth of the time of `inspect`.
 
-    It compares type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no address,
-    storage, tangent or dispatch mode. One for several tensors would refuse a tensor passed twice.
+    One compares type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no address,
+    storage, tangent or dispatch mode. One for several tensors refuses a tensor that is passed twice.
     """
-    guards = torch._C._dynamo.guards.TensorGuards
-    guard = guards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if is_guarded else None
-    return Check(Kind.TENSOR, type(x), guard, _span(x.shape, x.stride()), x.itemsize)
+    guard = partial(torch._C._dynamo.guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    are_distinct = len(set(map(id, tensors))) == len(tensors)
+    return [guard(*tensors).check] if are_distinct else [guard(x).check for x in tensors]
 
 
 def _let_shortcuts_read_tensors() -> tuple[type, ...]:
@@ -235,7 +237,8 @@ _READABLE = _let_shortcuts_read_tensors()
 _UNWATCHED: list[Any] = [(partial(getattr, forward_ad, "_current_level"), -1), (dispatch_modes, 0)]
 
 # Autograd notices an overwritten input only by its version counter.
-prepare_to_write = note_writing = torch.autograd.graph.increment_version
+prepare_to_write = torch.autograd.graph.increment_version
+note_writing = torch._C._increment_version  # the same for a tuple, with no Python
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:

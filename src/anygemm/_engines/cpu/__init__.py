@@ -16,14 +16,14 @@ from .blocked import plan as blocked_plan
 from .codegen import units
 from .elementwise import maps, reductions
 from .kernel import CYCLES_PER_SECOND
-from .small import dot, split, tiny
+from .small import dot, short, split, tiny
 
 FUSES = Fuses(encodings=(Panels,))
 
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"
 
-_Option = tiny.Tiny | dot.Dot | blocked_plan.Blocked
+_Option = tiny.Tiny | short.Short | dot.Dot | blocked_plan.Blocked
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
@@ -73,7 +73,7 @@ def _kernels(problem: Problem) -> list[_Option]:
     """Fastest first."""
     host = isa.host()
     found: list[_Option] = [*tiny.candidates(host, problem), *dot.candidates(host, problem)]
-    found += blocked_plan.candidates(host, problem)
+    found += *short.candidates(host, problem), *blocked_plan.candidates(host, problem)
     return sorted(found, key=lambda kernel: kernel.cycles)
 
 

@@ -32,7 +32,6 @@ class Check(NamedTuple):
 
     kind: Kind
     type: type
-    guard: Callable[[Any], bool] | None = None  # of a tensor's layout
     span: int = 0  # how many elements of storage a tensor reaches over
     item_bytes: int = 0
 
@@ -40,6 +39,7 @@ class Check(NamedTuple):
 class Checks(NamedTuple):
     operands: Sequence[Check]
     states: Sequence[tuple[Callable[[], Any], Any]] = ()  # each function must return this very object
+    guards: Sequence[Callable[..., bool]] = ()  # of the tensors' layouts: one for all, or one for each
 
 
 class Steps(NamedTuple):
@@ -52,7 +52,7 @@ class Steps(NamedTuple):
     has_workspace: bool = False
     finish: Callable[[Any], Any] | None = None  # for a result that is not returned as it was allocated
     has_out: bool = False
-    before_writing: Callable[[Any], object] | None = None  # takes a tensor that is `out`
+    before_writing: Callable[[Any], object] | None = None  # takes a tuple of the tensor that is `out`
     clashes: Sequence[tuple[int, int, int, int]] = ()  # two slots, and bounds on the distances that overlap
 
 
@@ -128,7 +128,7 @@ def _checking(checks: Checks) -> tuple[Any, ...]:
     operands = checks.operands
     words = [_readers, len(operands)]
     words += [word for x in operands for word in (x.kind, id(x.type), x.span, x.item_bytes)]
-    return struct.pack(f"{len(words)}q", *words), tuple(x.guard for x in operands), tuple(checks.states)
+    return struct.pack(f"{len(words)}q", *words), tuple(checks.guards), tuple(checks.states)
 
 
 def _of_numpys_interface(index: int) -> int:

@@ -88,12 +88,18 @@ def _matches(module: Module) -> Function:
     with f.when(count.differs(word(checks, 8))):
         f.return_(0)
     guards, states = item(f, bound, Bound.GUARDS), item(f, bound, Bound.STATES)
+    tensors = _List(f)
     for position in f.range(count):
-        x, guard = pointer(operands, position * 8), item(f, guards, position)
-        with f.when(type_of(x).differs(word(_check_of(checks, position), Operand.TYPE))):
+        x, check = pointer(operands, position * 8), _check_of(checks, position)
+        with f.when(type_of(x).differs(word(check, Operand.TYPE))):
             f.return_(0)
-        with f.when(guard.differs(none(f))):
-            require(call_python(f, guard, x), f.address_of("_Py_TrueStruct"))
+        with f.when(word(check, Operand.KIND).equals(Kind.TENSOR)):
+            tensors.append(x)
+    guard_count, no_keywords = f.call("PyTuple_Size", I64, guards), f.constant(POINTER, 0)
+    for index in f.range(guard_count):
+        given = tensors.start + index * 8, guard_count.equals(1).where(tensors.size.value, 1), no_keywords
+        answer = f.call("PyObject_Vectorcall", POINTER, item(f, guards, index), *given)
+        require(answer, f.address_of("_Py_TrueStruct"))
     for index in f.range(f.call("PyTuple_Size", I64, states)):
         state = item(f, states, index)
         require(call_python(f, item(f, state, 0)), item(f, state, 1))
@@ -149,9 +155,12 @@ def _repeat(module: Module, matches: Function) -> None:
 
     # From here on it either runs or raises.
     with f.when((before_writing := item(f, bound, Bound.BEFORE_WRITING)).differs(none(f))):
-        with f.when((status := call_python(f, before_writing, run.out)).equals(0)):
+        with f.when((written := f.call("PyTuple_New", POINTER, 1)).equals(0)):
             f.return_(0)
-        release(f, status)
+        f.call("PyTuple_SetItem", I32, written, 0, owned(f, run.out))
+        release(f, status := call_python(f, before_writing, written), written)
+        with f.when(status.equals(0)):
+            f.return_(0)
     with f.when(word(job, Job.RUN_CPU_JOB).differs(0)):
         run.one_cpu_job(addresses)
     run.launches(addresses, numbers)

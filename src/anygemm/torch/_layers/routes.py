@@ -61,9 +61,9 @@ def route_for(
     route = _as_far_as_it_fits(x, dtype, links, tensors)
     if not has_options:
         fused, weights = any(has_tails[: route.fused]), tensors[::PER_LAYER][: len(route.links)]
-        if not (
-            (fused or _flags.was_timed(x.device)) and costs.can_win(x, dtype, route.links, weights, fused)
-        ):
+        # The rows of a slice lie as far apart as its source is long, and each new distance takes a new plan.
+        may_win = fused or (x.is_contiguous() and _flags.was_timed(x.device))
+        if not (may_win and costs.can_win(x, dtype, route.links, weights, fused)):
             route = DECLINED
         elif route.fused == len(links) == 1 and route.has_vector_biases:
             route.is_one_call = not (_flags.is_training() or torch._C._is_any_autocast_enabled())
@@ -74,7 +74,7 @@ def route_for(
 
 def situation(x: Tensor) -> Hashable:
     """All that the rule reads beside the layers. Running PyTorch's code is always right, so needs no more."""
-    return x.numel(), x.dtype, x.get_device(), _flags.for_layers(x)
+    return x.numel(), x.is_contiguous(), x.dtype, x.get_device(), _flags.for_layers(x)
 
 
 def _as_far_as_it_fits(x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any]) -> Route:

@@ -15,6 +15,7 @@ from .spec import FEW, Design, Sizes
 
 _MAX_NC = 4096  # for packed b; in place, its rows are best read whole
 _SUMS_BYTES = 4 << 20  # the most that a task keeps between blocks of K
+_SHORT_ROW_BYTES = 1536  # shorter rows of b are best read in order, and not as streams far apart
 _L1_WAY_BYTES = 4096  # rows this far apart compete for the same sets of the L1 cache
 
 
@@ -102,10 +103,13 @@ class Blocking:
         corrections_offset = a_offset + a_rows * a_stride * (self.packs_a or unit.name == "amx")
         sums_stride = _odd_lines(tiles * design.nr * unit.accumulator.size)
         part_stride = (round_up(min(cut.rows, self.problem.m), mr) if self.keeps_sums else mr) * sums_stride
+        is_one_stream = self.problem.n * design.b.dtype.size < _SHORT_ROW_BYTES
         sizes = Sizes(
             k=self.product.k,
             kc=self.kc,
-            k_spacing=self.product.k // self.kc - 1 | 1,  # odd, so the streams fall in different cache sets
+            # It is odd, so that the streams fall in different cache sets.
+            k_spacing=1 if is_one_stream else self.product.k // self.kc - 1 | 1,
+            rows_ahead=2 * self.kc if is_one_stream else 1,
             b_tile_stride=b_tile_stride,
             next_b=self._next_b(cut, threads),
             packs_a=int(self.packs_a),

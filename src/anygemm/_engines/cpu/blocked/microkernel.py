@@ -35,7 +35,7 @@ class Arguments(NamedTuple):
     a_stride: Value
     a_k_stride: Value  # read only if the design takes `a` by columns
     b_k_stride: Value
-    b_row_stride: Value  # less than `b_k_stride` where a block's rows lie far apart
+    b_row_ahead: Value  # from a row of b to the one that is prefetched as it ends
     b_column_stride: Value
     b_tile_stride: Value
     target_stride: Value
@@ -175,7 +175,7 @@ class _VectorStrip(StripWriter):
         if design.spreads:  # prefetch along each row, and near the end of it, in the next
             length = given.columns.rounded_up(unit.width) * dtype.size
             ahead = length.at_most(design.isa.prefetch_bytes)
-            ahead += (column * dtype.size + ahead < length).where(0, given.b_row_stride - length)
+            ahead += (column * dtype.size + ahead < length).where(0, given.b_row_ahead - length)
             for row, line in product(rows, range(0, self.tile.vectors * unit.width * dtype.size, LINE)):
                 (row + ahead + line).prefetch()
         access, words = Access(dtype, "contiguous"), []

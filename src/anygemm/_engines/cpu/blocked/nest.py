@@ -199,7 +199,7 @@ class _Nest:
                 a_stride=strip.a_stride,
                 a_k_stride=strip.a_k_stride,
                 b_k_stride=this.b_k_stride,
-                b_row_stride=self.terms.b_k_stride,
+                b_row_ahead=self.terms.b_k_stride * sizes.rows_ahead,
                 b_column_stride=self.terms.b_column_stride,
                 b_tile_stride=span.b_tile_stride,
                 target_stride=goes_out.where(out_stride, sizes.sums_stride),

@@ -6,6 +6,7 @@ Both are padded with zeros along K to the micro-kernel's step.
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -21,6 +22,7 @@ from .spec import Design, StoredFactor
 # Row-major operands are read from several rows in turn, which keeps more cache misses in flight.
 _ROWS_AT_ONCE = 4  # of b
 _BYTES_AT_ONCE = 256  # of each row of a
+_FEW_LINES = 2  # of a column-major `a`, which are gathered faster than a square is transposed
 
 
 def read_panel(design: Design, address: Value) -> list[Value]:
@@ -60,6 +62,10 @@ class _Packer(ABC):
     @property
     def padded_ks(self) -> Value:
         return self.ks.rounded_up(self.design.k_step)
+
+    @property
+    def has_masks(self) -> bool:
+        return Access(self.source.dtype, "contiguous").is_maskable(self.isa)
 
     def at(self, line: Value, k: Value) -> Value:
         size, order = self.source.dtype.size, self.source.order
@@ -104,7 +110,9 @@ class _PackA(_Packer):
                     for ahead in range(self.square, 2 * self.square):
                         self.at(line, k + ahead).prefetch()
                     self.put(line, k, transpose(words))
-            if design.k_step == 1:  # nothing reads past K, so a last square may repeat its last word
+            if self.has_masks:
+                first_unfinished_line = self.finish_squares(done_lines, whole_ks)
+            elif design.k_step == 1:  # nothing reads past K, so a last square may repeat its last word
                 ks = [(self.ks - 1).at_most(whole_ks + word) for word in range(unit.width)]
                 for line in f.range(0, (whole_ks < self.ks).where(done_lines, 0), unit.width):
                     self.put(line, whole_ks, transpose([self.across_lines(line, k) for k in ks]))
@@ -122,6 +130,16 @@ class _PackA(_Packer):
                 self.put(line, k, [self.along_k(line, k)])
             for k in f.range(whole_ks, self.padded_ks, self.square):
                 self.put(line, k, [self.along_k(line, k, self.ks - k)])
+
+    def finish_squares(self, done_lines: Value, done_ks: Value) -> Value:
+        """Transposes the partial squares of a column-major `a`. Returns how many lines are then done."""
+        f, unit = self.f, self.unit
+        lines = (self.lines - done_lines > _FEW_LINES).where(self.lines, done_lines)
+        for line in f.range(0, lines, unit.width):
+            for k in f.range((line < done_lines).where(done_ks, 0), self.padded_ks, self.square):
+                starts = (k + word * unit.depth for word in range(unit.width))
+                self.put(line, k, transpose([self.across_lines(line, at, at_edge=True) for at in starts]))
+        return lines
 
     def convert(self, stored: Value) -> Value:
         converted = restore(stored, self.source.dtype, self.unit.a, self.isa)
@@ -161,6 +179,11 @@ class _PackB(_Packer):
                 k = start.at_most(in_squares - self.square)  # the last square may overlap the one before
                 self.prefetch(self.at(line + unit.width, k), self.line_stride, unit.width)
                 self.put(line, k, transpose([self.along_k(each, k) for each in lines]))
+            if self.has_masks:
+                for k in f.range(in_squares, self.padded_ks, self.square):
+                    words = transpose([self.along_k(each, k, self.ks - k) for each in lines])
+                    self.put(line, k, words, self.padded_ks)
+                continue
             for k in f.range(in_squares, self.ks, unit.depth):
                 self.put(line, k, [self.gathered_word(lines, k)])
             if self.design.k_step > unit.depth:
@@ -202,12 +225,14 @@ class _PackB(_Packer):
     def convert(self, stored: Value) -> Value:
         return restore(stored, self.source.dtype, self.unit.b, self.isa)
 
-    def put(self, line: Value, k: Value, words: Sequence[Value]) -> None:
+    def put(self, line: Value, k: Value, words: Sequence[Value], end: Value | None = None) -> None:
+        """Words from `end` on, along K, are left out."""
         nr, unit = self.design.nr, self.unit
         tile = self.target + line // nr * self.target_stride + line % nr * unit.word_bytes
         for index, word in enumerate(words):
             address = tile + k * (nr * unit.b.size) + index * nr * unit.word_bytes
-            address.store(pieces.of_b(word) if unit.arrangements > 1 else word)
+            with contextlib.nullcontext() if end is None else self.f.when(k + index * unit.depth < end):
+                address.store(pieces.of_b(word) if unit.arrangements > 1 else word)
 
 
 def packer_of_a(module: Module, design: Design) -> Function:

@@ -102,6 +102,7 @@ class Sizes(NamedTuple, Generic[T]):
     # Block i < k_spacing of K takes elements i, i + k_spacing, and so on. Each of its rows of b is then
     # followed by the next block's, and memory is read in KC long streams, which the hardware prefetches best.
     k_spacing: T
+    rows_ahead: T  # from a row of b to the one that is prefetched as it ends
     b_tile_stride: T  # from one NR columns of packed b to the next
     next_b: T  # from a block's corner of b to that of the block that its thread takes next; 0 if unknown
     packs_a: T

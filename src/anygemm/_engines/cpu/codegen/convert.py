@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from ...._core import dtypes
 from ...._core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT8_MAX, FLOAT16, DType
-from ...._runtime.ir import BOOL, F16, F32, F64, I32, U8, U16, U32, U64, Type, Value
+from ...._runtime.ir import BOOL, F16, F32, F64, I32, U8, U16, U32, U64, Type, Value, Variable
 from ..isa import Isa
+from . import instructions
 from .shuffles import interleave
 
 
@@ -89,8 +90,7 @@ def encode(value: Value, dtype: DType, isa: Isa) -> Value:
     if value.type.bits == 32 and dtype is FLOAT16 and isa.converts_half:
         return value.to(F16).view(U16)
     if value.type.bits == 32 and dtype is BFLOAT16:
-        bits = value.view(U32)
-        return (value.is_nan().where(bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(U16)
+        return _round_to_bfloat16(value, isa)
     return _round_to_small_float(value, dtype)
 
 
@@ -123,6 +123,19 @@ def _decode_half(half: Value, isa: Isa) -> Value:
     normal = (magnitude << 13) + (magnitude >= 0x7C00).where(bits.like(224 << 23), 112 << 23)
     subnormal = (magnitude.view(I32).to(F32) * 2.0**-24).view(U32)
     return ((magnitude < 0x400).where(subnormal, normal) | (bits & 0x8000) << 16).view(F32)
+
+
+def _round_to_bfloat16(value: Value, isa: Isa) -> Value:
+    def by_integers() -> Value:
+        bits = value.view(U32)
+        return (value.is_nan().where(bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(U16)
+
+    if "bf16" not in isa.units or value.lanes != 16:
+        return by_integers()
+    rounded = Variable(instructions.round_to_bfloat16(value))
+    with value.function.when(instructions.has_subnormals(value)):
+        rounded.value = by_integers()
+    return rounded.value
 
 
 def _round_to_small_float(value: Value, dtype: DType) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...._runtime.ir import I8, I16, I32, VOID, Function, Type, Value
+from ...._runtime.ir import BOOL, I8, I16, I32, U16, VOID, Function, Type, Value
 
 
 def multiply_pairs(a: Value, b: Value) -> Value:
@@ -30,6 +30,18 @@ def dot_bfloat16(sums: Value, a: Value, b: Value) -> Value:
     return sums.function.call(
         "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, a.view(bfloat), b.view(bfloat)
     )
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    """vcvtneps2bf16, for 16 lanes. Subnormals count as zero."""
+    return x.function.call("llvm.x86.avx512bf16.cvtneps2bf16.512", Type("bfloat", 16, 16), x).view(U16)
+
+
+def has_subnormals(x: Value) -> Value:
+    """vfpclassps, for 16 lanes."""
+    f = x.function
+    lanes = f.call("llvm.x86.avx512.fpclass.ps.512", BOOL[16], x, f.constant(I32, 0x20))
+    return f.emit(U16, f"bitcast {lanes} to {U16}").differs(0)
 
 
 def configure_tiles(f: Function) -> None:

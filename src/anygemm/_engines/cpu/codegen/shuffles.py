@@ -22,9 +22,10 @@ def interleave(vectors: Sequence[Value], group: int = 1) -> Value:
     return first.shuffle(_grouped(order, group * half), second)
 
 
-def deinterleave(vector: Value) -> list[Value]:
-    """The even lanes and the odd lanes."""
-    return [vector.shuffle(range(start, vector.lanes, 2)) for start in (0, 1)]
+def deal(vector: Value, count: int, group: int = 1) -> list[Value]:
+    """Undoes `interleave`, for any count of vectors."""
+    groups = vector.lanes // group
+    return [vector.shuffle(_grouped(range(start, groups, count), group)) for start in range(count)]
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

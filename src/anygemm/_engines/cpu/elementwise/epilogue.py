@@ -17,7 +17,7 @@ from ...._runtime.ir import I64, POINTER, VOID, Function, Module, Value
 from .. import kernel
 from ..codegen.convert import decode, encode, storage
 from ..codegen.runs import Access
-from ..codegen.shuffles import deinterleave, interleave
+from ..codegen.shuffles import deal, interleave
 from ..grid import Block
 from ..isa import Isa
 from ..kernel import Frame, Parameters, unravel
@@ -152,7 +152,7 @@ class EpilogueWriter:
             operands.append(decode(stored, access.dtype, isa))
         accumulators = []
         for stored, dtype in zip(sums, spec.sums, strict=True):
-            accumulators += deinterleave(stored) if dtype.kind == "complex" else [decode(stored, dtype, isa)]
+            accumulators += deal(stored, 2) if dtype.kind == "complex" else [decode(stored, dtype, isa)]
         numbers = [number.spread(lanes) for number in self.numbers]
         return render(
             self.f, spec.graph, lanes, {"acc": accumulators, "operand": operands, "number": numbers}

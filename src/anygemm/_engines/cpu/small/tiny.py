@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from ...._core.dtypes import DType
-from ...._core.problem import Problem
+from ...._core.problem import Problem, product_of
 from ...._core.sizes import ceil_div
-from ...._runtime.ir import Module
+from ...._runtime.ir import Module, Value
 from ...._runtime.pool import CallersRows, Work
 from .. import grid, kernel
 from ..codegen import terms, units
@@ -42,7 +41,7 @@ class TinySpec(NamedTuple):
         blocks = grid.blocks(f, parameters, task)
         factors, code = Terms(parameters, self.terms), EpilogueWriter(f, self.epilogue, parameters)
         isa, unit = self.isa, self.unit._replace(width=self.n)
-        a_step, b_step = self.a.step(factors.a_k_stride), self.b.step(factors.b_column_stride)
+        b_step = self.b.step(factors.b_column_stride)
         for block in blocks:
             (term,) = factors.loop(block)
             stored = [
@@ -54,12 +53,9 @@ class TinySpec(NamedTuple):
             corners = [view.at(*unravel(block.item, code.batch), block.row) for view in code.views]
             for row in f.range(block.rows):
                 states, a_row = unit.zero(f), term.a + row * factors.a_row_stride
-                for k in range(self.k):
-                    a = restore(
-                        (a_row + a_step * k).load(storage(self.a.dtype, 1)), self.a.dtype, unit.a, isa
-                    )
-                    for state, sums in enumerate(states):
-                        states[state] = unit.step(sums, a.shuffle([state] * sums.lanes), b[k])
+                a = terms_of_row(isa, unit, self.a, a_row, factors.a_k_stride, self.k)
+                for of_a, of_b in zip(a, b, strict=True):
+                    states = [unit.step(sums, x, of_b) for sums, x in zip(states, of_a, strict=True)]
                 addresses = code.moved_down(corners, row)
                 for address in (a_row, addresses[-1]):
                     (address + _PREFETCH_BYTES).prefetch()
@@ -95,15 +91,30 @@ class Tiny(NamedTuple):
         return CpuStep(description, spec, frame, divide, self.cycles, CallersRows(1, 1))
 
 
+def terms_of_row(
+    isa: Isa, unit: Unit, a: Access, row: Value, stride: Value, count: int
+) -> Iterator[list[Value]]:
+    """Each element of a row of `a`, as the vector that each of the unit's states multiplies b by."""
+    for k in range(count):
+        element = restore((row + a.step(stride) * k).load(storage(a.dtype, 1)), a.dtype, unit.a, isa)
+        yield [element.shuffle([state] * unit.sums_type.lanes) for state in range(unit.states)]
+
+
+def plain_unit(isa: Isa, problem: Problem) -> Unit | None:
+    """The unit of a kernel that adds one term at a time to each whole sum, if such a kernel may run."""
+    product = product_of(problem)
+    if product.summed or problem.encoding or len(product.b) > 1:
+        return None
+    *better, unit = units.available(isa, product.a.dtype, product.b[0].dtype, product.accumulator)
+    rounds = product.accumulator.kind in ("float", "complex")
+    return None if problem.invariant and better and rounds else unit  # the others sum in another order
+
+
 def candidates(isa: Isa, problem: Problem) -> Iterator[Tiny]:
-    product = problem.product
-    assert product
-    if max(problem.n, product.k) > _MAX_SIZE or product.summed or problem.encoding or len(product.b) > 1:
+    product = product_of(problem)
+    if max(problem.n, product.k) > _MAX_SIZE or not (unit := plain_unit(isa, problem)):
         return
     a, b = product.a, product.b[0]
-    *better, unit = units.available(isa, a.dtype, b.dtype, product.accumulator)
-    if problem.invariant and better and _rounds(product.accumulator):
-        return  # only the plain unit sums as this kernel does
     vectors = ceil_div(problem.n, unit.width)
     spills = product.k * vectors > isa.registers
     row = product.k * max(vectors * unit.cycles * (1 + spills), 0.6) + product.k * (a.dtype is not unit.a) + 2
@@ -112,7 +123,3 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Tiny]:
     cycles = prod(problem.batch) * (problem.m * (row + element * problem.n) + column * problem.n + 10)
     cycles = max(cycles, 0.1 * problem.traffic / kernel.MEMORY_BYTES_PER_CYCLE)
     yield Tiny(isa, unit, grid.Costs(element, row, column), cycles)
-
-
-def _rounds(accumulator: DType) -> bool:
-    return accumulator.kind in ("float", "complex")
