@@ -67,6 +67,22 @@ STAND_BY_SCRIPT = """
 """
 
 
+# The last warps to finish have no rows, and their releases wait behind slow stores.
+LATE_RELEASE_SCRIPT = """
+    import math, torch
+    from anygemm._engines.hopper.heuristics import ranking
+
+    ranking.shortlist = lambda work: ranking.ranked(work, math.inf)
+    a, b = (torch.randint(-3, 4, shape, device="cuda").bfloat16() for shape in ((3, 8229), (5359, 3)))
+    expected = (a.T.double() @ b.T.double()).bfloat16()
+    for tile in ("128x128", "128x192"):
+        planned = anygemm.plan(a.T, b.T, algorithm=f"hopper:cooperative,tile={tile},cluster=2x1")
+        for _ in range(3000):
+            result = planned(a.T, b.T)
+        print(torch.equal(result, expected))
+"""
+
+
 def skip_unless_hopper():
     import torch
 
@@ -146,6 +162,11 @@ def test_a_warpgroup_that_stands_by_after_handing_over_does_not_hang():
     """Its lanes come out of the hand-over apart. A missing barrier hangs one launch in a few thousand."""
     skip_unless_hopper()
     assert run(STAND_BY_SCRIPT) == "True"
+
+
+def test_a_block_waits_for_the_last_releases_of_its_cluster():
+    skip_unless_hopper()
+    assert run(LATE_RELEASE_SCRIPT).split() == ["True"] * 2
 
 
 def test_more_batch_axes_than_a_tensor_map_has():

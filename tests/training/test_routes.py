@@ -62,6 +62,18 @@ def test_a_declined_size_is_still_ours_with_an_option_or_in_inference(rule):
     assert calls_of_ours(accelerate(layer, weights="int8"), x)
 
 
+def test_a_declined_layer_still_runs_a_patch_of_pytorchs_forward(rule, monkeypatch):
+    layer, x = accelerate(nn.Linear(8, 8)), torch.ones(2, 8)
+    assert calls_of_ours(layer, x) == calls_of_ours(layer, x) == 0
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: "patched")
+    assert layer(x) == "patched"
+
+
+def test_a_bare_layer_leaves_a_slice_to_pytorch(rule):
+    layer, x = torch.no_grad()(accelerate(nn.Linear(8, 8))), torch.ones(4, 3, 8)
+    assert [calls_of_ours(layer, given) for given in (x[:, -1], x[:, -1].clone(), x[:1, -1])] == [0, 1, 1]
+
+
 def test_fused_layers_and_many_rows_are_ours(rule):
     assert products(pair(Gated)[0]) == 1  # the layer that is fused with nothing is left out
     layer = accelerate(nn.Linear(256, 256))
@@ -71,18 +83,19 @@ def test_fused_layers_and_many_rows_are_ours(rule):
 def test_the_rule_for_an_h100():
     def is_ours(m, n, k, dtype=dtypes.BFLOAT16, is_fused=False, is_training=False):
         estimate = costs.estimate(H100, dtype, "ieee", m, Link(stage(IDENTITY), True), n, k)
-        return costs.repays([estimate], is_fused, is_training, None)
+        return costs.repays([estimate], m, is_fused, is_training, None)
 
-    assert is_ours(128, 768, 768) and not is_ours(2048, 768, 768, is_training=True)
+    assert is_ours(16, 768, 768) and not is_ours(16, 768, 768, is_fused=True, is_training=True)
+    assert not is_ours(512, 8192, 2048, is_fused=True)
     assert is_ours(8192, 4096, 4096, is_training=True)
-    assert is_ours(8192, 4096, 1024, is_fused=True, is_training=True)
+    assert is_ours(8192, 4096, 2048, is_fused=True, is_training=True)
     assert not is_ours(8192, 4096, 4096, dtypes.FLOAT32)
     assert is_ours(8192, 4096, 4096, dtypes.FLOAT32, is_fused=True)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_checkpoint_takes_one_route(monkeypatch, rule, use_reentrant):
-    def only_in_inference(estimates, is_fused, is_training, threads):
+    def only_in_inference(estimates, rows, is_fused, is_training, threads):
         modes.append(is_training)
         return not is_training
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -171,13 +172,18 @@ def _torch_device(device: Device) -> torch.device:
 
 
 def allocator(shape: tuple[int, ...], dtype: dtypes.DType, device: Device) -> Callable[[], torch.Tensor]:
-    torch_dtype = getattr(torch, dtype.name)
-    # The allocator of PyTorch's own compiled code is quicker, but knows only the current device.
-    place = _torch_device(device)
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}", None)
-    if direct is None or (place.type == "cuda" and torch.cuda.device_count() > 1):
-        return partial(torch.empty, shape, dtype=torch_dtype, device=place)
-    return partial(direct, shape, torch.empty(shape, device="meta").stride(), torch_dtype)
+    if direct := _quick_allocator(device):
+        strides = tuple(max(prod(shape[axis + 1 :]), 1) for axis in range(len(shape)))
+        return partial(direct, shape, strides, getattr(torch, dtype.name))
+    return partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=_torch_device(device))
+
+
+@lru_cache
+def _quick_allocator(device: Device) -> Any:
+    """That of PyTorch's own compiled code, which knows only the current device."""
+    kind = _torch_device(device).type
+    is_the_only_one = kind == "cpu" or torch.cuda.device_count() == 1
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}", None) if is_the_only_one else None
 
 
 def stream_getter(device: Device) -> Callable[[], int]:

@@ -46,15 +46,17 @@ def is_training() -> bool:
     )
 
 
-def for_layers(x: Tensor) -> Hashable:
-    """The flags on which the route of a layer with this input depends."""
-    is_cpu, narrowed = x.is_cpu, None
-    rounding: object = None
-    if x.dtype is torch.float32:
-        rounding = cpu_may_round_float32() if is_cpu else float32_precision(True)
-    if torch._C._is_any_autocast_enabled():
-        narrowed = torch.get_autocast_dtype("cpu" if is_cpu else "cuda")
-    return is_training(), is_cpu and torch.get_num_threads(), rounding, narrowed
+def situation(x: Tensor) -> Hashable:
+    """The size and the flags on which the route of a layer with this input depends."""
+    dtype, is_cpu = x.dtype, x.is_cpu
+    return (
+        x.numel(),
+        dtype,
+        torch.get_num_threads() if is_cpu else ~x.get_device(),
+        torch.is_grad_enabled() or is_training(),
+        dtype is torch.float32 and (cpu_may_round_float32() if is_cpu else float32_precision(True)),
+        torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype("cpu" if is_cpu else "cuda"),
+    )
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from .._api.matmul import matmul
 from .._core.eviction import make_room
 from .._core.trace import IDENTITY
 from ._calls.handoff import PLAIN_TYPES
+from ._flags import situation
 from ._layers.chain import PER_LAYER, Link, first_inference, run_chain
 from ._layers.int8 import run_quantised
 from ._layers.intercepts import interception
@@ -26,14 +27,14 @@ from ._layers.routes import (
     has_a_layers_shapes,
     is_vector_or_absent,
     route_for,
-    situation,
 )
 from ._layers.stages import stage
 
 SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
 FORMAT_VERSION = 2  # of a pickled model
 
-_declined: dict[Hashable, None] = {}  # the shapes of weights, each with a situation that is PyTorch's
+# By a layer's sizes and a situation that is PyTorch's: its forward method, which was not patched then.
+_declined: dict[Hashable, Callable[..., Any]] = {}
 _BARE_LINKS = {transposed: (Link(stage(IDENTITY), transposed),) for transposed in (False, True)}
 
 
@@ -67,25 +68,23 @@ class Linear(nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, but must be able to parse it
-            if not _is_declined(self, input):
-                result = run_layer(self, input, True)
-                if result is not None:
-                    return result
+            # A declined call takes no longer than PyTorch's, as the time for this test is saved on attributes.
+            if (
+                not is_dynamo_compiling()
+                and type(input) is Tensor
+                and self._anygemm_settings == NO_OPTIONS
+                and _declined.get((self.in_features, self.out_features, situation(input))) is nn.Linear.forward
+            ):
+                return functional.linear(input, *weight_and_bias(self))
+            result = run_layer(self, input, True)
+            if result is not None:
+                return result
             return nn.Linear.forward(self, input)  # which may be patched
         return functional.linear(input, self.weight, self.bias)
 
 
 Linear.__module__ = "anygemm.torch"  # pickles name the class, so they use the name that cannot move
 LINEAR_FORWARD = Linear.forward
-
-
-def _is_declined(module: Linear, x: Any) -> bool:
-    """Whether the rule is known to give this call to PyTorch. It takes a fraction of the time of a route."""
-    if is_dynamo_compiling() or not _declined or type(x) not in PLAIN_TYPES:
-        return False
-    weight = module._parameters.get("weight")
-    is_plain = type(weight) is nn.Parameter and module._anygemm_settings == NO_OPTIONS
-    return is_plain and (weight.shape, situation(x)) in _declined
 
 
 def settings_of(module: nn.Module) -> LayerSettings | None:
@@ -120,9 +119,9 @@ def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
         route = route_for(x, _BARE_LINKS[is_transposed], tensors, has_options)
         if route.links:
             return run_route(x, route, (module,), tensors, has_options)
-        if route is DECLINED and is_transposed:
+        if route is DECLINED and isinstance(module, Linear):
             make_room(_declined, MAX_DECLINED)
-            _declined[weight.shape, situation(x)] = None
+            _declined[module.in_features, module.out_features, situation(x)] = nn.Linear.forward
     if has_options and not getattr(x, "is_meta", False):
         warn_of_lost_options(obstacle or "it takes only plain float tensors, outside transforms and modes")
     return None

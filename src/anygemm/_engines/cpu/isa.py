@@ -97,6 +97,12 @@ def l2_bytes() -> int:
     return min(max(size, 256 << 10), 2 << 20)  # a larger one is shared between cores
 
 
+@cache
+def shortest_stream_bytes() -> int:
+    """Shorter rows are best read in order. Intel's cores read any faster as several streams far apart."""
+    return 1536 if llvm.host_name().startswith("znver") else 0
+
+
 def _architecture() -> str:
     return llvm.host_triple().split("-")[0].replace("arm64", "aarch64")
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from math import prod, sqrt
+from typing import NamedTuple
 
 from ..._core.dtypes import FLOAT64, INT8
 from ..._core.problem import Problem, product_of
-from ..._core.sizes import round_up
+from ..._core.sizes import ceil_div, round_up
 from .route import Route, is_in_vectors, uses_tensor_cores, uses_tf32
 
-_CALL_SECONDS = 4.5e-6
 _PASS_SECONDS = 2e-6
-_TILE_SECONDS = 0.3e-6  # the least that a multiprocessor spends on one matrix of a batch
 _ATTAINABLE_BANDWIDTH = 0.87
-_MISALIGNED_RATE, _MISALIGNED_BANDWIDTH = 0.16, 0.3  # as shares of the aligned ones
 # Its aligned tensor-core kernels, as fitted to random products on an H100
 _QUICK_CALL_SECONDS = 2.3e-6
 _EPILOGUE_TERMS = 195  # take as long as storing an element
@@ -30,6 +28,22 @@ _OTHER_HALF_RATE, _OTHER_DOUBLE_RATE = 1e12, 6e9
 _SINGLE_RATE = 0.38e12
 
 
+class _Kernels(NamedTuple):
+    """One of the library's slower families of kernels, as fitted to random products on an H100."""
+
+    tile: int
+    rate: float  # as shares of the best
+    bandwidth: float
+    call_seconds: float
+    tile_seconds: float  # the least that a multiprocessor spends on one
+    term_seconds: float  # of K, which a block adds one after another
+    split_seconds: float  # where those would take longer it splits K, unless there is a batch
+
+
+_WITHOUT_TENSOR_CORES = _Kernels(32, 1.0, 0.95, 2.2e-6, 0.28e-6, 17e-9, 5e-6)
+_MISALIGNED = _Kernels(64, 0.18, 0.45, 2.0e-6, 0.47e-6, 18e-9, 3.7e-6)
+
+
 def seconds(route: Route) -> float:
     problem, product, device = route.problem, product_of(route.problem), route.problem.device
     bandwidth = _ATTAINABLE_BANDWIDTH * device.bandwidth
@@ -44,21 +58,25 @@ def seconds(route: Route) -> float:
 
     calls = len(product.b) * prod(problem.batch) // max(problem.batch, default=1)
     rate = _rate(route) * device.multiprocessors
-    memory = problem.traffic / bandwidth
     if not uses_tensor_cores(route):
-        return extra + calls * _CALL_SECONDS + max(_padded_seconds(problem, 32, rate), memory)
+        return extra + _slow_seconds(problem, _WITHOUT_TENSOR_CORES, calls, rate)
     # The route copies 8-bit factors unless they are aligned.
     if route.types[0].size > 1 and not is_in_vectors(route):
-        arithmetic = _padded_seconds(problem, 64, _MISALIGNED_RATE * rate)
-        return extra + calls * _CALL_SECONDS + max(arithmetic, memory / _MISALIGNED_BANDWIDTH)
+        return extra + _slow_seconds(problem, _MISALIGNED, calls, rate)
     fast = calls * _QUICK_CALL_SECONDS + _fast_seconds(route, rate)
     return extra + fast - min(_PREFERENCE * fast, _MOST_PREFERENCE_SECONDS)
 
 
-def _padded_seconds(problem: Problem, tile: int, rate: float) -> float:
-    padding = round_up(problem.m, tile) * round_up(problem.n, tile) / (problem.m * problem.n)
-    matrices_each = prod(problem.batch) / problem.device.multiprocessors
-    return problem.flops * padding / rate + matrices_each * _TILE_SECONDS
+def _slow_seconds(problem: Problem, kernels: _Kernels, calls: int, rate: float) -> float:
+    device, tile = problem.device, kernels.tile
+    tiles = prod(problem.batch) * ceil_div(problem.m, tile) * ceil_div(problem.n, tile)
+    padding = tiles * tile * tile / prod(problem.shape)
+    arithmetic = problem.flops * padding / (kernels.rate * rate)
+    memory = problem.traffic / (kernels.bandwidth * _ATTAINABLE_BANDWIDTH * device.bandwidth)
+    waiting = product_of(problem).k * kernels.term_seconds
+    waiting = waiting if problem.batch else min(waiting, kernels.split_seconds)
+    busy = arithmetic + tiles / device.multiprocessors * kernels.tile_seconds
+    return calls * kernels.call_seconds + max(busy, memory, waiting)
 
 
 def _fast_seconds(route: Route, rate: float) -> float:

@@ -21,6 +21,7 @@ _MOST_ROWS = 8
 _MOST_SUM_BYTES = 128  # of one thread: registers, and its share of shared memory
 _LIGHT_SUM_BYTES = 32  # a thread with no more fits in 64 registers
 _CACHE_LINE = 128
+_LOAD_SECONDS = 23e-12  # of a multiprocessor, for one thread's load, however few bytes it fetches
 _ROW_READS = (64, 128, 256, 512)  # bytes of one row of b that a block may read together
 
 
@@ -113,7 +114,9 @@ def _seconds(problem: Problem, layout: _Constants, lanes: int, splits: int) -> f
     columns = layout.columns * len(product.b)
     step_work = layout.terms * (1.6 * layout.rows * columns + 1.2 * (layout.rows + columns))
     work = blocks_each * layout.threads * (steps_each * step_work + 22 * layout.rows * columns + 100)
-    arithmetic = work / multiply_add_rate(device, product.accumulator)
+    width = layout.columns if layout.interleaved else layout.terms
+    loads = blocks_each * layout.threads * steps_each * (layout.rows + layout.terms * columns / width)
+    arithmetic = work / multiply_add_rate(device, product.accumulator) + loads * _LOAD_SECONDS
 
     row_read = layout.threads // lanes * layout.columns * product.b[0].dtype.size
     reads_part_lines = layout.interleaved and row_read < _CACHE_LINE

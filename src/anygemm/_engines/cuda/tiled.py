@@ -18,7 +18,7 @@ from .factors import Offer
 from .sizes import divisors, integers
 
 _GRID = 16  # threads along a side of a block, and terms in a step
-_EFFICIENCY = {2: 0.28, 4: 0.53, 8: 0.62}  # of the arithmetic units, by the side of a thread's square
+_EFFICIENCY = {1: 0.19, 2: 0.28, 4: 0.53, 8: 0.62}  # of the arithmetic units, by the side of a thread's square
 _STEP_SECONDS = 0.55e-6  # the least: a step waits for its loads
 _MOST_SUM_BYTES = 256  # of one thread's registers
 _SHORTEST_STRETCH = 8  # steps
@@ -30,6 +30,8 @@ def offers(problem: Problem) -> list[Offer]:
     for side in _EFFICIENCY:
         if side * side * len(product.b) * product.accumulator.size > _MOST_SUM_BYTES:
             continue
+        if side == 1 and not (product.accumulator.kind == "int" and product.accumulator.size == 8):
+            continue  # only their multiplications are slow enough to hide two loads each
         name, steps = f"tiled-{_GRID * side}", prod(_sums(problem))
         found.append(Offer(name, _seconds(problem, side, 1), partial(_step, side, False)))
         wanted = 2 * problem.device.multiprocessors // prod(_tiles(problem, side))
@@ -59,8 +61,9 @@ def _seconds(problem: Problem, side: int, splits: int) -> float:
     step_work = (_GRID * side) ** 2 * _GRID * len(product.b)
     rate = multiply_add_rate(problem.device, product.accumulator) * _EFFICIENCY[side]
     step = max(blocks_each * step_work / rate, _STEP_SECONDS)
-    steps = ceil_div(prod(_sums(problem)), splits) + side - 1  # the epilogue's rounds
-    return LAUNCH_SECONDS + max(steps * step, memory_seconds(problem.device, problem.traffic))
+    steps = ceil_div(prod(_sums(problem)), splits) + (side - 1) / 2  # the epilogue's rounds
+    busy = steps * step - _STEP_SECONDS  # the launch counts the first wait
+    return LAUNCH_SECONDS + max(busy, memory_seconds(problem.device, problem.traffic))
 
 
 def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> CudaStep:

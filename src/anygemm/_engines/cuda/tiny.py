@@ -14,13 +14,14 @@ from ..._runtime.kernel_names import name_for
 from . import elementwise, factors
 from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer
-from .sizes import aligned_width, divisors, integers
+from .sizes import WARP, aligned_width, divisors, integers
 
 THREADS = 128
 MOST_ROWS = 4
 TERMS_IN_FLIGHT = 16
 _LONGEST_K = 32
 _MOST_COLUMNS = 4
+_BYTES_IN_A_WAIT = 340  # that a warp reads along a row of a column-major b, for each further round trip
 _L1_BYTES_A_SECOND = 110e9  # delivered to the threads of one multiprocessor
 
 
@@ -68,6 +69,8 @@ def _seconds(problem: Problem) -> float:
     work = terms_each * share.rows * share.columns * len(product.b)
     arithmetic = 2 * work / multiply_add_rate(device, product.accumulator)
     waiting = ROUND_TRIP_SECONDS * product.k / _LONGEST_K
+    if not b.is_contiguous_along(-1):
+        waiting *= 1 + min(problem.n, WARP * share.columns) * b.dtype.size / _BYTES_IN_A_WAIT
     memory = memory_seconds(device, problem.traffic)
     return LAUNCH_SECONDS + waiting + max(loads / _L1_BYTES_A_SECOND, arithmetic, memory)
 

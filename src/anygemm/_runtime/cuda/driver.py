@@ -107,13 +107,16 @@ def load_function(ordinal: int, image: bytes, entry: str) -> int:
     return function.value or 0
 
 
-@contextmanager
-def context(ordinal: int) -> Iterator[None]:
-    """Make the device's primary context current, whichever was, if any."""
-    call("cuCtxPushCurrent_v2", primary_context(ordinal))
-    try:
-        yield
-    finally:
+class context:  # noqa: N801 (a generator would take as long as what a new M does inside it)
+    """Makes the device's primary context current, whichever was, if any."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._handle = primary_context(ordinal)
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", self._handle)
+
+    def __exit__(self, *exception: object) -> None:
         call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +50,7 @@ def resizer(
     rows_at: Sequence[RowsField],
 ) -> Resizer:
     """For a kernel that takes one struct. A launch with another M is this one, with a few bytes changed."""
-    call, context = _KernelCall(ordinal, function, geometry, fields, True), driver.primary_context(ordinal)
+    call = _KernelCall(ordinal, function, geometry, fields, True)
 
     def prepared_anew(m: int) -> Launch:
         changed = {each.field: each.changed(fields, m) for each in rows_at}
@@ -59,19 +58,16 @@ def resizer(
 
     def patched(m: int) -> Launch:
         job = call.job.copy()
-        driver.call("cuCtxPushCurrent_v2", context)
-        try:
+        with driver.context(ordinal):
             for each in rows_at:
                 new, place = each.changed(fields, m), call.places[each.field]
                 if isinstance(new, Constant):
                     packed = new.packed
                     job[place : place + len(packed)] = packed
-                elif rest := tensor_maps.after_address(new):
+                elif rest := tensor_maps.after_address(new, trials=1):
                     job[place + 8 : place + TENSOR_MAP_BYTES] = rest
                 else:
                     return prepared_anew(m)
-        finally:
-            driver.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
         return launch_of(job, _fail)
 
     return prepared_anew if call.maps_to_encode else patched

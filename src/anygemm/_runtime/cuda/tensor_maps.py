@@ -19,7 +19,7 @@ _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 _LARGE_BYTES, _IS_LARGE = 128 << 10, 1 << 85
 # They differ in alignment and in nearly every bit, to expose anything else that depends on the address.
 _TRIAL_ADDRESSES = (0x7F55_5540_0000, 0x00AA_AAAA_AAB0)
-_TRIAL_HEADS = struct.pack("<2Q", *_TRIAL_ADDRESSES)
+_TRIAL_HEADS = [struct.pack("<Q", address) for address in _TRIAL_ADDRESSES]
 
 
 def encode(field: TensorMap, address: int) -> bytes:
@@ -58,13 +58,14 @@ def without_false_largeness(field: TensorMap, descriptor: bytes) -> bytes:
     return (int.from_bytes(descriptor, "little") & ~_IS_LARGE).to_bytes(TENSOR_MAP_BYTES, "little")
 
 
-def after_address(field: TensorMap) -> bytes | None:
+def after_address(field: TensorMap, trials: int = len(_TRIAL_ADDRESSES)) -> bytes | None:
     """The rest of the descriptor, if it is an address followed by bytes that do not depend on it.
 
-    The format is opaque, so this is tried for each map and never assumed.
+    The format is opaque, so this is tried and never assumed. One trial does for a map with other sizes.
     """
     try:
-        first, second = _encoded_at(field, _TRIAL_ADDRESSES)
+        found = _encoded_at(field, _TRIAL_ADDRESSES[:trials])
     except RuntimeError:
         return None  # if the fault is not in the trial address, the launch reports it
-    return first[8:] if first[:8] + second[:8] == _TRIAL_HEADS and first[8:] == second[8:] else None
+    rest = found[0][8:]
+    return rest if found == [head + rest for head in _TRIAL_HEADS[:trials]] else None

@@ -21,8 +21,9 @@ from .. import _flags
 from .chain import Link
 
 # The least that products must take, going forward, to hide the Python that PyTorch's layers do not run.
-LEAST_SECONDS_ALONE = 100e-6
-LEAST_SECONDS_FUSED = 50e-6
+LEAST_SECONDS = 100e-6
+# Up to here a GPU is decoding, so each M comes again. A prompt's is new, and takes a model milliseconds.
+MOST_REPEATED_ROWS = 64
 
 
 class Estimate(NamedTuple):
@@ -41,15 +42,21 @@ def can_win(
     precision = _flags.float32_precision(x.is_cuda) if dtype is torch.float32 else "ieee"
     common = adapter.our_device(x.device, "a layer"), dtypes.parse(dtype, "a layer"), precision, rows
     estimates = [estimate(*common, link, *weight.shape) for link, weight in zip(links, weights, strict=True)]
-    return repays(estimates, is_fused, _flags.is_training(), torch.get_num_threads() if x.is_cpu else None)
+    threads = torch.get_num_threads() if x.is_cpu else None
+    return repays(estimates, rows, is_fused, _flags.is_training(), threads)
 
 
-def repays(estimates: Sequence[Estimate], is_fused: bool, is_training: bool, threads: int | None) -> bool:
-    """`threads` is None on a GPU."""
-    seconds = sum(each.seconds for each in estimates) / (threads or 1)
-    if any(each.is_pytorchs_kernel for each in estimates):  # which PyTorch launches in less time
-        return is_fused and seconds >= LEAST_SECONDS_FUSED
-    return is_fused or not is_training or seconds >= LEAST_SECONDS_ALONE
+def repays(
+    estimates: Sequence[Estimate], rows: int, is_fused: bool, is_training: bool, threads: int | None
+) -> bool:
+    """`threads` is None on a GPU, where a short product waits for the host whoever computes it."""
+    if not is_fused and any(each.is_pytorchs_kernel for each in estimates):
+        return False
+    if sum(each.seconds for each in estimates) / (threads or 1) >= LEAST_SECONDS:
+        return True
+    if threads is None:
+        return rows <= MOST_REPEATED_ROWS and not is_training
+    return is_fused or not is_training
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ def route_for(
     """
     if type(x) not in PLAIN_TYPES or type(tensors[0]) not in PLAIN_TYPES or torch._C._is_tracing():
         return UNSERVED
-    tag = links, has_options, has_tails, _flags.for_layers(x)
+    tag = links, has_options, has_tails, _flags.situation(x)
     if (known := shortcuts.find(tag, x, *tensors)) is not None:
         return known  # type: ignore[no-any-return]
     dtype = _computing_type(x, tensors)
@@ -61,20 +61,17 @@ def route_for(
     route = _as_far_as_it_fits(x, dtype, links, tensors)
     if not has_options:
         fused, weights = any(has_tails[: route.fused]), tensors[::PER_LAYER][: len(route.links)]
-        # The rows of a slice lie as far apart as its source is long, and each new distance takes a new plan.
-        may_win = fused or (x.is_contiguous() and _flags.was_timed(x.device))
-        if not (may_win and costs.can_win(x, dtype, route.links, weights, fused)):
+        if not (fused or x.is_contiguous()):
+            route = UNSERVED  # each new length of the tensor that it was sliced from would take a new plan
+        elif not (
+            (fused or _flags.was_timed(x.device)) and costs.can_win(x, dtype, route.links, weights, fused)
+        ):
             route = DECLINED
         elif route.fused == len(links) == 1 and route.has_vector_biases:
             route.is_one_call = not (_flags.is_training() or torch._C._is_any_autocast_enabled())
     if all(tensor is None or is_ordinary(tensor) for tensor in tensors):
         shortcuts.add(tag, (x, *tensors), adapter.guarded((x, *tensors), lambda *_: route))
     return route
-
-
-def situation(x: Tensor) -> Hashable:
-    """All that the rule reads beside the layers. Running PyTorch's code is always right, so needs no more."""
-    return x.numel(), x.is_contiguous(), x.dtype, x.get_device(), _flags.for_layers(x)
 
 
 def _as_far_as_it_fits(x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any]) -> Route:

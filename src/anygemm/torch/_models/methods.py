@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
 
 from ..._core.eviction import make_room
 from ..._core.trace import Trace
 from .._calls.handoff import PLAIN_TYPES
+from .._flags import situation
 from .._layers.intercepts import interception
-from .._layers.routes import MAX_DECLINED, situation
+from .._layers.routes import MAX_DECLINED
 from .._linear import FORMAT_VERSION, load_settings, run_layer, settings_of, warn_of_lost_options
 from .._recording.fused import FusedRecording
 from .._recording.recognition import is_transposed
@@ -90,9 +92,9 @@ class BlockMethod(Replacement):
         return None if self.has_given_up else program
 
     def run(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if not (keywords or torch.compiler.is_compiling()) and _PLAIN_TYPES.issuperset(map(type, args)):
+        if not (keywords or is_dynamo_compiling()) and _PLAIN_TYPES.issuperset(map(type, args)):
             now = module.training, *map(situation, args)
-            if not (now in self._declined or any(GLOBAL_HOOKS) or interception()) and module is self.module:
+            if now not in self._declined and self._may_fuse(module):
                 program = self.program()
                 if program and program.chains and len(args) == len(program.inputs):
                     result, is_declined = program.run(args)
@@ -101,6 +103,10 @@ class BlockMethod(Replacement):
                         self._declined[now] = None
                     return result
         return getattr(type(module), self.name)(module, *args, **keywords)
+
+    def _may_fuse(self, module: nn.Module) -> bool:
+        is_watched = torch.compiler.is_compiling() or any(GLOBAL_HOOKS) or interception()
+        return module is self.module and not is_watched
 
 
 def load_method(version: int, module: nn.Module, name: str, transposed: bool | None) -> Replacement:

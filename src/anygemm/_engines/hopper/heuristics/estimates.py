@@ -6,14 +6,18 @@ from math import prod
 from typing import NamedTuple
 
 from ...._core.sizes import ceil_div
+from .. import tma
 from ..forms import Form
 from ..kernel.variants import KernelVariant
 from .cost_model import Demand, demand_of, math_cycles
 from .grid import Config, TileGrid
 from .workload import Workload
 
-_PASS_SECONDS = 1.0e-6  # a copy or a reduction, beyond its traffic
+_PASS_SECONDS = 1.2e-6  # a copy or a reduction, beyond its traffic
 _PASS_EFFICIENCY = 0.85  # of the nominal bandwidth
+_BYTE_TRANSPOSITION = 3.4  # how many times as long as its traffic
+_SCATTER_SECONDS = 1.2e-12  # for an element of an output that TMA cannot store
+_HIDING_K = 256  # from about here the main loop hides that
 _SPLIT_TRAFFIC = 10  # bytes an element: a float32 read, and three bfloat16 written
 
 
@@ -94,15 +98,19 @@ TILE_SLOWDOWNS: dict[tuple[int, int, bool], float] = {
 
 
 def preparation_seconds(form: Form) -> float:
-    """The copies before the kernel, and the second passes after it."""
-    passes, traffic = sum(output.reducer is not None for output in form.problem.outputs), 0
-    for factor, views in ((form.a, (form.product.a,)), (form.b, form.product.b)):
-        elements = sum(prod(view.stored_shape) for view in views)
+    """The copies before the kernel, the second passes after it, and its stores to unaligned rows."""
+    problem = form.problem
+    passes, traffic = sum(output.reducer is not None for output in problem.outputs), 0.0
+    for factor, views in ((form.a, (form.product.a,)), (form.b, [x.transposed() for x in form.product.b])):
+        elements, stored = sum(prod(view.stored_shape) for view in views), views[0]
         copies = factor.copy_reason is not None
         passes += len(views) * (copies + form.is_split)
-        copied_size = copies * (views[0].dtype.size + factor.dtype.size)
+        turns_bytes = stored.dtype.size == 1 and factor.k_major and not stored.is_contiguous_along(-1)
+        copied_size = copies * (stored.dtype.size + factor.dtype.size) * (_BYTE_TRANSPOSITION if turns_bytes else 1)
         traffic += elements * (copied_size + form.is_split * _SPLIT_TRAFFIC)
-    return passes * _PASS_SECONDS + traffic / (_PASS_EFFICIENCY * form.problem.device.bandwidth)
+    scattered = sum(not (reducer or tma.can_address(view)) for view, reducer in problem.outputs)
+    storing = scattered * prod(problem.shape) * _SCATTER_SECONDS / (1 + form.product.k / _HIDING_K)
+    return passes * _PASS_SECONDS + traffic / (_PASS_EFFICIENCY * problem.device.bandwidth) + storing
 
 
 def seconds(work: Workload, config: Config, grid: TileGrid) -> float:

@@ -105,10 +105,9 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
 extern "C" __global__ void __launch_bounds__(384, 1) KERNEL_NAME(const __grid_constant__ Arguments p) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const bool is_clustered = gridDim.x > 1;
   if (warp < 4 && elect_one()) set_up(p, warp);
   __syncwarp();
-  if (is_clustered) sync_cluster();
+  if (gridDim.x > 1) sync_cluster();
   __syncthreads();
 
   if (warp < 4) {
@@ -119,6 +118,4 @@ extern "C" __global__ void __launch_bounds__(384, 1) KERNEL_NAME(const __grid_co
     take_registers<232>();
     consume(p, warp - 4, lane);
   }
-  // No block may exit while another can still signal its barriers.
-  if (is_clustered) __syncwarp(), sync_cluster();
 }

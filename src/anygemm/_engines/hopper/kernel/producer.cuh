@@ -94,12 +94,15 @@ DEVICE void produce(const Arguments& p, u32 first_stage) {
         else if (sharing.is_read_once) tma_load_once<LOAD_RANK>(stage + offset, map, at, full);
         else tma_load<LOAD_RANK>(stage + offset, map, at, full);
       });
-      const bool wraps = ring.stage + PRODUCERS >= ring.stages;
-      step += wraps ? ring.stages - ring.stage + first_stage : PRODUCERS;
-      ring.stage = wraps ? first_stage : ring.stage + PRODUCERS;
-      ring.parity ^= wraps;
+      step += ring.advance_to_next_of(first_stage);
     }
   }
   // Any sooner, and what the next kernel prefetches would leave L2 before it is used.
   let_next_kernel_start();
+  // A block must not exit while another's release is on its way to it, or the launch fails. A relaxed cluster
+  // barrier would not do: it can overtake a release that waits behind stores.
+  _Pragma("unroll 1") for (u32 stage = first_stage; gridDim.x > 1 && stage < ring.stages; stage += PRODUCERS) {
+    ring.empty().wait(ring.parity ^ 1);
+    ring.advance_to_next_of(first_stage);
+  }
 }

@@ -49,6 +49,15 @@ struct Ring {
     parity ^= wraps;
   }
 
+  // For the producer whose stages start there. Returns by how many steps.
+  DEVICE u32 advance_to_next_of(u32 first_stage) {
+    const bool wraps = stage + PRODUCERS >= stages;
+    const u32 steps = wraps ? stages - stage + first_stage : PRODUCERS;
+    stage = wraps ? first_stage : stage + PRODUCERS;
+    parity ^= wraps;
+    return steps;
+  }
+
   DEVICE void skip(u32 steps) {
     const u32 turns = (stage + steps) / stages;
     stage += steps - turns * stages;
