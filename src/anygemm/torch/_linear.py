@@ -68,12 +68,13 @@ class Linear(nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, but must be able to parse it
-            # A declined call takes no longer than PyTorch's, as the time for this test is saved on attributes.
+            # A call that is known to be PyTorch's saves about as much on attributes as it spends here.
             if (
                 not is_dynamo_compiling()
                 and type(input) is Tensor
                 and self._anygemm_settings == NO_OPTIONS
-                and _declined.get((self.in_features, self.out_features, situation(input))) is nn.Linear.forward
+                and _declined.get((self.in_features, self.out_features, situation(input)))
+                is nn.Linear.forward
             ):
                 return functional.linear(input, *weight_and_bias(self))
             result = run_layer(self, input, True)

@@ -98,9 +98,9 @@ def l2_bytes() -> int:
 
 
 @cache
-def shortest_stream_bytes() -> int:
-    """Shorter rows are best read in order. Intel's cores read any faster as several streams far apart."""
-    return 1536 if llvm.host_name().startswith("znver") else 0
+def needs_many_streams() -> bool:
+    """Whether memory is much faster in several streams than in one, as it is for Intel's cores."""
+    return not llvm.host_name().startswith("znver")
 
 
 def _architecture() -> str:

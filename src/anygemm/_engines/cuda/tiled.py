@@ -18,7 +18,12 @@ from .factors import Offer
 from .sizes import divisors, integers
 
 _GRID = 16  # threads along a side of a block, and terms in a step
-_EFFICIENCY = {1: 0.19, 2: 0.28, 4: 0.53, 8: 0.62}  # of the arithmetic units, by the side of a thread's square
+_EFFICIENCY = {
+    1: 0.19,
+    2: 0.28,
+    4: 0.53,
+    8: 0.62,
+}  # of the arithmetic units, by the side of a thread's square
 _STEP_SECONDS = 0.55e-6  # the least: a step waits for its loads
 _MOST_SUM_BYTES = 256  # of one thread's registers
 _SHORTEST_STRETCH = 8  # steps
@@ -62,7 +67,7 @@ def _seconds(problem: Problem, side: int, splits: int) -> float:
     rate = multiply_add_rate(problem.device, product.accumulator) * _EFFICIENCY[side]
     step = max(blocks_each * step_work / rate, _STEP_SECONDS)
     steps = ceil_div(prod(_sums(problem)), splits) + (side - 1) / 2  # the epilogue's rounds
-    busy = steps * step - _STEP_SECONDS  # the launch counts the first wait
+    busy = max(steps * step - _STEP_SECONDS, 1.3 * _STEP_SECONDS)  # the launch counts the first wait
     return LAUNCH_SECONDS + max(busy, memory_seconds(problem.device, problem.traffic))
 
 

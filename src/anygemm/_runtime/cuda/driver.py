@@ -107,7 +107,7 @@ def load_function(ordinal: int, image: bytes, entry: str) -> int:
     return function.value or 0
 
 
-class context:  # noqa: N801 (a generator would take as long as what a new M does inside it)
+class context:  # a generator would take as long as what a new M does inside it
     """Makes the device's primary context current, whichever was, if any."""
 
     def __init__(self, ordinal: int) -> None:

@@ -9,12 +9,13 @@ from ...._core.sizes import ceil_div, round_up
 from .. import grid
 from ..codegen import terms
 from ..elementwise import epilogue
-from ..isa import l2_bytes, shortest_stream_bytes
+from ..isa import l2_bytes, needs_many_streams
 from ..kernel import L1_BYTES, LINE, even_block
 from .spec import FEW, Design, Sizes
 
 _MAX_NC = 4096  # for packed b; in place, its rows are best read whole
 _SUMS_BYTES = 4 << 20  # the most that a task keeps between blocks of K
+_SHORT_ROW_BYTES = 1536  # where one stream is fast, shorter rows of b are best read in order
 _L1_WAY_BYTES = 4096  # rows this far apart compete for the same sets of the L1 cache
 
 
@@ -102,7 +103,7 @@ class Blocking:
         corrections_offset = a_offset + a_rows * a_stride * (self.packs_a or unit.name == "amx")
         sums_stride = _odd_lines(tiles * design.nr * unit.accumulator.size)
         part_stride = (round_up(min(cut.rows, self.problem.m), mr) if self.keeps_sums else mr) * sums_stride
-        is_one_stream = self.problem.n * design.b.dtype.size < shortest_stream_bytes()
+        is_one_stream = self.problem.n * design.b.dtype.size < _SHORT_ROW_BYTES and not needs_many_streams()
         sizes = Sizes(
             k=self.product.k,
             kc=self.kc,

@@ -56,20 +56,22 @@ def costs(blocking: Blocking) -> grid.Costs:
     # Packing waits for memory, while a micro-kernel hides half of it or more.
     if blocking.packs_a:
         transposes = design.a.order == "lines"  # and then reads in short runs
-        row = row * (1.5 if transposes else 1.0) + words * _packing_cycles(
-            unit, design.a, problem.m, transposes
-        )
+        row *= 3.0 if transposes else 1.0
+        row += words * _packing_cycles(unit, design.a, problem.m, transposes)
         row += _PACKED_ROW_CYCLES * blocking.passes
-    else:
+    elif unit.name != "amx" or problem.n > 2:  # tiles that are nearly empty hide none of it
         row *= 0.3 if design.walk == "a" else 0.5
     if design.feed == "packed":
         column *= 0.7 if design.streams else 1.0
-        column += words * _packing_cycles(unit, design.b, problem.n, design.b.order == "k")
+        transposes = design.b.order == "k"  # in whole squares
+        squares = round_up(words, unit.width) if transposes else words
+        column += squares * _packing_cycles(unit, design.b, problem.n, transposes)
     else:
         column *= 0.5
     waits = design.b.order == "lines" and product.b[0].stored_bytes > l2_bytes() // 2
     block = 200 + _RUN_CYCLES * product.terms * parts * waits
-    return grid.Costs(element, row + 10 * blocking.passes, column + unit.flips * words / unit.width, block)
+    row += 10 * blocking.passes + 4 * blocking.calls_epilogue
+    return grid.Costs(element, row, column + unit.flips * words / unit.width, block)
 
 
 def _strip_cycles(blocking: Blocking, rows: int) -> float:
@@ -94,16 +96,16 @@ def _memory_cycles(blocking: Blocking, source: StoredFactor, lines: int) -> floa
     # A row-major b under one strip is usually one of many weights, which no cache holds together.
     design = blocking.design
     is_cold = source is design.b and source.order == "lines" and blocking.problem.m <= design.tile.rows
-    is_cached = lines * line_bytes <= l2_bytes() // 2 and not is_cold
-    return len(blocking.product.b) * line_bytes / MEMORY_BYTES_PER_CYCLE * (0.15 if is_cached else 1.0)
+    is_cached = prod(blocking.problem.batch) * lines * line_bytes <= l2_bytes() // 2 and not is_cold
+    return len(blocking.product.b) * line_bytes / MEMORY_BYTES_PER_CYCLE * (0.45 if is_cached else 1.0)
 
 
 def _packing_cycles(unit: Unit, source: StoredFactor, lines: int, transposes: bool) -> float:
     """The cycles to pack one word of one line."""
-    gathered = 1.0 if source.order == "strided" else transposes * (lines % unit.width) / lines
+    gathered = 1.0 if source.order == "strided" else 0.4 * transposes * (lines % unit.width) / lines
     vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, unit.b)
     if not transposes and lines % unit.width:
-        vector += 6.0 * unit.width / lines  # the last, partial vector
+        vector += 6 * unit.width / lines  # the last, partial vector
     if unit.arrangements > 1:
         vector += 3.0 * unit.arrangements
     return 2.0 * gathered * unit.depth + vector / unit.width

@@ -120,7 +120,7 @@ def available(isa: Isa, a: DType, b: DType, accumulator: DType) -> tuple[Unit, .
             found.append(Unit(name, a_byte, b_byte, accumulator, width, 4, cycles=1 / 16))
         elif name in ("amx", "bf16") and of_bfloat16:
             # Intel's processors, the ones with AMX, issue vdpbf16ps at a quarter of the rate of an FMA.
-            cycles = 1 / 16 if name == "amx" else 1.1 if "amx" in isa.units else 0.5
+            cycles = 1 / 16 if name == "amx" else 2.0 if "amx" in isa.units else 0.5
             found.append(Unit(name, BFLOAT16, BFLOAT16, accumulator, width, 2, cycles))
         elif name in ("vnni", "sdot") and of_bytes:
             wanted = b_byte if name == "sdot" else UINT8 if b_byte.signed else INT8

@@ -228,7 +228,9 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
     assert product
 
     def loading(access: Access, wanted: DType) -> float:
-        return spec.run if access.spacing == "strided" else 0.6 + conversion_cycles(access.dtype, wanted)
+        return (
+            0.5 * spec.run if access.spacing == "strided" else 0.6 + conversion_cycles(access.dtype, wanted)
+        )
 
     rows, products = problem.m + (problem.m % 4 == 3), prod(product.summed) * len(product.b)
     loads = rows * loading(spec.a, unit.a) + ceil_div(rows, spec.heights[0]) * spec.columns * loading(
@@ -244,7 +246,7 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
             step, (rows * a_bytes + (ceil_div(rows, spec.heights[0]) - 1) * spec.columns * b_bytes) / speed
         )
     is_staged = product.k % spec.run != 0 and not spec.b.is_maskable(spec.isa)
-    tile = ceil_div(product.k, spec.run) * step + 6 * rows + 30 + 30 * (rows + spec.columns) * is_staged
+    tile = ceil_div(product.k, spec.run) * step + 14 * rows + 50 + 30 * (rows + spec.columns) * is_staged
     element = products * tile * ceil_div(problem.n, spec.columns) / (problem.m * problem.n)
     memory = products * product.k * spec.b.dtype.size / kernel.MEMORY_BYTES_PER_CYCLE
     is_cached = product.b[0].stored_bytes <= l2_bytes() // 2

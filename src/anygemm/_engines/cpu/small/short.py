@@ -22,7 +22,7 @@ from ..codegen.terms import Terms, TermsSpec
 from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..elementwise.epilogue import EpilogueSpec, EpilogueWriter
-from ..isa import Isa
+from ..isa import Isa, l2_bytes, needs_many_streams
 from ..kernel import L1_BYTES, CpuStep, Frame, unravel
 from .tiny import plain_unit, terms_of_row
 
@@ -140,14 +140,19 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Short]:
     problem = problem.transposed() if transposed else problem
     spec = _spec(isa, problem)
     vectors = round_up(problem.n, spec.unit.width) / unit.width  # in a row
-    reading = conversion_cycles(spec.b.dtype, unit.b) + 1.0
+    reading = conversion_cycles(spec.b.dtype, unit.b) + 0.5
     if spec.b.spacing == "strided":
-        reading += min(k, unit.width) if spec.has_dense_columns else 1.5 * unit.width
-    # Each sum is one chain, and only a few chains are in flight.
-    vector = max(k * max(unit.cycles, 0.6), k * k / 16) + k * reading * (not spec.packs_b)
-    element = (vector + spec.epilogue.cycles * unit.width / 2) * vectors / problem.n
-    row = 4 + k * unit.states * (0.5 + (spec.a.dtype is not unit.a))
-    costs = grid.Costs(element, row, k * reading * spec.packs_b * vectors / problem.n, block=40)
+        reading += 0.75 * min(k, unit.width) if spec.has_dense_columns else 1.5 * unit.width
+    vector = k * (unit.cycles + reading * (not spec.packs_b))
+    vector += spec.epilogue.cycles * unit.width / 6 + 2 * (unit.states - 1)
+    written = sum(output.view.stored_bytes for output in problem.outputs)
+    # It writes one stream, where the blocked kernel writes one for each row of a tile.
+    if needs_many_streams() and written > 1.5 * l2_bytes() and vectors > 8:
+        vector += 0.3 * written / prod(problem.shape) * unit.width
+    row = 3 + k * unit.states * (0.3 + 2 * (spec.a.dtype is not unit.a))
+    column = k * reading * spec.packs_b
+    block = 120 + 30 * k * (spec.b.spacing == "strided")
+    costs = grid.Costs(vector * vectors / problem.n, row, column * vectors / problem.n, block)
     across = ceil_div(problem.n, _most_columns(spec, problem))
     cycles = prod(problem.batch) * (costs.of(problem.m, problem.n) + (across - 1) * row * problem.m)
     yield Short(isa, transposed, costs, cycles)

@@ -117,7 +117,7 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Tiny]:
     a, b = product.a, product.b[0]
     vectors = ceil_div(problem.n, unit.width)
     spills = product.k * vectors > isa.registers
-    row = product.k * max(vectors * unit.cycles * (1 + spills), 0.6) + product.k * (a.dtype is not unit.a) + 2
+    row = product.k * max(vectors * unit.cycles * (1 + spills), 0.3) + product.k * (a.dtype is not unit.a) + 1
     column = product.k * (0.6 / min(problem.n, unit.width) if b.is_contiguous_along(-1) else 1.0)
     element = EpilogueSpec.of(isa, problem).cycles * vectors * unit.width / problem.n / 2
     cycles = prod(problem.batch) * (problem.m * (row + element * problem.n) + column * problem.n + 10)

@@ -106,7 +106,9 @@ def preparation_seconds(form: Form) -> float:
         copies = factor.copy_reason is not None
         passes += len(views) * (copies + form.is_split)
         turns_bytes = stored.dtype.size == 1 and factor.k_major and not stored.is_contiguous_along(-1)
-        copied_size = copies * (stored.dtype.size + factor.dtype.size) * (_BYTE_TRANSPOSITION if turns_bytes else 1)
+        copied_size = (
+            copies * (stored.dtype.size + factor.dtype.size) * (_BYTE_TRANSPOSITION if turns_bytes else 1)
+        )
         traffic += elements * (copied_size + form.is_split * _SPLIT_TRAFFIC)
     scattered = sum(not (reducer or tma.can_address(view)) for view, reducer in problem.outputs)
     storing = scattered * prod(problem.shape) * _SCATTER_SECONDS / (1 + form.product.k / _HIDING_K)
