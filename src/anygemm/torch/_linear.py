@@ -72,7 +72,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
             if (
                 not is_dynamo_compiling()
                 and type(input) is Tensor
-                and self._anygemm_settings == NO_OPTIONS
+                and getattr(self, SETTINGS, None) == NO_OPTIONS
                 and _declined.get((self.in_features, self.out_features, situation(input)))
                 is nn.Linear.forward
             ):
