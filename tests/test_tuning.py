@@ -247,7 +247,7 @@ def odd_calls():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("position", range(8))
+@pytest.mark.parametrize("position", range(9))
 def test_every_sound_algorithm_passes_the_check(last_wins, position):
     _, a, b, keywords = list(odd_calls())[position]
     offered = anygemm.plan(a, b, **keywords).algorithms

@@ -31,6 +31,8 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = F
             continue
         shape: Sequence[int] = getattr(operand, "shape", ())
         key, own = keys[position], shape[:-1]
+        if type(key) is int:  # of a packed matrix, which only b may be
+            return None
         if (own_rows := prod(own)) == 1:
             if own and key[0] == shape:  # the last row of a prompt has that prompt's length in its strides
                 family[position] = shape, key[1][-1], key[2:]

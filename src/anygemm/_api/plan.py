@@ -195,7 +195,7 @@ class Plan:
         selection, adapter = self._schedule.selection, self._dispatcher.planned_call.adapter
         # A winner is looked up for the largest M of a range, so that is what races.
         problem = selection.problem if selection and self._is_for_a_range else self._problem
-        race = tune(problem, adapter, engine, seconds or TIMING_SECONDS, again)
+        race = tune(problem, adapter, engine, self.algorithms, seconds or TIMING_SECONDS, again)
         if race:
             forget_prepared_calls()
         return race

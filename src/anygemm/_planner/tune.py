@@ -43,7 +43,9 @@ class Race(NamedTuple):
     gain: float  # the default's time over the winner's
 
 
-def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float, again: bool) -> Race | None:
+def tune(
+    problem: Problem, adapter: Adapter, engine: str | None, among: Sequence[str], seconds: float, again: bool
+) -> Race | None:
     """Spends about `seconds` on the race and up to half as much on its final, besides compiling and checking.
 
     Returns None where there is nothing to choose, or where a winner is stored already and `again` is off.
@@ -51,9 +53,9 @@ def tune(problem: Problem, adapter: Adapter, engine: str | None, seconds: float,
     selection = Schedule(problem, Choice(engine, is_tuned=False)).selection
     if selection is None or selection.problem.product is None or problem.invariant:
         return None
-    names = [candidate.name for candidate in selection.candidates]
+    names = [candidate.name for candidate in selection.candidates if candidate.name in among]
     stored = wisdom.lookup(selection.problem, engine)
-    if len(names) == 1 or (stored and stored.algorithm in names and not again):
+    if len(names) < 2 or (stored and stored.algorithm in names and not again):
         return None
 
     schedules = {name: Schedule(problem, Choice(algorithm=name)) for name in names}
