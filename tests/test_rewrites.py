@@ -70,7 +70,7 @@ EPILOGUES = {
 
 @every_engine
 @pytest.mark.parametrize("name", EPILOGUES)
-@pytest.mark.parametrize(("batch", "m", "n"), [((), 289, 160), ((5,), 33, 96)])
+@pytest.mark.parametrize(("batch", "m", "n"), [((), 289, 160), ((9,), 33, 96)])
 def test_bands_give_the_whole_problems_results(small_bands, backend, engine, name, batch, m, n):
     if engine == "hopper" and name == "quarters":
         pytest.skip("it takes two parts at most")
@@ -78,7 +78,8 @@ def test_bands_give_the_whole_problems_results(small_bands, backend, engine, nam
     values = whole_numbers(*batch, m, 24), whole_numbers(*batch, 24, n), whole_numbers(m, n)
     a, b, other = (backend.array(x, "bfloat16" if backend.is_gpu else "float32") for x in values)
     expected = reference(values[0] @ values[1], values[2])
-    types = ("float32",) * len(expected)
+    # An output of float32 could hold the sums, and then they would need no bands.
+    types = ("float32",) * (len(expected) - 1) + ("float16" if name == "every axis" else "float32",)
     plan = anygemm.plan(a, b, epilogue=epilogue, args=(other,), out_dtype=types, engine=engine)
     assert has_bands(plan)
     for found, known in zip(plan(a, b, args=(other,)), expected, strict=True):

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from anygemm._api.matmul import default_dispatcher
-from anygemm.torch import _linear
 from anygemm.torch._layers import costs
 
 
@@ -15,11 +14,7 @@ def seeded():
 def small_layers_are_ours(monkeypatch):
     """The tests' layers are tiny, and some would be left to PyTorch."""
     monkeypatch.setattr(costs, "can_win", lambda *_: True)
-    forget_routes()
-    yield
-    forget_routes()
-
-
-def forget_routes():
+    monkeypatch.setattr(costs, "gains_nothing", lambda *_: False)
     default_dispatcher.shortcuts.clear()
-    _linear._declined.clear()
+    yield
+    default_dispatcher.shortcuts.clear()

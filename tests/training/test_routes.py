@@ -1,6 +1,10 @@
 """Small layers go to PyTorch by a rule, and a warm layer or node notices whatever differs from the last."""
 
 import copy
+import functools
+import itertools
+import pickle
+import random
 
 import pytest
 import torch
@@ -13,7 +17,7 @@ from anygemm import linear, matmul, ops
 from anygemm._api.matmul import default_dispatcher, forget_prepared_calls
 from anygemm._core import dtypes
 from anygemm._core.trace import IDENTITY
-from anygemm.torch import _linear, accelerate, report
+from anygemm.torch import _linear, accelerate, report, restore
 from anygemm.torch._layers import costs
 from anygemm.torch._layers.chain import Link
 from anygemm.torch._layers.stages import stage
@@ -22,12 +26,13 @@ from anygemm.torch._recording import fused
 from .support import DEVICES, assert_close, check_against, randn, with_gradients
 from .test_accelerate import WIDTH, Gated, assert_same, pair, products, sequential
 
-THE_RULE = costs.can_win
+THE_RULE = {"can_win": costs.can_win, "gains_nothing": costs.gains_nothing}
 
 
 @pytest.fixture
 def rule(small_layers_are_ours, monkeypatch):
-    monkeypatch.setattr(costs, "can_win", THE_RULE)
+    for name, function in THE_RULE.items():
+        monkeypatch.setattr(costs, name, function)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -43,15 +48,90 @@ def calls_of_ours(function, *args):
 def test_declined_layers_are_pytorchs_to_the_bit_and_are_not_asked_about_again(rule, monkeypatch):
     monkeypatch.setattr(costs, "repays", lambda *_: False)
     ours, model = pair(Gated)
-    x = randn(3, WIDTH)
-    for turn in range(3):
-        if turn == 1:
+    for turn, rows in enumerate([3, 90, 3, 4, 89]):
+        x = randn(rows, WIDTH)
+        if turn == 2:
             monkeypatch.setattr(_linear, "route_for", None)
             monkeypatch.setattr(fused, "route_for", None)
         found, expected = (with_gradients(one(x), [x, *one.parameters()]) for one in (ours, model))
         assert torch.equal(found[0], expected[0])
         assert_close(found, expected)
     assert "too small" in report(ours) and "too small" not in report(accelerate(ours, invariant=True))
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.layer(x[:, 0]).tanh()
+
+
+class OnSecond(Pooled):
+    def forward(self, x, y):
+        return x.sum() + self.layer(y).tanh()
+
+
+class OfAnotherClass(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes"),
+    [
+        (lambda: nn.Linear(8, 8), lambda rows, other: [(rows, 8)]),
+        (OfAnotherClass, lambda rows, other: [(rows, 8)]),
+        (lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU()), lambda rows, other: [(rows, 8)]),
+        (Pooled, lambda rows, other: [(rows, other, 8)]),
+        (OnSecond, lambda rows, other: [(other, 8), (rows, 8)]),
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_route_does_not_depend_on_the_sizes_met_before(rule, monkeypatch, build, shapes, seed):
+    monkeypatch.setattr(costs, "repays", lambda _, rows, *others: not 4 < rows <= 32)
+    model, cases = accelerate(build()), list(itertools.product([1, 4, 5, 11, 32, 33], [2, 5, 32]))
+    random.Random(seed).shuffle(cases)
+    for rows, other in cases:
+        assert calls_of_ours(model, *map(torch.ones, shapes(rows, other))) == (not 4 < rows <= 32)
+
+
+def test_a_declined_layer_of_another_class_is_not_asked_about_again(rule, monkeypatch):
+    layer, x = accelerate(OfAnotherClass()), torch.ones(2, 8)
+    assert calls_of_ours(layer, x) == 0
+    monkeypatch.setattr(_linear, "route_for", None)
+    assert torch.equal(layer(x), OfAnotherClass.forward(layer, x))
+
+
+@pytest.mark.filterwarnings("ignore:invariant=True does not reach")
+@pytest.mark.parametrize("build", [lambda: nn.Linear(8, 8), OfAnotherClass])
+def test_an_option_reaches_a_declined_layer_that_someone_has_wrapped(rule, build):
+    layer, x = accelerate(build()), torch.ones(2, 8)
+    layer.forward = functools.partial(layer.forward)
+    assert calls_of_ours(layer, x) == 0
+    assert calls_of_ours(accelerate(layer, invariant=True), x) == 1
+
+
+def test_declined_sizes_are_neither_saved_nor_left_behind(rule):
+    layer, x = accelerate(nn.Linear(8, 8)), torch.ones(2, 8)
+    before = set(vars(layer))
+    assert calls_of_ours(layer, x) == 0
+    assert set(vars(pickle.loads(pickle.dumps(layer)))) == before != set(vars(layer))
+    assert set(vars(restore(layer))) == set(vars(nn.Linear(8, 8)))
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_declined_model_can_be_traced_and_scripted(rule, monkeypatch):
+    monkeypatch.setattr(costs, "repays", lambda *_: False)
+    ours, x = pair(Gated)[0], randn(3, WIDTH)
+    expected = ours(x)
+    assert torch.equal(torch.jit.trace(ours, x)(x), expected)
+    assert torch.equal(torch.jit.script(ours)(x), expected)
 
 
 def test_a_declined_size_is_still_ours_with_an_option_or_in_inference(rule):
@@ -80,22 +160,39 @@ def test_fused_layers_and_many_rows_are_ours(rule):
     assert [calls_of_ours(layer, torch.ones(rows, 256)) for rows in (0, 1, 2048)] == [0, 0, 1]
 
 
+def on_an_h100(m, n, k, dtype=dtypes.BFLOAT16):
+    return costs.estimate(H100, dtype, "ieee", m, Link(stage(IDENTITY), True), n, k)
+
+
 def test_the_rule_for_an_h100():
-    def is_ours(m, n, k, dtype=dtypes.BFLOAT16, is_fused=False, is_training=False):
-        estimate = costs.estimate(H100, dtype, "ieee", m, Link(stage(IDENTITY), True), n, k)
-        return costs.repays([estimate], m, is_fused, is_training, None)
+    def is_ours(m, n, k, is_fused=False, is_training=False):
+        return costs.repays(on_an_h100(m, n, k).seconds, m, is_fused, is_training, None)
 
     assert is_ours(16, 768, 768) and not is_ours(16, 768, 768, is_fused=True, is_training=True)
     assert not is_ours(512, 8192, 2048, is_fused=True)
     assert is_ours(8192, 4096, 4096, is_training=True)
-    assert is_ours(8192, 4096, 2048, is_fused=True, is_training=True)
-    assert not is_ours(8192, 4096, 4096, dtypes.FLOAT32)
-    assert is_ours(8192, 4096, 4096, dtypes.FLOAT32, is_fused=True)
+    assert on_an_h100(8192, 4096, 4096, dtypes.FLOAT32).is_pytorchs_kernel
+    assert not on_an_h100(8192, 4096, 4096).is_pytorchs_kernel
+
+
+@pytest.mark.parametrize(("n", "k"), [(768, 768), (50257, 768), (14336, 4096), (10, 65536)])
+def test_twice_the_rows_never_make_a_layer_too_small(n, k):
+    is_large = [on_an_h100(1 << power, n, k).seconds >= costs.LEAST_SECONDS for power in range(17)]
+    assert is_large == sorted(is_large) and is_large[-1]
+
+
+@pytest.mark.gpu
+def test_the_rule_on_a_gpu(rule):
+    layer = torch.no_grad()(accelerate(nn.Linear(4096, 4096, device="cuda")))
+    inputs = [torch.ones(rows, 4096, device="cuda") for rows in (8192, 128, 256, 200, 16)]
+    assert [calls_of_ours(layer, x) for x in inputs] == [0, 0, 0, 0, 1]
+    with torch.autocast("cuda", torch.bfloat16):
+        assert [calls_of_ours(layer, x) for x in inputs] == [1, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_checkpoint_takes_one_route(monkeypatch, rule, use_reentrant):
-    def only_in_inference(estimates, rows, is_fused, is_training, threads):
+    def only_in_inference(seconds, rows, is_fused, is_training, threads):
         modes.append(is_training)
         return not is_training
 

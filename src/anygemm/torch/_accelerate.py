@@ -8,13 +8,13 @@ from typing import TypeVar
 from torch import nn
 
 from ._layers import watching
-from ._linear import SETTINGS, LayerSettings, Linear, is_parametrised
+from ._linear import DECLINED_SIZES, SETTINGS, LayerSettings, Linear, is_parametrised
 from ._models import survey
 from ._models.methods import BlockMethod, LayerMethod, candidate_methods, load_method
 from ._models.version_1 import FusedMethod, LayerForward
 from ._recording.fused import FusedRecording
 from ._recording.recognition import is_transposed
-from ._recording.replacement import is_patched, remove_replacements
+from ._recording.replacement import installed, is_patched, remove_replacements
 
 # Pickled models look for the last three here.
 __all__ = ["FusedMethod", "LayerForward", "accelerate", "load_method", "restore"]
@@ -66,6 +66,7 @@ def restore(model: Model) -> Model:
         _switch_fast_path(module, is_on=True)
         own = vars(module)
         original_class = own.pop(_ORIGINALS, {}).get("__class__", nn.Linear)
+        own.pop(DECLINED_SIZES, None)
         if own.pop(SETTINGS, False) is not False:
             watching.forget(module)
             if type(module) is Linear:
@@ -84,6 +85,9 @@ def _take_layer(module: nn.Module, settings: LayerSettings) -> None:
     if isinstance(module, Linear) and SETTINGS not in own:
         own[_ORIGINALS] = {"__class__": type(module)}
     own[SETTINGS] = settings
+    own.pop(DECLINED_SIZES, None)  # an option makes every size ours
+    if method := installed(module, "forward"):
+        method.declined.ranges.clear()
     if not settings.weights:
         watching.forget(module)
     elif is_free:

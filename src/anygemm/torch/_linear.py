@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,17 +12,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from .._api.matmul import matmul
-from .._core.eviction import make_room
 from .._core.trace import IDENTITY
 from ._calls.handoff import PLAIN_TYPES
-from ._flags import situation
 from ._layers.chain import PER_LAYER, Link, first_inference, run_chain
+from ._layers.declined import DeclinedSizes
 from ._layers.int8 import run_quantised
 from ._layers.intercepts import interception
 from ._layers.routes import (
     DECLINED,
     FLOAT_TYPES,
-    MAX_DECLINED,
     Route,
     has_a_layers_shapes,
     is_vector_or_absent,
@@ -31,10 +29,9 @@ from ._layers.routes import (
 from ._layers.stages import stage
 
 SETTINGS = "_anygemm_settings"  # the attribute of a layer that runs on anygemm
+DECLINED_SIZES = "_anygemm_declined"  # that of a `Linear` which has left a call to PyTorch
 FORMAT_VERSION = 2  # of a pickled model
 
-# By a layer's sizes and a situation that is PyTorch's: its forward method, which was not patched then.
-_declined: dict[Hashable, Callable[..., Any]] = {}
 _BARE_LINKS = {transposed: (Link(stage(IDENTITY), transposed),) for transposed in (False, True)}
 
 
@@ -65,23 +62,28 @@ class Linear(nn.Linear):  # type: ignore[misc]
     """A drop-in for `torch.nn.Linear` whose products, forward and backward, run on anygemm."""
 
     _anygemm_settings = LayerSettings()
+    _anygemm_declined = None  # as a missing attribute is slow to read
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this block, but must be able to parse it
             # A call that is known to be PyTorch's saves about as much on attributes as it spends here.
-            if (
-                not is_dynamo_compiling()
-                and type(input) is Tensor
-                and getattr(self, SETTINGS, None) == NO_OPTIONS
-                and _declined.get((self.in_features, self.out_features, situation(input)))
-                is nn.Linear.forward
-            ):
-                return functional.linear(input, *weight_and_bias(self))
-            result = run_layer(self, input, True)
+            if not is_dynamo_compiling():
+                sizes = getattr(self, DECLINED_SIZES, None)
+                if sizes is not None and sizes.covers(input, nn.Linear.forward):  # which may since be patched
+                    weight, bias = weight_and_bias(self)
+                    return functional.linear(input, weight, bias)
+            result = run_layer(self, input, True, _decline)
             if result is not None:
                 return result
             return nn.Linear.forward(self, input)  # which may be patched
         return functional.linear(input, self.weight, self.bias)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != DECLINED_SIZES}
+
+
+def _decline(layer: nn.Module, x: Tensor) -> None:
+    vars(layer).setdefault(DECLINED_SIZES, DeclinedSizes()).add(x, nn.Linear.forward)
 
 
 Linear.__module__ = "anygemm.torch"  # pickles name the class, so they use the name that cannot move
@@ -103,8 +105,10 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     return module.weight, module.bias
 
 
-def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
-    """None where the layer must be left to its class's own code."""
+def run_layer(
+    module: nn.Module, x: Any, is_transposed: bool, decline: Callable[[nn.Module, Tensor], None]
+) -> Tensor | None:
+    """None where the layer must be left to its class's own code. `decline` hears if x's size is why."""
     settings = getattr(module, SETTINGS, None)
     # In PyTorch 2.11, is_exporting() is true while compiling too.
     if settings is None or torch.compiler._is_exporting_flag:
@@ -112,7 +116,7 @@ def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
     obstacle, has_options = interception(), settings != NO_OPTIONS
     if is_dynamo_compiling():
         if settings.weights:
-            return _layer_outside_the_graph(module, x, is_transposed)
+            return _layer_outside_the_graph(module, x, is_transposed, decline)
         return None if obstacle else _compiled_layer(module, x, is_transposed, settings.invariant)
     if obstacle is None and not is_parametrised(module):
         weight, bias = weight_and_bias(module)
@@ -120,9 +124,8 @@ def run_layer(module: nn.Module, x: Any, is_transposed: bool) -> Tensor | None:
         route = route_for(x, _BARE_LINKS[is_transposed], tensors, has_options)
         if route.links:
             return run_route(x, route, (module,), tensors, has_options)
-        if route is DECLINED and isinstance(module, Linear):
-            make_room(_declined, MAX_DECLINED)
-            _declined[module.in_features, module.out_features, situation(x)] = nn.Linear.forward
+        if route is DECLINED:
+            decline(module, x)
     if has_options and not getattr(x, "is_meta", False):
         warn_of_lost_options(obstacle or "it takes only plain float tensors, outside transforms and modes")
     return None

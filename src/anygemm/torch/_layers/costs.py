@@ -31,32 +31,44 @@ class Estimate(NamedTuple):
     is_pytorchs_kernel: bool  # cuBLASLt runs it, and on the same memory
 
 
-def can_win(
-    x: Tensor, dtype: torch.dtype, links: Sequence[Link], weights: Sequence[Tensor], is_fused: bool
-) -> bool:
-    """For float layers with no options, which compute in `dtype`."""
-    if not (x.numel() and all(weight.numel() for weight in weights)):
+def can_win(x: Tensor, links: Sequence[Link], weights: Sequence[Tensor], is_fused: bool) -> bool:
+    """Whether float layers with no options are large enough. See `declined` for what this may read."""
+    if not all(weight.numel() for weight in weights):
         return False
-    # A power of two, so that few sizes are ever planned for the rule alone.
-    rows = 1 << (x.numel() // x.shape[-1] - 1).bit_length()
-    precision = _flags.float32_precision(x.is_cuda) if dtype is torch.float32 else "ieee"
-    common = adapter.our_device(x.device, "a layer"), dtypes.parse(dtype, "a layer"), precision, rows
-    estimates = [estimate(*common, link, *weight.shape) for link, weight in zip(links, weights, strict=True)]
+    # Autocast or TF32 may be on, so a GPU's layers are sized as if they ran at the highest rate.
+    dtype = torch.bfloat16 if x.is_cuda else x.dtype
+    seconds = sum(each.seconds for each in _estimates(x, dtype, "ieee", links, weights))
     threads = torch.get_num_threads() if x.is_cpu else None
-    return repays(estimates, rows, is_fused, _flags.is_training(), threads)
+    return repays(seconds, _rows(x), is_fused, _flags.is_training(), threads)
 
 
-def repays(
-    estimates: Sequence[Estimate], rows: int, is_fused: bool, is_training: bool, threads: int | None
-) -> bool:
+def repays(seconds: float, rows: int, is_fused: bool, is_training: bool, threads: int | None) -> bool:
     """`threads` is None on a GPU, where a short product waits for the host whoever computes it."""
-    if not is_fused and any(each.is_pytorchs_kernel for each in estimates):
-        return False
-    if sum(each.seconds for each in estimates) / (threads or 1) >= LEAST_SECONDS:
+    if seconds / (threads or 1) >= LEAST_SECONDS:
         return True
     if threads is None:
         return rows <= MOST_REPEATED_ROWS and not is_training
     return is_fused or not is_training
+
+
+def gains_nothing(x: Tensor, dtype: torch.dtype, links: Sequence[Link], weights: Sequence[Tensor]) -> bool:
+    """Whether layers that fuse nothing, and compute in `dtype`, would only start PyTorch's own kernel."""
+    if _rows(x) <= MOST_REPEATED_ROWS:  # the host sets the pace there, and starts ours no later
+        return False
+    precision = _flags.float32_precision(x.is_cuda) if dtype is torch.float32 else "ieee"
+    return any(each.is_pytorchs_kernel for each in _estimates(x, dtype, precision, links, weights))
+
+
+def _rows(x: Tensor) -> int:
+    """A power of two, so that few sizes are ever planned for the rule alone."""
+    return 1 << (int(x.numel() // x.shape[-1]) - 1).bit_length()
+
+
+def _estimates(
+    x: Tensor, dtype: torch.dtype, precision: Precision, links: Sequence[Link], weights: Sequence[Tensor]
+) -> list[Estimate]:
+    common = adapter.our_device(x.device, "a layer"), dtypes.parse(dtype, "a layer"), precision, _rows(x)
+    return [estimate(*common, link, *weight.shape) for link, weight in zip(links, weights, strict=True)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,7 +20,6 @@ from .chain import PER_LAYER, Link
 from .stages import stage
 
 FLOAT_TYPES = (*AUTOCAST_TYPES, torch.float64)
-MAX_DECLINED = 4096  # situations that a layer or a block remembers
 
 
 @dataclass(slots=True)
@@ -34,8 +33,8 @@ class Route:
     repeat: Callable[..., Any] | None = None  # that call, once it has been made
 
 
-UNSERVED = Route()  # for tensors, or a mode of PyTorch, that we cannot serve
-DECLINED = Route()  # for those that PyTorch serves faster
+UNSERVED = Route()  # for tensors, or a mode of PyTorch, that we cannot serve or would not serve faster
+DECLINED = Route()  # for a size that PyTorch serves faster, whatever the layouts and flags
 
 
 def route_for(
@@ -58,19 +57,31 @@ def route_for(
     may_lose = dtype is torch.float32 and x.is_cpu and _flags.cpu_may_round_float32()
     if dtype is None or (may_lose and not has_options):
         return UNSERVED
-    route = _as_far_as_it_fits(x, dtype, links, tensors)
-    if not has_options:
-        fused, weights = any(has_tails[: route.fused]), tensors[::PER_LAYER][: len(route.links)]
-        if not (fused or x.is_contiguous()):
-            route = UNSERVED  # each new length of the tensor that it was sliced from would take a new plan
-        elif not (
-            (fused or _flags.was_timed(x.device)) and costs.can_win(x, dtype, route.links, weights, fused)
-        ):
-            route = DECLINED
-        elif route.fused == len(links) == 1 and route.has_vector_biases:
-            route.is_one_call = not (_flags.is_training() or torch._C._is_any_autocast_enabled())
+    if has_options:
+        route = _as_far_as_it_fits(x, dtype, links, tensors)
+    else:
+        route = _by_the_rule(x, dtype, links, tensors, has_tails)
     if all(tensor is None or is_ordinary(tensor) for tensor in tensors):
         shortcuts.add(tag, (x, *tensors), adapter.guarded((x, *tensors), lambda *_: route))
+    return route
+
+
+def _by_the_rule(
+    x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any], has_tails: tuple[bool, ...]
+) -> Route:
+    weights, was_timed = tensors[::PER_LAYER], _flags.was_timed(x.device)
+    if not x.numel():
+        return UNSERVED
+    if not ((any(has_tails) or was_timed) and costs.can_win(x, links, weights, any(has_tails))):
+        return DECLINED
+    route = _as_far_as_it_fits(x, dtype, links, tensors)
+    if not any(has_tails[: route.fused]):
+        # Each new length of the tensor that a slice came from would take a new plan.
+        is_usual = was_timed and x.is_contiguous()
+        if not is_usual or costs.gains_nothing(x, dtype, route.links, weights[: len(route.links)]):
+            return UNSERVED
+    if route.fused == len(links) == 1 and route.has_vector_biases:
+        route.is_one_call = not (_flags.is_training() or torch._C._is_any_autocast_enabled())
     return route
 
 

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
 
-from ..._core.eviction import make_room
 from ..._core.trace import Trace
 from .._calls.handoff import PLAIN_TYPES
-from .._flags import situation
 from .._layers.intercepts import interception
-from .._layers.routes import MAX_DECLINED
 from .._linear import FORMAT_VERSION, load_settings, run_layer, settings_of, warn_of_lost_options
 from .._recording.fused import FusedRecording
 from .._recording.recognition import is_transposed
@@ -50,12 +47,15 @@ class LayerMethod(Replacement):
         ):
             self._check(forward)
         if forward is self.forward and self.transposed is not None and len(args) + len(keywords) == 1:
-            result = run_layer(module, (*args, *keywords.values())[0], self.transposed)
+            result = run_layer(module, (*args, *keywords.values())[0], self.transposed, self._decline)
             if result is not None:
                 return result
         elif (settings := settings_of(module)) and settings.has_options:
             warn_of_lost_options(f"{type(module).__name__}.forward is patched, or was given more arguments")
         return forward(module, *args, **keywords)
+
+    def _decline(self, module: nn.Module, x: Tensor) -> None:
+        self.declined.add(x, module.training)
 
     def _check(self, forward: Any) -> None:
         if interception() is None:  # it cannot be recorded otherwise
@@ -70,7 +70,6 @@ class BlockMethod(Replacement):
         super().__init__(module, name)
         self.programs: list[FusedRecording] = []
         self.forms: set[tuple[Trace, ...]] = set()  # the epilogues of each program so far
-        self._declined: dict[Hashable, None] = {}  # where the method as it is written is the faster
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_method, (FORMAT_VERSION, self.module, self.name, None)
@@ -92,16 +91,15 @@ class BlockMethod(Replacement):
         return None if self.has_given_up else program
 
     def run(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if not (keywords or is_dynamo_compiling()) and _PLAIN_TYPES.issuperset(map(type, args)):
-            now = module.training, *map(situation, args)
-            if now not in self._declined and self._may_fuse(module):
-                program = self.program()
-                if program and program.chains and len(args) == len(program.inputs):
-                    result, is_declined = program.run(args)
-                    if is_declined:
-                        make_room(self._declined, MAX_DECLINED)
-                        self._declined[now] = None
-                    return result
+        if args and not (keywords or is_dynamo_compiling()) and _PLAIN_TYPES.issuperset(map(type, args)):
+            exact = module.training, *map(Tensor.numel, args)  # where one size does not tell of others
+            program = not self.declined.covers(args[0], exact) and self._may_fuse(module) and self.program()
+            if program and program.chains and len(args) == len(program.inputs):
+                result, declined_rows = program.run(args)
+                if declined_rows:
+                    is_by_rows = program.follows_first_input and declined_rows == {args[0].shape[:-1]}
+                    self.declined.add(args[0], module.training if is_by_rows else exact)
+                return result
         return getattr(type(module), self.name)(module, *args, **keywords)
 
     def _may_fuse(self, module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from .._layers.routes import DECLINED, route_for
 from .._linear import NO_OPTIONS, SETTINGS, is_parametrised, run_route, settings_of, weight_and_bias
@@ -17,7 +17,7 @@ from .recorder import Recording
 
 Values = dict[int, Any]  # by the id of their nodes
 Step = Callable[[Values], Any]
-_IS_OF_USE = 0  # among the values, where no node has this id
+_IS_OF_USE, _DECLINED_ROWS = 0, 1  # among the values, where no node has these ids
 
 
 def _is_ours(recording: Recording, module: nn.Module) -> bool:
@@ -40,17 +40,19 @@ class FusedRecording:
         self.chains = find_chains(self.nodes, self.returned)
         self.blinded_by = recording.blinded_by
         self.still_holds = recording.guards.checker()
+        sources = [chain[0].call.args[1] for chain in self.chains]
+        self.follows_first_input = len(self.inputs) <= 1 or all(x is self.inputs[0] for x in sources)
         self._input_ids = [id(node) for node in self.inputs]
         self._steps, self._result = self._schedule(), _reader(self.returned)
 
-    def run(self, args: Sequence[Tensor]) -> tuple[Any, bool]:
-        """The method's result, and whether the rule gave every chain to PyTorch."""
-        values = dict(zip(self._input_ids, args))  # noqa: B905 (the caller has counted them)
+    def run(self, args: Sequence[Tensor]) -> tuple[Any, set[Size] | None]:
+        """The method's result and, if the rule declined every chain, the leading axes of their inputs."""
+        values: Values = dict(zip(self._input_ids, args))  # noqa: B905 (the caller has counted them)
         for result, step, dead in self._steps:
             values[result] = step(values)
             for key in dead:
                 del values[key]
-        return self._result(values), _IS_OF_USE not in values
+        return self._result(values), None if _IS_OF_USE in values else values[_DECLINED_ROWS]
 
     def _schedule(self) -> list[tuple[int, Step, list[int]]]:
         """The steps in order, each between its result and the values that nothing reads after it."""
@@ -105,7 +107,9 @@ def _chain_step(chain: Chain) -> Step:
             tensors += weight_and_bias(module)
             tensors.append(other and values[other])
         route = route_for(x, links, tensors, has_options, has_tails)
-        if route is not DECLINED:
+        if route is DECLINED:
+            values.setdefault(_DECLINED_ROWS, set()).add(x.shape[:-1])
+        else:
             values[_IS_OF_USE] = True
         if route.links:
             x = run_route(x, route, modules, tensors, has_options)

@@ -7,11 +7,15 @@ The method hands its call to a Replacement, which is kept in a second attribute.
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .._layers.declined import DeclinedSizes
 
 _PREFIX = "_anygemm_method_"
 
@@ -21,6 +25,7 @@ class Replacement:
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = module, name
+        self.declined = DeclinedSizes()  # where the class's method is the faster
 
     def run(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -37,17 +42,25 @@ class Replacement:
 
 @functools.lru_cache(maxsize=1024)
 def _function(original: Any, name: str) -> Callable[..., Any]:
-    attribute = _PREFIX + name
+    # TorchScript compiles the original's source with the method's globals. So the method takes the
+    # original's, and finds all of its own names in its closure.
+    attribute, read, class_of, is_compiling = _PREFIX + name, getattr, type, is_dynamo_compiling
 
-    @functools.wraps(original)
     def method(self: nn.Module, /, *args: Any, **keywords: Any) -> Any:
-        replacement = getattr(self, attribute, None)
-        if replacement is None:  # someone kept this method from before `restore`
-            return getattr(type(self), name)(self, *args, **keywords)
+        replacement = read(self, attribute, None)  # None if someone kept this method from before `restore`
+        if replacement is None or (
+            args and not is_compiling() and replacement.declined.covers(args[0], self.training)
+        ):
+            return read(class_of(self), name)(self, *args, **keywords)
         return replacement.run(self, args, keywords)
 
-    method.__name__ = name
-    return method
+    code = method.__code__.replace()  # a copy, as torch.compile ties what it makes of code to its globals
+    wrapper: Any = types.FunctionType(code, getattr(original, "__globals__", {}), closure=method.__closure__)
+    functools.update_wrapper(wrapper, original)
+    wrapper.__name__ = name
+    # BERT and its kin inspect a method on every call, which takes longer through a wrapper.
+    wrapper.__signature__ = inspect.signature(original)
+    return wrapper  # type: ignore[no-any-return]
 
 
 _CODE = _function(nn.Module.forward, "forward").__code__
@@ -56,7 +69,7 @@ _CODE = _function(nn.Module.forward, "forward").__code__
 def replaces(value: Any, module: nn.Module, name: str | None = None) -> bool:
     """Whether it is our method of this module: by its code, as a wrapper copies all else."""
     function: Any = getattr(value, "__func__", None)
-    is_ours = getattr(function, "__code__", None) is _CODE and value.__self__ is module
+    is_ours = getattr(function, "__code__", None) == _CODE and value.__self__ is module
     return is_ours and name in (None, function.__name__)
 
 
