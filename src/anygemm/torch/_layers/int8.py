@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -33,8 +34,8 @@ def _scaled_down(z: Any, middle: Any, per_step: Any) -> Any:
     return (z - middle) * per_step
 
 
-def _levels(x: Tensor, middle: Tensor | float, step: Tensor) -> Tensor:
-    return run_map(x, _scaled_down, (middle, step.reciprocal()), out_dtype="int8")
+def _levels(x: Tensor, middle: Tensor | float, step: Tensor, out: Tensor | None = None) -> Tensor:
+    return run_map(x, _scaled_down, (middle, step.reciprocal()), out=out, out_dtype="int8")
 
 
 def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,7 +59,9 @@ def _quantise_weight(rows: Tensor) -> Quantised:
     """With no temporary as large as the weight, which the allocator might never give back."""
     peaks = torch.maximum(rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True).neg_())
     steps = (peaks.float() / MOST_LEVEL).clamp_(min=LEAST_STEP)
-    levels = _levels(rows, 0.0, steps)
+    # glibc often cannot reuse one of PyTorch's aligned blocks for the next of its size, as it can NumPy's.
+    room = torch.from_numpy(np.empty(rows.shape, np.int8)) if rows.is_cpu else None
+    levels = _levels(rows, 0.0, steps, room)
     sums = matmul(levels, levels.new_ones(levels.shape[1]), out_dtype="float32")
     return Quantised(levels.t(), steps[:, 0], sums)
 
