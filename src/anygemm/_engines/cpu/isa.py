@@ -99,8 +99,8 @@ def l2_bytes() -> int:
 
 @cache
 def needs_many_streams() -> bool:
-    """Whether memory is much faster in several streams than in one, as it is for Intel's cores."""
-    return not llvm.host_name().startswith("znver")
+    """Whether memory is much faster in several streams than in one, as on Intel's cores and Zen 3."""
+    return llvm.host_name() != "znver5"
 
 
 def _architecture() -> str:
