@@ -43,6 +43,19 @@ def test_packed_matrices():
         assert product.tolist() == (np.arange(15).reshape(3, 5) - 7).tolist()
 
 
+def test_quantised_matrices_in_a_pickle_and_as_arrays():
+    matrices = pickle.loads((SAMPLES / "packed-2.pickle").read_bytes())
+    assert [packed.format for packed in matrices.values()] == ["super", "table", "float8", "ordered", None]
+    with np.load(SAMPLES / "arrays-1.npz") as stored:
+        for name, packed in matrices.items():
+            arrays = {key.split(".")[1]: stored[key] for key in stored if key.startswith(f"{name}.")}
+            for found in (packed, anygemm.formats.from_arrays(arrays)):
+                np.testing.assert_array_equal(found.unpack(), stored[name])
+            assert {key: x.tobytes() for key, x in packed.to_arrays().items()} == {
+                key: x.tobytes() for key, x in arrays.items()
+            }
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_accelerated_model(version, monkeypatch):
     torch = pytest.importorskip("torch")

@@ -23,6 +23,7 @@ FUNCTIONS = {
     "linear_backward": "(dy, x, weight, *, needs=(True, True, True), out=None, accumulate=False, "
     "precision='ieee')",
     "pack": "(b)",
+    "quantize": "(b, format, /, *, block_size=None)",
     "plan": f"(a, b, offsets=None, /, *, engine=None, algorithm=None, tune=False, {KEYWORDS})",
     "epilogue": "(function)",
     "get_num_threads": "()",
@@ -91,7 +92,7 @@ def public(thing):
 
 
 def test_the_package():
-    others = {"Packed", "Plan", "UnsupportedError", "ops"}
+    others = {"Packed", "Plan", "UnsupportedError", "formats", "ops"}
     assert set(anygemm.__all__) == {*FUNCTIONS, *others, "__version__"}
     assert public(anygemm) - {"torch"} == {*FUNCTIONS, *others}
     assert signatures(anygemm, FUNCTIONS) == FUNCTIONS
@@ -120,6 +121,20 @@ def test_epilogues_can_be_pickled():
     assert anygemm.matmul([2], [3], epilogue=pickle.loads(pickle.dumps(anygemm.epilogue(bare)))) == 7
 
 
+def test_the_formats():
+    assert signatures(anygemm.formats, anygemm.formats.__all__) == {
+        "from_arrays": "(arrays)",
+        "from_awq": "(qweight, qzeros, scales)",
+        "from_codes": "(codes, scales, *, bits, block_size, zeros=None, minimums=None, table=None)",
+        "from_compressed_tensors": "(packed, scale, shape, zero_point=None, g_idx=None, *, bits=4)",
+        "from_fp8_blocks": "(weight, scale_inv)",
+        "from_gguf": "(data, type)",
+        "from_gptq": "(qweight, qzeros, scales, g_idx=None, *, bits=4, version=1)",
+        "from_mxfp4": "(blocks, scales)",
+        "from_nvfp4": "(codes, scales, global_scale)",
+    }
+
+
 def test_the_torch_package():
     pytest.importorskip("torch")
     import anygemm.torch
@@ -132,7 +147,15 @@ def test_plans_and_packed_matrices():
     assert public(plan) == {"engine", "algorithm", "algorithms", "workspace_bytes", "explain"}
     assert signature(plan) == f"(a, b, offsets=None, /, *, {TERMS}, args=(), out=None)"
     assert signature(plan.explain) == "()"
-    assert public(anygemm.pack([[1.0]])) == {"shape", "dtype"}
+    assert public(anygemm.pack([[1.0]])) == {
+        "shape",
+        "dtype",
+        "format",
+        "nbytes",
+        "unpack",
+        "to",
+        "to_arrays",
+    }
     assert set(DEVICE_KINDS) == {"reference", "cpu", "hopper", "cuda", "cublaslt", "triton"}
 
 

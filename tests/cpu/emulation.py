@@ -15,7 +15,7 @@ TILE_BYTES = 1024
 
 def emulated(monkeypatch, row):
     """A row like `row` that the host can run, on one thread."""
-    for function in (multiply_pairs, dot_mixed_bytes, dot_bfloat16, *ROUNDING, *TILE_FUNCTIONS):
+    for function in (multiply_pairs, dot_mixed_bytes, dot_bfloat16, look_up, *ROUNDING, *TILE_FUNCTIONS):
         monkeypatch.setattr(instructions, function.__name__, function)
     host = isa.runnable()[0]
     return row._replace(
@@ -48,6 +48,13 @@ def dot_bfloat16(sums, a, b):
     for x, y in zip(_pieces(a, U16), _pieces(b, U16), strict=True):
         sums += (x << 16).view(F32) * (y << 16).view(F32)
     return sums
+
+
+def look_up(table, indices):
+    found = indices.to(F32)
+    for index, value in enumerate(table):
+        found = indices.equals(index).where(value, found)
+    return found
 
 
 def _is_subnormal(x):

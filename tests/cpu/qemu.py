@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from anygemm._core.blocks import SECTION_PADDING
 from anygemm._engines.cpu import kernel
 from anygemm._runtime import llvm
 from anygemm._runtime.ir import I64, POINTER, VOID, Module
@@ -86,13 +87,16 @@ class Machine:
 def _recording_extents(initialise):
     """Makes a frame remember the bytes that its problem touches in each slot."""
 
-    def record(frame, problem):
-        initialise(frame, problem)
+    def record(frame, problem, *others):
+        initialise(frame, problem, *others)
         product, frame.extents = problem.product, {}
         views = [*problem.elementwise_views, *((product.a, *product.b) if product else ())]
-        if panels := problem.encoding:
+        if panels := problem.panels:
             elements = panels.padded_k(product.k) * kernel.round_up(problem.n, panels.width)
             views[-1] = views[-1].with_axes([(elements, views[-1].dtype.size)])
+        elif problem.encoding:
+            last = problem.encoding.sections(product.b[0].shape)[-1]
+            views.append(product.b[0].with_axes([(last.end + SECTION_PADDING, 1)]))
         for view in views:
             low, high = frame.extents.get(view.slot, view.extent)
             frame.extents[view.slot] = min(low, view.extent[0]), max(high, view.extent[1])

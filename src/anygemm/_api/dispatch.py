@@ -12,6 +12,7 @@ import numpy as np
 from .._arrays import KINDS, Adapter, Layout, adapter_for, is_plain, plain, to_array
 from .._core.errors import UnsupportedError
 from .._core.eviction import make_room
+from .._core.panels import Panels
 from .._core.problem import CPU
 from .._planner.select import Choice
 from .._runtime import forking
@@ -110,7 +111,7 @@ class Dispatcher:
                     request, translation, arrays, self.choice._replace(uses_ranges=uses_ranges)
                 ), operands
 
-        if request.panels is None:
+        if not isinstance(request.encoding, Panels):
             return planned()
         if translation.takes_b_whole:
             with contextlib.suppress(UnsupportedError):
@@ -248,7 +249,7 @@ def describe(operands: Operands, out: Any, options: Options) -> Request:
         options,
         beta_is_zero=type(beta) in _NUMBER_TYPES and beta == 0,
         result_alignment=adapter.RESULT_ALIGNMENT if adapter else 1,
-        panels=b._panels if isinstance(b, Packed) else None,
+        encoding=b._encoding if isinstance(b, Packed) else None,
     )
 
 

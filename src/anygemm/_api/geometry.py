@@ -45,13 +45,16 @@ class CallGeometry:
         whole = _broadcast_batches(a.shape[:-2], b.shape[:-2], shapes)
         summed = _summed_axes(sum_batch, whole)
         kept = [axis for axis in range(len(whole)) if axis not in summed]
-        self.a, self.b = (
-            view.broadcast(whole + view.shape[-2:]).permuted((*kept, *summed, -2, -1)) for view in (a, b)
-        )
+        self._batch, self._order = whole, (*kept, *summed, -2, -1)
+        self.a, self.b = self.as_factor(a), self.as_factor(b)
         self.summed = tuple(whole[axis] for axis in summed)
         self.width, self.terms = b.shape[-1], prod(self.summed) * k_of_a
         self.leading = tuple(whole[axis] for axis in kept) + a.shape[-2:-1] * self.has_rows
         self.shape = () if a_is_vector and b_is_vector else (*self.leading, self.width)
+
+    def as_factor(self, matrices: View) -> View:
+        """With every batch axis, and the summed ones last among them."""
+        return matrices.broadcast(self._batch + matrices.shape[-2:]).permuted(self._order)
 
     def check_size(self) -> None:
         """Broadcast operands take no memory, so nothing else bounds these counts."""

@@ -195,7 +195,7 @@ def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
 def _check_inner_sizes(x: Any, weight: Any) -> None:
     """In the terms of `linear`, whose caller never saw the transpose that `matmul` speaks of."""
     of_x, of_weight = (tuple(getattr(array, "shape", ())) for array in (x, weight))
-    if of_x and of_weight and of_x[-1] != of_weight[0 if type(weight) is Packed else 1]:
+    if of_x and of_weight and of_x[-1] != of_weight[-2 if type(weight) is Packed else -1]:
         raise ValueError(
             "linear takes x as (..., K), and weight as (N, K) or pack(weight.T), but x has shape "
             f"{of_x} and {'the packed ' * (type(weight) is Packed)}weight {of_weight}"

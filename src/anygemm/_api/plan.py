@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from .._core.blocks import Blocks
 from .._core.dtypes import as_float
 from .._core.problem import Precision
 from .._engines import DEVICE_KINDS
@@ -191,6 +192,8 @@ class Plan:
         """Store the fastest algorithm for the planned problem. Later plans and plain calls use it."""
         from .._planner.tune import TIMING_SECONDS, tune
 
+        if isinstance(self._problem.encoding, Blocks):  # its bands take the winners of plain products
+            return None
         engine = self._dispatcher.choice.engine
         selection, adapter = self._schedule.selection, self._dispatcher.planned_call.adapter
         # A winner is looked up for the largest M of a range, so that is what races.

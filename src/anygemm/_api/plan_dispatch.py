@@ -6,6 +6,7 @@ from typing import Any
 
 from .._arrays import Layout, adapter_for
 from .._core.dtypes import DType, product_typing
+from .._core.panels import Panels
 from .._planner.select import NOTHING, Choice
 from .call import Call
 from .dispatch import Dispatcher, Operands, describe
@@ -38,7 +39,7 @@ class PlanDispatcher(Dispatcher):
     def prepare(
         self, operands: Operands, out: Any, options: Options, uses_ranges: bool = True
     ) -> tuple[Call, Operands]:
-        if self._needs_plain_b and isinstance(b := operands[1], Packed) and b._panels:
+        if self._needs_plain_b and isinstance(b := operands[1], Packed) and isinstance(b._encoding, Panels):
             operands = [operands[0], b._plain, *operands[2:]]
         if (describe(operands, out, options), _origins(operands, out)) == self._planned:
             return self.planned_call, operands

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from .._arrays import Layout
 from .._core import dtypes
+from .._core.blocks import Blocks
 from .._core.columns import BROADCAST, Span
 from .._core.dtypes import DType, Typing
 from .._core.lower import ColumnWindow, Input, Lowered, ResultForm, lower, with_affine
-from .._core.panels import Panels
-from .._core.problem import Factor, Output, Precision, Problem, Product
+from .._core.problem import Encoding, Factor, Output, Precision, Problem, Product
 from .._core.reducers import MAX
 from .._core.trace import IDENTITY, Trace
 from .._core.view import View, dense_strides
@@ -68,7 +68,7 @@ class Request(NamedTuple):
     options: Options
     beta_is_zero: bool
     result_alignment: int
-    panels: Panels | None = None
+    encoding: Encoding | None = None  # of b
 
 
 class Translation(NamedTuple):
@@ -90,6 +90,12 @@ def translate(request: Request) -> Translation:
     device = arrays["a"].device
     outs = [("out", out.device) for out in request.outs if out]
     check_devices([(name, layout.device) for name, layout in arrays.items()] + outs)
+    if isinstance(request.encoding, Blocks) and (
+        views["a"].dtype.kind != "float" or views["a"].dtype.size < 2
+    ):
+        raise TypeError(
+            f"beside a quantised b, a must be a real float of 16 bits or more, not {views['a'].dtype}"
+        )
     groups = None
     if options.is_grouped:
         operands = {name: operand for name, operand in operands.items() if name != "offsets"}
@@ -129,7 +135,9 @@ def translate(request: Request) -> Translation:
         over_rows = (0 in lowered.results[window.owner].axes for window in lowered.outputs)
         groups = groups._replace(reduced_over_rows=tuple(over_rows) if groups.axis == "rows" else ())
     parts = tuple(_columns(geometry.b, span, lowered) for span in lowered.parts)
-    of_b = [Factor(part, request.panels) for part in parts]
+    of_b = [Factor(part, request.encoding) for part in parts]
+    if isinstance(request.encoding, Blocks):
+        of_b = _quantised_parts(request.encoding, views, geometry, lowered)
     product = Product((Factor(geometry.a), *of_b), typing.accumulator, geometry.summed) if parts else None
     every_column = BROADCAST if geometry.width == 1 else Span(0, 1)
     takes_b_whole = lowered.parts == (every_column,) and lowered.width == geometry.width
@@ -150,6 +158,14 @@ def translate(request: Request) -> Translation:
     if problem.grouped_axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
         is_elementwise = False  # its rows are groups, even if it has the result's shape
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
+
+
+def _quantised_parts(
+    encoding: Blocks, views: dict[str, View], geometry: CallGeometry, lowered: Lowered
+) -> list[Factor]:
+    sections = [geometry.as_factor(section) for section in encoding.views(views["b"])]
+    parts = ([_columns(section, span, lowered) for section in sections] for span in lowered.parts)
+    return [Factor(codes, encoding, tuple(rest), rounded_to=views["a"].dtype) for codes, *rest in parts]
 
 
 def check_devices(devices: Sequence[tuple[str, object]]) -> None:

@@ -29,22 +29,27 @@ class Panels(NamedTuple):
     # If so it holds int8 levels, and then in float32 each column's scale, and each column's sum of levels.
     scaled: bool = False
 
+    @property
+    def has_loose_columns(self) -> bool:
+        return False
+
     def padded_k(self, k: int) -> int:
         step = lcm(self.k_multiple, self.depth)
         return (ceil_div(k, step) | self.staggered) * step
 
-    def stored_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
-        k, n = shape
-        return ceil_div(n, self.width), self.padded_k(k) // self.depth, self.width, self.depth
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        *batch, k, n = shape
+        return *batch, ceil_div(n, self.width), self.padded_k(k) // self.depth, self.width, self.depth
 
     def arranged(self, matrix: NDArray[Any]) -> NDArray[Any]:
-        columns, rows, width, depth = self.stored_shape(matrix.shape)
-        padded = np.zeros((rows * depth, columns * width), matrix.dtype)
-        padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-        return np.ascontiguousarray(padded.reshape(rows, depth, columns, width).transpose(2, 0, 3, 1))
+        *batch, columns, rows, width, depth = self.stored_shape(matrix.shape)
+        padded = np.zeros((*batch, rows * depth, columns * width), matrix.dtype)
+        padded[..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
+        blocks = padded.reshape(*batch, rows, depth, columns, width)
+        return np.ascontiguousarray(blocks.transpose(*range(len(batch)), -2, -4, -1, -3))
 
     def matrix(self, stored: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
         """The inverse of `arranged`, for a matrix of this shape."""
-        columns, rows, width, depth = blocks = self.stored_shape(shape)
-        padded = stored.reshape(blocks).transpose(1, 3, 0, 2).reshape(rows * depth, columns * width)
-        return padded[: shape[0], : shape[1]]
+        *batch, columns, rows, width, depth = blocks = self.stored_shape(shape)
+        turned = stored.reshape(blocks).transpose(*range(len(batch)), -3, -1, -4, -2)
+        return turned.reshape(*batch, rows * depth, columns * width)[..., : shape[-2], : shape[-1]]

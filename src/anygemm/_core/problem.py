@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Literal, NamedTuple
 
+from .blocks import Blocks
 from .dtypes import DType
 from .graph import Graph, passthrough
 from .panels import Panels
@@ -13,7 +14,7 @@ from .reducers import Reducer
 from .view import View
 
 Precision = Literal["ieee", "split", "tf32"]
-Encoding = Panels  # the ways to store a factor other than as a strided matrix
+Encoding = Panels | Blocks  # the ways to store a factor other than as a strided matrix
 
 
 class Device(NamedTuple):
@@ -53,9 +54,9 @@ OF_A, OF_B, ELEMENTWISE = Axes(-2, None, -1), Axes(None, -1, -2), Axes(-2, -1, N
 class Factor(NamedTuple):
     """`a`, or one part of `b`.
 
-    With an encoding it is one matrix in that layout, and its view's strides mean nothing. With a graph, the
-    prologue, its values are that graph's one result as stored to `rounded_to`. The graph's operands are
-    the view and then the side views, which have the view's shape.
+    In panels it is one matrix, and its view's strides mean nothing. In blocks, its views are their sections,
+    and it is decoded to `rounded_to`. With a graph, the prologue, its values are that graph's one result as
+    stored to `rounded_to`. The graph's operands are the view and then the side views, which have its shape.
     """
 
     view: View
@@ -178,6 +179,10 @@ class Problem(NamedTuple):
     def encoding(self) -> Encoding | None:
         """That of b, as no `a` has one."""
         return self.product.factors[1].encoding if self.product else None
+
+    @property
+    def panels(self) -> Panels | None:
+        return encoding if isinstance(encoding := self.encoding, Panels) else None
 
     @property
     def grouped_axis(self) -> Literal["rows", "k"] | None:

@@ -5,7 +5,6 @@ It is slow, and runs only when it is named.
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from .._core.dtypes import FLOAT8_MAX, DType
 from .._core.graph import LOGICAL, Node
 from .._core.problem import Output, Problem, Product
 from .._core.protocols import Algorithm, Fuses, Launch, Schedule
-from .._core.view import View
+from .._runtime.host_arrays import array_at
 
 Array = NDArray[Any]
 
@@ -68,7 +67,7 @@ class _Evaluation(NamedTuple):
                 if node.op == "acc":
                     values.append(sums[node.value])
                 elif node.op == "operand":
-                    values.append(_converted(_array(problem.operands[node.value], pointers), node))
+                    values.append(_converted(array_at(problem.operands[node.value], pointers), node))
                 elif node.op == "number":
                     values.append(_converted(np.array(numbers[node.value]), node))
                 elif node.op == "const":
@@ -79,12 +78,6 @@ class _Evaluation(NamedTuple):
                     values.append(_OPERATIONS[node.op](*inputs))
             for output, result in zip(problem.outputs, problem.graph.results, strict=True):
                 _store(output, np.broadcast_to(values[result], problem.shape), pointers)
-
-
-def _array(view: View, pointers: Sequence[int]) -> Array:
-    low, high = view.extent
-    memory = (ctypes.c_char * (high - low)).from_address(pointers[view.slot] + low)
-    return np.ndarray(view.shape, view.dtype.numpy, memoryview(memory), view.offset - low, view.strides)
 
 
 def _converted(array: Array, node: Node) -> Array:
@@ -99,7 +92,7 @@ def _multiply(product: Product, pointers: Sequence[int], invariant: bool) -> lis
     needs_integers = accumulator.kind == "int" and max(product.a.dtype.size, product.b[0].dtype.size) > 1
     working = np.int64 if needs_integers else np.complex128 if accumulator.kind == "complex" else np.float64
     views = (x._replace(shape=(*x.stored_shape[:-2], *x.shape[-2:])) for x in (product.a, *product.b))
-    a, *parts = (_array(view, pointers).astype(working) for view in views)
+    a, *parts = (array_at(view, pointers).astype(working) for view in views)
     if needs_integers:  # NumPy's integer loop is many times faster when it can run along K
         a, parts = np.ascontiguousarray(a), [np.ascontiguousarray(b.mT).mT for b in parts]
     summed_axes = tuple(range(-2 - len(product.summed), -2))
@@ -122,7 +115,7 @@ def _store(output: Output, value: Array, pointers: Sequence[int]) -> None:
         combine: Any = _OPERATIONS[output.reducer.operation]
         value = combine.reduce(value, axis=output.reduced_axes, dtype=value.dtype, keepdims=True)
         view = view._replace(shape=view.stored_shape)
-    _array(view, pointers)[...] = _saturated(value, view.dtype)
+    array_at(view, pointers)[...] = _saturated(value, view.dtype)
 
 
 def _saturated(value: Array, dtype: DType) -> Array:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from .._api.request import TERMS, Options
+from .._arrays import Layout
 from .._arrays.jax import Transposed
 from .._core import dtypes
-from .._core.problem import CPU
+from .._core.blocks import Blocks
+from .._core.problem import CPU, Encoding
 from .._core.trace import Trace
 from .._gradients import derivative, rule
 from .._gradients.shapes import Shaped
@@ -33,12 +35,19 @@ def _with_our_rule(spec: CallSpec, *arrays: Any) -> list[Any]:
     return list(product(*arrays, spec=spec))
 
 
+class _Quantised(NamedTuple):
+    memory: Any
+    packing: tuple[Layout, Encoding | None]
+
+
 def _run(operands: Sequence[Any], options: Options) -> list[Any]:
     """JAX has no views, so transposes and an `a` that is not read are described in the call's spec."""
     given, transposed = by_name(operands, options)
     out_dtype = jax.tree.map(lambda name: _ARRAYS.dtype(dtypes.BY_NAME[name]).name, options.out_dtype)
     options = options._replace(out_dtype=out_dtype, invariant=False)
     spec = CallSpec(tuple(given), options, Choice(), transposed=transposed)
+    if type(b := given.get("b")) is _Quantised:
+        given["b"], spec = b.memory, spec._replace(packed=b.packing)
     if type(a := given["a"]) is Shaped:
         given["a"], spec = jnp.zeros((), a.dtype), spec._replace(broadcast_a=a.shape)
     return list(differentiable(spec, *given.values()))
@@ -69,12 +78,14 @@ def _every_name(spec: CallSpec) -> list[str]:
 def _saved_call(spec: CallSpec, named: dict[str, Any], wanted: dict[str, Any]) -> rule.SavedCall:
     layouts: Any = request_of(spec, [named[name] for name in spec.names], CPU).operands
     names, (unreduced, _) = _every_name(spec), derivative.without_maxima(spec.options.epilogue)
+    if spec.packed and isinstance(spec.packed[1], Blocks):
+        named = named | {"b": _Quantised(named["b"], spec.packed)}
     return rule.SavedCall(
         spec.options._replace(epilogue=unreduced),
         [Transposed(named[name]) if name in spec.transposed else named.get(name) for name in names],
         [Shaped(layouts[name].shape, layouts[name].dtype) if name in named else Shaped() for name in names],
         tuple(name in wanted and not (name == "c" and spec.beta_is_zero) for name in names),
-        ("a" in spec.transposed, "b" in spec.transposed),
+        ("a" in spec.transposed and not spec.packed, "b" in spec.transposed),  # only b can be packed
     )
 
 
@@ -99,7 +110,7 @@ def _forward(spec: CallSpec, *primals: Any) -> tuple[list[Any], Any]:
 def _backward(spec: CallSpec, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     named, wanted, saved = residuals
     named = {name: jnp.asarray(x) for name, x in named.items()}  # a Python number comes back as one
-    if spec.packed:
+    if spec.packed and not isinstance(spec.packed[1], Blocks):
         named, spec = named | {"b": packed.unpacked(spec, named["b"])}, spec._replace(packed=None)
     seeds = [None if isinstance(x, SymbolicZero) or not _is_inexact(x) else x for x in cotangents]
     recorded, extras = spec.options.epilogue, iter(saved)

@@ -36,7 +36,7 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
         _check_devices(operands_by_name)
 
     b = given.get("b")
-    packing = (b._layout, b._panels) if isinstance(b, Packed) else None
+    packing = (b._layout, b._encoding) if isinstance(b, Packed) else None
     spec = CallSpec(tuple(given), options, dispatcher.choice, numbers.get("beta") == 0, transposed, packing)
     held = {name: _as_array(x, name) for name, x in operands_by_name.items()}
     held_types = {name: dtypes.parse(x.dtype, name) for name, x in held.items()}

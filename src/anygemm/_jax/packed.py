@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 import jax
 
-from .._api.pack import Packed
+from .._api.pack import Packed, geometry_of
 from .._core.errors import UnsupportedError
+from .._core.panels import Panels
 from .._core.problem import CPU
 from .._planner.schedule import Schedule
 from .spec import CallSpec, translation_of
@@ -19,12 +20,11 @@ _uploaded: WeakKeyDictionary[Packed, Any] = WeakKeyDictionary()
 
 
 def memory_of(packed: Packed) -> Any:
-    """The blocks of the packed layout, as an array with four axes."""
     if packed not in _uploaded:
         device = packed._layout.device
         devices = jax.local_devices(backend="cpu" if device == CPU else "gpu")
         place = next(each for each in devices if device == CPU or each.local_hardware_id == device.ordinal)
-        blocks = packed._geometry.arranged(packed._elements()).view(packed._layout.dtype.numpy)
+        blocks = packed._content().view(packed._layout.dtype.numpy)
         may_follow_a = device == CPU and jax.default_backend() == "cpu"  # to whichever CPU devices hold it
         with jax.ensure_compile_time_eval():
             _uploaded[packed] = jax.device_put(blocks, None if may_follow_a else place)
@@ -33,15 +33,15 @@ def memory_of(packed: Packed) -> Any:
 
 def unpacked(spec: CallSpec, memory: Any) -> Any:
     assert spec.packed is not None
-    (k, n), (columns, rows, width, depth) = spec.packed[0].shape, memory.shape
-    return memory.transpose(1, 3, 0, 2).reshape(rows * depth, columns * width)[:k, :n]
+    layout, encoding = spec.packed
+    return geometry_of(encoding, layout.dtype).matrix(memory, layout.shape)
 
 
 def is_readable(spec: CallSpec, arrays: Sequence[Any]) -> bool:
     """Whether an engine can run the call with b as it is packed."""
     assert spec.packed is not None
     shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
-    return spec.packed[1] is None or _reads_panels(spec, shapes)
+    return not isinstance(spec.packed[1], Panels) or _reads_panels(spec, shapes)
 
 
 @lru_cache(maxsize=1024)

@@ -12,8 +12,8 @@ from .._api.request import TERMS, Options, Request, Translation, translate
 from .._arrays import Layout
 from .._arrays.jax import Transposed, dense_layout
 from .._core import dtypes
-from .._core.panels import Panels
-from .._core.problem import Device
+from .._core.blocks import Blocks
+from .._core.problem import Device, Encoding
 from .._core.view import View
 from .._planner.select import Choice
 
@@ -31,7 +31,7 @@ class CallSpec(NamedTuple):
     choice: Choice
     beta_is_zero: bool = False
     transposed: frozenset[str] = frozenset()
-    packed: tuple[Layout, Panels | None] | None = None  # if set, b is the memory of a packed matrix
+    packed: tuple[Layout, Encoding | None] | None = None  # if set, b is the memory of a packed matrix
     mapped: tuple[Mapped, ...] = ()  # outermost first
     broadcast_a: tuple[int, ...] | None = None  # if set, `a` is one element that stands for this shape
 
@@ -60,7 +60,10 @@ def request_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Request
             layout = layout._replace(shape=spec.broadcast_a, strides=(0,) * len(spec.broadcast_a))
         operands[name] = layout.transposed() if name in spec.transposed else layout
     alignment = operands["a"].alignment if "a" in operands else 1
-    return Request(operands, (), spec.options, spec.beta_is_zero, alignment, spec.packed and spec.packed[1])
+    encoding = spec.packed and spec.packed[1]
+    if isinstance(encoding, Blocks) and "b" in spec.transposed:
+        encoding = encoding.transposed()
+    return Request(operands, (), spec.options, spec.beta_is_zero, alignment, encoding)
 
 
 def translation_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Translation:

@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from .. import _engines
+from .._core.blocks import Blocks
 from .._core.dtypes import DType
 from .._core.errors import CompileError, UnsupportedError
 from .._core.problem import Problem
@@ -17,7 +18,7 @@ from .._core.sizes import round_up
 from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
 from .._runtime import cache
 from . import ranges
-from .rewrites import bands, groups, materialise, reduce, split_k, staging, unfuse
+from .rewrites import bands, decode, groups, materialise, reduce, split_k, staging, unfuse
 from .rewrites.host_groups import GroupLoop, typical_group
 from .rewrites.simplify import simplified
 from .select import NOTHING, Choice, Selection, engine_of, select
@@ -80,9 +81,18 @@ class Schedule:
 
     def _solve_call(self, choice: Choice, problem: Problem) -> None:
         """The rewrites that every engine needs, and then the caller's choice of one."""
-        if cut := materialise.prologue_cut(problem) or groups.cut(problem):
+        problem = decode.with_a_permuted(self, problem)
+        must_decode = isinstance(problem.encoding, Blocks) and not _runs_quantised(problem, choice)
+        if (
+            cut := (must_decode and decode.cut(problem))
+            or materialise.prologue_cut(problem)
+            or groups.cut(problem)
+        ):
             bands.run(self, problem, cut, partial(self._solve_call, choice))
             return
+        if must_decode:
+            self.copies.append("b is decoded, as no engine multiplies its codes in this problem")
+            problem = decode.with_b_decoded(self, problem)
         problem = materialise.with_like_parts(self, materialise.with_prologues_applied(self, problem))
         self.unfused += filter(None, [groups.why_unfused(problem)])
         cases = [simple for case in groups.plain_cases(self, problem) for simple in simplified(case)]
@@ -98,7 +108,11 @@ class Schedule:
     def _build(self, problem: Problem, choice: Choice) -> Selection:
         if problem.groups and problem.device.kind == "cpu":
             self.emit(GroupLoop(problem, partial(_group_loader, choice._replace(is_strict=False))))
-            return select(simplified(typical_group(problem))[0], choice)
+            if not problem.encoding:
+                return select(simplified(typical_group(problem))[0], choice)
+            typical = Schedule(typical_group(problem), choice).selection  # it may be decoded first
+            assert typical
+            return typical
         selection = select(problem, choice)
         self._run(problem, selection.algorithm)
         return selection
@@ -136,6 +150,21 @@ class Schedule:
         except UnsupportedError:
             selection = select(simple, self._helper_choice)
         self._run(simple, selection.algorithm)
+
+
+def _runs_quantised(problem: Problem, choice: Choice) -> bool:
+    """Whether an engine takes b as it is. The CPU's groups are products of their own, and each decides."""
+    if len({part.view.strides for part in problem.factors[1:]}) > 1:
+        return False
+    if problem.groups:
+        return problem.device.kind == "cpu" and problem.groups.axis == "rows"
+    try:
+        for simple in simplified(problem):
+            if simple.product:
+                select(simple, choice)
+    except UnsupportedError:
+        return False
+    return True
 
 
 class Loaded(NamedTuple):

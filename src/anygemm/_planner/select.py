@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import _engines
+from .._core.blocks import Blocks
 from .._core.errors import UnsupportedError
 from .._core.problem import Problem
 from .._core.protocols import Algorithm, Declined
@@ -86,6 +87,8 @@ def _trusted(problem: Problem, candidates: list[Algorithm]) -> list[Algorithm]:
 
 
 def _stored_winner(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> Algorithm | None:
+    if isinstance(problem.encoding, Blocks):  # there is one kernel, so nothing to race
+        return None
     if not choice.is_tuned or not problem.product or problem.invariant or choice.named_engine == "reference":
         return None
     from . import wisdom  # not at the top, where it would slow `import anygemm` by a third
@@ -115,5 +118,5 @@ def _ask(name: str, problem: Problem, is_named: bool, is_served: bool) -> Sequen
     if problem.groups and not engine.FUSES.groups:
         return Declined("it has no grouped product")
     if problem.encoding and not isinstance(problem.encoding, engine.FUSES.encodings):
-        return Declined("it reads plain matrices, and b is packed for the CPU engine")
+        return Declined("it reads plain matrices, and b is packed")
     return engine.algorithms(problem)

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from .._arrays import Adapter
 from .._core import dtypes
-from .._core.problem import CPU, Encoding, Problem, product_of
+from .._core.panels import Panels
+from .._core.problem import CPU, Problem, product_of
 from .._core.protocols import Launch
 from .._core.view import WORKSPACE_ALIGNMENT, View
 from .schedule import Schedule
@@ -116,8 +117,9 @@ class Trial:
             return math.prod(encoding.stored_shape(view.shape[-2:])) * view.dtype.size
         return view.extent[1]
 
-    def _encoding(self, view: View) -> Encoding | None:
-        return next((x.encoding for x in self._problem.factors if x.view.slot == view.slot), None)
+    def _encoding(self, view: View) -> Panels | None:
+        encoding = next((x.encoding for x in self._problem.factors if x.view.slot == view.slot), None)
+        return encoding if isinstance(encoding, Panels) else None
 
     def _fill(self, views: Sequence[View]) -> None:
         generator = np.random.default_rng(0)

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._core import dtypes
+from ..._core.blocks import Blocks
 from ..._core.dtypes import DType
 from ..._core.panels import Panels
 from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from ..._runtime import llvm, threads
-from . import isa, rounding
+from . import gather, isa, rounding
 from .blocked import plan as blocked_plan
 from .codegen import units
 from .elementwise import maps, reductions
 from .kernel import CYCLES_PER_SECOND
-from .small import dot, short, split, tiny
+from .small import dot, quantised, short, split, tiny
 
-FUSES = Fuses(encodings=(Panels,))
+FUSES = Fuses(encodings=(Panels, Blocks))
+gather_step = gather.Gather
 
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"
@@ -29,7 +31,12 @@ _Option = tiny.Tiny | short.Short | dot.Dot | blocked_plan.Blocked
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if problem.product is None:
         return [Algorithm(_MAP, maps.cycles(isa.host(), problem) / CYCLES_PER_SECOND)]
-    if problem.encoding and problem.encoding.scaled:
+    if isinstance(problem.encoding, Blocks):
+        decoding = quantised.offered(isa.host(), problem, problem.encoding)
+        if isinstance(decoding, Declined):
+            return decoding
+        return [Algorithm("cpu:quantised", decoding.cycles / CYCLES_PER_SECOND, decoding)]
+    if problem.panels and problem.panels.scaled:
         rounded = rounding.in_integers(problem, _unplaced)
         extra = rounding.cycles(isa.host(), rounded.a) / CYCLES_PER_SECOND
         offered = algorithms(rounded.problem)
@@ -47,7 +54,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
-    if problem.encoding and problem.encoding.scaled:
+    if problem.panels and problem.panels.scaled:
         rounded = rounding.in_integers(problem, schedule.scratch)
         schedule.emit(rounding.step(isa.host(), rounded))
         problem = rounded.problem

@@ -36,7 +36,7 @@ class Rounded(NamedTuple):
 
 
 def in_integers(problem: Problem, scratch: Scratch) -> Rounded:
-    product, panels = product_of(problem), problem.encoding
+    product, panels = product_of(problem), problem.panels
     assert panels and panels.scaled
     a, b = product.a, product.b[0]._replace(dtype=INT8)
     levels, of_rows = scratch(INT8, a.shape, LINE), scratch(FLOAT32, (*a.shape[:-1], 2), 1)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Fuses, Schedule
-from . import maps, products
+from . import gather, maps, products
 from .costs import LAUNCH_SECONDS, memory_seconds
 
 FUSES = Fuses(parts=products.MOST_PARTS, groups=True)
+gather_step = gather.step
 
 
 def algorithms(problem: Problem) -> list[Algorithm]:

@@ -42,7 +42,10 @@ def cut(problem: Problem, needed_bytes: int, along: Literal["rows", "columns"] |
     axis = max([*batch, -2], key=shape.__getitem__)
     most = share(axis)
     # The order of a row's reduction must not depend on M, as the width of a band would.
-    can_cut_columns = not (problem.invariant and problem.reduces) and problem.encoding is None
+    has_loose_columns = problem.encoding is None or problem.encoding.has_loose_columns
+    can_cut_columns = has_loose_columns and not (problem.invariant and problem.reduces)
+    if along == "columns" and not (can_cut_columns and problem.n > _MULTIPLES[-1]):
+        return None
     # Thin bands of rows would each read all of b.
     if along == "columns" or (axis == -2 and most < _MULTIPLES[0] and along is None):
         if batch and along is None:

@@ -33,7 +33,7 @@ def plain_cases(schedule: Schedule, problem: Problem) -> list[Problem]:
     """Problems to run in turn. Those that still have groups have a product, few parts and no reduction."""
     if problem.groups is None:
         return [problem]
-    if problem.encoding:
+    if problem.panels:
         raise UnsupportedError("groups cannot divide a packed matrix")
     product, is_over_rows = problem.product, problem.groups.axis == "rows"
     has_terms = product is not None and product.terms > 0

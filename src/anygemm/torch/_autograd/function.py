@@ -99,7 +99,11 @@ class Form:
                 for x in operands
             ],
             tuple(needs),
-            (_is_stored_by_columns(operands[A], options), _is_stored_by_columns(operands[B], options)),
+            (
+                # Only b can be packed, and the transposed gradient would have it first.
+                _is_stored_by_columns(operands[A], options) and type(operands[B]) is not Packed,
+                _is_stored_by_columns(operands[B], options),
+            ),
         )
         self._derived: dict[tuple[Any, ...], Derivation] = {}  # by the cotangents' types
 
@@ -133,8 +137,8 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
         return (None,) * len(ctx.needs_input_grad)
     call, (z, *saved) = ctx.form.call, ctx.saved_tensors
     operands = [other if x is None else x for x, other in zip(saved, call.operands, strict=True)]
-    if isinstance(packed := operands[B], Packed):
-        words = torch.from_numpy(packed._elements().copy().view("u1"))
+    if isinstance(packed := operands[B], Packed) and not packed.format:
+        words = torch.from_numpy(packed.unpack().view("u1"))
         operands[B] = words.view(getattr(torch, packed.dtype)).to(given[0].device)
     with torch._C._DisableAutocast():
         seeds = [x.conj() if x is not None and x.is_complex() else x for x in cotangents]
@@ -179,7 +183,7 @@ def _run(operands: Sequence[Any], options: Options) -> Sequence[Tensor]:
 
 TENSORS = rule.Framework(
     run=_run,
-    transposed=lambda x: x.mT,
+    transposed=lambda x: x._transposed() if type(x) is Packed else x.mT,
     dtype=lambda dtype: getattr(torch, dtype.name),
     cast=Tensor.to,
     broadcast=Tensor.expand,

@@ -30,8 +30,8 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
     product = problem.product
     assert product
     a, b = StoredFactor.of(product.a, -1), StoredFactor.of(product.b[0], -2)
-    if problem.encoding:
-        b = StoredFactor(b.dtype, "panels", problem.encoding.depth)
+    if problem.panels:
+        b = StoredFactor(b.dtype, "panels", problem.panels.depth)
     streaming_rows = FEW if unit.name == "amx" else 4 * FEW
     for feed in _feeds(isa, unit, problem, b):
         tile = _tile(isa, unit, feed, problem, transposed)
@@ -74,7 +74,7 @@ def _is_small(product: Product) -> bool:
 def _feeds(isa: Isa, unit: Unit, problem: Problem, b: StoredFactor) -> list[Feed]:
     product = problem.product
     assert product
-    if panels := problem.encoding:
+    if panels := problem.panels:
         if panels.width != unit.width or panels.depth % unit.depth or panels.k_multiple % unit.k_multiple:
             return []
         must_convert = unit.name == "amx" and (b.dtype is not unit.b or unit.arrangements > 1)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ...._runtime.ir import BOOL, I8, I16, I32, U16, VOID, Function, Type, Value
+from collections.abc import Sequence
+
+from ...._runtime.ir import BOOL, F32, I8, I16, I32, U16, VOID, Function, Type, Value
 
 
 def multiply_pairs(a: Value, b: Value) -> Value:
@@ -42,6 +44,16 @@ def has_subnormals(x: Value) -> Value:
     f = x.function
     lanes = f.call("llvm.x86.avx512.fpclass.ps.512", BOOL[16], x, f.constant(I32, 0x20))
     return f.emit(U16, f"bitcast {lanes} to {U16}").differs(0)
+
+
+def look_up(table: Sequence[float], indices: Value) -> Value:
+    """vpermps, in a table of 16 floats. With 8 lanes, it takes one for each half of the table."""
+    f, lanes = indices.function, indices.lanes
+    name = "llvm.x86.avx512.permvar.sf.512" if lanes == 16 else "llvm.x86.avx2.permps"
+    low, *high = (
+        f.call(name, F32[lanes], f.vector(F32, table[i : i + lanes]), indices) for i in range(0, 16, lanes)
+    )
+    return (indices << 28 < 0).where(high[0], low) if high else low
 
 
 def configure_tiles(f: Function) -> None:

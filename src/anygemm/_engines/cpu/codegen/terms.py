@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+from ...._core.panels import Panels
 from ...._core.problem import Problem, Product, product_of
 from ...._core.view import View
 from ...._runtime.ir import Value
@@ -41,7 +42,7 @@ def words(problem: Problem, frame: Frame) -> list[int]:
 def parts(product: Product) -> tuple[View, ...]:
     """For panels, with strides that hold at the first column of a panel and the first element of a word."""
     b, panels = product.b[0], product.factors[1].encoding
-    if not panels:
+    if not isinstance(panels, Panels):
         return product.b
     k = panels.padded_k(product.k)
     strides = (0,) * (len(b.shape) - 2) + (panels.width * b.dtype.size, k * b.dtype.size)

@@ -1,0 +1,78 @@
+"""Arranges quantised weights as the engines read them, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._core import dtypes
+from .._core.blocks import SECTION_PADDING, Blocks
+from .._core.sizes import ceil_div, round_up
+from .weights import Weights
+
+_VECTOR = 16  # weights that the widest kernel takes at once
+
+
+def encoding_of(weights: Weights) -> Blocks:
+    k, size = weights.codes.shape[-1], weights.block_size
+    if size >= k:  # a row that is one block is held as a pair, so that no half of a byte is empty
+        size = round_up(ceil_div(max(k, 1) * weights.bits, 8), _VECTOR)
+    return Blocks(
+        dtypes.parse(weights.codes.dtype, "codes"),
+        weights.bits,
+        size,
+        tuple((name, dtypes.parse(plane.dtype, name)) for name, plane in weights.planes.items()),
+        0.0 if isinstance(weights.zeros, np.ndarray) else float(weights.zeros),
+        None if weights.table is None else tuple(weights.table.tolist()),
+        weights.permutation is not None,
+    )
+
+
+def arranged(weights: Weights, encoding: Blocks) -> NDArray[np.uint8]:
+    *rows, k = weights.codes.shape
+    shape = (*rows[:-1], k, rows[-1])
+    content = np.zeros(encoding.sections(shape)[-1].end + SECTION_PADDING, np.uint8)
+    arrays = _arrays(content, encoding, shape)
+    if weights.permutation is not None:
+        arrays["indices"][..., 0, :] = weights.permutation
+        arrays["places"][..., 0, :] = np.argsort(weights.permutation)
+    if not weights.codes.size:
+        return content
+    codes = weights.codes.view(np.uint8)
+    if padding := encoding.padded_k(k) - k:
+        codes = np.pad(codes, [*[(0, 0)] * len(rows), (0, padding)])
+    if encoding.bits == 4:
+        pairs = codes.reshape(*rows, -1, 2, encoding.size)
+        codes = (pairs[..., 1, :] * np.uint8(16) + pairs[..., 0, :]).reshape(*rows, -1)
+    arrays["codes"].view(np.uint8)[...] = codes
+    for name, plane in weights.planes.items():
+        arrays[name][..., : plane.shape[-1]], arrays[name][..., plane.shape[-1] :] = plane, plane[..., -1:]
+    return content
+
+
+def weights_in(
+    content: NDArray[np.uint8], encoding: Blocks, shape: tuple[int, ...], format: str, block_size: int
+) -> Weights:
+    """The inverse of `arranged`, for a matrix of this shape. Its arrays may be views of `content`."""
+    arrays, (*batch, k, n) = _arrays(content, encoding, shape), shape
+    codes, padded = arrays["codes"], encoding.padded_k(k)
+    if encoding.bits == 4:
+        pairs = codes.reshape(*batch, n, padded // (2 * encoding.size), 1, encoding.size)
+        codes = np.concatenate([pairs & 15, pairs >> 4], -2).reshape(*batch, n, padded)
+    table = None if encoding.table is None else np.array(encoding.table, np.float32)
+    order = arrays["indices"][..., 0, :] if encoding.is_permuted else None
+    weights = Weights(
+        format, codes[..., :k], encoding.bits, block_size, arrays["scales"], encoding.zero,
+        table=table, permutation=order,
+    )  # fmt: skip
+    planes = {name: arrays[name][..., : ceil_div(k, weights.span(name))] for name, _ in encoding.planes}
+    return weights._replace(**planes)  # type: ignore[arg-type]
+
+
+def _arrays(content: NDArray[np.uint8], encoding: Blocks, shape: tuple[int, ...]) -> dict[str, NDArray[Any]]:
+    return {
+        each.name: content[each.offset : each.end].view(each.dtype.numpy).reshape(each.shape)
+        for each in encoding.sections(shape)
+    }
