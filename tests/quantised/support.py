@@ -2,9 +2,12 @@
 
 import ml_dtypes
 import numpy as np
+from conformance.backends import NUMPY
 
 import anygemm
+from anygemm._api.dispatch import describe
 from anygemm._api.pack import pack_quantised
+from anygemm._api.request import USUAL, operands_of, translate
 from anygemm._quantised.tensors import on_host
 from anygemm._quantised.weights import Weights
 
@@ -54,6 +57,15 @@ def quantised(backend, kind, k, n, experts=()):
     weights = weights_of(kind, k, n, experts)
     place = on_host(backend.array(np.ones(1), "float32"), "a")[1]
     return pack_quantised(weights, place), weights.values().mT.astype(np.float64)
+
+
+def problem_of(kind, m, n, k, dtype="float32", experts=()):
+    """With arrays that are aligned as a GPU's are."""
+    a, b = NUMPY.array(np.zeros((m, k)), dtype), quantised(NUMPY, kind, k, n, experts)[0]
+    operands = operands_of(a, b, offsets=np.zeros(experts, np.int32) if experts else None)
+    request = describe(operands, None, USUAL._replace(is_grouped=bool(experts)))
+    aligned = {name: layout._replace(alignment=16) for name, layout in request.operands.items()}
+    return translate(request._replace(operands=aligned, result_alignment=16)).problem
 
 
 def draw(backend, dtype, *shape):

@@ -1,6 +1,7 @@
 """A product with quantised weights is the product with their values, on every engine and in every form."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -11,9 +12,7 @@ from load.support import every_engine
 
 import anygemm
 from anygemm import linear, matmul, ops
-from anygemm._api.dispatch import describe
 from anygemm._api.matmul import forget_prepared_calls
-from anygemm._api.request import USUAL, operands_of, translate
 from anygemm._engines.cpu import isa
 from anygemm._planner.rewrites import bands
 from anygemm._planner.schedule import Schedule
@@ -21,7 +20,7 @@ from anygemm._planner.select import Choice
 from anygemm._runtime import llvm
 from anygemm._runtime.cuda import nvrtc
 
-from .support import KINDS, assert_within, check, draw, error_bound, quantised
+from .support import KINDS, assert_within, check, draw, error_bound, problem_of, quantised
 
 every_device = pytest.mark.parametrize("backend", [NUMPY, pytest.param(CUDA, marks=pytest.mark.gpu)])
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -65,16 +64,32 @@ def test_the_kernel_compiles_for_other_processors(monkeypatch, name):
     assert {"avx512": "vperm", "neon": "fmla"}[name] in llvm.assembly(step.spec.write(), row.machine)
 
 
-def problem_of(kind, m, n, k):
-    operands = operands_of(np.empty((m, k), np.float32), quantised(NUMPY, kind, k, n)[0])
-    return translate(describe(operands, None, USUAL)).problem
-
-
 @pytest.mark.parametrize("kind", ["super", "table", "ordered"])
-def test_a_gpu_decodes_with_kernels_that_compile(kind):
-    steps = Schedule(problem_of(kind, 16, 64, 256)._replace(device=H100), Choice("cuda")).steps
-    assert ("gather" in steps[0].description) == (kind == "ordered")
-    assert all(nvrtc.compile(step.named_source, (9, 0)) for step in steps)
+@pytest.mark.parametrize(("m", "capability"), [(100, (7, 5)), (20, (8, 0)), (1, (9, 0))])
+def test_a_gpu_decodes_with_kernels_that_compile(kind, m, capability):
+    problem = problem_of(kind, m, 64, 256, "bfloat16")._replace(device=H100._replace(capability=capability))
+    schedule = Schedule(problem, Choice("cuda"))
+    assert (schedule.selection.algorithm.name == "cuda:quantised") == (m <= 32)
+    assert ("gather" in schedule.steps[0].description) == (kind == "ordered")
+    assert all(nvrtc.compile(step.named_source, capability) for step in schedule.steps)
+
+
+@pytest.mark.gpu
+@every_kind
+@pytest.mark.parametrize(("m", "n", "k", "dtype"), [(3, 37, 2320, "float16"), (27, 130, 80, "bfloat16")])
+def test_a_gpu_decodes_few_rows_in_registers(kind, m, n, k, dtype):
+    assert (check(CUDA, kind, m, n, k, dtype).algorithm == "cuda:quantised") == (kind != "odd blocks")
+
+
+@pytest.mark.gpu
+def test_a_gpu_decodes_in_registers_with_a_gate_a_batch_and_a_strided_input():
+    b, values = quantised(CUDA, "zeros", 1280, 80, (2,))
+    a, known = draw(CUDA, "bfloat16", 2, 11, 1281)
+    a, known = a[..., 1:], known[..., 1:]
+    plan = anygemm.plan(a, b, epilogue=lambda z: operator.sub(*ops.split(z)), out_dtype="float32")
+    assert plan.algorithm == "cuda:quantised"
+    expected, bounds = (np.split(x, 2, -1) for x in (known @ values, error_bound(known, values, "bfloat16")))
+    assert_within(CUDA.to_numpy(plan(a, b)), np.subtract(*expected), sum(bounds))
 
 
 @pytest.mark.parametrize("kind", ["symmetric", "ordered", "by row", "float8"])
@@ -116,11 +131,13 @@ def test_batches_vectors_strides_and_summed_axes(backend, kind):
 
 @every_device
 @pytest.mark.parametrize("kind", ["table", "ordered"])
-def test_experts(backend, kind):
-    b, values = quantised(backend, kind, 96, 40, (4,))
+@pytest.mark.parametrize("ends", [[2, 2, 80, 85], [40, 500], [-3, 9, 4, *range(10, 87, 2)]], ids=len)
+def test_experts(backend, kind, ends):
+    b, values = quantised(backend, kind, 96, 40, (len(ends),))
     a, known = draw(backend, "bfloat16", 90, 96)
-    ends, expected, bound = [2, 2, 80, 85], np.zeros((90, 40)), np.zeros((90, 40))
-    for matrix, (begin, end) in zip(values, itertools.pairwise([0, *ends]), strict=True):
+    limits = np.maximum.accumulate([0, *ends]).clip(0, 90)
+    expected, bound = np.zeros((90, 40)), np.zeros((90, 40))
+    for matrix, (begin, end) in zip(values, itertools.pairwise(limits), strict=True):
         expected[begin:end] = known[begin:end] @ matrix
         bound[begin:end] = error_bound(known[begin:end], matrix, "bfloat16")
     found = anygemm.grouped_matmul(a, b, backend.array(np.array(ends), "int32"))
