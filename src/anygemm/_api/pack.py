@@ -137,7 +137,7 @@ class Packed:
         found = _named_device(str(device))
         if found is None:
             raise ValueError(f'device must be "cpu" or a GPU that is here, such as "cuda:0", not {device!r}')
-        return self if found == self._layout.device else Packed(self._matrix(), Place(found))
+        return self if found == self._layout.device else self._copied(Place(found))
 
     def to_arrays(self) -> dict[str, NDArray[np.uint8]]:
         """NumPy arrays that safetensors can store, and that `formats.from_arrays` reads on any machine."""
@@ -155,6 +155,15 @@ class Packed:
         if self._plain_copy is None:
             self._plain_copy = Packed(self._matrix(), Place(self._layout.device), in_panels=False)
         return self._plain_copy
+
+    def _copied(self, place: Place) -> Packed:
+        if not isinstance(self._encoding, Blocks):  # a plain matrix has a layout for each device
+            return Packed(self._matrix(), place)
+        twin = object.__new__(Packed)
+        vars(twin).update(vars(self))
+        twin._memory, twin._address = _upload(self._content(), place)
+        twin._describe(self._layout._replace(device=place.device), self._encoding)
+        return twin
 
     def _transposed(self) -> Packed:
         """The same quantised memory, for the products of a backward pass alone."""

@@ -49,11 +49,14 @@ class Case(NamedTuple):
     vectors: str = ""  # which of "a" and "b" have one axis; M or N is then 1
     with_out: bool = False  # everybody writes into an array that is given
     method: Literal["repeated", "fresh", "autograd"] = "repeated"  # how it is timed
+    format: str = ""  # in which b is quantised
 
     @property
     def label(self) -> str:
         rows = f"(1..{self.m})" if self.method == "fresh" else self.m
         words = [f"{rows}x{self.n}x{self.k}", self.layout, self.dtype]
+        if self.format:
+            words.append(f"by {self.format}")
         if self.batch > 1:
             words.insert(0, f"{self.batch} of")
         if self.groups:
@@ -74,7 +77,10 @@ class Case(NamedTuple):
 
     @property
     def input_bytes(self) -> int:
-        return self.batch * (self.m + max(self.groups, 1) * self.n) * self.k * dtypes.BY_NAME[self.dtype].size
+        """Quantised weights count as their codes alone."""
+        size = dtypes.BY_NAME[self.dtype].size
+        weight_size = size if not self.format else 1 if self.format in ("q6_k", "q8_0") else 0.5
+        return int(self.batch * (self.m * size + max(self.groups, 1) * self.n * weight_size) * self.k)
 
     @property
     def result_dtype(self) -> str:

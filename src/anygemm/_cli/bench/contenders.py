@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import Plan, grouped_matmul, matmul, pack, plan
+from ... import Plan, get_num_threads, grouped_matmul, matmul, pack, plan
 from ..._core import dtypes
+from .. import quantised
 from ..case import Case
 from ..operands import Operands, call_keywords
 
@@ -30,6 +31,15 @@ class Contender(NamedTuple):
 def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[Contender, Plan]:
     """Our contender, and the plan of what it runs. It is the plain call, unless a choice is forced."""
     forced = bool(case.engine or algorithm)
+    if case.format:
+
+        def with_packed_b(a: Any, b: Any, *offsets: Any) -> Operands:
+            return a, quantised.packed_like(case, a), *offsets
+
+        planned = plan(*with_packed_b(*operands), algorithm=algorithm)
+        product: Callable[..., Any] = planned if forced else grouped_matmul if case.groups else matmul
+        return Contender("anygemm", product, with_packed_b), planned
+
     if case.groups or case.on_cupy:
         planned = plan(*operands, engine=case.engine, algorithm=algorithm)
         call: Callable[..., Any] = planned if forced else grouped_matmul if case.groups else matmul
@@ -66,6 +76,10 @@ def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> li
         import cupy
 
         return [Contender("cupy.matmul", cupy.matmul, _as_cupy_arrays)]
+    if case.format and device == "cpu":
+        return [Contender("ONNX Runtime", _run_session, functools.partial(_session, case))]
+    if case.format:
+        return [Contender(f"anygemm {case.dtype}", grouped_matmul if case.groups else matmul)]
     if device != "cpu":
         eager = [*_torch_peers(case, device), *(_widening_torch_peers(case) if widening else ())]
         return [*eager, _compiled(eager[0])] if compiled and case.fusion != "none" else eager
@@ -241,6 +255,34 @@ def _onednn_peers(case: Case) -> Iterator[Contender]:
             mkl._mkl_linear.default,
             lambda a, b: (a, mkl._mkl_reorder_linear_weight(b.T, case.m), b.T, None, case.m),
         )
+
+
+def _session(case: Case, a: Any, b: Any) -> Operands:
+    """ONNX Runtime's MatMulNBits in float32, for symmetric codes of 4 bits."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    weights = quantised.weights_of(case)
+    codes = weights.codes.reshape(case.n, -1, weights.block_size)
+    stored = {"codes": codes[..., 1::2] << 4 | codes[..., ::2], "scales": weights.scales.astype(np.float32)}
+    sizes: dict[str, Any] = {"K": case.k, "N": case.n, "bits": 4, "block_size": weights.block_size}
+    node = helper.make_node(
+        "MatMulNBits", ["a", *stored], ["y"], domain="com.microsoft", accuracy_level=0, **sizes
+    )
+    given, result = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "ay")
+    constants = [numpy_helper.from_array(array, name) for name, array in stored.items()]
+    versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], "layer", given, result, constants)
+    model = helper.make_model(graph, opset_imports=versions, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = get_num_threads()
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]), {
+        "a": a
+    }
+
+
+def _run_session(session: Any, inputs: dict[str, Any]) -> Any:
+    return session.run(None, inputs)[0]
 
 
 def _as_cupy_arrays(*tensors: Any) -> Operands:
