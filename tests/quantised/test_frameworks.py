@@ -61,6 +61,21 @@ def test_the_gradient_through_experts(device, kind):
     )
 
 
+def test_the_gradient_through_groups_of_k():
+    b, values = on("cpu", "zeros", 64, 8)
+    assert_same_gradients(
+        lambda x: anygemm.grouped_matmul(x, b, torch.tensor([9, 64])),
+        lambda x: torch.stack([x[:, :9] @ values[:9], x[:, 9:] @ values[9:]]),
+        torch.randn(5, 64),
+    )
+    jax = pytest.importorskip("jax")
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        pytest.raises(anygemm.UnsupportedError, match="groups of K"),
+    ):
+        jax.grad(lambda x: anygemm.grouped_matmul(x, b, [9, 64]).sum())(jax.numpy.ones((5, 64)))
+
+
 @every_device
 def test_autocast_sets_the_type(device):
     b, values = on(device, "zeros", 128, 8)

@@ -93,3 +93,8 @@ def test_it_moves_between_devices():
         np.testing.assert_allclose(CUDA.to_numpy(anygemm.matmul(a, found)).squeeze(), expected, atol=1e-4)
     assert_same(moved.to("cpu"), packed)
     assert "cuda:0" in repr(anygemm.quantize(a.T, "int4"))
+
+
+def test_a_block_larger_than_the_matrix_is_the_matrix():
+    b = np.arange(12, dtype=np.float32).reshape(4, 3)
+    assert_same(anygemm.quantize(b, "fp8", block_size=2**70), anygemm.quantize(b, "fp8"))

@@ -101,6 +101,20 @@ def test_a_route_does_not_depend_on_the_sizes_met_before(rule, monkeypatch, buil
         assert calls_of_ours(model, *map(torch.ones, shapes(rows, other))) == (not 4 < rows <= 32)
 
 
+def test_inputs_with_as_many_elements_may_take_different_routes(rule, monkeypatch):
+    monkeypatch.setattr(costs, "repays", lambda _, rows, *others: rows > 4)
+    model = accelerate(Pooled())
+    assert [calls_of_ours(model, torch.ones(*shape, 8)) for shape in ((2, 16), (16, 2))] == [0, 1]
+
+
+def test_an_option_on_a_child_ends_the_declining_of_its_block(rule, monkeypatch):
+    monkeypatch.setattr(costs, "repays", lambda *_: False)
+    model, x = accelerate(nn.Sequential(nn.Linear(8, 8), nn.GELU())), torch.ones(2, 8)
+    assert "Gelu" in model(x).grad_fn.name()
+    accelerate(model[0], invariant=True)
+    assert "Chain" in model(x).grad_fn.name()
+
+
 def test_a_declined_layer_of_another_class_is_not_asked_about_again(rule, monkeypatch):
     layer, x = accelerate(OfAnotherClass()), torch.ones(2, 8)
     assert calls_of_ours(layer, x) == 0

@@ -31,4 +31,7 @@ def quantize(b: Any, format: str, /, *, block_size: int | None = None) -> Packed
         raise TypeError(f"b must have a real float type, not {matrix.dtype}")
     if matrix.ndim not in (2, 3):
         raise ValueError(f"b must be (K, N) or (G, K, N), but has shape {matrix.shape}")
-    return pack_quantised(round_weights(matrix.mT, format, int(block_size)), place)
+    block_size = min(
+        int(block_size), max(*matrix.shape[-2:], FORMATS[format].block_size)
+    )  # one block at most
+    return pack_quantised(round_weights(matrix.mT, format, block_size), place)

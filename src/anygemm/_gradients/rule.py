@@ -44,6 +44,10 @@ class SavedCall(NamedTuple):
     by_columns: tuple[bool, bool]
     z: Any = None
 
+    @property
+    def groups_k(self) -> bool:
+        return self.options.is_grouped and len(self.forms[B].shape) == 2
+
 
 _derivation = lru_cache(maxsize=1024)(Derivation)
 

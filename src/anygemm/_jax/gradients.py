@@ -15,6 +15,7 @@ from .._arrays import Layout
 from .._arrays.jax import Transposed
 from .._core import dtypes
 from .._core.blocks import Blocks
+from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Encoding
 from .._core.trace import Trace
 from .._gradients import derivative, rule
@@ -126,6 +127,8 @@ def _backward(spec: CallSpec, residuals: Any, cotangents: Sequence[Any]) -> tupl
     if all(seed is None for seed in seeds):
         return (None,) * len(spec.names)
     call = _saved_call(spec, named, wanted)._replace(z=next(extras, None))
+    if spec.packed and call.groups_k:
+        raise UnsupportedError("with groups of K, JAX cannot differentiate past a quantised b: unpack it")
     found = dict(zip(_every_name(spec), rule.gradients(_ARRAYS, call, seeds), strict=True))
     return tuple(_as_stored(found[name], named[name], name in spec.transposed) for name in spec.names)
 

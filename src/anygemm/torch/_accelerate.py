@@ -8,13 +8,14 @@ from typing import TypeVar
 from torch import nn
 
 from ._layers import watching
+from ._layers.declined import forget_declined_sizes
 from ._linear import DECLINED_SIZES, SETTINGS, LayerSettings, Linear, is_parametrised
 from ._models import survey
 from ._models.methods import BlockMethod, LayerMethod, candidate_methods, load_method
 from ._models.version_1 import FusedMethod, LayerForward
 from ._recording.fused import FusedRecording
 from ._recording.recognition import is_transposed
-from ._recording.replacement import installed, is_patched, remove_replacements
+from ._recording.replacement import is_patched, remove_replacements
 
 # Pickled models look for the last three here.
 __all__ = ["FusedMethod", "LayerForward", "accelerate", "load_method", "restore"]
@@ -46,6 +47,7 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
     if not isinstance(invariant, bool):
         raise TypeError(f"invariant must be True or False, not {invariant!r}")
     settings, in_floats = LayerSettings(weights, invariant), survey.output_layers(model) if weights else set()
+    forget_declined_sizes()
     for module in survey.called_modules(model):
         _take_layer(module, settings._replace(weights=None) if module in in_floats else settings)
     for module in model.modules():
@@ -85,9 +87,6 @@ def _take_layer(module: nn.Module, settings: LayerSettings) -> None:
     if isinstance(module, Linear) and SETTINGS not in own:
         own[_ORIGINALS] = {"__class__": type(module)}
     own[SETTINGS] = settings
-    own.pop(DECLINED_SIZES, None)  # an option makes every size ours
-    if method := installed(module, "forward"):
-        method.declined.ranges.clear()
     if not settings.weights:
         watching.forget(module)
     elif is_free:

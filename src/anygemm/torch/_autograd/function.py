@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -137,9 +138,11 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
         return (None,) * len(ctx.needs_input_grad)
     call, (z, *saved) = ctx.form.call, ctx.saved_tensors
     operands = [other if x is None else x for x, other in zip(saved, call.operands, strict=True)]
-    if isinstance(packed := operands[B], Packed) and not packed.format:
-        words = torch.from_numpy(packed.unpack().view("u1"))
-        operands[B] = words.view(getattr(torch, packed.dtype)).to(given[0].device)
+    # With groups of K, the weight is the first factor of the gradient, which cannot be quantised.
+    if isinstance(packed := operands[B], Packed) and (not packed.format or call.groups_k):
+        values = packed.unpack()
+        words = torch.from_numpy(np.ascontiguousarray(values).view("u1"))
+        operands[B] = words.view(getattr(torch, values.dtype.name)).to(given[0].device)
     with torch._C._DisableAutocast():
         seeds = [x.conj() if x is not None and x.is_complex() else x for x in cotangents]
         call = rule.SavedCall(call.options, operands, call.forms, call.needs, call.by_columns, z)

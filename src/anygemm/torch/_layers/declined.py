@@ -6,6 +6,7 @@ So the rule depends on nothing but what `covers` reads, and declines one unbroke
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -16,11 +17,13 @@ from .._flags import is_training
 
 _MAX_RANGES = 1024
 
+_in_use: weakref.WeakSet[DeclinedSizes] = weakref.WeakSet()
+
 
 class DeclinedSizes:
     """Those of one layer or block. A `mode` is whatever else its route depends on."""
 
-    __slots__ = ("ranges",)
+    __slots__ = ("__weakref__", "ranges")
 
     def __init__(self) -> None:
         self.ranges: dict[Hashable, tuple[int, int]] = {}  # the least and the most elements of an input
@@ -38,5 +41,12 @@ class DeclinedSizes:
         size, gpu = x.numel(), x.get_device()
         key = mode, is_grad_enabled(), gpu if gpu >= 0 else (x.dtype, get_num_threads())
         least, most = self.ranges.get(key, (size, size))
+        _in_use.add(self)
         make_room(self.ranges, _MAX_RANGES)
         self.ranges[key] = min(least, size), max(most, size)
+
+
+def forget_declined_sizes() -> None:
+    """Of every model, since an option on a layer also changes the route of blocks that it cannot reach."""
+    for sizes in list(_in_use):
+        sizes.ranges.clear()

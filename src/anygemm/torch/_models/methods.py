@@ -92,7 +92,8 @@ class BlockMethod(Replacement):
 
     def run(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if args and not (keywords or is_dynamo_compiling()) and _PLAIN_TYPES.issuperset(map(type, args)):
-            exact = module.training, *map(Tensor.numel, args)  # where one size does not tell of others
+            # Where a chain's rows are not the input's, one shape tells nothing of another.
+            exact = module.training, *[x.is_nested or x.shape for x in args]
             program = not self.declined.covers(args[0], exact) and self._may_fuse(module) and self.program()
             if program and program.chains and len(args) == len(program.inputs):
                 result, declined_rows = program.run(args)
