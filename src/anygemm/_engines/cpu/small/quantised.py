@@ -27,7 +27,7 @@ from ..elementwise import epilogue
 from ..isa import Isa
 from ..kernel import LINE, CpuStep, Frame, unravel
 
-_MAX_ROWS = 32  # with more, decoding once into workspace is faster
+_MAX_ROWS = 12  # with more, decoding once into workspace is faster
 _MAX_COLUMNS = 128
 _SUMS_STRIDE = 4 * _MAX_COLUMNS + LINE
 _PART_STRIDE = _MAX_ROWS * _SUMS_STRIDE
