@@ -36,8 +36,8 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
     for seed, stored in enumerate(_storage(case)):
         arrays = copies(stored, device, count, seed)
         columns.append([array.swapaxes(-1, -2) for array in arrays] if stored.transposed else arrays)
-    if case.format:
-        _fill_with_quantised_values(case, columns[1])
+    if case.format:  # the check reads these values, and the contenders the codes
+        columns[1] = [quantised.weights_of(case).values().T] * count
     if case.groups:
         ends = _group_ends(case)
         if device != "cpu":
@@ -46,16 +46,6 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
             ends = torch.from_numpy(ends).to(device)
         columns.append([ends] * count)
     return list(zip(*columns, strict=True))
-
-
-def _fill_with_quantised_values(case: Case, matrices: list[Any]) -> None:
-    """So the check, and the peers that take plain weights, have the same product."""
-    values = quantised.sample(case.format, case.k).values()
-    if not isinstance(matrices[0], np.ndarray):
-        values = matrices[0].new_tensor(values)
-    repeated = values[quantised.columns_of(case)].swapaxes(-1, -2)
-    for b in matrices:
-        b[...] = repeated
 
 
 def _group_ends(case: Case) -> Any:

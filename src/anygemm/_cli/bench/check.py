@@ -86,8 +86,6 @@ def _sum_error(case: Case) -> float:
     share = (2 * math.sqrt(case.k) + 2) * _accumulator(case).eps
     if case.precision == "tf32" or dtypes.BY_NAME[case.dtype] in dtypes.FLOAT8_MAX:
         share += 2.0**-9 / min(math.sqrt(case.k), 8)
-    if case.format:  # a weight that is nearly a tie may be rounded the other way
-        share += dtypes.BY_NAME[case.dtype].eps / min(math.sqrt(case.k), 8)
     return share
 
 

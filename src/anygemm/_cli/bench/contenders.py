@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import Plan, get_num_threads, grouped_matmul, matmul, pack, plan
+from ..._api.pack import pack_quantised
 from ..._core import dtypes
+from ..._quantised.tensors import Place
 from .. import quantised
 from ..case import Case
 from ..operands import Operands, call_keywords
@@ -33,12 +35,11 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
     forced = bool(case.engine or algorithm)
     if case.format:
 
-        def with_packed_b(a: Any, b: Any, *offsets: Any) -> Operands:
-            return a, quantised.packed_like(case, a), *offsets
+        def with_packed_b(a: Any, b: Any) -> Operands:
+            return a, pack_quantised(quantised.weights_of(case), Place())
 
         planned = plan(*with_packed_b(*operands), algorithm=algorithm)
-        product: Callable[..., Any] = planned if forced else grouped_matmul if case.groups else matmul
-        return Contender("anygemm", product, with_packed_b), planned
+        return Contender("anygemm", planned if forced else matmul, with_packed_b), planned
 
     if case.groups or case.on_cupy:
         planned = plan(*operands, engine=case.engine, algorithm=algorithm)
@@ -76,10 +77,8 @@ def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> li
         import cupy
 
         return [Contender("cupy.matmul", cupy.matmul, _as_cupy_arrays)]
-    if case.format and device == "cpu":
-        return [Contender("ONNX Runtime", _run_session, functools.partial(_session, case))]
     if case.format:
-        return [Contender(f"anygemm {case.dtype}", grouped_matmul if case.groups else matmul)]
+        return [Contender("ONNX Runtime", _run_session, functools.partial(_session, case))]
     if device != "cpu":
         eager = [*_torch_peers(case, device), *(_widening_torch_peers(case) if widening else ())]
         return [*eager, _compiled(eager[0])] if compiled and case.fusion != "none" else eager

@@ -1,22 +1,18 @@
-"""The `cuda` engine: kernels for any NVIDIA GPU. It accepts every problem of plain matrices."""
+"""The `cuda` engine: kernels for any NVIDIA GPU. It accepts every problem."""
 
 from __future__ import annotations
 
-from ..._core.blocks import Blocks
 from ..._core.problem import Problem
-from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
-from . import gather, maps, products, quantised
+from ..._core.protocols import Algorithm, Fuses, Schedule
+from . import maps, products
 from .costs import LAUNCH_SECONDS, memory_seconds
 
-FUSES = Fuses(parts=products.MOST_PARTS, groups=True, encodings=(Blocks,))
-gather_step = gather.step
+FUSES = Fuses(parts=products.MOST_PARTS, groups=True)
 
 
-def algorithms(problem: Problem) -> list[Algorithm] | Declined:
+def algorithms(problem: Problem) -> list[Algorithm]:
     if problem.product is None:
         return [Algorithm("cuda:map", LAUNCH_SECONDS + memory_seconds(problem.device, problem.traffic))]
-    if isinstance(problem.encoding, Blocks):
-        return quantised.algorithms(problem, problem.encoding)
     return products.algorithms(problem)
 
 
