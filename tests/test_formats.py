@@ -71,6 +71,13 @@ def test_an_accelerated_model(version, monkeypatch):
         pickle.loads(stored)
 
 
+def test_a_type_that_a_group_does_not_count_is_not_drawn():
+    record = json.loads((SAMPLES / "bench-1.json").read_text())
+    record["devices"]["cpu"]["groups"]["call"]["exempt_types"] = ["float32"]
+    (groups,) = results.of_record(record).values()
+    assert not groups["call"].points and groups["shapes-float32"].points
+
+
 def test_saved_results():
     ((machine, groups),) = results.read([SAMPLES / "bench-1.json"]).items()
     assert machine.startswith("znver3 with avx2 kernels, 1 thread")

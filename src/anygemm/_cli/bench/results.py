@@ -69,7 +69,10 @@ def of_record(record: dict[str, Any]) -> Machines:
 
 
 def _series(group: dict[str, Any]) -> Series:
-    points = [_point(entry) for entry in group["cases"] if not entry["fault"]]
+    exempt = group.get("exempt_types", ())
+    points = [
+        _point(entry) for entry in group["cases"] if not entry["fault"] and entry["dtype"] not in exempt
+    ]
     return Series(_positive(group["target"]), bool(group["host_time"]), points)
 
 
