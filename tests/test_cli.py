@@ -213,7 +213,10 @@ def test_a_worker_is_replaced_when_it_dies_or_hangs():
 def shrunk_cases(device):
     cases = (case for group in GROUPS[device].values() for case in group.cases if not case.on_cupy)
     cases = (case for case in cases if case.method == "repeated")
-    small = (case._replace(m=48, n=32, k=64, batch=min(case.batch, 3), engine=None) for case in cases)
+    small = (
+        case._replace(m=48, n=32, k=128 if case.format else 64, batch=min(case.batch, 3), engine=None)
+        for case in cases
+    )
     small = (x._replace(m=1 if "a" in x.vectors else 48, n=1 if "b" in x.vectors else 32) for x in small)
     return [pytest.param(device, case, id=f"{device} {case.label}") for case in dict.fromkeys(small)]
 

@@ -72,7 +72,7 @@ CHOICES = {
     "float16 bfloat16 float32 float64 complex64 complex128",
 }
 BENCH_GROUPS = {
-    "cpu": "dense fused low slow decode packed tiny call fresh autograd sweep int4-exact",
+    "cpu": "dense fused low slow decode packed tiny call fresh autograd sweep int4 int4-exact",
     "cuda": "dense hopper triton fused odd decode tiny batched int8 fp8 wide split "
     "grouped invariant call cupy fresh autograd sweep",
 }

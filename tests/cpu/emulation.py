@@ -7,7 +7,7 @@ import operator
 
 from anygemm._engines.cpu import isa
 from anygemm._engines.cpu.codegen import instructions
-from anygemm._engines.cpu.codegen.shuffles import fold
+from anygemm._engines.cpu.codegen.shuffles import deal, fold
 from anygemm._runtime.ir import F32, I8, I16, I32, U8, U16, U32
 
 TILE_BYTES = 1024
@@ -15,7 +15,15 @@ TILE_BYTES = 1024
 
 def emulated(monkeypatch, row):
     """A row like `row` that the host can run, on one thread."""
-    for function in (multiply_pairs, dot_mixed_bytes, dot_bfloat16, look_up, *ROUNDING, *TILE_FUNCTIONS):
+    for function in (
+        multiply_pairs,
+        multiply_byte_pairs,
+        dot_mixed_bytes,
+        dot_bfloat16,
+        look_up,
+        *ROUNDING,
+        *TILE_FUNCTIONS,
+    ):
         monkeypatch.setattr(instructions, function.__name__, function)
     host = isa.runnable()[0]
     return row._replace(
@@ -38,6 +46,11 @@ def _dot(sums, a, b, a_type, b_type):
 
 def multiply_pairs(a, b):
     return _dot(0, a, b, I16, I16)
+
+
+def multiply_byte_pairs(unsigned, signed):
+    products = unsigned.view(U8).to(I32) * signed.to(I32)
+    return operator.add(*deal(products, 2)).at_least(-(2**15)).at_most(2**15 - 1).to(I16)
 
 
 def dot_mixed_bytes(sums, unsigned, signed):

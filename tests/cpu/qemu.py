@@ -97,7 +97,7 @@ def _recording_extents(initialise):
         elif problem.encoding:
             last = problem.encoding.sections(product.b[0].shape)[-1]
             views.append(product.b[0].with_axes([(last.end + SECTION_PADDING, 1)]))
-        for view in views:
+        for view in (*views, *others):
             low, high = frame.extents.get(view.slot, view.extent)
             frame.extents[view.slot] = min(low, view.extent[0]), max(high, view.extent[1])
 

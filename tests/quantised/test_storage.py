@@ -33,7 +33,7 @@ def test_every_way_round(kind, k, n, experts):
 def test_weights_take_little_more_than_their_bits_in_memory_and_on_disk():
     packed, _ = quantised("symmetric", 1024, 256)
     sizes = packed.nbytes, len(pickle.dumps(packed)), sum(x.nbytes for x in packed.to_arrays().values())
-    assert all(4.5 <= 8 * size / (1024 * 256) < 4.53 for size in sizes)
+    assert all(4.5 <= 8 * size / (1024 * 256) < 4.54 for size in sizes)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "complex128", "bool"])

@@ -43,6 +43,11 @@ class Options(NamedTuple):
     def is_map(self) -> bool:
         return self.map_types is not None
 
+    @property
+    def unrounded(self) -> Options:
+        """Without the permission to round `a`, for gradients and for calls that only find shapes."""
+        return self._replace(precision="ieee") if self.precision == "int8" else self
+
     def factor_types(self, a: Any, b: Any) -> tuple[DType, DType]:
         """The types that decide the arithmetic, given those of the operands."""
         if self.map_types:
@@ -182,6 +187,8 @@ def _check_options(request: Request) -> None:
     for name in "a" if options.is_map else "ab":
         if not isinstance(request.operands.get(name), Layout):
             raise ValueError(f"{name} must be an array with at least one axis, not a number or None")
+    if options.precision == "int8" and not isinstance(request.encoding, Blocks):
+        raise ValueError('precision="int8" needs a quantised b, as quantize or anygemm.formats makes')
     if options.is_grouped and options.sum_batch:
         raise ValueError("a grouped product has no batch axes for sum_batch to name")
     if "beta" in request.operands and "c" not in request.operands:

@@ -15,7 +15,8 @@ PLANES = ("scales", "zeros", "minimums", "super_scales", "super_minimums", "row_
 SUPER_BLOCK = 256  # weights that share a number of the two `super` planes
 # For each place in a row, its index along K; and for each index along K, its place.
 ORDERS = ("indices", "places")
-SECTION_PADDING = 128  # bytes that a kernel may read past the end of a section
+SECTION_PADDING = 512  # bytes that a kernel may read past the end of a section
+_ALIGNMENT = 128
 
 
 class Section(NamedTuple):
@@ -86,7 +87,7 @@ class Blocks(NamedTuple):
         sections, offset = [], 0
         for name, dtype, matrix in arrays:
             sections.append(Section(name, dtype, (*batch, *matrix), offset))
-            offset = round_up(sections[-1].end, SECTION_PADDING) + SECTION_PADDING
+            offset = round_up(sections[-1].end, _ALIGNMENT)
         return sections
 
     def views(self, memory: View) -> list[View]:

@@ -13,7 +13,7 @@ from .panels import Panels
 from .reducers import Reducer
 from .view import View
 
-Precision = Literal["ieee", "split", "tf32"]
+Precision = Literal["ieee", "split", "tf32", "int8"]
 Encoding = Panels | Blocks  # the ways to store a factor other than as a strided matrix
 
 

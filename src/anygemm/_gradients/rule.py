@@ -64,7 +64,9 @@ def derivation_of(framework: Framework, call: SavedCall, cotangents: Sequence[An
     types = tuple([None if x is None else str(x.dtype) for x in cotangents])
     has_beta = operands[BETA] is not None
     return _derivation(
-        Signature(options, outlines, sums, needs, by_columns, has_beta, types, framework.is_compiled)
+        Signature(
+            options.unrounded, outlines, sums, needs, by_columns, has_beta, types, framework.is_compiled
+        )
     )
 
 

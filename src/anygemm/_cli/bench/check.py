@@ -86,6 +86,8 @@ def _sum_error(case: Case) -> float:
     share = (2 * math.sqrt(case.k) + 2) * _accumulator(case).eps
     if case.precision == "tf32" or dtypes.BY_NAME[case.dtype] in dtypes.FLOAT8_MAX:
         share += 2.0**-9 / min(math.sqrt(case.k), 8)
+    if case.precision == "int8":  # a term is off by at most a 254th of the largest near it
+        share += 2.0**-4 / math.sqrt(case.k)
     return share
 
 

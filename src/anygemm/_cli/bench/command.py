@@ -109,6 +109,8 @@ def _chosen_groups(options: Namespace, device: str) -> dict[str, Group]:
     for name, group in chosen.items():
         if not _is_installed(group.needs):
             raise UnsupportedError(f"the group {name!r} needs {group.needs}, which is not installed")
+        if group.without_vnni and not models.has_vnni():
+            chosen[name] = group._replace(target=group.without_vnni[0], floor=group.without_vnni[1])
         if group.draw:
             chosen[name] = group._replace(cases=group.draw(options.seed or 0))
         if not _is_installed("torch"):

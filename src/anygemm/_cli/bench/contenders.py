@@ -38,8 +38,9 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
         def with_packed_b(a: Any, b: Any) -> Operands:
             return a, pack_quantised(quantised.weights_of(case), Place())
 
-        planned = plan(*with_packed_b(*operands), algorithm=algorithm)
-        return Contender("anygemm", planned if forced else matmul, with_packed_b), planned
+        planned = plan(*with_packed_b(*operands), algorithm=algorithm, **call_keywords(case, ()))
+        plain = functools.partial(matmul, **call_keywords(case, ()))
+        return Contender("anygemm", planned if forced else plain, with_packed_b), planned
 
     if case.groups or case.on_cupy:
         planned = plan(*operands, engine=case.engine, algorithm=algorithm)
@@ -257,7 +258,7 @@ def _onednn_peers(case: Case) -> Iterator[Contender]:
 
 
 def _session(case: Case, a: Any, b: Any) -> Operands:
-    """ONNX Runtime's MatMulNBits in float32, for symmetric codes of 4 bits."""
+    """ONNX Runtime's MatMulNBits, for symmetric codes of 4 bits."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
@@ -265,8 +266,9 @@ def _session(case: Case, a: Any, b: Any) -> Operands:
     codes = weights.codes.reshape(case.n, -1, weights.block_size)
     stored = {"codes": codes[..., 1::2] << 4 | codes[..., ::2], "scales": weights.scales.astype(np.float32)}
     sizes: dict[str, Any] = {"K": case.k, "N": case.n, "bits": 4, "block_size": weights.block_size}
+    level = 4 if case.precision == "int8" else 0
     node = helper.make_node(
-        "MatMulNBits", ["a", *stored], ["y"], domain="com.microsoft", accuracy_level=0, **sizes
+        "MatMulNBits", ["a", *stored], ["y"], domain="com.microsoft", accuracy_level=level, **sizes
     )
     given, result = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "ay")
     constants = [numpy_helper.from_array(array, name) for name, array in stored.items()]

@@ -24,6 +24,7 @@ class Group(NamedTuple):
     exempt_types: tuple[str, ...] = ()  # whose cases are checked and shown, but not counted
     widening_peers: bool = False  # see `contenders.peers`
     draw: Callable[[int], tuple[Case, ...]] | None = None  # makes the cases from a seed
+    without_vnni: tuple[float, float] | None = None  # the target and the floor, where they are lower
 
 
 def _cube(size: int, dtype: str, layout: str = "nt", batch: int = 1) -> Case:
@@ -87,7 +88,12 @@ _CPU_FRESH = (
     Case(200, 256, 256, F32, method="fresh"),
     Case(512, 256, 256, F32, "nn", groups=64, ragged=True, method="fresh"),
 )
-_CPU_INT4 = tuple(Case(m, 4096, 4096, F32, format="q4_0") for m in (1, 8, 32, 512))
+_CPU_INT4_EXACT = tuple(Case(m, 4096, 4096, F32, format="int4-32") for m in (1, 8, 32, 512))
+_CPU_INT4 = tuple(
+    case._replace(format=name, precision="int8")
+    for name in ("int4-32", "int4-128")
+    for case in _CPU_INT4_EXACT
+)
 
 _GPU_DENSE = (
     _cube(8192, BF16),
@@ -144,7 +150,8 @@ GROUPS = {
         "fresh": Group(0.9, 0.8, _CPU_FRESH, host_time=True),
         "autograd": _autograd(0.7, F32),
         "sweep": _sweep("cpu"),
-        "int4-exact": Group(1.2, 0.9, _CPU_INT4, needs="onnxruntime"),
+        "int4": Group(1.6, 1.1, _CPU_INT4, needs="onnxruntime", without_vnni=(1.2, 0.95)),
+        "int4-exact": Group(1.2, 0.9, _CPU_INT4_EXACT, needs="onnxruntime"),
     },
     "cuda": {
         "dense": Group(1.03, 0.97, _GPU_DENSE, headline=True),

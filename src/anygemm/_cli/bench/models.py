@@ -118,11 +118,13 @@ MODELS = {
 
 def target(model: Model) -> float:
     """Without VNNI, int8 weights need only be no slower than float32."""
-    if model.weights != "int8":
-        return model.target
+    return model.target if model.weights != "int8" or has_vnni() else 1.0
+
+
+def has_vnni() -> bool:
     from ..._engines.cpu import isa
 
-    return model.target if "vnni" in isa.host().units else 1.0
+    return "vnni" in isa.host().units
 
 
 def missing_package(model: Model) -> str | None:

@@ -12,12 +12,13 @@ from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from ..._core.view import WORKSPACE, View, dense_strides
 from ..._runtime import llvm, threads
-from . import gather, isa, rounding
+from . import isa, rounding
 from .blocked import plan as blocked_plan
 from .codegen import units
 from .elementwise import maps, reductions
 from .kernel import CYCLES_PER_SECOND
-from .small import dot, quantised, short, split, tiny
+from .quantised import choice, gather
+from .small import dot, short, split, tiny
 
 FUSES = Fuses(encodings=(Panels, Blocks))
 gather_step = gather.Gather
@@ -32,10 +33,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if problem.product is None:
         return [Algorithm(_MAP, maps.cycles(isa.host(), problem) / CYCLES_PER_SECOND)]
     if isinstance(problem.encoding, Blocks):
-        decoding = quantised.offered(isa.host(), problem, problem.encoding)
-        if isinstance(decoding, Declined):
-            return decoding
-        return [Algorithm("cpu:quantised", decoding.cycles / CYCLES_PER_SECOND, decoding)]
+        return choice.algorithms(isa.host(), problem, problem.encoding)
     if problem.panels and problem.panels.scaled:
         rounded = rounding.in_integers(problem, _unplaced)
         extra = rounding.cycles(isa.host(), rounded.a) / CYCLES_PER_SECOND
@@ -58,7 +56,9 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
         rounded = rounding.in_integers(problem, schedule.scratch)
         schedule.emit(rounding.step(isa.host(), rounded))
         problem = rounded.problem
-    if algorithm.name == _MAP:
+    if isinstance(problem.encoding, Blocks):
+        algorithm.config(isa.host(), problem, problem.encoding, schedule)
+    elif algorithm.name == _MAP:
         reductions.build(isa.host(), problem, schedule)
     else:  # the stretches of a split K get the best kernel for their own shape
         schedule.emit((algorithm.config or _kernels(problem)[0]).step(problem))

@@ -42,7 +42,7 @@ def result_types(operands: Sequence[Any], options: Options) -> list[torch.dtype]
         elif operand is not None:
             kinds = (kind for kind in (bool, int, complex) if isinstance(operand, kind))
             described[name] = next(kinds, int if isinstance(operand, torch.SymInt) else float)
-    translation = translate(Request(described, (), options, False, 16))
+    translation = translate(Request(described, (), options.unrounded, False, 16))
     return [getattr(torch, view.dtype.name) for view in translation.results]
 
 

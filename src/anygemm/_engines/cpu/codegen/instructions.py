@@ -13,6 +13,12 @@ def multiply_pairs(a: Value, b: Value) -> Value:
     return a.function.call(f"llvm.x86.{name}", I32[a.lanes // 2], a.view(I16), b.view(I16))
 
 
+def multiply_byte_pairs(unsigned: Value, signed: Value) -> Value:
+    """pmaddubsw: each int16 lane is the sum of two products of a uint8 and an int8, which saturates."""
+    name = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[signed.type.size]
+    return signed.function.call(f"llvm.x86.{name}", I16[signed.lanes // 2], unsigned, signed)
+
+
 def dot_mixed_bytes(sums: Value, unsigned: Value, signed: Value) -> Value:
     """vpdpbusd: each lane gains four products of a uint8 and an int8, without saturation."""
     name = f"llvm.x86.avx512.vpdpbusd.{8 * sums.type.size}"

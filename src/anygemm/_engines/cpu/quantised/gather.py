@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.problem import Device
-from ..._core.protocols import Launch
-from ..._core.view import View
-from ..._runtime.host_arrays import array_at
+from ...._core.problem import Device
+from ...._core.protocols import Launch
+from ...._core.view import View
+from ...._runtime.host_arrays import array_at
 
 
 class Gather(NamedTuple):

@@ -1,0 +1,1 @@
+"""The kernels that multiply quantised weights as they are stored."""
