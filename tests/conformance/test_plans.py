@@ -197,9 +197,9 @@ def test_a_packed_matrix_from_a_later_version_is_refused():
         packed.__setstate__(packed.__getstate__() | {"version": 1000})
 
 
-def test_pack_takes_one_matrix_and_stands_only_for_b():
-    with pytest.raises(ValueError, match=r"\(2, 3, 4\)"):
-        anygemm.pack(np.ones((2, 3, 4)))
+def test_pack_takes_matrices_and_stands_only_for_b():
+    with pytest.raises(ValueError, match=r"\(2, 2, 3, 4\)"):
+        anygemm.pack(np.ones((2, 2, 3, 4)))
     anygemm.matmul(A, B)  # so that the next calls come as far as looking for a call like them
     with pytest.raises(TypeError, match="only b"):
         anygemm.matmul(anygemm.pack(A), B)

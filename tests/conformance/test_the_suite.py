@@ -35,7 +35,7 @@ def loses_a_term(product, pointers, invariant):
 
 def reads_past_k(product, pointers, invariant):
     """As a kernel would that pads one operand with zeros, and trusts them to cancel the other's padding."""
-    beyond = reference._array(product.a.sliced(-1, product.k, 1), pointers).astype(float)
+    beyond = reference.array_at(product.a.sliced(-1, product.k, 1), pointers).astype(float)
     return [total + 0 * beyond for total in MULTIPLY(product, pointers, invariant)]
 
 

@@ -88,6 +88,7 @@ def test_a_column_major_operand_by_few_columns_is_read_in_place_or_packed(monkey
         (700, 22, 7),
         (3, 22, 4500),
         (128, 22, 300),
+        (128, 22, 200),  # for narrow tiles, with which the longer K is always packed
         *((m, 22, 19) for m in range(2, 15)),
     ):
         check_product(shape, dtype, dtype, "FCC")

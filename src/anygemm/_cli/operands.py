@@ -68,7 +68,7 @@ def empty_operands(case: Case, device: str) -> Operands:
                 raise MemoryError(f"the GPU has no room for {dtype} of shape {shape}") from None
         arrays.append(array.swapaxes(-1, -2) if transposed else array)
     a, b, *extras = arrays
-    return a, pack(b) if case.packed else b, *extras
+    return a, quantised.packed(case) if case.format else pack(b) if case.packed else b, *extras
 
 
 def usable_device(asked: str | None) -> str:

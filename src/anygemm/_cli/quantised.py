@@ -6,7 +6,9 @@ import functools
 
 import numpy as np
 
+from .._api.pack import Packed, pack_quantised
 from .._core.sizes import ceil_div
+from .._quantised.tensors import Place
 from .._quantised.weights import Weights
 from .case import Case
 
@@ -22,3 +24,8 @@ def weights_of(case: Case) -> Weights:
     codes = generator.integers(0, 16, (_COLUMNS, case.k), np.uint8)
     scales = (generator.standard_normal((_COLUMNS, ceil_div(case.k, size))) / 256).astype(np.float16)
     return Weights(case.format, codes[columns], 4, size, scales[columns], 8.0)
+
+
+def packed(case: Case) -> Packed:
+    """In new memory."""
+    return pack_quantised(weights_of(case), Place())

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import Plan, get_num_threads, grouped_matmul, matmul, pack, plan
-from ..._api.pack import pack_quantised
 from ..._core import dtypes
-from ..._quantised.tensors import Place
 from .. import quantised
 from ..case import Case
 from ..operands import Operands, call_keywords
@@ -36,7 +34,7 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
     if case.format:
 
         def with_packed_b(a: Any, b: Any) -> Operands:
-            return a, pack_quantised(quantised.weights_of(case), Place())
+            return a, quantised.packed(case)
 
         planned = plan(*with_packed_b(*operands), algorithm=algorithm, **call_keywords(case, ()))
         plain = functools.partial(matmul, **call_keywords(case, ()))
