@@ -72,6 +72,7 @@ def with_header(arrays, **changes):
         (lambda x: with_header(x, version=2), "needs a newer anygemm"),
         (lambda x: with_header(x, settings={"block_size": 32}), "scales has shape"),
         (lambda x: with_header(x, settings={"table": [1, 2]}), "not what to_arrays gave"),
+        (lambda x: with_header(x, settings={"format": ""}), "format must be a name"),
         (lambda x: {}, "'header' is missing"),
     ],
 )

@@ -71,6 +71,8 @@ class Weights(NamedTuple):
             )
         if self.bits not in (4, 8) or (self.bits == 4 and (is_float or codes.max(initial=0) > 15)):
             raise ValueError(f"the codes cannot be held in {self.bits} bits")
+        if not (isinstance(self.format, str) and self.format):
+            raise ValueError(f"format must be a name, not {self.format!r}")
         if type(self.block_size) is not int or self.block_size < 1:
             raise ValueError(f"block_size must be a positive integer, not {self.block_size!r}")
         *rows, k = codes.shape
