@@ -6,7 +6,6 @@ from numbers import Integral
 from typing import Any
 
 from .._core import dtypes
-from .._quantised.rounding import FORMATS, round_weights
 from .._quantised.tensors import on_host
 from .pack import Packed, pack_quantised
 
@@ -18,6 +17,8 @@ def quantize(b: Any, format: str, /, *, block_size: int | None = None) -> Packed
     their default block sizes, are "int8" (128), "int4" (128, asymmetric), "nf4" (64), "mxfp4" (32),
     "nvfp4" (16) and "fp8" (128, the side of a square block). NaN or infinity in `b` is a ValueError.
     """
+    from .._quantised.rounding import FORMATS, round_weights  # not at the top, where it would slow the import
+
     if not isinstance(format, str) or format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(map(repr, FORMATS))}, not {format!r}")
     if block_size is None:

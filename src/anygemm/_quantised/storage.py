@@ -6,7 +6,6 @@ Codes of 4 bits go two to a byte, the earlier in the low half.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -24,6 +23,8 @@ Matrix = Weights | NDArray[Any]  # quantised, or the elements as (K, N) or (G, K
 
 
 def to_arrays(matrix: Matrix) -> dict[str, NDArray[np.uint8]]:
+    import json  # not at the top, where it would slow `import anygemm`
+
     fields = matrix._asdict() if isinstance(matrix, Weights) else {"elements": matrix}
     arrays = {name: x for name, x in fields.items() if isinstance(x, np.ndarray)}
     header = {
@@ -39,6 +40,8 @@ def to_arrays(matrix: Matrix) -> dict[str, NDArray[np.uint8]]:
 
 
 def from_arrays(stored: Mapping[str, NDArray[Any]]) -> Matrix:
+    import json
+
     try:
         header = json.loads(stored["header"].tobytes())
         if header["version"] != VERSION:
