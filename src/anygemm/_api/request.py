@@ -95,12 +95,8 @@ def translate(request: Request) -> Translation:
     device = arrays["a"].device
     outs = [("out", out.device) for out in request.outs if out]
     check_devices([(name, layout.device) for name, layout in arrays.items()] + outs)
-    if isinstance(request.encoding, Blocks) and (
-        views["a"].dtype.kind != "float" or views["a"].dtype.size < 2
-    ):
-        raise TypeError(
-            f"beside a quantised b, a must be a real float of 16 bits or more, not {views['a'].dtype}"
-        )
+    if isinstance(request.encoding, Blocks):
+        _check_beside_quantised(views["a"].dtype)
     groups = None
     if options.is_grouped:
         operands = {name: operand for name, operand in operands.items() if name != "offsets"}
@@ -139,11 +135,8 @@ def translate(request: Request) -> Translation:
     if groups:
         over_rows = (0 in lowered.results[window.owner].axes for window in lowered.outputs)
         groups = groups._replace(reduced_over_rows=tuple(over_rows) if groups.axis == "rows" else ())
-    parts = tuple(_columns(geometry.b, span, lowered) for span in lowered.parts)
-    of_b = [Factor(part, request.encoding) for part in parts]
-    if isinstance(request.encoding, Blocks):
-        of_b = _quantised_parts(request.encoding, views, geometry, lowered)
-    product = Product((Factor(geometry.a), *of_b), typing.accumulator, geometry.summed) if parts else None
+    parts = [_part_of_b(request.encoding, views, geometry, span, lowered) for span in lowered.parts]
+    product = Product((Factor(geometry.a), *parts), typing.accumulator, geometry.summed) if parts else None
     every_column = BROADCAST if geometry.width == 1 else Span(0, 1)
     takes_b_whole = lowered.parts == (every_column,) and lowered.width == geometry.width
     numbers = tuple(
@@ -165,12 +158,18 @@ def translate(request: Request) -> Translation:
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
 
 
-def _quantised_parts(
-    encoding: Blocks, views: dict[str, View], geometry: CallGeometry, lowered: Lowered
-) -> list[Factor]:
-    sections = [geometry.as_factor(section) for section in encoding.views(views["b"])]
-    parts = ([_columns(section, span, lowered) for section in sections] for span in lowered.parts)
-    return [Factor(codes, encoding, tuple(rest), rounded_to=views["a"].dtype) for codes, *rest in parts]
+def _part_of_b(
+    encoding: Encoding | None, views: dict[str, View], geometry: CallGeometry, span: Span, lowered: Lowered
+) -> Factor:
+    if not isinstance(encoding, Blocks):
+        return Factor(_columns(geometry.b, span, lowered), encoding)
+    codes, *rest = (_columns(geometry.as_factor(x), span, lowered) for x in encoding.views(views["b"]))
+    return Factor(codes, encoding, tuple(rest), rounded_to=views["a"].dtype)
+
+
+def _check_beside_quantised(a: DType) -> None:
+    if a.kind != "float" or a.size < 2:
+        raise TypeError(f"beside a quantised b, a must be a real float of 16 bits or more, not {a}")
 
 
 def check_devices(devices: Sequence[tuple[str, object]]) -> None:

@@ -34,10 +34,11 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
     copies = _host_copies if device == "cpu" else _tensor_copies
     columns = []
     for seed, stored in enumerate(_storage(case)):
-        arrays = copies(stored, device, count, seed)
+        if case.format and seed == 1:  # the check reads these values of b, and the contenders the codes
+            arrays = [quantised.weights_of(case).values()] * count
+        else:
+            arrays = copies(stored, device, count, seed)
         columns.append([array.swapaxes(-1, -2) for array in arrays] if stored.transposed else arrays)
-    if case.format:  # the check reads these values, and the contenders the codes
-        columns[1] = [quantised.weights_of(case).values().T] * count
     if case.groups:
         ends = _group_ends(case)
         if device != "cpu":

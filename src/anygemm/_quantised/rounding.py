@@ -55,9 +55,8 @@ class _Fit(NamedTuple):
 def round_weights(matrix: Array, format: str, block_size: int) -> Weights:
     """`matrix` is (N, K) or (G, N, K), with any strides."""
     peaks = _row_peaks(matrix)
-    with np.errstate(
-        over="ignore", under="ignore"
-    ):  # a poor choice of scale has an infinite error, and loses
+    # A poor choice of scale has an infinite error, and loses.
+    with np.errstate(over="ignore", under="ignore"):
         return FORMATS[format].round(matrix, block_size, peaks)
 
 

@@ -275,9 +275,8 @@ def _session(case: Case, a: Any, b: Any) -> Operands:
     model = helper.make_model(graph, opset_imports=versions, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]), {
-        "a": a
-    }
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return session, {"a": a}
 
 
 def _run_session(session: Any, inputs: dict[str, Any]) -> Any:

@@ -43,15 +43,16 @@ def cut(problem: Problem, needed_bytes: int, along: Literal["rows", "columns"] |
     most = share(axis)
     # The order of a row's reduction must not depend on M, as the width of a band would.
     has_loose_columns = problem.encoding is None or problem.encoding.has_loose_columns
-    can_cut_columns = has_loose_columns and not (problem.invariant and problem.reduces)
-    if along == "columns" and not (can_cut_columns and problem.n > _MULTIPLES[-1]):
+    is_wide = problem.n > _MULTIPLES[-1]
+    can_cut_columns = has_loose_columns and is_wide and not (problem.invariant and problem.reduces)
+    if along == "columns" and not can_cut_columns:
         return None
     # Thin bands of rows would each read all of b.
     if along == "columns" or (axis == -2 and most < _MULTIPLES[0] and along is None):
         if batch and along is None:
             axis = max(batch, key=shape.__getitem__)
             most = share(axis)
-        elif can_cut_columns and problem.n > _MULTIPLES[-1]:
+        elif can_cut_columns:
             axis, most = (-2, _SQUARE) if problem.m > _SQUARE and along is None else (-1, share(-1))
     multiple = 1 if axis < -2 else next((each for each in _MULTIPLES if each <= most), _MULTIPLES[-1])
     count = ceil_div(shape[axis], max(most - most % multiple, multiple))
