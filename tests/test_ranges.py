@@ -1,5 +1,7 @@
 """One plan serves a range of M: right for each, with the same bits in any order, and planned once."""
 
+import bisect
+
 import numpy as np
 import pytest
 from conformance.backends import CUDA, NUMPY
@@ -8,7 +10,8 @@ import anygemm
 from anygemm import ops
 from anygemm._api import dispatch
 from anygemm._api.matmul import default_dispatcher, forget_prepared_calls
-from anygemm._planner import schedule
+from anygemm._engines.cublaslt.step import rows_to_ask_about
+from anygemm._planner import ranges, schedule
 
 BACKENDS = [NUMPY, pytest.param(CUDA, marks=pytest.mark.gpu)]
 
@@ -177,3 +180,15 @@ def test_the_last_row_of_any_prompt_is_planned_once(backend, plans):
         found = anygemm.matmul(backend.array(a, "float32")[:, -1:], backend.array(b, "float32"))
         np.testing.assert_array_equal(backend.to_numpy(found), a[:, -1:] @ b)
     assert plans == [1]
+
+
+def test_each_m_gets_the_choice_of_cublaslt_for_itself_from_few_questions():
+    def choice_for(rows):
+        asked.add(rows)
+        return bisect.bisect([50, 130, 701, 1499], rows), rows % 64 == 0
+
+    asked, sizes = set(), range(17, 2049)
+    stand_ins = [rows_to_ask_about(m, choice_for) for m in sizes]
+    assert len(asked | set(stand_ins)) < len(sizes) / 6
+    assert all(m <= rows <= ranges.top_of(m, False) for m, rows in zip(sizes, stand_ins, strict=True))
+    assert list(map(choice_for, stand_ins)) == list(map(choice_for, sizes))

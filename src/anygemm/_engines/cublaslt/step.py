@@ -15,7 +15,6 @@ from ..._core.dtypes import FLOAT32, DType
 from ..._core.errors import UnsupportedError
 from ..._core.problem import Device
 from ..._core.protocols import Launch, Resizer
-from ..._core.sizes import round_up
 from ..._core.view import View
 from ..._runtime.cuda.calls import STREAM, Blank, NativeCalls, launch_of
 from ..._runtime.cuda.launcher_code import LaunchField
@@ -36,6 +35,20 @@ _FAULTY_SPLITTER = 66  # on Hopper, from 12.6 U2 to 13.4 U1, wrong when its spli
 _LAYOUTS_AND_ALGORITHM = (4, 6, 9, 11, 12)  # their positions among the arguments of cublasLtMatmul
 
 _fail = partial(bindings.check, name="Matmul")
+
+
+def rows_to_ask_about(m: int, choice_for: Callable[[int], object]) -> int:
+    """The end of a short span round M, if the library chooses alike at both its ends; and else M itself.
+
+    The ends are odd, as the choice for a round size can be a fifth slower for its neighbours.
+    """
+    span = min(max(1 << m.bit_length() >> 5, 8), 64)
+    while m % span:
+        start = m - m % span
+        if choice_for(start + 1) == choice_for(start + span - 1):
+            return start + span - 1
+        span //= 2
+    return m
 
 
 class MatmulStep(NamedTuple):
@@ -74,8 +87,8 @@ class MatmulStep(NamedTuple):
             return step._candidate(step._layouts())
 
         def resized(m: int) -> Launch:
-            # Its tiles come in many heights. These steps waste at most a sixteenth of the rows.
-            candidate = candidate_for(min(round_up(m, min(max(1 << m.bit_length() >> 5, 8), 64)), most))
+            rows = m if m == most else rows_to_ask_about(m, lambda x: bytes(candidate_for(x).algorithm))
+            candidate = candidate_for(rows)
             of_out = d_layout(m)
             layouts = [b_layout, a_layout(m), of_out if c is d else c_layout(m), of_out]
             needed = bindings.needed_workspace(self.device.ordinal, [operation, *layouts], candidate)

@@ -94,6 +94,7 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
     });
     if (!finishes) {
       if (has_rows) hand_over(sums, work, warp, lane);
+      if constexpr (!PING_PONG) __syncwarp();  // or the main loop's descriptors leave the uniform registers
       continue;
     }
     if (work.first_step > 0 && has_rows) collect(sums, work, warp, lane);
