@@ -6,7 +6,7 @@ import pytest
 
 import anygemm
 from anygemm._cli import operands, terminal
-from anygemm._cli.bench import autograd, contenders, fresh, measure, sweep
+from anygemm._cli.bench import autograd, contenders, fresh, measure, sweep, timing
 from anygemm._cli.bench.check import PEER_RELATIVE_ERROR, Reference
 from anygemm._cli.bench.groups import GROUPS
 from anygemm._cli.bench.outcome import Outcome, Settings
@@ -95,6 +95,17 @@ def test_a_case_of_the_sweep_is_measured(device):
     case = Case(5, 3, 70, "int16", "tn", batch=2)
     outcome = measure.measure(case, GROUPS[device]["sweep"], Settings(device, rounds=1))
     assert outcome.fault is None and outcome.ratio > 0 and not outcome.notes
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_quantised_case_is_checked_and_has_its_peer(device):
+    group = GROUPS[device]["int4-exact" if device == "cpu" else "formats"]
+    pytest.importorskip(group.needs or "torch")
+    case, few_sets = group.cases[-1]._replace(n=300, k=64), timing.SWEEP._replace(most_host_sets=2)
+    outcome = measure.measure(case, group._replace(pace=few_sets), Settings(device, rounds=1))
+    assert (
+        outcome.fault is None and outcome.peer in ("ONNX Runtime", "anygemm bfloat16") and not outcome.notes
+    )
 
 
 @pytest.mark.parametrize(("losses", "is_met"), [(2, True), (3, False)])

@@ -214,7 +214,7 @@ def shrunk_cases(device):
     cases = (case for group in GROUPS[device].values() for case in group.cases if not case.on_cupy)
     cases = (case for case in cases if case.method == "repeated")
     small = (
-        case._replace(m=48, n=32, k=128 if case.format else 64, batch=min(case.batch, 3), engine=None)
+        case._replace(m=48, n=32, k=256 if case.format else 64, batch=min(case.batch, 3), engine=None)
         for case in cases
     )
     small = (x._replace(m=1 if "a" in x.vectors else 48, n=1 if "b" in x.vectors else 32) for x in small)
@@ -224,7 +224,7 @@ def shrunk_cases(device):
 @pytest.mark.parametrize(("device", "case"), [*shrunk_cases("cpu"), *shrunk_cases("cuda")])
 def test_every_contender_computes_its_case(device, case):
     """The GPU's cases run here on CPU tensors, through the same code."""
-    pytest.importorskip("onnxruntime" if case.format else "torch")
+    pytest.importorskip("torch")
     where = "cpu" if device == "cpu" else "cpu:0"
     _, given = operands.operand_sets(case, where, 2)
     reference = Reference(case, given)

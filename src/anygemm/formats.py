@@ -1,6 +1,6 @@
 """Quantised weights from the tensors of a checkpoint, as they are stored and with nothing lost.
 
-The tensors may be of any framework, and must be on the CPU. `linear(x, result)` is their layer,
+The tensors may be of any framework. The result is on their device, and `linear(x, result)` is their layer,
 of K inputs and N outputs. A leading axis on the tensors counts experts.
 """
 

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from conformance.backends import NUMPY
 from quantised.support import check as check_quantised
 from quantised.support import check_on_a_grid
 
@@ -104,7 +105,7 @@ def test_amx_reads_an_aligned_operand_in_place_and_packs_another(level, offset):
 @pytest.mark.parametrize("level", ["avx512", "avx2", "sse2", "neon"], indirect=True)
 @pytest.mark.parametrize(("kind", "m"), [("zeros", 1), ("super", 7), ("table", 2), ("float8", 3)])
 def test_quantised_weights_are_decoded_in_registers(level, kind, m):
-    plan = check_quantised(kind, m, 131, 300, "float16")
+    plan = check_quantised(NUMPY, kind, m, 131, 300, "float16")
     assert (plan.algorithm == "cpu:quantised") == (kind != "table" or level.vector_bytes >= 32)
 
 

@@ -9,6 +9,7 @@ import struct
 
 import pytest
 from hopper.offline import array, problem
+from quantised.support import problem_of as quantised_problem
 
 from anygemm._engines.hopper.heuristics.grid import grid_of, read_once
 from anygemm._engines.hopper.heuristics.workload import workload_of
@@ -143,6 +144,16 @@ def test_tiny():
     expected = elementwise(port(2, 99 * 192, 192, 32, 4), numbers=[number(0)])
     expected |= factors(view(0, 120, 20, 4), view(1, 160, 32, 4), 6, 8, 5)
     check(step, "Parameters", expected | {"sizes": divisors(99, 2, 2), "threads": 99 * 2 * 2})
+
+
+def test_quantised_experts():
+    (step,) = kernel(quantised_problem("zeros", 5, 40, 512, "float16", (3,))._replace(device=H100)).steps
+    expected = elementwise(port(3, 5 * 80, 0, 80, 2))
+    expected |= factors(view(0, 0, 1024, 2), view(1, 40 * 256, 0, 256), 5, 40, 512)
+    scales = view(1, 40 * 8, 0, 8) | {"base": address(1, 120 * 256 + 128)}
+    zeros = view(1, 40 * 4, 0, 4) | {"base": address(1, 120 * 256 + 128 + 1024 + 128)}
+    expected |= {"planes": [[scales, zeros]], "sizes": divisors(4, 1, 3), "steps": 4, "groups": 3}
+    check(step, "Parameters", expected | ends(2) | {"table": [0] * 16, "zero": 0, "padding": 0})
 
 
 def test_skinny_with_k_split():

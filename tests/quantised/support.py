@@ -8,7 +8,7 @@ import anygemm
 from anygemm._api.dispatch import describe
 from anygemm._api.pack import pack_quantised
 from anygemm._api.request import USUAL, operands_of, translate
-from anygemm._quantised.tensors import Place
+from anygemm._quantised.tensors import on_host
 from anygemm._quantised.weights import Weights
 
 E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
@@ -53,21 +53,26 @@ def weights_of(kind, k, n, experts=()):
     return weights
 
 
-def quantised(kind, k, n, experts=()):
-    """The packed matrix, and its values in float64."""
+def quantised(backend, kind, k, n, experts=()):
+    """The packed matrix on the backend's device, and its values in float64."""
     weights = weights_of(kind, k, n, experts)
-    return pack_quantised(weights, Place()), weights.values().mT.astype(np.float64)
+    place = on_host(backend.array(np.ones(1), "float32"), "a")[1]
+    return pack_quantised(weights, place), weights.values().mT.astype(np.float64)
 
 
-def problem_of(kind, m, n, k):
-    operands = operands_of(np.zeros((m, k), np.float32), quantised(kind, k, n)[0])
-    return translate(describe(operands, None, USUAL)).problem
+def problem_of(kind, m, n, k, dtype="float32", experts=()):
+    """With arrays that are aligned as a GPU's are."""
+    a, b = NUMPY.array(np.zeros((m, k)), dtype), quantised(NUMPY, kind, k, n, experts)[0]
+    operands = operands_of(a, b, offsets=np.zeros(experts, np.int32) if experts else None)
+    request = describe(operands, None, USUAL._replace(is_grouped=bool(experts)))
+    aligned = {name: layout._replace(alignment=16) for name, layout in request.operands.items()}
+    return translate(request._replace(operands=aligned, result_alignment=16)).problem
 
 
-def draw(dtype, *shape):
+def draw(backend, dtype, *shape):
     """An array, and its values in float64."""
-    array = NUMPY.array(np.random.default_rng(shape).normal(size=shape), dtype)
-    return array, array.astype(np.float64)
+    array = backend.array(np.random.default_rng(shape).normal(size=shape), dtype)
+    return array, backend.to_numpy(array).astype(np.float64)
 
 
 def error_bound(a, b, dtype):
@@ -81,13 +86,13 @@ def assert_within(found, expected, bound):
     assert (abs(found.astype(np.float64) - expected) <= bound).all()
 
 
-def check(kind, m, n, k, dtype="float32", **choice):
+def check(backend, kind, m, n, k, dtype="float32", **choice):
     """Returns the plan."""
-    b, values = quantised(kind, k, n)
-    a, known = draw(dtype, m, len(values))
+    b, values = quantised(backend, kind, k, n)
+    a, known = draw(backend, dtype, m, len(values))
     plan = anygemm.plan(a, b, **choice)
     for _ in range(2):
-        found = plan(a, b)
+        found = backend.to_numpy(plan(a, b))
         assert found.dtype.name == dtype
         assert_within(found, known @ values, error_bound(known, values, dtype))
     return plan
@@ -104,7 +109,7 @@ def on_a_grid(*shape):
 
 def check_on_a_grid(kind, m, n, k):
     """With `precision="int8"`, so that only float32's rounding is left. Returns the plan."""
-    b, values = quantised(kind, k, n)
+    b, values = quantised(NUMPY, kind, k, n)
     a = on_a_grid(m, len(values))
     plan = anygemm.plan(a, b, precision="int8")
     assert_within(plan(a, b), a @ values, 4 * error_bound(a, values, "float32"))

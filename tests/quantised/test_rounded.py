@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from conformance.backends import NUMPY
 
 import anygemm
 from anygemm import matmul, ops
@@ -20,8 +21,8 @@ def rounding_bound(a, b):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("m", "dtype"), [(1, "bfloat16"), (5, "float16"), (131, "float32")])
 def test_the_error_is_that_of_rounding(kind, m, dtype):
-    b, values = quantised(kind, 1024, 45)
-    a, known = draw(dtype, m, 1024)
+    b, values = quantised(NUMPY, kind, 1024, 45)
+    a, known = draw(NUMPY, dtype, m, 1024)
     found, expected = matmul(a, b, precision="int8", out_dtype="float32"), known @ values
     assert_within(found, expected, rounding_bound(known, values) + error_bound(known, values, dtype))
     assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
@@ -48,14 +49,14 @@ def test_a_neighbours_scales_are_not_read():
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_what_is_not_finite_reaches_its_own_row_alone(poison):
-    b, (a, _) = quantised("symmetric", 70, 9)[0], draw("float32", 3, 70)
+    b, (a, _) = quantised(NUMPY, "symmetric", 70, 9)[0], draw(NUMPY, "float32", 3, 70)
     a[1, -1], a[2] = poison, 0
     found = matmul(a, b, precision="int8")
     assert np.isfinite(found[0]).all() and not np.isfinite(found[1]).any() and not found[2].any()
 
 
 def test_a_gate_a_batch_strides_and_experts():
-    b, values = quantised("zeros", 256, 24, (2,))
+    b, values = quantised(NUMPY, "zeros", 256, 24, (2,))
     a = np.asfortranarray(on_a_grid(2, 70, 256))
     z, bound = a @ values, 4 * error_bound(a, values, "float32")
     found = matmul(a, b, epilogue=lambda z: ops.maximum(*ops.split(z)), precision="int8")
@@ -66,7 +67,7 @@ def test_a_gate_a_batch_strides_and_experts():
 
 @pytest.mark.parametrize("invariant", [False, True])
 def test_a_row_has_the_same_bits_among_any_others(invariant):
-    b, (a, _) = quantised("symmetric", 640, 300)[0], draw("float32", 200, 640)
+    b, (a, _) = quantised(NUMPY, "symmetric", 640, 300)[0], draw(NUMPY, "float32", 200, 640)
     whole = matmul(a, b, precision="int8", invariant=invariant)
     for m in (1, 2, 7, 130, 140, 199):
         assert matmul(a[:m], b, precision="int8", invariant=invariant).tobytes() == whole[:m].tobytes()
@@ -74,8 +75,8 @@ def test_a_row_has_the_same_bits_among_any_others(invariant):
 
 def test_gradients_are_not_rounded():
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
-    b, values = quantised("zeros", 256, 8)
-    x, (dy, seeds) = torch.from_numpy(on_a_grid(3, 256)).requires_grad_(), draw("float32", 3, 8)
+    b, values = quantised(NUMPY, "zeros", 256, 8)
+    x, (dy, seeds) = torch.from_numpy(on_a_grid(3, 256)).requires_grad_(), draw(NUMPY, "float32", 3, 8)
 
     def layer(x):
         return matmul(x, b, epilogue=ops.relu, out_dtype="float32", precision="int8")

@@ -6,14 +6,12 @@ import pickle
 
 import numpy as np
 import pytest
-from conformance.backends import NUMPY
-from hopper.offline import H100
+from conformance.backends import CUDA, NUMPY
 
 import anygemm
-from anygemm._api import pack
 from anygemm.formats import from_arrays
 
-from .support import KINDS, quantised
+from .support import KINDS, draw, quantised
 
 
 def assert_same(found, packed):
@@ -24,14 +22,14 @@ def assert_same(found, packed):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("k", "n", "experts"), [(77, 5, ()), (256, 3, (2,)), (0, 3, ()), (9, 0, ())])
 def test_every_way_round(kind, k, n, experts):
-    packed, values = quantised(kind, k, n, experts)
+    packed, values = quantised(NUMPY, kind, k, n, experts)
     np.testing.assert_array_equal(packed.unpack(), values)
     for found in (pickle.loads(pickle.dumps(packed)), copy.deepcopy(packed), from_arrays(packed.to_arrays())):
         assert_same(found, packed)
 
 
 def test_weights_take_little_more_than_their_bits_in_memory_and_on_disk():
-    packed, _ = quantised("symmetric", 1024, 256)
+    packed, _ = quantised(NUMPY, "symmetric", 1024, 256)
     sizes = packed.nbytes, len(pickle.dumps(packed)), sum(x.nbytes for x in packed.to_arrays().values())
     assert all(4.5 <= 8 * size / (1024 * 256) < 4.54 for size in sizes)
 
@@ -49,7 +47,7 @@ def test_a_plain_matrix_or_experts(dtype, shape):
 
 def test_safetensors_stores_the_arrays(tmp_path):
     safetensors = pytest.importorskip("safetensors.numpy")
-    packed, _ = quantised("table", 48, 5)
+    packed, _ = quantised(NUMPY, "table", 48, 5)
     safetensors.save_file(packed.to_arrays(), tmp_path / "layer")
     assert_same(from_arrays(safetensors.load_file(tmp_path / "layer")), packed)
 
@@ -78,21 +76,26 @@ def with_header(arrays, **changes):
 )
 def test_damaged_arrays_are_refused(damage, words):
     with pytest.raises(ValueError, match=words):
-        from_arrays(damage(quantised("ordered", 128, 5)[0].to_arrays()))
+        from_arrays(damage(quantised(NUMPY, "ordered", 128, 5)[0].to_arrays()))
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "tpu", 0, None])
 def test_a_device_that_is_not_here_is_refused(device):
     with pytest.raises(ValueError, match="device must be"):
-        quantised("symmetric", 32, 2)[0].to(device)
+        quantised(NUMPY, "symmetric", 32, 2)[0].to(device)
+
+
+@pytest.mark.gpu
+def test_it_moves_between_devices():
+    packed, _ = quantised(NUMPY, "ordered", 128, 16)
+    moved, (a, _) = packed.to("cuda:0"), draw(CUDA, "float32", 3, 128)
+    expected = anygemm.matmul(CUDA.to_numpy(a), packed)
+    for found in (moved, pickle.loads(pickle.dumps(moved)), anygemm.pack(CUDA.array(packed.unpack()[None]))):
+        np.testing.assert_allclose(CUDA.to_numpy(anygemm.matmul(a, found)).squeeze(), expected, atol=1e-4)
+    assert_same(moved.to("cpu"), packed)
+    assert "cuda:0" in repr(anygemm.quantize(a.T, "int4"))
 
 
 def test_a_block_larger_than_the_matrix_is_the_matrix():
     b = np.arange(12, dtype=np.float32).reshape(4, 3)
     assert_same(anygemm.quantize(b, "fp8", block_size=2**70), anygemm.quantize(b, "fp8"))
-
-
-def test_a_gpu_refuses_quantised_weights(monkeypatch):
-    monkeypatch.setattr(pack, "_named_device", lambda name: H100)
-    with pytest.raises(anygemm.UnsupportedError, match="on the CPU only, not on cuda:0"):
-        quantised("symmetric", 32, 2)[0].to("cuda:0")

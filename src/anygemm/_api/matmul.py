@@ -101,7 +101,7 @@ def matmul(
         out: where to store the result. It may overlap any input.
         out_dtype: a type's name, or any framework's dtype.
         sum_batch: batch axes to sum over and drop, before `alpha`.
-        precision: "split" and "tf32" permit faster ways to multiply float32. "int8" permits
+        precision: "split" and "tf32" permit faster ways to multiply float32. "int8" and "fp8" permit
             rounding `a` to that type, beside a quantised `b`.
         invariant: make a row's bits independent of M, of its position and of the batch.
     """

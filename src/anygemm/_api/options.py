@@ -13,7 +13,7 @@ from typing import Any
 from .._core import dtypes
 from .._core.trace import Trace
 
-_PRECISIONS = ("ieee", "split", "tf32", "int8")
+_PRECISIONS = ("ieee", "split", "tf32", "int8", "fp8")
 _LISTS = (tuple, list, range)
 
 
@@ -29,7 +29,7 @@ def plain_options(
         sum_batch = summed_axes(sum_batch)
     if not isinstance(precision, str) or precision not in _PRECISIONS:
         error = ValueError if _is_hashable(precision) else TypeError
-        raise error(f'precision must be "ieee", "split", "tf32" or "int8", not {precision!r}')
+        raise error(f'precision must be "ieee", "split", "tf32", "int8" or "fp8", not {precision!r}')
     if type(precision) is not str:
         precision = _PRECISIONS[_PRECISIONS.index(precision)]
     if type(invariant) is not bool:

@@ -15,10 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _engines
-from .._arrays import Layout, adapter_for
+from .._arrays import Layout
 from .._core import dtypes
 from .._core.blocks import Blocks
-from .._core.errors import UnsupportedError
 from .._core.panels import Panels
 from .._core.problem import CPU, Device, Encoding
 from .._core.view import dense_strides
@@ -87,12 +86,11 @@ class Packed:
         self._format: tuple[str, int] | None = None  # its name, and the size of its blocks
         encoding: Encoding | None = None
         if isinstance(matrix, Weights):
-            if place.device != CPU:
-                raise UnsupportedError(
-                    f"quantised weights run on the CPU only, not on {place.device}: move the tensors there"
-                )
             *batch, n, k = matrix.codes.shape
-            self._format, encoding = (matrix.format, matrix.block_size), layout.encoding_of(matrix)
+            self._format, encoding = (
+                (matrix.format, matrix.block_size),
+                layout.encoding_of(matrix, place.device),
+            )
             content = layout.arranged(matrix, encoding)
             # As bytes, they leave the type of a product to `a`. The encoding has their strides.
             described = Layout(dtypes.UINT8, (*batch, k, n), (0,) * matrix.codes.ndim, _LINE, place.device)
@@ -142,7 +140,7 @@ class Packed:
         found = _named_device(str(device))
         if found is None:
             raise ValueError(f'device must be "cpu" or a GPU that is here, such as "cuda:0", not {device!r}')
-        return self if found == self._layout.device else Packed(self._matrix(), Place(found))
+        return self if found == self._layout.device else self._copied(Place(found))
 
     def to_arrays(self) -> dict[str, NDArray[np.uint8]]:
         """NumPy arrays that safetensors can store, and that `formats.from_arrays` reads on any machine."""
@@ -161,6 +159,15 @@ class Packed:
             self._plain_copy = Packed(self._matrix(), Place(self._layout.device), in_panels=False)
         return self._plain_copy
 
+    def _copied(self, place: Place) -> Packed:
+        if not isinstance(self._encoding, Blocks) or place.device.kind != self._layout.device.kind:
+            return Packed(self._matrix(), place)  # each kind of device has its own layout
+        twin = object.__new__(Packed)
+        vars(twin).update(vars(self))
+        twin._memory, twin._address = _upload(self._content(), place)
+        twin._describe(self._layout._replace(device=place.device), self._encoding)
+        return twin
+
     def _transposed(self) -> Packed:
         """The same quantised memory, for the products of a backward pass alone."""
         assert isinstance(self._encoding, Blocks)
@@ -170,11 +177,7 @@ class Packed:
         return twin
 
     def _content(self) -> NDArray[np.uint8]:
-        if self._layout.device == CPU:
-            return np.asarray(self._memory)
-        adapter = adapter_for(self._memory)
-        assert adapter is not None
-        return np.frombuffer(adapter.to_bytes(self._memory), np.uint8)
+        return on_host(self._memory, "a packed matrix")[0]
 
     def _matrix(self) -> storage.Matrix:
         if isinstance(self._encoding, Blocks):

@@ -11,7 +11,7 @@ from .pack import Packed, pack_quantised
 
 
 def quantize(b: Any, format: str, /, *, block_size: int | None = None) -> Packed:
-    """Round the float matrix `b`, which is (K, N) or (G, K, N), to few bits. It must be on the CPU.
+    """Round the float matrix `b`, which is (K, N) or (G, K, N), to few bits. The result is on `b`'s device.
 
     Each block of `block_size` weights along K shares a scale, and the last may be short. The formats, with
     their default block sizes, are "int8" (128), "int4" (128, asymmetric), "nf4" (64), "mxfp4" (32),

@@ -12,7 +12,7 @@ from .._core.blocks import Blocks
 from .._core.columns import BROADCAST, Span
 from .._core.dtypes import DType, Typing
 from .._core.lower import ColumnWindow, Input, Lowered, ResultForm, lower, with_affine
-from .._core.problem import Encoding, Factor, Output, Precision, Problem, Product
+from .._core.problem import ROUNDING_PRECISIONS, Encoding, Factor, Output, Precision, Problem, Product
 from .._core.reducers import MAX
 from .._core.trace import IDENTITY, Trace
 from .._core.view import View, dense_strides
@@ -46,7 +46,7 @@ class Options(NamedTuple):
     @property
     def unrounded(self) -> Options:
         """Without the permission to round `a`, for gradients and for calls that only find shapes."""
-        return self._replace(precision="ieee") if self.precision == "int8" else self
+        return self._replace(precision="ieee") if self.precision in ROUNDING_PRECISIONS else self
 
     def factor_types(self, a: Any, b: Any) -> tuple[DType, DType]:
         """The types that decide the arithmetic, given those of the operands."""
@@ -186,8 +186,10 @@ def _check_options(request: Request) -> None:
     for name in "a" if options.is_map else "ab":
         if not isinstance(request.operands.get(name), Layout):
             raise ValueError(f"{name} must be an array with at least one axis, not a number or None")
-    if options.precision == "int8" and not isinstance(request.encoding, Blocks):
-        raise ValueError('precision="int8" needs a quantised b, as quantize or anygemm.formats makes')
+    if options.precision in ROUNDING_PRECISIONS and not isinstance(request.encoding, Blocks):
+        raise ValueError(
+            f'precision="{options.precision}" needs a quantised b, as quantize or anygemm.formats makes'
+        )
     if options.is_grouped and options.sum_batch:
         raise ValueError("a grouped product has no batch axes for sum_batch to name")
     if "beta" in request.operands and "c" not in request.operands:

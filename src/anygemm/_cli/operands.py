@@ -35,7 +35,7 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
     columns = []
     for seed, stored in enumerate(_storage(case)):
         if case.format and seed == 1:  # the check reads these values of b, and the contenders the codes
-            arrays = [quantised.weights_of(case).values()] * count
+            arrays = _quantised_values(case, device, count)
         else:
             arrays = copies(stored, device, count, seed)
         columns.append([array.swapaxes(-1, -2) for array in arrays] if stored.transposed else arrays)
@@ -47,6 +47,16 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
             ends = torch.from_numpy(ends).to(device)
         columns.append([ends] * count)
     return list(zip(*columns, strict=True))
+
+
+def _quantised_values(case: Case, device: str, count: int) -> list[Any]:
+    """Of b, as (..., N, K). On a GPU some peers multiply them as they are, so each set has its own."""
+    values, columns = quantised.sample(case.format, case.k).values(), quantised.columns_of(case)
+    if device == "cpu":
+        return [values[columns]] * count
+    torch = gpu_torch()
+    on_device = torch.from_numpy(values).to(device, getattr(torch, case.dtype))
+    return [on_device[columns] for _ in range(count)]
 
 
 def _group_ends(case: Case) -> Any:
@@ -69,7 +79,7 @@ def empty_operands(case: Case, device: str) -> Operands:
                 raise MemoryError(f"the GPU has no room for {dtype} of shape {shape}") from None
         arrays.append(array.swapaxes(-1, -2) if transposed else array)
     a, b, *extras = arrays
-    return a, quantised.packed(case) if case.format else pack(b) if case.packed else b, *extras
+    return a, quantised.packed_like(case, a) if case.format else pack(b) if case.packed else b, *extras
 
 
 def usable_device(asked: str | None) -> str:

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from .dtypes import INT32, DType
-from .sizes import round_up
+from .sizes import ceil_div, round_up
 from .view import View
 
 # A weight is row_scales * (super_scales * scales * (table[code] - zeros) + super_minimums * minimums).
@@ -15,6 +15,7 @@ PLANES = ("scales", "zeros", "minimums", "super_scales", "super_minimums", "row_
 SUPER_BLOCK = 256  # weights that share a number of the two `super` planes
 # For each place in a row, its index along K; and for each index along K, its place.
 ORDERS = ("indices", "places")
+SLICE = 16  # terms that a tensor core takes at once
 SECTION_PADDING = 512  # bytes that a kernel may read past the end of a section
 _ALIGNMENT = 128
 
@@ -24,7 +25,7 @@ class Section(NamedTuple):
 
     name: str
     dtype: DType
-    shape: tuple[int, ...]  # (..., N, numbers in a row), with 1 for N in an order
+    shape: tuple[int, ...]  # (..., N, numbers in a row), with 1 for N in an order; but see Blocks
     offset: int
 
     @property
@@ -35,8 +36,14 @@ class Section(NamedTuple):
 class Blocks(NamedTuple):
     """A (..., K, N) matrix as N rows of codes, and planes of the numbers that the codes of a block share.
 
-    Codes of 4 bits go in pairs of blocks: the first block is in the low halves of the bytes, and the second
-    in the high halves. Rows are padded to a multiple of `period`, with copies of their last scale.
+    Rows are padded to a multiple of `period`, with copies of their last scale. There are two arrangements.
+
+    In the plain one, codes of 4 bits go in pairs of blocks: the first block is in the low halves of the
+    bytes, and the second in the high halves. A plane is (N, blocks).
+
+    For NVIDIA's tensor cores, each 4 bytes are what one thread of a quad multiplies. In each `SLICE` of a
+    row, code 8h + 2q + j lies in byte 4q + 2j + h. Codes of 4 bits go in pairs of slices, as blocks do
+    above. A plane is (blocks, `plane_width`), so that neighbouring columns' numbers load together.
 
     A factor has a view of each section, in order. They point at the starts of rows, with no stride along K.
     """
@@ -49,6 +56,11 @@ class Blocks(NamedTuple):
     table: tuple[float, ...] | None
     is_permuted: bool
     is_transposed: bool = False  # the factor is (..., N, K), as it is in a gradient
+    plane_width: int = 0  # N and its padding, if it is arranged for tensor cores
+
+    @property
+    def is_for_tensor_cores(self) -> bool:
+        return self.plane_width > 0
 
     @property
     def names(self) -> list[str]:
@@ -70,7 +82,21 @@ class Blocks(NamedTuple):
 
     @property
     def period(self) -> int:
-        return SUPER_BLOCK if self.has_super_blocks else self.size * self.codes_in_a_byte
+        return SUPER_BLOCK if self.has_super_blocks else self.paired_run * self.codes_in_a_byte
+
+    @property
+    def paired_run(self) -> int:
+        """How many codes of 4 bits lie in the low halves of bytes, before as many in their high halves."""
+        return SLICE if self.is_for_tensor_cores else self.size
+
+    def span(self, plane: str, k: int) -> int:
+        """How many weights of a row share a number of this plane."""
+        if plane == "row_scales":
+            return max(self.padded_k(k), 1)
+        return SUPER_BLOCK if "super" in plane else self.size
+
+    def numbers_in_a_row(self, plane: str, k: int) -> int:
+        return 1 if plane == "row_scales" else ceil_div(self.padded_k(k), self.span(plane, k))
 
     def padded_k(self, k: int) -> int:
         return round_up(k, self.period)
@@ -81,8 +107,10 @@ class Blocks(NamedTuple):
         padded = self.padded_k(k)
         arrays = [("codes", self.code_type, (n, padded // self.codes_in_a_byte))]
         for name, dtype in self.planes:
-            count = 1 if name == "row_scales" else padded // (SUPER_BLOCK if "super" in name else self.size)
-            arrays.append((name, dtype, (n, count)))
+            count = self.numbers_in_a_row(name, k)
+            arrays.append(
+                (name, dtype, (count, self.plane_width) if self.is_for_tensor_cores else (n, count))
+            )
         arrays += [(name, INT32, (1, k)) for name in ORDERS * self.is_permuted]
         sections, offset = [], 0
         for name, dtype, matrix in arrays:
@@ -96,9 +124,10 @@ class Blocks(NamedTuple):
             return [view.transposed() for view in self.transposed().views(memory.transposed())]
         *batch, k, n = memory.shape
         views = []
-        for _, dtype, (*_, rows, count), offset in self.sections(memory.shape):
+        for name, dtype, (*_, rows, count), offset in self.sections(memory.shape):
             pitch = count * dtype.size
-            axes = [*((size, rows * pitch) for size in batch), (k, 0), (n, pitch * (rows > 1))]
+            across = dtype.size if self.is_for_tensor_cores and name in PLANES else pitch * (rows > 1)
+            axes = [*((size, rows * pitch) for size in batch), (k, 0), (n, across)]
             views.append(memory._replace(dtype=dtype, offset=offset).with_axes(axes))
         return views
 

@@ -13,7 +13,8 @@ from .panels import Panels
 from .reducers import Reducer
 from .view import View
 
-Precision = Literal["ieee", "split", "tf32", "int8"]
+Precision = Literal["ieee", "split", "tf32", "int8", "fp8"]
+ROUNDING_PRECISIONS = ("int8", "fp8")  # which permit rounding `a`, beside a quantised b
 Encoding = Panels | Blocks  # the ways to store a factor other than as a strided matrix
 
 

@@ -25,10 +25,6 @@ def memory_of(packed: Packed) -> Any:
         devices = jax.local_devices(backend="cpu" if device == CPU else "gpu")
         place = next(each for each in devices if device == CPU or each.local_hardware_id == device.ordinal)
         blocks = packed._content().view(packed._layout.dtype.numpy)
-        if not packed.format:
-            blocks = blocks.reshape(
-                geometry_of(packed._encoding, packed._layout.dtype).stored_shape(packed.shape)
-            )
         may_follow_a = device == CPU and jax.default_backend() == "cpu"  # to whichever CPU devices hold it
         with jax.ensure_compile_time_eval():
             _uploaded[packed] = jax.device_put(blocks, None if may_follow_a else place)

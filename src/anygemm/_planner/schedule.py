@@ -12,7 +12,7 @@ from .. import _engines
 from .._core.blocks import Blocks
 from .._core.dtypes import DType
 from .._core.errors import CompileError, UnsupportedError
-from .._core.problem import Problem
+from .._core.problem import Problem, product_of
 from .._core.protocols import Algorithm, Copy, Launch, Resizable, Resizer, Step
 from .._core.sizes import round_up
 from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
@@ -156,7 +156,7 @@ def _runs_quantised(problem: Problem, choice: Choice) -> bool:
     """Whether an engine takes b as it is. The CPU's groups are products of their own, and each decides."""
     if len({part.view.strides for part in problem.factors[1:]}) > 1:
         return False
-    if problem.groups:
+    if problem.groups and (problem.device.kind == "cpu" or 0 in (*problem.shape, product_of(problem).k)):
         return problem.groups.axis == "rows"
     try:
         for simple in simplified(problem):

@@ -8,16 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core import dtypes
-from .._core.blocks import SECTION_PADDING, Blocks
+from .._core.blocks import PLANES, SECTION_PADDING, SLICE, SUPER_BLOCK, Blocks
+from .._core.problem import Device
 from .._core.sizes import ceil_div, round_up
 from .weights import Weights
 
-_VECTOR = 16  # weights that the widest kernel takes at once
+_VECTOR = 16  # weights that the widest kernel takes at once, and bytes to which TMA aligns a plane's rows
 
 
-def encoding_of(weights: Weights) -> Blocks:
-    k, size = weights.codes.shape[-1], weights.block_size
-    if size >= k:  # a row that is one block is held as a pair, so that no half of a byte is empty
+def encoding_of(weights: Weights, device: Device) -> Blocks:
+    (*_, n, k), size = weights.codes.shape, weights.block_size
+    is_for_tensor_cores = device.kind == "cuda" and (size % SLICE == 0 or size >= k)
+    if size >= k and is_for_tensor_cores:
+        size = round_up(max(k, 1), SUPER_BLOCK)  # whole steps of any kernel
+    elif size >= k:  # a row that is one block is held as a pair, so that no half of a byte is empty
         size = round_up(ceil_div(max(k, 1) * weights.bits, 8), _VECTOR)
     return Blocks(
         dtypes.parse(weights.codes.dtype, "codes"),
@@ -27,6 +31,7 @@ def encoding_of(weights: Weights) -> Blocks:
         0.0 if isinstance(weights.zeros, np.ndarray) else float(weights.zeros),
         None if weights.table is None else tuple(weights.table.tolist()),
         weights.permutation is not None,
+        plane_width=round_up(max(n, 1), _VECTOR) if is_for_tensor_cores else 0,
     )
 
 
@@ -44,8 +49,10 @@ def arranged(weights: Weights, encoding: Blocks) -> NDArray[np.uint8]:
     if padding := encoding.padded_k(k) - k:
         codes = np.pad(codes, [*[(0, 0)] * len(rows), (0, padding)])
     if encoding.bits == 4:
-        pairs = codes.reshape(*rows, -1, 2, encoding.size)
+        pairs = codes.reshape(*rows, -1, 2, encoding.paired_run)
         codes = (pairs[..., 1, :] * np.uint8(16) + pairs[..., 0, :]).reshape(*rows, -1)
+    if encoding.is_for_tensor_cores:
+        codes = _rotated(codes, 2)
     arrays["codes"].view(np.uint8)[...] = codes
     for name, plane in weights.planes.items():
         arrays[name][..., : plane.shape[-1]], arrays[name][..., plane.shape[-1] :] = plane, plane[..., -1:]
@@ -58,8 +65,10 @@ def weights_in(
     """The inverse of `arranged`, for a matrix of this shape. Its arrays may be views of `content`."""
     arrays, (*batch, k, n) = _arrays(content, encoding, shape), shape
     codes, padded = arrays["codes"], encoding.padded_k(k)
+    if encoding.is_for_tensor_cores:
+        codes = _rotated(codes, 8)
     if encoding.bits == 4:
-        pairs = codes.reshape(*batch, n, padded // (2 * encoding.size), 1, encoding.size)
+        pairs = codes.reshape(*batch, n, padded // (2 * encoding.paired_run), 1, encoding.paired_run)
         codes = np.concatenate([pairs & 15, pairs >> 4], -2).reshape(*batch, n, padded)
     table = None if encoding.table is None else np.array(encoding.table, np.float32)
     order = arrays["indices"][..., 0, :] if encoding.is_permuted else None
@@ -71,8 +80,16 @@ def weights_in(
     return weights._replace(**planes)  # type: ignore[arg-type]
 
 
+def _rotated(codes: NDArray[Any], rows: int) -> NDArray[Any]:
+    """Each slice, read as a matrix of so many rows, is transposed."""
+    return codes.reshape(-1, rows, SLICE // rows).mT.reshape(codes.shape)
+
+
 def _arrays(content: NDArray[np.uint8], encoding: Blocks, shape: tuple[int, ...]) -> dict[str, NDArray[Any]]:
-    return {
-        each.name: content[each.offset : each.end].view(each.dtype.numpy).reshape(each.shape)
-        for each in encoding.sections(shape)
-    }
+    """Views of the sections, with the planes as (..., N, numbers in a row)."""
+    arrays = {}
+    for each in encoding.sections(shape):
+        array = content[each.offset : each.end].view(each.dtype.numpy).reshape(each.shape)
+        is_turned = encoding.is_for_tensor_cores and each.name in PLANES
+        arrays[each.name] = array[..., : shape[-1]].mT if is_turned else array
+    return arrays

@@ -88,6 +88,10 @@ def _sum_error(case: Case) -> float:
         share += 2.0**-9 / min(math.sqrt(case.k), 8)
     if case.precision == "int8":  # a term is off by at most a 254th of the largest near it
         share += 2.0**-4 / math.sqrt(case.k)
+    if case.precision == "fp8":  # or by a 16th of itself
+        share += 2.0**-2 / math.sqrt(case.k)
+    if case.format:  # a weight may be decoded in a's type
+        share += dtypes.BY_NAME[case.dtype].eps / min(math.sqrt(case.k), 8)
     return share
 
 

@@ -33,11 +33,12 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
     forced = bool(case.engine or algorithm)
     if case.format:
 
-        def with_packed_b(a: Any, b: Any) -> Operands:
-            return a, quantised.packed(case)
+        def with_packed_b(a: Any, b: Any, *offsets: Any) -> Operands:
+            return a, quantised.packed_like(case, a), *offsets
 
         planned = plan(*with_packed_b(*operands), algorithm=algorithm, **call_keywords(case, ()))
-        plain = functools.partial(matmul, **call_keywords(case, ()))
+        product: Callable[..., Any] = grouped_matmul if case.groups else matmul
+        plain = functools.partial(product, **call_keywords(case, ()))
         return Contender("anygemm", planned if forced else plain, with_packed_b), planned
 
     if case.groups or case.on_cupy:
@@ -76,8 +77,10 @@ def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> li
         import cupy
 
         return [Contender("cupy.matmul", cupy.matmul, _as_cupy_arrays)]
-    if case.format:
+    if case.format and device == "cpu":
         return [Contender("ONNX Runtime", _run_session, functools.partial(_session, case))]
+    if case.format:
+        return [Contender(f"anygemm {case.dtype}", grouped_matmul if case.groups else matmul)]
     if device != "cpu":
         eager = [*_torch_peers(case, device), *(_widening_torch_peers(case) if widening else ())]
         return [*eager, _compiled(eager[0])] if compiled and case.fusion != "none" else eager

@@ -136,6 +136,11 @@ _GPU_WIDE = (_cube(4096, F32), _cube(4096, F64), _cube(4096, F32)._replace(preci
 _GPU_GROUPED = tuple(Case(32 * 256, 2048, 4096, BF16, groups=32, ragged=ragged) for ragged in (False, True))
 _GPU_INVARIANT = tuple(Case(m, 4096, 4096, BF16, invariant=True) for m in (1, 64, 512, 4096))
 _GPU_CALL = (_cube(64, BF16), _cube(64, BF16)._replace(fusion="bias+gelu"))
+_FORMATS = ("q4_0", "q4_k", "q6_k", "q8_0", "nf4", "mxfp4", "nvfp4", "act-order")
+_GPU_FORMATS = (
+    *(Case(m, 14336, 4096, BF16, format=name) for name in _FORMATS for m in (1, 16)),
+    Case(64, 2880, 2880, BF16, groups=32, format="mxfp4"),
+)
 
 GROUPS = {
     "cpu": {
@@ -175,6 +180,7 @@ GROUPS = {
         "fresh": Group(2.0, 1.0, (Case(1024, 4096, 4096, BF16, method="fresh"),), host_time=True),
         "autograd": _autograd(0.9, BF16),
         "sweep": _sweep("cuda"),
+        "formats": Group(2.2, 1.5, _GPU_FORMATS),
     },
 }
 

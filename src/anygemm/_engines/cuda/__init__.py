@@ -1,18 +1,22 @@
-"""The `cuda` engine: kernels for any NVIDIA GPU. It accepts every problem."""
+"""The `cuda` engine: kernels for any NVIDIA GPU. It accepts every problem of plain matrices."""
 
 from __future__ import annotations
 
+from ..._core.blocks import Blocks
 from ..._core.problem import Problem
-from ..._core.protocols import Algorithm, Fuses, Schedule
-from . import maps, products
+from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
+from . import gather, maps, products, quantised
 from .costs import LAUNCH_SECONDS, memory_seconds
 
-FUSES = Fuses(parts=products.MOST_PARTS, groups=True)
+FUSES = Fuses(parts=products.MOST_PARTS, groups=True, encodings=(Blocks,))
+gather_step = gather.step
 
 
-def algorithms(problem: Problem) -> list[Algorithm]:
+def algorithms(problem: Problem) -> list[Algorithm] | Declined:
     if problem.product is None:
         return [Algorithm("cuda:map", LAUNCH_SECONDS + memory_seconds(problem.device, problem.traffic))]
+    if isinstance(problem.encoding, Blocks):
+        return quantised.algorithms(problem, problem.encoding)
     return products.algorithms(problem)
 
 

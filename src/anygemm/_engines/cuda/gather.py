@@ -1,0 +1,38 @@
+"""Reorders the columns of a matrix, for quantised weights in activation order."""
+
+from __future__ import annotations
+
+from math import prod
+from pathlib import Path
+
+from ..._core import dtypes
+from ..._core.problem import Device
+from ..._core.sizes import ceil_div
+from ..._core.view import View
+from ..._runtime.cuda import render
+from ..._runtime.cuda.launch import CudaStep, Field, Pointer
+from ..._runtime.cuda.nvrtc import CudaSource
+from ..._runtime.kernel_names import kernel_name
+from .sizes import divisors, integers
+
+_THREADS = 256
+
+
+def step(device: Device, source: View, indices: View, target: View) -> CudaStep:
+    word, elements = dtypes.BY_NAME[f"uint{source.dtype.bits}"], prod(target.shape)
+    constants = render.constants({"RANK": len(target.shape), "THREADS": _THREADS, "Word": word})
+    views: list[Field] = [
+        x for view in (source, indices, target) for x in (Pointer(view), integers(*view.strides))
+    ]
+    return CudaStep(
+        "gather of columns",
+        device,
+        CudaSource(
+            '#include "gather.cuh"\n', Path(__file__).parent, (("generated_constants.cuh", constants),)
+        ),
+        kernel_name("cuda", "gather", (_THREADS,), [word], [word]),
+        grid=ceil_div(elements, _THREADS),
+        block=_THREADS,
+        shared_bytes=0,
+        fields=[*views, divisors(target.shape), integers(elements)],
+    )
