@@ -7,8 +7,8 @@ from anygemm._core.problem import Factor
 from anygemm._core.protocols import Declined
 from anygemm._engines import cublaslt, cuda
 from anygemm._engines.cublaslt.route import route_for
-from anygemm._engines.cuda.sizes import divisors
 from anygemm._planner.rewrites.bands import Loop
+from anygemm._runtime.cuda.sizes import divisors
 
 from .support import A100, dense, kernel, product
 

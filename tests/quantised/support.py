@@ -6,8 +6,11 @@ from conformance.backends import NUMPY
 
 import anygemm
 from anygemm._api.dispatch import describe
+from anygemm._api.epilogue import trace_of
 from anygemm._api.pack import pack_quantised
 from anygemm._api.request import USUAL, operands_of, translate
+from anygemm._core.problem import CPU
+from anygemm._quantised.layout import encoding_of
 from anygemm._quantised.tensors import on_host
 from anygemm._quantised.weights import Weights
 
@@ -18,6 +21,9 @@ KINDS = {
     "symmetric": (4, 32, 8.0, {"scales": "f2"}),
     "zeros": (4, 128, 0.0, {"scales": BF16, "zeros": "u1"}),
     "minimums": (8, 32, 0.0, {"scales": "f4", "minimums": "f2"}),
+    "int4": (4, 128, 0.0, {"scales": BF16, "minimums": BF16}),
+    "signed zeros": (4, 256, 0.0, {"scales": "f2", "zeros": "i1"}),
+    "int8": (8, 128, 128.0, {"scales": "f4"}),
     "super": (4, 32, 0.0, {"scales": "u1", "minimums": "u1", "super_scales": "f2", "super_minimums": "f2"}),
     "signed super": (8, 16, 32.0, {"scales": "i1", "super_scales": "f2"}),
     "table": (4, 16, 0.0, {"scales": E4M3, "row_scales": "f4"}),
@@ -60,13 +66,16 @@ def quantised(backend, kind, k, n, experts=()):
     return pack_quantised(weights, place), weights.values().mT.astype(np.float64)
 
 
-def problem_of(kind, m, n, k, dtype="float32", experts=()):
-    """With arrays that are aligned as a GPU's are."""
+def problem_of(kind, m, n, k, dtype="float32", experts=(), device=CPU, epilogue=None, **options):
+    """Its weights are arranged for the device, and its arrays are aligned as a GPU's are."""
     a, b = NUMPY.array(np.zeros((m, k)), dtype), quantised(NUMPY, kind, k, n, experts)[0]
+    b._encoding = encoding_of(weights_of(kind, k, n, experts), device)
     operands = operands_of(a, b, offsets=np.zeros(experts, np.int32) if experts else None)
-    request = describe(operands, None, USUAL._replace(is_grouped=bool(experts)))
+    request = describe(
+        operands, None, USUAL._replace(is_grouped=bool(experts), epilogue=trace_of(epilogue, 0), **options)
+    )
     aligned = {name: layout._replace(alignment=16) for name, layout in request.operands.items()}
-    return translate(request._replace(operands=aligned, result_alignment=16)).problem
+    return translate(request._replace(operands=aligned, result_alignment=16)).problem._replace(device=device)
 
 
 def draw(backend, dtype, *shape):

@@ -67,7 +67,7 @@ def test_the_kernel_compiles_for_other_processors(monkeypatch, name):
 @pytest.mark.parametrize("kind", ["super", "table", "ordered"])
 @pytest.mark.parametrize(("m", "capability"), [(100, (7, 5)), (20, (8, 0)), (1, (9, 0))])
 def test_a_gpu_decodes_with_kernels_that_compile(kind, m, capability):
-    problem = problem_of(kind, m, 64, 256, "bfloat16")._replace(device=H100._replace(capability=capability))
+    problem = problem_of(kind, m, 64, 256, "bfloat16", device=H100._replace(capability=capability))
     schedule = Schedule(problem, Choice("cuda"))
     assert (schedule.selection.algorithm.name == "cuda:quantised") == (m <= 32)
     assert ("gather" in schedule.steps[0].description) == (kind == "ordered")
@@ -78,7 +78,8 @@ def test_a_gpu_decodes_with_kernels_that_compile(kind, m, capability):
 @every_kind
 @pytest.mark.parametrize(("m", "n", "k", "dtype"), [(3, 37, 2320, "float16"), (27, 130, 80, "bfloat16")])
 def test_a_gpu_decodes_few_rows_in_registers(kind, m, n, k, dtype):
-    assert (check(CUDA, kind, m, n, k, dtype).algorithm == "cuda:quantised") == (kind != "odd blocks")
+    plan = check(CUDA, kind, m, n, k, dtype, engine="cuda")
+    assert (plan.algorithm == "cuda:quantised") == (kind != "odd blocks")
 
 
 @pytest.mark.gpu
@@ -86,7 +87,9 @@ def test_a_gpu_decodes_in_registers_with_a_gate_a_batch_and_a_strided_input():
     b, values = quantised(CUDA, "zeros", 1280, 80, (2,))
     a, known = draw(CUDA, "bfloat16", 2, 11, 1281)
     a, known = a[..., 1:], known[..., 1:]
-    plan = anygemm.plan(a, b, epilogue=lambda z: operator.sub(*ops.split(z)), out_dtype="float32")
+    plan = anygemm.plan(
+        a, b, epilogue=lambda z: operator.sub(*ops.split(z)), out_dtype="float32", engine="cuda"
+    )
     assert plan.algorithm == "cuda:quantised"
     expected, bounds = (np.split(x, 2, -1) for x in (known @ values, error_bound(known, values, "bfloat16")))
     assert_within(CUDA.to_numpy(plan(a, b)), np.subtract(*expected), sum(bounds))
@@ -163,7 +166,8 @@ def test_weights_are_decoded_a_band_at_a_time(monkeypatch, backend, kind):
 def test_workspace_does_not_grow_with_the_weights():
     problem = problem_of("symmetric", 100, 8192, 4096)
     assert Schedule(problem, Choice()).workspace_bytes <= 16 << 20
-    assert Schedule(problem._replace(device=H100), Choice()).workspace_bytes <= 64 << 20
+    problem = problem_of("symmetric", 100, 8192, 4096, device=H100)
+    assert Schedule(problem, Choice()).workspace_bytes <= 64 << 20
 
 
 @every_device

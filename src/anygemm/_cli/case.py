@@ -79,7 +79,9 @@ class Case(NamedTuple):
     def input_bytes(self) -> int:
         """Quantised weights count as their codes alone."""
         size = dtypes.BY_NAME[self.dtype].size
-        weight_size = size if not self.format else 1 if self.format in ("q6_k", "q8_0") else 0.5
+        weight_size = (
+            size if not self.format else 1 if self.format in ("q6_k", "q8_0", "int8", "fp8") else 0.5
+        )
         return int(self.batch * (self.m * size + max(self.groups, 1) * self.n * weight_size) * self.k)
 
     @property

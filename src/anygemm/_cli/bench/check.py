@@ -14,6 +14,7 @@ from ..operands import Operands
 
 # A peer may round between its steps, so it need only show that it computes the same function.
 PEER_RELATIVE_ERROR = 0.02
+FLOAT8_RELATIVE_ERROR = 0.03  # more, where it may round `a` to float8
 
 
 class Verdict(NamedTuple):

@@ -5,27 +5,17 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ... import Plan, get_num_threads, grouped_matmul, matmul, pack, plan
+from ... import Plan, grouped_matmul, matmul, pack, plan
 from ..._core import dtypes
 from .. import quantised
 from ..case import Case
 from ..operands import Operands, call_keywords
-
-
-def _unchanged(*operands: Any) -> Operands:
-    return operands
-
-
-class Contender(NamedTuple):
-    """`function(*prepare(*operands))` computes the case. Only `function` is timed."""
-
-    name: str
-    function: Callable[..., Any]
-    prepare: Callable[..., Operands] = _unchanged
+from . import quantised_peers
+from .contender import Contender, unchanged
 
 
 def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[Contender, Plan]:
@@ -44,7 +34,7 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
     if case.groups or case.on_cupy:
         planned = plan(*operands, engine=case.engine, algorithm=algorithm)
         call: Callable[..., Any] = planned if forced else grouped_matmul if case.groups else matmul
-        return Contender("anygemm", call, _as_cupy_arrays if case.on_cupy else _unchanged), planned
+        return Contender("anygemm", call, _as_cupy_arrays if case.on_cupy else unchanged), planned
 
     if case.vectors or case.with_out:
         arranged = _arranged(case, *operands)
@@ -77,10 +67,8 @@ def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> li
         import cupy
 
         return [Contender("cupy.matmul", cupy.matmul, _as_cupy_arrays)]
-    if case.format and device == "cpu":
-        return [Contender("ONNX Runtime", _run_session, functools.partial(_session, case))]
     if case.format:
-        return [Contender(f"anygemm {case.dtype}", grouped_matmul if case.groups else matmul)]
+        return quantised_peers.peers(case, device)
     if device != "cpu":
         eager = [*_torch_peers(case, device), *(_widening_torch_peers(case) if widening else ())]
         return [*eager, _compiled(eager[0])] if compiled and case.fusion != "none" else eager
@@ -256,34 +244,6 @@ def _onednn_peers(case: Case) -> Iterator[Contender]:
             mkl._mkl_linear.default,
             lambda a, b: (a, mkl._mkl_reorder_linear_weight(b.T, case.m), b.T, None, case.m),
         )
-
-
-def _session(case: Case, a: Any, b: Any) -> Operands:
-    """ONNX Runtime's MatMulNBits, for symmetric codes of 4 bits."""
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
-
-    weights = quantised.weights_of(case)
-    codes = weights.codes.reshape(case.n, -1, weights.block_size)
-    stored = {"codes": codes[..., 1::2] << 4 | codes[..., ::2], "scales": weights.scales.astype(np.float32)}
-    sizes: dict[str, Any] = {"K": case.k, "N": case.n, "bits": 4, "block_size": weights.block_size}
-    level = 4 if case.precision == "int8" else 0
-    node = helper.make_node(
-        "MatMulNBits", ["a", *stored], ["y"], domain="com.microsoft", accuracy_level=level, **sizes
-    )
-    given, result = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "ay")
-    constants = [numpy_helper.from_array(array, name) for name, array in stored.items()]
-    versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph([node], "layer", given, result, constants)
-    model = helper.make_model(graph, opset_imports=versions, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = get_num_threads()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return session, {"a": a}
-
-
-def _run_session(session: Any, inputs: dict[str, Any]) -> Any:
-    return session.run(None, inputs)[0]
 
 
 def _as_cupy_arrays(*tensors: Any) -> Operands:

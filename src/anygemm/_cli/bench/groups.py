@@ -141,6 +141,22 @@ _GPU_FORMATS = (
     *(Case(m, 14336, 4096, BF16, format=name) for name in _FORMATS for m in (1, 16)),
     Case(64, 2880, 2880, BF16, groups=32, format="mxfp4"),
 )
+_GPU_BLOCK_FLOAT8 = tuple(
+    Case(*shape, BF16, format="fp8", precision="fp8")
+    for shape in (
+        (4096, 4096, 4096),
+        (4096, 7168, 2048),
+        (4096, 7168, 16384),
+        (128, 7168, 16384),
+        (64, 4096, 7168),
+    )
+)
+
+
+def _gpu_int4(*rows: int, precision: str = "ieee") -> tuple[Case, ...]:
+    layers = ((4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192))
+    return tuple(Case(m, n, k, BF16, format="int4-128", precision=precision) for n, k in layers for m in rows)
+
 
 GROUPS = {
     "cpu": {
@@ -180,7 +196,11 @@ GROUPS = {
         "fresh": Group(2.0, 1.0, (Case(1024, 4096, 4096, BF16, method="fresh"),), host_time=True),
         "autograd": _autograd(0.9, BF16),
         "sweep": _sweep("cuda"),
+        "int4": Group(1.15, 0.97, _gpu_int4(1, 16, 64), needs="humming"),
+        "int4-prefill": Group(1.00, 0.92, _gpu_int4(256, 2048), needs="humming"),
         "formats": Group(2.2, 1.5, _GPU_FORMATS),
+        "w4a8": Group(1.35, 1.2, _gpu_int4(2048, precision="fp8")),
+        "fp8-blocks": Group(1.05, 0.92, _GPU_BLOCK_FLOAT8, needs="deep_gemm"),
     },
 }
 

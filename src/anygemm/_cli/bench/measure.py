@@ -17,8 +17,8 @@ from ..._runtime import cache
 from ..case import Case
 from ..operands import Operands, gpu_torch, operand_sets
 from . import autograd, contenders, fresh, timing
-from .check import PEER_RELATIVE_ERROR, Reference, Verdict
-from .contenders import Contender
+from .check import FLOAT8_RELATIVE_ERROR, PEER_RELATIVE_ERROR, Reference, Verdict
+from .contender import Contender
 from .groups import Group
 from .outcome import Outcome, Settings
 
@@ -119,7 +119,7 @@ class _Bench:
         peer_times = {}
         for name, timed in zip(list(entries)[1:], others, strict=True):
             peer_error = self._judge(timed).relative_error
-            if peer_error > PEER_RELATIVE_ERROR:
+            if peer_error > PEER_RELATIVE_ERROR + FLOAT8_RELATIVE_ERROR * (self._case.precision == "fp8"):
                 outcome.notes.append(f"{name} is left out: its relative error is {peer_error:.2g}")
                 continue
             peer_times[name] = timed.seconds

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ..._core.blocks import Blocks
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
-from . import gather, maps, products, quantised
+from . import decoding, gather, maps, products, quantised
 from .costs import LAUNCH_SECONDS, memory_seconds
 
 FUSES = Fuses(parts=products.MOST_PARTS, groups=True, encodings=(Blocks,))
-gather_step = gather.step
+decoding_step, gather_step = decoding.step, gather.step
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:

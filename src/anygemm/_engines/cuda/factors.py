@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ..._core.dtypes import DType
 from ..._core.problem import Problem, product_of
 from ..._core.protocols import Schedule
+from ..._runtime.cuda import elementwise
 from ..._runtime.cuda.launch import CudaStep, Field, Pointer
-from . import elementwise
-from .sizes import integers
+from ..._runtime.cuda.sizes import integers
 
 
 class Offer(NamedTuple):

@@ -12,8 +12,8 @@ from ..._core.view import View
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import CudaStep, Field, Pointer
 from ..._runtime.cuda.nvrtc import CudaSource
+from ..._runtime.cuda.sizes import divisors, integers
 from ..._runtime.kernel_names import kernel_name
-from .sizes import divisors, integers
 
 _THREADS = 256
 

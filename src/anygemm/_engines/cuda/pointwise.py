@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from math import prod
+from pathlib import Path
 
 from ..._core.axes import Axis, axes_of, in_memory_order, merged, with_axes
 from ..._core.problem import Problem
 from ..._core.sizes import ceil_div
 from ..._core.view import View
+from ..._runtime.cuda import elementwise
 from ..._runtime.cuda.launch import CudaStep
+from ..._runtime.cuda.sizes import WARP, aligned_width, divisors, integers
 from ..._runtime.kernel_names import name_for
-from . import elementwise
-from .sizes import WARP, aligned_width, divisors, integers
 
 THREADS = 128
 VECTOR_DEPTH, SCALAR_DEPTH = 2, 4  # chunks that a thread has in flight
@@ -47,7 +48,7 @@ def _direct(problem: Problem) -> CudaStep:
     return CudaStep(
         f"pointwise map, {vector} elements an access",
         problem.device,
-        elementwise.source(problem, ["pointwise.cuh"], constants, vector, access),
+        elementwise.source(problem, Path(__file__).with_name("pointwise.cuh"), constants, vector, access),
         name_for(problem, "cuda", "pointwise", THREADS, vector),
         grid=ceil_div(prod(sizes), THREADS * depth),
         block=THREADS,
@@ -72,7 +73,9 @@ def _transposing(problem: Problem) -> CudaStep:
     return CudaStep(
         f"transposing map, {vector} elements an access",
         problem.device,
-        elementwise.source(problem, ["transpose.cuh"], constants, vector, access, staged),
+        elementwise.source(
+            problem, Path(__file__).with_name("transpose.cuh"), constants, vector, access, staged
+        ),
         name_for(problem, "cuda", "transpose", span * vector, span * vector),
         grid=prod(sizes),
         block=THREADS,

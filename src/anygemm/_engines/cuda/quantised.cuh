@@ -1,56 +1,40 @@
 // A few rows of `a` by quantised weights, which are read once and decoded in registers.
 //
 // A thread block owns 16 columns, and its warps share out K. The weights are the tall operand of mma, and the
-// rows of `a` the narrow one. A lane takes 16 bytes of codes at a time, from each of two columns. The order of
-// the terms within an mma is free, so it pairs them with the same neighbours of `a`, and nothing is shuffled.
+// rows of `a` the narrow one. A lane takes a whole run of codes at a time, from each of two columns. The order
+// of the terms within an mma is free, so it pairs them with the same neighbours of `a`, and nothing is shuffled.
 #include "chunk.cuh"
+#include "codes.cuh"
 #include "factors.cuh"
 #include "groups.cuh"
 
-constexpr int WARPS = THREADS / 32, COLUMNS = 16, ROWS = 8 * ROW_TILES, RUN = 16;
+constexpr int WARPS = THREADS / 32, COLUMNS = 16, ROWS = 8 * ROW_TILES;
 constexpr int DEPTH = PARTS == 1 ? 2 : 1;  // steps whose loads are in flight together
 constexpr int STEPS_AHEAD = 4;            // of a warp, by which it prefetches
+constexpr int BLOCKS_IN_A_RUN = BLOCK % (HALVES * SLICE) ? HALVES : 1;
 
 struct Parameters {
   Elementwise elementwise;
-  Factors factors;                // whose b are the codes
+  Factors factors;  // whose b are the codes
   View<RANK> planes[PARTS][PLANES];
-  Divisor sizes[RANK];            // the batch sizes, 1, and the thread blocks across a matrix
-  i64 steps, groups;              // a step is 64 bytes of each column
+  Divisor sizes[RANK];  // the batch sizes, 1, and the thread blocks across a matrix
+  i64 steps, groups;    // a step is four runs of each column
+  i64 plane_width;
   GroupEnds ends;
-  float table[16], zero, padding;
+  Levels levels;
 };
 
-// Where a lane's 16 bytes of one step lie.
+// Where a lane's run of one step lies.
 struct Place {
   int byte;
 
   DEVICE explicit Place(int step) : byte(step * 4 * RUN + threadIdx.x % 4 * RUN) {}
-  DEVICE int block(int half) const { return u32(byte) / BLOCK * HALVES + half; }
-  DEVICE int k(int half) const { return block(half) * BLOCK + u32(byte) % BLOCK; }
+  DEVICE int k(int half) const { return byte * HALVES + half * SLICE; }
 };
 
-// One column's codes at a Place, with what turns each half of their bytes into weights.
 struct Run {
-  Pack<B, RUN> codes;
-  float scale[HALVES], offset[HALVES];
-
-  // Four neighbouring weights, as two pairs.
-  DEVICE void decode(int half, int word, const float* table, u32& first, u32& second) const {
-    const u32 bytes = HALVES == 1 ? codes.words[word] : codes.words[word] >> 4 * half & 0x0f0f0f0f;
-    // Conversion instructions cannot keep up with memory, so a code goes into the mantissa of 128, or of 2^23.
-    const float start = HALVES == 2 && !HAS_TABLE ? offset[half] - 128.0f * scale[half] : offset[half];
-    float weights[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      float level;
-      if constexpr (HAS_TABLE) level = table[bytes >> 8 * i & 15];
-      else if constexpr (HALVES == 2) level = __uint_as_float(__byte_perm(bytes, 0x43000000, 0x7044 | i << 8));
-      else if constexpr (is_same<B, u8>) level = __uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7440 | i)) - 0x1p23f;
-      else level = convert<float>(codes[4 * word + i]);
-      weights[i] = fmaf(level, scale[half], start);
-    }
-    first = pack_pair<A>(weights[0], weights[1]), second = pack_pair<A>(weights[2], weights[3]);
-  }
+  u32 words[4];
+  Decoder<A> decoders[BLOCKS_IN_A_RUN];
 };
 
 struct Column {
@@ -63,12 +47,6 @@ struct Column {
     return view.at<BATCH_RANK>(index) + column * view.strides[LAST];
   }
 
-  // PLANE is -1 for one that the format lacks.
-  template <int PLANE, class T> DEVICE float number(int position, float absent) const {
-    if constexpr (PLANE < 0) return absent;
-    else return convert<float>(reinterpret_cast<const T*>(start_in(p.planes[part][PLANE]))[position]);
-  }
-
   // L2 is coherent, so this is safe while the previous kernel is still writing.
   DEVICE void prefetch(Place place) const {
     if (place.k(0) < p.factors.k) asm volatile("prefetch.global.L2 [%0];" ::"l"(start_in(p.factors.b[part]) + place.byte));
@@ -78,19 +56,16 @@ struct Column {
   DEVICE Run fetch(Place place) const {
     Run run = {};
     if (place.k(0) < p.factors.k) {
-      u32* words = run.codes.words;
       asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"  // L1 is left to `a`
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "=r"(run.words[0]), "=r"(run.words[1]), "=r"(run.words[2]), "=r"(run.words[3])
                    : "l"(start_in(p.factors.b[part]) + place.byte));
     }
-    UNROLL for (int half = 0; half < HALVES; ++half) {
+    UNROLL for (int half = 0; half < BLOCKS_IN_A_RUN; ++half) {
       if (place.k(half) >= p.factors.k) continue;
-      const int block = place.block(half), super_block = u32(place.k(half)) / SUPER_BLOCK;
-      const float scale = number<SCALES, Scales>(block, 1) * number<SUPER_SCALES, SuperScales>(super_block, 1);
-      const float minimum = number<MINIMUMS, Minimums>(block, 0) * number<SUPER_MINIMUMS, SuperMinimums>(super_block, 1);
-      const float of_row = number<ROW_SCALES, RowScales>(0, 1);
-      run.scale[half] = scale * of_row;
-      run.offset[half] = (minimum - scale * number<ZEROS, Zeros>(block, p.zero)) * of_row;
+      run.decoders[half] = Decoder<A>::of(BlockNumbers(p.levels, [&](auto plane) {
+        const auto* first = reinterpret_cast<const typename decltype(plane)::Type*>(start_in(p.planes[part][plane.INDEX]));
+        return first[u32(place.k(half)) / plane.SPAN * p.plane_width];
+      }));
     }
     return run;
   }
@@ -116,7 +91,7 @@ DEVICE void find_rows(const Parameters& p, i64 group, int& begin, int& end) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  __shared__ float table[16], shares[WARPS][PARTS][ROWS][COLUMNS];
+  __shared__ float shares[WARPS][PARTS][ROWS][COLUMNS];
   let_next_kernel_start();
   const Factors& f = p.factors;
   const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4;
@@ -127,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(const __gri
     return Column{p, index, part, min(first_column + quad + 8 * which, f.n - 1)};
   };
 
-  if (HAS_TABLE && threadIdx.x < 16) table[threadIdx.x] = p.table[threadIdx.x];
+  const float table_entry = p.levels.entry_of_lane();
   // It is not known yet which groups have rows, and the others' weights must not be read.
   UNROLL for (int i = 0; i < (GROUPING == UNGROUPED) * STEPS_AHEAD * PARTS * 2; ++i) {
     column_of(i / 2 % PARTS, i % 2).prefetch(Place(warp + i / (PARTS * 2) * WARPS));
@@ -143,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(const __gri
   }
 
   _Pragma("unroll 1") for (int first_row = begin; first_row < end; first_row += ROWS) {
-    __syncthreads();  // the table is written, and the last shares are read
+    __syncthreads();  // the last shares are read
     float sums[PARTS][ROW_TILES][4] = {};
     const char* a = f.a.at<BATCH_RANK>(index) + (first_row + quad) * f.down(f.a);
     _Pragma("unroll 1") for (int step = warp; step < p.steps && !is_past_the_groups; step += DEPTH * WARPS) {
@@ -154,9 +129,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(const __gri
         column_of(part, i % 2).prefetch(Place(step + (depth + STEPS_AHEAD) * WARPS));
       }
       UNROLL for (int i = 0; i < DEPTH * HALVES * 2; ++i) {
-        // Eight terms of each row at a time, which meet two words of codes.
-        const int depth = i / (HALVES * 2), half = i / 2 % HALVES;
-        const int k = Place(step + depth * WARPS).k(half) + 8 * (i % 2);
+        // Eight terms of each row at a time, which meet one pair of codes from each word.
+        const int depth = i / (HALVES * 2), half = i / 2 % HALVES, h = i % 2;
+        const int k = Place(step + depth * WARPS).k(half) + 8 * h;
         Pack<A, 8> terms[ROW_TILES] = {};
         UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
           if (k < f.k && first_row + quad + 8 * tile < end) {
@@ -164,13 +139,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(const __gri
           }
         }
         UNROLL for (int j = 0; j < 2 * PARTS; ++j) {
-          const int word = j % 2, part = j / 2;
+          const int word = j % 2 * 2, part = j / 2;
           u32 weights[4];
-          UNROLL for (int which = 0; which < 2; ++which) {
-            runs[depth][part][which].decode(half, 2 * (i % 2) + word, table, weights[which], weights[which + 2]);
+          UNROLL for (int each = 0; each < 4; ++each) {
+            const Run& run = runs[depth][part][each % 2];
+            weights[each] = run.decoders[half % BLOCKS_IN_A_RUN].pair(run.words[word + each / 2], half, h, table_entry);
           }
           UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-            multiply(sums[part][tile], weights, terms[tile].words[2 * word], terms[tile].words[2 * word + 1]);
+            multiply(sums[part][tile], weights, terms[tile].words[word], terms[tile].words[word + 1]);
           }
         }
       }

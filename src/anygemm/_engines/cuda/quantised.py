@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from math import prod
+from pathlib import Path
 
-from ..._core.blocks import PLANES, SUPER_BLOCK, Blocks
-from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ..._core.blocks import SLICE, Blocks
+from ..._core.dtypes import BFLOAT16, FLOAT16
 from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Copy, Declined, Needs, Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import VECTOR_BYTES
-from ..._runtime.cuda import groups
-from ..._runtime.cuda.launch import Constant, CudaStep, Field, Pointer
+from ..._runtime.cuda import codes, elementwise, groups
+from ..._runtime.cuda.launch import CudaStep, Field, Pointer
+from ..._runtime.cuda.sizes import aligned_width, divisors, integers, power_of_two
 from ..._runtime.kernel_names import name_for
-from . import elementwise, factors
+from . import factors
 from .costs import LAUNCH_SECONDS, memory_seconds
-from .sizes import aligned_width, divisors, integers, power_of_two
 
 _THREADS = 256
 _COLUMNS = 16  # of a thread block
-_RUN = 16  # bytes of codes that a lane takes at once, all within one block of K
 _TILE_ROWS = 8
 _MOST_ROWS = 32  # of a matrix, or of an average group. Every thread block reads them all.
-_MOST_INDEX = 1 << 30  # the kernel counts rows and terms in 32 bits
 
 
 def algorithms(problem: Problem, encoding: Blocks) -> list[Algorithm] | Declined:
@@ -35,10 +34,11 @@ def algorithms(problem: Problem, encoding: Blocks) -> list[Algorithm] | Declined
         )
     if product.summed or problem.grouped_axis == "k" or encoding.is_transposed or encoding.is_permuted:
         return Declined("it decodes weights in registers only for a forward product")
-    if encoding.size % _RUN or product.k % _RUN or max(problem.m, encoding.padded_k(product.k)) > _MOST_INDEX:
-        return Declined(f"it decodes weights in registers only if K and the blocks are multiples of {_RUN}")
+    if not encoding.is_for_tensor_cores or product.k % SLICE or max(problem.m, product.k) >= codes.WHOLE_ROW:
+        return Declined(f"it decodes weights in registers only if K and the blocks are multiples of {SLICE}")
     weight_bytes = prod(problem.batch) * len(product.b) * problem.n * product.k * encoding.bits / 8
-    seconds = LAUNCH_SECONDS + memory_seconds(problem.device, weight_bytes)
+    rows_bytes = weight_bytes * 16 / encoding.bits * _typical_rows(problem) / _COLUMNS  # read from L2
+    seconds = 2 * LAUNCH_SECONDS + memory_seconds(problem.device, 1.3 * weight_bytes + rows_bytes / 2)
     is_aligned = aligned_width(product.a, -1) * product.a.dtype.size == VECTOR_BYTES
     copies = [] if is_aligned else [Copy("a is not aligned along K"), *[None] * len(product.b)]
     return [
@@ -56,13 +56,9 @@ def _step(problem: Problem, schedule: Schedule) -> CudaStep:
     row_tiles = power_of_two(ceil_div(_typical_rows(problem), _TILE_ROWS))
     constants = {
         **factors.constants(problem),
-        **_plane_constants(encoding),
+        **codes.constants(encoding, product.k, product.a.dtype),
         "THREADS": _THREADS,
         "ROW_TILES": row_tiles,
-        "BLOCK": encoding.size,
-        "SUPER_BLOCK": SUPER_BLOCK,
-        "HALVES": encoding.codes_in_a_byte,
-        "HAS_TABLE": encoding.table is not None,
         "GROUPING": groups.grouping(problem.groups),
     }
     planes: list[Field] = []
@@ -70,11 +66,11 @@ def _step(problem: Problem, schedule: Schedule) -> CudaStep:
         planes += [Pointer(view), integers(*view.strides)]
     group_count = problem.shape[0] if problem.groups else 0
     sizes = (*([group_count + 1] if problem.groups else problem.batch), 1, ceil_div(problem.n, _COLUMNS))
-    steps = ceil_div(encoding.padded_k(product.k) // encoding.codes_in_a_byte, 4 * _RUN)
+    steps = ceil_div(encoding.padded_k(product.k) // encoding.codes_in_a_byte, 4 * codes.RUN)
     return CudaStep(
         f"product of {_TILE_ROWS * row_tiles} rows at a time by weights that are decoded in registers",
         problem.device,
-        elementwise.source(problem, ["quantised.cuh"], constants),
+        elementwise.source(problem, Path(__file__).with_name("quantised.cuh"), constants),
         name_for(problem, "cuda", "quantised", _TILE_ROWS * row_tiles, _COLUMNS),
         grid=prod(sizes),
         block=_THREADS,
@@ -83,18 +79,8 @@ def _step(problem: Problem, schedule: Schedule) -> CudaStep:
             *factors.fields(problem),
             *planes,
             divisors(sizes),
-            integers(steps, group_count),
+            integers(steps, group_count, encoding.plane_width),
             *groups.fields(problem.groups),
-            Constant("f", (*(encoding.table or [0.0] * 16), encoding.zero, 0.0)),
+            codes.levels(encoding),
         ],
     )
-
-
-def _plane_constants(encoding: Blocks) -> dict[str, int | DType]:
-    """Each plane's position, such as SUPER_SCALES, and its type, such as SuperScales."""
-    constants: dict[str, int | DType] = {"PLANES": len(encoding.planes)}
-    types = dict(encoding.planes)
-    for name in PLANES:
-        constants[name.upper()] = list(types).index(name) if name in types else -1
-        constants[name.title().replace("_", "")] = types.get(name, FLOAT32)
-    return constants

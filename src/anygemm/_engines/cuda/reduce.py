@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from math import prod
+from pathlib import Path
 
 from ..._core.axes import axes_of, in_memory_order, merged, unit_axis, with_axes
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
+from ..._runtime.cuda import elementwise
 from ..._runtime.cuda.launch import CudaStep
+from ..._runtime.cuda.sizes import WARP, aligned_width, divisors, integers, power_of_two
 from ..._runtime.kernel_names import name_for
-from . import elementwise
 from .costs import RESIDENT_THREADS
-from .sizes import WARP, aligned_width, divisors, integers, power_of_two
 
 THREADS = 512
 DEPTH = 4  # chunks that a thread has in flight
@@ -49,7 +50,7 @@ def build(problem: Problem, schedule: Schedule) -> None:
         CudaStep(
             f"reduction by teams of {lanes} threads" + f", in {splits} stretches" * (splits > 1),
             problem.device,
-            elementwise.source(problem, ["teams.cuh", "reduce.cuh"], constants, vector),
+            elementwise.source(problem, Path(__file__).with_name("reduce.cuh"), constants, vector),
             name_for(problem, "cuda", "reduce", THREADS, vector),
             grid=ceil_div(teams * splits * lanes, THREADS),
             block=THREADS,

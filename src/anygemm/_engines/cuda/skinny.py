@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from functools import partial
 from math import gcd, prod
+from pathlib import Path
 from typing import NamedTuple
 
 from ..._core.problem import Factor, Problem, product_of
 from ..._core.protocols import Copy, Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import VECTOR_BYTES, View
+from ..._runtime.cuda import elementwise
 from ..._runtime.cuda.launch import CudaStep
+from ..._runtime.cuda.sizes import WARP, aligned_width, divisors, integers, power_of_two
 from ..._runtime.kernel_names import name_for
-from . import elementwise, factors
+from . import factors
 from .costs import LAUNCH_SECONDS, RESIDENT_THREADS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer
-from .sizes import WARP, aligned_width, divisors, integers, power_of_two
 
 _MOST_ROWS = 8
 _MOST_SUM_BYTES = 128  # of one thread: registers, and its share of shared memory
@@ -164,7 +166,7 @@ def _step(
     return CudaStep(
         f"skinny product, {layout.rows}x{layout.columns} elements to a team of {lanes} threads",
         problem.device,
-        elementwise.source(problem, ["skinny.cuh"], constants),
+        elementwise.source(problem, Path(__file__).with_name("skinny.cuh"), constants),
         name_for(problem, "cuda", "skinny", layout.rows, layout.columns),
         grid=ceil_div(prod(sizes) * lanes, layout.threads),
         block=layout.threads,

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from functools import partial
 from math import prod
+from pathlib import Path
 
 from ..._core.problem import Problem, product_of
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
-from ..._runtime.cuda import groups
+from ..._runtime.cuda import elementwise, groups
 from ..._runtime.cuda.launch import CudaStep
+from ..._runtime.cuda.sizes import divisors, integers
 from ..._runtime.kernel_names import name_for
-from . import elementwise, factors
+from . import factors
 from .costs import LAUNCH_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer
-from .sizes import divisors, integers
 
 _GRID = 16  # threads along a side of a block, and terms in a step
 _EFFICIENCY = {
@@ -86,7 +87,7 @@ def _step(side: int, is_split: bool, problem: Problem, schedule: Schedule) -> Cu
     return CudaStep(
         f"product in tiles of {_GRID * side}x{_GRID * side}, without tensor cores",
         problem.device,
-        elementwise.source(problem, ["tiled.cuh"], constants),
+        elementwise.source(problem, Path(__file__).with_name("tiled.cuh"), constants),
         name_for(problem, "cuda", "tiled", _GRID * side, _GRID * side),
         grid=prod(tiles),
         block=_GRID * _GRID,

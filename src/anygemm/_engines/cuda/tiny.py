@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from math import gcd, prod
+from pathlib import Path
 from typing import NamedTuple
 
 from ..._core.problem import Problem, product_of
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import VECTOR_BYTES
+from ..._runtime.cuda import elementwise
 from ..._runtime.cuda.launch import CudaStep
+from ..._runtime.cuda.sizes import WARP, aligned_width, divisors, integers
 from ..._runtime.kernel_names import name_for
-from . import elementwise, factors
+from . import factors
 from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
 from .factors import Offer
-from .sizes import WARP, aligned_width, divisors, integers
 
 THREADS = 128
 MOST_ROWS = 4
@@ -92,7 +94,7 @@ def _step(problem: Problem, schedule: Schedule) -> CudaStep:
     return CudaStep(
         f"short product, {share.rows}x{share.columns} elements a thread",
         problem.device,
-        elementwise.source(problem, ["tiny.cuh"], constants, share.columns),
+        elementwise.source(problem, Path(__file__).with_name("tiny.cuh"), constants, share.columns),
         name_for(problem, "cuda", "tiny", share.rows, share.columns),
         grid=ceil_div(prod(sizes), THREADS),
         block=THREADS,

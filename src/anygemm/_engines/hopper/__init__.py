@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..._core.blocks import Blocks
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from . import steps, tma
@@ -11,11 +12,15 @@ from .forms import Form, forms_of
 from .heuristics import estimates, ranking
 from .heuristics.grid import STREAM, Config
 from .heuristics.workload import workload_of
+from .quantised import choice as quantised_choice
+from .quantised import steps as quantised_steps
 
-FUSES = Fuses(reductions=True, groups=True)
+FUSES = Fuses(reductions=True, groups=True, encodings=(Blocks,))
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
+    if isinstance(problem.encoding, Blocks):
+        return quantised_choice.algorithms(problem, problem.encoding)
     if (axis := _looped_axis(problem)) is not None:
         each, count = algorithms(problem.at(axis, 0)), problem.shape[axis]
         if isinstance(each, Declined):
@@ -39,6 +44,9 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
+    if problem.encoding:
+        quantised_steps.emit(problem, algorithm.config, schedule)
+        return
     axis = _looped_axis(problem)
     if axis is None:
         form, config = algorithm.config

@@ -63,7 +63,10 @@ def _decoded(schedule: Schedule, device: Device, factor: Factor, encoding: Block
     *batch, n, k = sections["codes"].shape
     rows = (*sections["codes"].stored_shape[:-2], n)
     room = schedule.scratch(factor.dtype, (*rows, encoding.padded_k(k)), VECTOR_BYTES)
-    schedule.solve(_decoding(device, encoding, sections, room))
+    if not encoding.is_for_tensor_cores:
+        schedule.solve(_decoding(device, encoding, sections, room))
+    elif 0 not in room.shape:
+        schedule.emit(_engines.load("cuda").decoding_step(device, encoding, sections, room))  # type: ignore[attr-defined]
     weights = room.sliced(-1, 0, k)
     if encoding.is_permuted and 0 not in weights.shape:
         weights = _gathered(schedule, device, weights, sections["places"])

@@ -50,11 +50,17 @@ DEVICE float widen(f16 x) {
 DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
 
+#if __CUDA_ARCH__ >= 890
+DEVICE u32 widen_e4m3_pair(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+#endif
+
 DEVICE float widen(e4m3 x) {
 #if __CUDA_ARCH__ >= 890
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(x.bits)));
-  return widen(f16{u16(pair)});
+  return widen(f16{u16(widen_e4m3_pair(x.bits))});
 #else
   const u32 magnitude = x.bits & 0x7f;
   const u16 scaled = (x.bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7fff : magnitude << 7);

@@ -17,7 +17,7 @@ _OUT_OF_MEMORY, _COMPILATION = 1, 6  # nvrtcResult
 
 
 class CudaSource(NamedTuple):
-    """`text` can include the .cuh files of `folder`, those beside this module, and the generated ones."""
+    """`text` can include the .cuh files of `folder`, its parent and this module's, and the generated ones."""
 
     text: str
     folder: Path = Path(__file__).parent
@@ -25,7 +25,8 @@ class CudaSource(NamedTuple):
 
     def headers(self) -> dict[str, str]:
         """Each is included at most once, so none needs a guard of its own."""
-        texts = _files(Path(__file__).parent) | _files(self.folder) | dict(self.generated)
+        texts = _files(Path(__file__).parent) | _files(self.folder.parent) | _files(self.folder)
+        texts |= self.generated
         return {name: f"#pragma once\n#line 1\n{text}" for name, text in texts.items()}
 
 

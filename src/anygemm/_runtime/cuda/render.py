@@ -39,15 +39,20 @@ _OPERATORS = {
 }
 
 
-def constants(values: Mapping[str, int | DType]) -> str:
-    """Declarations of a kernel's compile-time parameters: integers, booleans and element types."""
-    lines = [
-        f"using {name} = {C_TYPES[value]};"
-        if isinstance(value, DType)
-        else f"constexpr {type(value).__name__} {name} = {int(value)};"
-        for name, value in values.items()
-    ]
-    return "\n".join(['#include "elements.cuh"', *lines, ""])
+Constants = Mapping[str, int | DType | tuple[int, ...]]
+
+
+def constants(values: Constants) -> str:
+    """Declarations of a kernel's compile-time parameters: integers, booleans, element types and arrays."""
+
+    def declaration(name: str, value: int | DType | tuple[int, ...]) -> str:
+        if isinstance(value, DType):
+            return f"using {name} = {C_TYPES[value]};"
+        if isinstance(value, tuple):
+            return f"constexpr int {name}[] = {{{', '.join(map(str, value))}}};"
+        return f"constexpr {type(value).__name__} {name} = {int(value)};"
+
+    return "\n".join(['#include "elements.cuh"', *(declaration(*item) for item in values.items()), ""])
 
 
 def output_eps(problem: Problem) -> float:

@@ -55,6 +55,16 @@ def read_once(work: Workload, kernel: KernelVariant) -> tuple[bool, bool]:
     )
 
 
+def deal(tiles: int, steps: int, resident: int, split: int) -> tuple[int, int, int]:
+    """The clusters to launch, the tiles whose steps they share out, and how many of those each takes."""
+    clusters, streamed, share = min(tiles, resident), 0, 0
+    if split != 1 and (streamed := tiles % resident):
+        sharing = resident if split == STREAM else min(resident, streamed * split)
+        share = ceil_div(streamed * steps, sharing)
+        clusters = max(clusters, ceil_div(streamed * steps, share))
+    return clusters, streamed, share
+
+
 def grid_of(work: Workload, config: Config) -> TileGrid:
     kernel, (cluster_m, cluster_n), split = config
     tile = kernel.tile
@@ -69,11 +79,7 @@ def grid_of(work: Workload, config: Config) -> TileGrid:
     steps = steps_per_term * work.passes
 
     resident = resident_clusters(work.device.multiprocessors, config.blocks)
-    clusters, streamed, share = min(tiles, resident), 0, 0
-    if split != 1 and (streamed := tiles % resident):
-        sharing = resident if split == STREAM else min(resident, streamed * split)
-        share = ceil_div(streamed * steps, sharing)
-        clusters = max(clusters, ceil_div(streamed * steps, share))
+    clusters, streamed, share = deal(tiles, steps, resident, split)
 
     a_rows = tile.m
     if kernel.family.a_k_major and cluster_m == 1:

@@ -73,7 +73,7 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
       ring.skip(work.steps());
       continue;
     }
-    c.place = work.place();
+    c.place = shifted_place(work);
     c.place.row += row_in_tile;
     if (!PING_PONG && c.place.row >= c.place.end_row) {
       stand_by(ring, work, lane);

@@ -3,8 +3,8 @@
 // A warp finishes its sums a patch at a time: 16 rows by PATCH_N columns. Value i of a thread lies in row
 // lane / 4 + (i / 2 % 2) * 8 and column (i / 4) * 8 + (lane % 4) * 2 + i % 2 of the patch.
 #include "activations.cuh"
+#include "coordinates.cuh"
 #include "ring.cuh"
-#include "work.cuh"
 
 constexpr int STRIPS = WIDTH / PATCH_N, PATCHES = SLABS * STRIPS, VALUES = PATCH_N / 2;
 
@@ -20,7 +20,7 @@ struct Patch {
 struct Context {
   const Arguments& p;
   const int warp, lane;  // the warp is counted among the consumers
-  Place place;           // of the warpgroup's rows
+  ShiftedPlace place;    // of the warpgroup's rows
   u32 patches_done = 0;  // before this tile; buffers alternate by it
 
   DEVICE int group_thread() const { return warp % 4 * 32 + lane; }

@@ -1,7 +1,7 @@
 // The threads that feed the ring, one in each of PRODUCERS warps. Each always fills the same stages: a barrier's
 // one bit of phase could not tell it whether another's filling had been drained.
+#include "coordinates.cuh"
 #include "ring.cuh"
-#include "work.cuh"
 
 // For split precision, the summed axis counts the products of pieces, smallest first. Two bits each give
 // the piece of a and of b: (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0).
@@ -21,11 +21,11 @@ struct Boxes {
   const Arguments& p;
   const Work& work;
   const u32 a_box_bytes;
-  Place place;
+  ShiftedPlace place;
   Sharing a, b;
 
   DEVICE Boxes(const Work& work, const Ring& ring)
-      : p(work.p), work(work), a_box_bytes(ring.a_box_bytes), place(work.place()) {
+      : p(work.p), work(work), a_box_bytes(ring.a_box_bytes), place(shifted_place(work)) {
     const u32 rank_m = work.rank_m(), rank_n = work.rank_n(), b_lines = B_K_MAJOR ? p.b_columns : TILE_K;
     const u16 same_rows = (1 | 1 << p.cluster_m) << rank_m, same_columns = 3 << 2 * rank_n;
     a = {rank_n * (a_box_bytes / 256), p.cluster_n == 1 ? u16(0) : same_rows, p.a_is_read_once != 0};

@@ -12,11 +12,6 @@ constexpr u32 FULL_BARRIERS = GROUP_MEMORY + 2 * GROUP_BYTES;
 constexpr u32 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES;
 constexpr u32 OPERAND_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES;  // two for each consumer warp
 
-DEVICE u32 shared_base() {
-  extern __shared__ __align__(1024) char shared[];
-  return __cvta_generic_to_shared(shared);
-}
-
 // One stage of a factor is a row of boxes, each made of lines along the contiguous axis.
 template <class T, bool K_MAJOR, int ROWS, int LINE_BYTES> struct StagedFactor {
   static constexpr int LINE = LINE_BYTES / sizeof(T);

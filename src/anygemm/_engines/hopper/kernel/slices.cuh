@@ -6,11 +6,6 @@
 
 constexpr int SLICES = TILE_K * sizeof(B) / 32;  // of K, one wgmma each
 
-// Tells the producers of every block in the cluster that this warp has read a stage.
-DEVICE void release(Barrier empty, int lane, bool condition = true) {
-  empty.arrive_in_block(lane, condition & lane < gridDim.x);
-}
-
 // For a warpgroup whose half of the tile lies past the last row: it leaves the tensor cores to the other.
 DEVICE void stand_by(Ring& ring, const Work& work, int lane) {
   _Pragma("unroll 1") for (int step = 0; step < work.steps(); step++, ring.advance()) {

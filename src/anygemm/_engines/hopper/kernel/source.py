@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import lru_cache
 from pathlib import Path
 
-from ...._core.dtypes import FLOAT32, INT32, DType
 from ...._core.graph import Node
 from ...._runtime.cuda.nvrtc import CudaSource
 from ...._runtime.cuda.render import C_TYPES, constants, reducer_struct, render
+from .. import wgmma
 from .variants import MAX_STAGES, Family, KernelVariant
 
 SPLITTING = CudaSource('#include "split.cuh"\n', Path(__file__).parent)
@@ -65,30 +65,10 @@ def _constants(kernel: KernelVariant) -> str:
     )
 
 
-def _ptx_type(dtype: DType) -> str:
-    return "tf32" if dtype is FLOAT32 else C_TYPES[dtype].replace("i8", "s8")
-
-
 def _wgmma(family: Family, n: int) -> str:
-    """PTX names each register of the sums, so the wrapper cannot be a template."""
-    count, from_registers = n // 2, family.loop == "converted"
-    sum_type, constraint = ("s32", "r") if family.sum is INT32 else ("f32", "f")
-    types = f"{sum_type}.{_ptx_type(family.b if from_registers else family.a)}.{_ptx_type(family.b)}"
-    options = [] if family.sum is INT32 else [1, 1]  # neither factor is negated
-    if family.b.size == 2:
-        options += [int(not major) for major in (family.a_k_major, family.b_k_major)[from_registers:]]
-    a_inputs = [f'"r"(a[{i}])' for i in range(4)] if from_registers else ['"l"(a)']
-    a = ", ".join(f"%{count + 2 + i}" for i in range(len(a_inputs)))
-    sums = ", ".join(f"%{i}" for i in range(count))
-    operands = [f"{{{sums}}}", f"{{{a}}}" if from_registers else a, f"%{count}", "p", *map(str, options)]
-    outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
-    parameter = "const u32 (&a)[4]" if from_registers else "u64 a"
-    return f"""#include "generated_constants.cuh"
-DEVICE void wgmma(Sum (&sums)[{count}], {parameter}, u64 b, bool accumulate) {{
-  asm volatile("{{.reg .pred p; setp.ne.u32 p, %{count + 1}, 0;"
-               " wgmma.mma_async.sync.aligned.m64n{n}k{32 // family.b.size}.{types} {", ".join(operands)};}}"
-               : {outputs} : "l"(b), "r"(u32(accumulate)), {", ".join(a_inputs)});
-}}"""
+    from_registers = family.loop == "converted"
+    k_major = family.a_k_major, family.b_k_major
+    return wgmma.wrapper(family.b if from_registers else family.a, family.b, n, from_registers, k_major)
 
 
 def _epilogue(kernel: KernelVariant) -> str:

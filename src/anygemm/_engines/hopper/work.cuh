@@ -1,68 +1,12 @@
-// The kernel's argument, and which tiles and steps of K each block takes.
-#include "generated_constants.cuh"
-#include "groups.cuh"
-#include "ptx.cuh"
-
-constexpr int WIDTH = TILE_N / PARTS;                     // result columns of a tile
-constexpr int GROUP_ROWS = PING_PONG ? TILE_M : TILE_M / 2;  // rows of a tile that one warpgroup sums
-constexpr int SLABS = GROUP_ROWS / 64;                    // one wgmma covers 64 rows
-constexpr int FACTOR_RANK = 2 + BATCH_AXES + HAS_SUMMED_AXIS;
-
-using Sums = Sum[SLABS][TILE_N / 2];
-
-struct Memory {
-  char* base;
-  i64 row_stride, column_stride;
-  i64 outer_strides[3];  // the batch axes, then the summed one; 0 where the view is broadcast
-};
-
-struct Arguments {
-  TensorMap maps[MAPS];        // a, the parts of b, then the epilogue's
-  Memory memories[MEMORIES];   // a, b, then the epilogue's
-  i64 numbers[NUMBERS];
-  char* partials;
-  GroupEnds ends;
-  int m, n, k;
-  int steps, steps_per_term;  // of TILE_K: in all, and for one index of the summed axis
-  int batch_sizes[3];
-  // Work is dealt out to clusters, whose blocks take neighbouring tiles and share their loads.
-  int cluster_m, cluster_n, tiles_m, tiles_n, tiles;
-  int band;                         // rows of tiles walked together, so that concurrent tiles share L2
-  int streamed_tiles, stream_share;  // tiles whose steps are dealt out evenly, and how many each cluster gets
-  int stages, a_rows, b_columns;     // a small K-major factor leaves the rest of its tile unloaded
-  int prefetch_steps;
-  int a_is_read_once, b_is_read_once;
-};
+// Which tiles and steps of K each block takes.
+#include "arguments.cuh"  // each kernel has its own
 
 struct Place {
   int row, column;
   int outer[3];
   int end_row;
   bool is_past_the_groups;
-  // TMA fills a line that is out of bounds four times as slowly as it loads one. So a K-major tile that
-  // overhangs is loaded from this many lines earlier, and wgmma starts as far into it.
-  int a_shift, b_shift;
 };
-
-DEVICE int shift_back(int origin, int loaded, int size) { return min(max(origin + loaded - size, 0), origin) & ~7; }
-
-// TMA clips a box at the end of an axis, but a group can end anywhere. So a grouped view's map has 2^30 lines,
-// and a box starts so near their end that it is clipped at the group's. A second axis of the same stride adds
-// the true line, and a third takes the 2^30 lines off again, by wrapping round the 64-bit address.
-constexpr int CLIPPED_RANK = 4;
-DEVICE Coordinates clipped(int inner, int line, int end) {
-  constexpr int LINES = 1 << 30;
-  const int kept = min(max(end - line, 0), 256);
-  return {{inner, LINES - kept, line + kept, LINES}};
-}
-
-DEVICE Coordinates coordinates(const Memory& memory, int inner, int line, const Place& place) {
-  Coordinates c = {{inner, line}};
-  UNROLL for (int axis = 0; axis < FACTOR_RANK - 2; axis++) {
-    c.at[2 + axis] = memory.outer_strides[axis] ? place.outer[axis] : 0;
-  }
-  return c;
-}
 
 // Visits this cluster's items: its share of the streamed tiles, then whole tiles in turn.
 //
@@ -149,8 +93,6 @@ struct Work {
     place.row = ((band * p.band + within - across * height) * p.cluster_m + rank_m()) * TILE_M;
     if constexpr (GROUPING == GROUPED_ROWS) place.row += begin;
     place.column = (column * p.cluster_n + rank_n()) * WIDTH;
-    if constexpr (A_K_MAJOR) place.a_shift = shift_back(place.row, p.a_rows, p.m);
-    if constexpr (B_K_MAJOR) place.b_shift = shift_back(place.column, p.b_columns, p.n);
     return place;
   }
 };

@@ -1,4 +1,4 @@
-// The elementwise part of every kernel: fetch the operands, evaluate the graph, store the outputs.
+// The elementwise part of a kernel: fetch the operands, evaluate the graph, store the outputs.
 #include "generated_constants.cuh"
 #include "generated_epilogue.cuh"
 #include "indexing.cuh"

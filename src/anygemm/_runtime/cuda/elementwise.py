@@ -1,26 +1,24 @@
-"""The generated part of every kernel: its constants, a description of each port, and the epilogue.
+"""The generated part of a kernel: its constants, a description of each port, and the epilogue.
 
 A port is an operand or an output. chunk.cuh fetches and stores them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
-from ..._core.dtypes import DType
 from ..._core.graph import Node
 from ..._core.problem import Problem
 from ..._core.view import VECTOR_BYTES, View
-from ..._runtime.cuda import render
-from ..._runtime.cuda.launch import Field, Number, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
+from . import render
+from .fields import Field, Number, Pointer
+from .nvrtc import CudaSource
 from .sizes import aligned_width, integers
 
 Access = Literal["STRIDED", "BROADCAST", "ALIGNED", "SHIFTED"]
 
-_FOLDER = Path(__file__).parent
 _INCLUDES = '#include "activations.cuh"\n#include "indexing.cuh"\n'
 _MOST_WIDE_PORTS = 16  # wide accesses to more would take NVRTC minutes
 
@@ -52,13 +50,13 @@ def accesses(problem: Problem, vector: int) -> list[Access]:
 
 def source(
     problem: Problem,
-    files: Sequence[str],
-    constants: Mapping[str, int | DType],
+    file: Path,
+    constants: render.Constants,
     vector: int = 1,
     access: Sequence[Access] | None = None,
     staged: Collection[int] = (),
 ) -> CudaSource:
-    """The kernel in `files`, whose threads take `vector` neighbours at a time. No size appears in it."""
+    """The kernel in `file`, whose threads take `vector` neighbours at a time. No size appears in it."""
     counts = {
         "RANK": len(problem.shape),
         "VECTOR": vector,
@@ -71,7 +69,7 @@ def source(
         ("generated_constants.cuh", render.constants({**counts, **constants})),
         ("generated_epilogue.cuh", _INCLUDES + ports + _epilogue(problem)),
     )
-    return CudaSource("".join(f'#include "{name}"\n' for name in files), _FOLDER, generated)
+    return CudaSource(f'#include "{file.name}"\n', file.parent, generated)
 
 
 def fields(problem: Problem) -> list[Field]:

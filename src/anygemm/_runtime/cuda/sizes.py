@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import gcd
 
 from ..._core.view import VECTOR_BYTES, View
-from ..._runtime.cuda.launch import Constant
+from .fields import Constant
 
 WARP = 32
 

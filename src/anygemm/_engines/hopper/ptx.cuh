@@ -43,6 +43,11 @@ struct Barrier {
   }
 };
 
+// Tells the producers of every block in the cluster that this warp has read a stage.
+DEVICE void release(Barrier empty, int lane, bool condition = true) {
+  empty.arrive_in_block(lane, condition & lane < gridDim.x);
+}
+
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // A position in a tensor map, innermost axis first. Only the first RANK entries count.
@@ -99,9 +104,20 @@ template <int PENDING> DEVICE void wait_for_stores() {
 // Orders this thread's ordinary accesses to shared memory before TMA's.
 DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Four matrices of 8 lines of 16 bytes. Each lane names one line, and gets 4 bytes of each matrix.
+DEVICE void load_matrices(u32 from, u32& first, u32& second, u32& third, u32& fourth) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(first), "=r"(second), "=r"(third), "=r"(fourth) : "r"(from) : "memory");
+}
+
 DEVICE void store_matrices(u32 to, u32 first, u32 second, u32 third, u32 fourth) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(to), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
+}
+
+DEVICE u32 shared_base() {
+  extern __shared__ __align__(1024) char shared[];
+  return __cvta_generic_to_shared(shared);
 }
 
 template <class T> DEVICE T& shared_at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
@@ -146,12 +162,6 @@ template <class T> DEVICE u32 subtract_pairs(u32 x, u32 y) {
   if constexpr (is_same<T, f16>) asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
   else asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
   return x;
-}
-
-DEVICE u32 widen_e4m3_pair(u16 pair) {
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-  return halves;
 }
 
 // Predicated, where the compiler would branch round each store.

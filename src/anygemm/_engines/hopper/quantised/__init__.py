@@ -1,0 +1,1 @@
+"""The kernel for quantised weights, which it decodes in registers."""
