@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from ._api.pack import Packed, from_arrays, pack_quantised
 from ._api.request import check_devices
-from ._quantised import checkpoints, gguf
+from ._quantised import checkpoints
 from ._quantised.encodings import from_e8m0
-from ._quantised.tensors import Place, on_host
+from ._quantised.namespace import on_device_of
+from ._quantised.tensors import Place, in_place, on_host, together
 from ._quantised.weights import Weights
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
 
 _OPTIONAL = ("g_idx", "zero_point", "zeros", "minimums", "table")
 _ON_ANY_DEVICE = ("shape", "global_scale")
+_READ_ON_HOST = (*_ON_ANY_DEVICE, "g_idx", "table")
 
 
 def from_gguf(data: Any, type: str | int) -> Packed:
@@ -41,6 +43,8 @@ def from_gguf(data: Any, type: str | int) -> Packed:
 
     The types are Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K to Q6_K, IQ4_NL, IQ4_XS, MXFP4 and NVFP4.
     """
+    from ._quantised import gguf  # not at the top, where it would slow `import anygemm`
+
     return _import(gguf.from_gguf, dict(data=data), type=type)
 
 
@@ -111,25 +115,31 @@ def from_codes(
 
 
 def _import(importer: Callable[..., Weights], tensors: dict[str, Any], **options: Any) -> Packed:
-    arrays, places = {}, {}
+    small, large, places = {}, {}, {}
     for name, tensor in tensors.items():
         if tensor is None and name in _OPTIONAL:
             continue
-        arrays[name], place = _read(tensor, name)
+        array, place = _read(tensor, name)
+        if name in _READ_ON_HOST:
+            small[name] = array
+        else:
+            large[name] = array, place
         if name not in _ON_ANY_DEVICE and not isinstance(tensor, int | float | np.generic | list | tuple):
             places[name] = place
     if places:
         check_devices([(name, place.device) for name, place in places.items()])
-    return pack_quantised(importer(**arrays, **options), next(iter(places.values()), Place()))
+    arrays = together(large)
+    with on_device_of(next(iter(arrays.values()))):
+        return pack_quantised(importer(**arrays, **small, **options), next(iter(places.values()), Place()))
 
 
 def _read(tensor: Any, name: str) -> tuple[NDArray[Any], Place]:
-    """As `on_host`, but also takes numbers, and the types that only checkpoints have."""
+    """As `in_place`, but also takes numbers, and the types that only checkpoints have."""
     if isinstance(tensor, int | float | np.generic):
         tensor = np.asarray(tensor)
     dtype = str(getattr(tensor, "dtype", ""))
     is_e8m0 = dtype.endswith("float8_e8m0fnu")
     if is_e8m0 or dtype.endswith("float4_e2m1fn_x2"):
         tensor = tensor.view(sys.modules["torch"].uint8 if dtype.startswith("torch.") else np.uint8)
-    array, place = on_host(tensor, name)
+    array, place = (on_host if name in _READ_ON_HOST else in_place)(tensor, name)
     return from_e8m0(array) if is_e8m0 else array, place

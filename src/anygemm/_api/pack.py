@@ -22,7 +22,8 @@ from .._core.panels import Panels
 from .._core.problem import CPU, Device, Encoding
 from .._core.view import dense_strides
 from .._quantised import layout, storage
-from .._quantised.tensors import Place, on_host
+from .._quantised.namespace import finished, is_on_device, on_device_of, to_host
+from .._quantised.tensors import Place, in_place, on_host, together
 from .._quantised.weights import Weights
 from .._runtime import forking, gpus
 
@@ -67,9 +68,12 @@ def from_arrays(arrays: Mapping[str, Any]) -> Packed:
     """The packed matrix whose `to_arrays()` gave these. It is on the device that they are on."""
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays must be a dict, as to_arrays gives, not {type(arrays).__name__}")
-    found = {name: on_host(array, name) for name, array in arrays.items()}
-    matrix = storage.from_arrays({name: array for name, (array, _) in found.items()})
-    return Packed(matrix, found["codes" if isinstance(matrix, Weights) else "elements"][1])
+    small = {name: on_host(x, name) for name, x in arrays.items() if name in storage.READ_ON_HOST}
+    large = {name: in_place(x, name) for name, x in arrays.items() if name not in small}
+    stored = {name: array for name, (array, _) in small.items()} | together(large)
+    with on_device_of(stored.get("codes")):
+        matrix = storage.from_arrays(stored)
+        return Packed(matrix, (large["codes"] if isinstance(matrix, Weights) else small["elements"])[1])
 
 
 class Packed:
@@ -241,13 +245,13 @@ def _upload(content: NDArray[Any], place: Place) -> tuple[Any, int]:
     if place.device == CPU:
         spare = np.empty(content.size + _LINE, np.uint8)
         memory = spare[-spare.ctypes.data % _LINE :][: content.size]
-        memory[:] = content
+        memory[:] = to_host(content)
         return memory, memory.ctypes.data
     lender: Any = place.lender
     if lender is None:  # no framework is named, so the memory comes from the driver
         from .._arrays import dlpack as lender
 
-    block = lender.from_host(content, place.device)
+    block = finished(content) if is_on_device(content) else lender.from_host(content, place.device)
     return block, lender.address(block)
 
 

@@ -6,7 +6,8 @@ from numbers import Integral
 from typing import Any
 
 from .._core import dtypes
-from .._quantised.tensors import on_host
+from .._quantised.namespace import on_device_of
+from .._quantised.tensors import in_place
 from .pack import Packed, pack_quantised
 
 
@@ -27,7 +28,7 @@ def quantize(b: Any, format: str, /, *, block_size: int | None = None) -> Packed
         raise ValueError(f"block_size must be a positive integer, not {block_size!r}")
     if isinstance(b, Packed):
         raise TypeError("b is already packed; quantize takes an array, such as b.unpack()")
-    matrix, place = on_host(b, "b")
+    matrix, place = in_place(b, "b")
     if dtypes.parse(matrix.dtype, "b").kind != "float":
         raise TypeError(f"b must have a real float type, not {matrix.dtype}")
     if matrix.ndim not in (2, 3):
@@ -35,4 +36,5 @@ def quantize(b: Any, format: str, /, *, block_size: int | None = None) -> Packed
     block_size = min(
         int(block_size), max(*matrix.shape[-2:], FORMATS[format].block_size)
     )  # one block at most
-    return pack_quantised(round_weights(matrix.mT, format, block_size), place)
+    with on_device_of(matrix):
+        return pack_quantised(round_weights(matrix.mT, format, block_size), place)

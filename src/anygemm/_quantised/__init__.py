@@ -1,1 +1,1 @@
-"""Quantised weights on the host: one model of their values, and the ways into it."""
+"""Quantised weights: one model of their values, and the ways into it, on the host or on a GPU."""

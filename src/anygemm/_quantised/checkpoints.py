@@ -1,4 +1,7 @@
-"""The tensors of quantised checkpoints. Any of them may have a leading axis of experts."""
+"""The tensors of quantised checkpoints. Any of them may have a leading axis of experts.
+
+Those of a few numbers are on the host: `g_idx`, `shape`, `global_scale` and `table`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ import numpy as np
 
 from .._core import dtypes
 from .._core.sizes import ceil_div
-from .encodings import E2M1, Array, from_e8m0, held_bits, narrowest, stream
+from .encodings import E2M1, from_e8m0, held_bits, narrowest, stream
+from .namespace import Array, bands, by_bands, dense, empty, to_host
 from .weights import Weights
 
 _WORDS = ("int32", "uint32")
@@ -62,11 +66,15 @@ def from_awq(qweight: Array, qzeros: Array, scales: Array) -> Weights:
 
 def _awq_rows(words: Array) -> Array:
     """(..., N, K) codes of (..., K, N / 8) words."""
-    words = np.ascontiguousarray(words.mT)
-    *experts, count, k = words.shape
-    codes = np.empty((*experts, count * 8, k), np.uint8)
+    *experts, k, count = words.shape
+    return by_bands(_awq_nibbles, words.view(np.int32).mT).reshape(*experts, count * 8, k)
+
+
+def _awq_nibbles(words: Array) -> Array:
+    words = dense(words)
+    codes = empty((*words.shape[:-1], 8, words.shape[-1]), np.uint8, words)
     for nibble, column in enumerate(_AWQ_COLUMNS):
-        codes[..., column::8, :] = words >> 4 * nibble & 15
+        codes[..., column, :] = words >> 4 * nibble & 15
     return codes
 
 
@@ -144,7 +152,7 @@ def from_fp8_blocks(weight: Array, scale_inv: Array) -> Weights:
     _expect(scale_inv, "scale_inv", (*_FLOATS, "uint8"), shapes[side], "weight")
     scales = from_e8m0(scale_inv) if scale_inv.dtype == np.uint8 else _plane(scale_inv)
     codes = weight.view(dtypes.FLOAT8_E4M3.numpy)
-    return Weights("fp8", codes, 8, side, scales[..., np.arange(n) // side, :])
+    return Weights("fp8", codes, 8, side, scales.take(np.arange(n) // side, -2))
 
 
 def from_codes(
@@ -213,9 +221,10 @@ def _in_block_order(weights: Weights, g_idx: Array) -> Weights:
     order = np.argsort(g_idx, kind="stable").astype(np.int32)
     if (order == columns).all():
         return weights._replace(block_size=size)
-    codes = np.empty(weights.codes.shape, np.uint8)
+    codes = empty(weights.codes.shape, np.uint8, weights.codes)
     for expert in np.ndindex(*experts):
-        codes[expert] = weights.codes[expert].take(order[expert], -1)
+        for band in bands(matrix := weights.codes[expert]):
+            codes[(*expert, *band)] = matrix[band].take(order[expert], -1)
     return weights._replace(codes=codes, block_size=size, permutation=order)
 
 
@@ -239,9 +248,12 @@ def _plane(values: Array) -> Array:
 def _zero_points(values: Array) -> Array | float:
     if not values.size:
         return 0.0
-    if (values == values.flat[0]).all():
-        return float(np.float32(values.flat[0]))
-    return narrowest(values, dtypes.UINT8, dtypes.INT8, dtypes.FLOAT16, dtypes.BFLOAT16)
+    values = values.astype(np.float32)
+    first = float(to_host(values.reshape(-1)[:1])[0])
+    if (values == first).all():
+        return first
+    # int8 comes first, as the GPU's fast kernel reads that.
+    return narrowest(values, dtypes.INT8, dtypes.UINT8, dtypes.FLOAT16, dtypes.BFLOAT16)
 
 
 def _whole_number(value: Any, name: str, lowest: int, highest: float = np.inf) -> int:

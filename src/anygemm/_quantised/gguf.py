@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import dtypes
-from .encodings import E2M1, Array, fields, held_bits, narrowest
+from .encodings import E2M1, fields, held_bits, narrowest
+from .namespace import Array, bands, empty, is_array, joined, looked_up
 from .weights import Weights
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -29,6 +30,9 @@ class _Records:
 
     def half(self) -> Array:
         return self.bytes(2).copy().view("<f2").astype(np.float16, copy=False)
+
+    def negated_half(self) -> Array:
+        return (self.half().view(np.int16) ^ -0x8000).view(np.float16)  # a GPU's negation changes a NaN
 
     def fields(self, count: int, bits: int, run: int) -> Array:
         return fields(self.bytes(count * bits // 8), bits, run)
@@ -66,7 +70,7 @@ def _q2_k(read: _Records) -> _Parts:
         scales=pairs & 15,
         minimums=pairs >> 4,
         super_scales=read.half(),
-        super_minimums=-read.half(),
+        super_minimums=read.negated_half(),
     )
 
 
@@ -78,10 +82,10 @@ def _q3_k(read: _Records) -> _Parts:
 
 def _six_bit_scales(read: _Records) -> _Parts:
     """How Q4_K and Q5_K begin. The last four blocks keep their top bits above those of the first four."""
-    parts = dict(super_scales=read.half(), super_minimums=-read.half())
+    parts = dict(super_scales=read.half(), super_minimums=read.negated_half())
     scales, minimums, nibbles = read.bytes(4), read.bytes(4), read.bytes(4)
-    parts["scales"] = np.concatenate([scales & 63, scales >> 6 << 4 | nibbles & 15], -1)
-    parts["minimums"] = np.concatenate([minimums & 63, minimums >> 6 << 4 | nibbles >> 4], -1)
+    parts["scales"] = joined(scales & 63, scales >> 6 << 4 | nibbles & 15)
+    parts["minimums"] = joined(minimums & 63, minimums >> 6 << 4 | nibbles >> 4)
     return parts
 
 
@@ -110,15 +114,14 @@ def _iq4_xs(read: _Records) -> _Parts:
 def _mxfp4(read: _Records) -> _Parts:
     # Here 255 means 2 ** 128, which no plane can hold. So the scales are halved, and the table is doubled.
     halves = np.ldexp(1.0, np.arange(256) - 128).astype(dtypes.BFLOAT16.numpy)
-    return dict(scales=halves[read.bytes(1)], codes=read.fields(32, 4, 16))
+    return dict(scales=looked_up(halves, read.bytes(1)), codes=read.fields(32, 4, 16))
 
 
 def _nvfp4(read: _Records) -> _Parts:
     # These scales have no sign and no NaN: 0x7F reads as zero, and 0xFF as the 480 that its fields spell.
     values = (np.arange(256, dtype=np.uint8) & 0x7F).view(dtypes.FLOAT8_E4M3.numpy).astype(np.float32)
     values[0x7F], values[0xFF] = 0, 480
-    scales = narrowest(values[read.bytes(4)], dtypes.FLOAT8_E4M3, dtypes.FLOAT16)
-    return dict(scales=scales, codes=read.fields(64, 4, 8))
+    return dict(scales=looked_up(values, read.bytes(4)), codes=read.fields(64, 4, 8))
 
 
 class _Type(NamedTuple):
@@ -156,18 +159,33 @@ def from_gguf(data: Array, type: object) -> Weights:
             f"data must be bytes of shape (N, bytes a row) or (G, N, bytes a row), "
             f"not {data.dtype} of shape {data.shape}"
         )
-    *rows, size = data.shape
-    count, spare = divmod(size, kind.record_bytes)
-    if spare:
+    size = data.shape[-1]
+    if size % kind.record_bytes:
         raise ValueError(
             f"data has rows of {size} bytes, but {name.upper()} needs a multiple of {kind.record_bytes}"
         )
-    parts = kind.parse(_Records(data.view(np.uint8).reshape(*rows, count, kind.record_bytes)))
-    for field, part in parts.items():
-        if isinstance(part, np.ndarray):
-            parts[field] = part.reshape(*rows, count * part.shape[-1])
+    parts = _parsed(data.view(np.uint8), kind)
+    if parts["scales"].dtype == np.float32:  # NVFP4's, whose type depends on all of them
+        parts["scales"] = narrowest(parts["scales"], dtypes.FLOAT8_E4M3, dtypes.FLOAT16)
     table = None if kind.table is None else np.array(kind.table, np.float32)
     return Weights(name, bits=held_bits(kind.bits), block_size=kind.block_size, table=table, **parts)
+
+
+def _parsed(data: Array, kind: _Type) -> _Parts:
+    *rows, size = data.shape
+    count = size // kind.record_bytes
+    parts: _Parts = {}
+    for band in bands(data):
+        some = data[band].shape[:-1]
+        for field, part in kind.parse(_Records(data[band].reshape(*some, count, kind.record_bytes))).items():
+            if not is_array(part):
+                parts[field] = part
+                continue
+            width = count * part.shape[-1]
+            if field not in parts:
+                parts[field] = empty((*rows, width), part.dtype, data)
+            parts[field][band] = part.reshape(*some, width)
+    return parts
 
 
 def _type_name(type: object) -> str:

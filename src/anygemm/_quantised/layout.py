@@ -11,6 +11,7 @@ from .._core import dtypes
 from .._core.blocks import PLANES, SECTION_PADDING, SLICE, SUPER_BLOCK, Blocks
 from .._core.problem import Device
 from .._core.sizes import ceil_div, round_up
+from .namespace import bands, padded, zeros
 from .weights import Weights
 
 _VECTOR = 16  # weights that the widest kernel takes at once, and bytes to which TMA aligns a plane's rows
@@ -28,7 +29,7 @@ def encoding_of(weights: Weights, device: Device) -> Blocks:
         weights.bits,
         size,
         tuple((name, dtypes.parse(plane.dtype, name)) for name, plane in weights.planes.items()),
-        0.0 if isinstance(weights.zeros, np.ndarray) else float(weights.zeros),
+        0.0 if "zeros" in weights.planes else float(weights.zeros),
         None if weights.table is None else tuple(weights.table.tolist()),
         weights.permutation is not None,
         plane_width=round_up(max(n, 1), _VECTOR) if is_for_tensor_cores else 0,
@@ -36,27 +37,30 @@ def encoding_of(weights: Weights, device: Device) -> Blocks:
 
 
 def arranged(weights: Weights, encoding: Blocks) -> NDArray[np.uint8]:
+    """The bytes of the matrix, where its codes are."""
     *rows, k = weights.codes.shape
     shape = (*rows[:-1], k, rows[-1])
-    content = np.zeros(encoding.sections(shape)[-1].end + SECTION_PADDING, np.uint8)
+    content = zeros((encoding.sections(shape)[-1].end + SECTION_PADDING,), np.uint8, weights.codes)
     arrays = _arrays(content, encoding, shape)
     if weights.permutation is not None:
         arrays["indices"][..., 0, :] = weights.permutation
         arrays["places"][..., 0, :] = np.argsort(weights.permutation)
     if not weights.codes.size:
         return content
-    codes = weights.codes.view(np.uint8)
-    if padding := encoding.padded_k(k) - k:
-        codes = np.pad(codes, [*[(0, 0)] * len(rows), (0, padding)])
-    if encoding.bits == 4:
-        pairs = codes.reshape(*rows, -1, 2, encoding.paired_run)
-        codes = (pairs[..., 1, :] * np.uint8(16) + pairs[..., 0, :]).reshape(*rows, -1)
-    if encoding.is_for_tensor_cores:
-        codes = _rotated(codes, 2)
-    arrays["codes"].view(np.uint8)[...] = codes
+    for band in bands(codes := weights.codes.view(np.uint8)):
+        arrays["codes"].view(np.uint8)[band] = _arranged_codes(codes[band], encoding)
     for name, plane in weights.planes.items():
         arrays[name][..., : plane.shape[-1]], arrays[name][..., plane.shape[-1] :] = plane, plane[..., -1:]
     return content
+
+
+def _arranged_codes(codes: NDArray[np.uint8], encoding: Blocks) -> NDArray[np.uint8]:
+    *rows, k = codes.shape
+    codes = padded(codes, encoding.padded_k(k))
+    if encoding.bits == 4:
+        pairs = codes.reshape(*rows, -1, 2, encoding.paired_run)
+        codes = (pairs[..., 1, :] * np.uint8(16) + pairs[..., 0, :]).reshape(*rows, -1)
+    return _rotated(codes, 2) if encoding.is_for_tensor_cores else codes
 
 
 def weights_in(
@@ -64,12 +68,12 @@ def weights_in(
 ) -> Weights:
     """The inverse of `arranged`, for a matrix of this shape. Its arrays may be views of `content`."""
     arrays, (*batch, k, n) = _arrays(content, encoding, shape), shape
-    codes, padded = arrays["codes"], encoding.padded_k(k)
+    codes, length = arrays["codes"], encoding.padded_k(k)
     if encoding.is_for_tensor_cores:
         codes = _rotated(codes, 8)
     if encoding.bits == 4:
-        pairs = codes.reshape(*batch, n, padded // (2 * encoding.paired_run), 1, encoding.paired_run)
-        codes = np.concatenate([pairs & 15, pairs >> 4], -2).reshape(*batch, n, padded)
+        pairs = codes.reshape(*batch, n, length // (2 * encoding.paired_run), 1, encoding.paired_run)
+        codes = np.concatenate([pairs & 15, pairs >> 4], -2).reshape(*batch, n, length)
     table = None if encoding.table is None else np.array(encoding.table, np.float32)
     order = arrays["indices"][..., 0, :] if encoding.is_permuted else None
     weights = Weights(

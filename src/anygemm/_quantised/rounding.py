@@ -1,12 +1,16 @@
 """Rounds float weights to the formats that `quantize` takes.
 
-The work is done in tiles that fit the cache. A tile's axes are (place in the block, block, row), so that
-what is found for each block, or applied to it, runs along whole vectors.
+The work is done in tiles, which on the host fit the cache. A tile's axes are (place in the block, block,
+row), so that what is found for each block, or applied to it, runs along whole vectors.
+
+A GPU gives the host's bits: each step is one correctly rounded operation, and a block's sums have one order.
+What is found for each row is on the host.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,7 +18,9 @@ import numpy as np
 
 from .._core import dtypes
 from .._core.sizes import ceil_div, round_up
-from .encodings import E2M1, Array
+from . import namespace as xp
+from .encodings import E2M1
+from .namespace import Array
 from .weights import Weights
 
 _NF4 = (
@@ -28,7 +34,9 @@ _E4M3_MAX = dtypes.FLOAT8_MAX[dtypes.FLOAT8_E4M3]
 
 _TILE_ROWS = 128
 _TILE_SIZE = 1 << 16
-_SMALLEST = 2.0**-149  # of float32
+_DEVICE_TILE_SIZE = 1 << 24  # so that an operation takes a GPU longer than its launch takes the host
+_SMALLEST, _SMALLEST_NORMAL = 2.0**-149, 2.0**-126  # of float32
+_TINY = 2.0**-90  # larger weights lead to no subnormal scale or difference
 _LARGEST = 2.0**128 * (1 - 2.0**-20)  # a little inside float32, so that no decoded weight overflows
 
 
@@ -49,12 +57,14 @@ class _Fit(NamedTuple):
     codes: Array
     scales: Array
     minimums: Array | None = None
-    squared_error: Array | float = 0.0
+    squared_error: Any = None  # an array, where there is a choice to make
 
 
 def round_weights(matrix: Array, format: str, block_size: int) -> Weights:
     """`matrix` is (N, K) or (G, N, K), with any strides."""
     peaks = _row_peaks(matrix)
+    if xp.flushes_subnormals(matrix) and _has_tiny_weights(matrix):
+        matrix = xp.to_host(matrix)
     # A poor choice of scale has an infinite error, and loses.
     with np.errstate(over="ignore", under="ignore"):
         return FORMATS[format].round(matrix, block_size, peaks)
@@ -77,13 +87,13 @@ def _int4(matrix: Array, block_size: int, peaks: Array) -> Weights:
     weights = _blank("int4", matrix, 4, block_size, dtypes.FLOAT32)
     for tile, x in _read(matrix, block_size, peaks):
         x = x / 4 if is_huge else x
-        low = x.min(0)
-        _write(weights, tile, _fit_int4(x, (x.max(0) - low) / 15, low))
+        low, high = _ends(x)
+        _write(weights, tile, _fit_int4(x, (high - low) / 15, low))
     return weights._replace(row_scales=np.full_like(peaks, 4)) if is_huge else weights
 
 
 def _int4_choices(x: Array) -> tuple[_Fit, _Fit]:
-    low, high = x.min(0), x.max(0)
+    low, high = _ends(x)
     step = (high - low) / 15
     fits = []
     # Levels that stop short of both ends lie closer together, which usually more than pays for the ends.
@@ -121,8 +131,9 @@ def _mxfp4(matrix: Array, block_size: int, peaks: Array) -> Weights:
     weights = _blank("mxfp4", matrix, 4, block_size, dtypes.BFLOAT16)
     for tile, x in _read(matrix, block_size, peaks):
         # The standard's scale puts a block's peak between 4 and 8, so may clip it. Twice that never does.
-        exponents = np.frexp(_peaks(x))[1] - 3
-        lower, upper = (np.ldexp(np.float32(1), (exponents + i).clip(-127, 125)) for i in (0, 1))
+        block_peaks = _peaks(x)
+        powers = xp.where(block_peaks > 0, _cut_to_a_power_of_two(block_peaks), 0.5)
+        lower, upper = ((powers / divisor).clip(2.0**-127, 2.0**125) for divisor in (4, 2))
         _write(weights, tile, _better_e2m1(x, lower, upper))
     return weights._replace(table=np.array(E2M1, np.float32))
 
@@ -134,7 +145,7 @@ def _nvfp4(matrix: Array, block_size: int, peaks: Array) -> Weights:
     peaks = peaks.astype(np.float64).clip(_SMALLEST, _LARGEST)
     top = peaks.max(-2, keepdims=True, initial=_SMALLEST)
     row_tops = np.ldexp(top, 1 - np.frexp(top / peaks)[1])
-    row_scales = np.maximum(row_tops / (_E2M1_MAX * _E4M3_MAX), 2.0**-126).astype(np.float32)
+    row_scales = np.maximum(row_tops / (_E2M1_MAX * _E4M3_MAX), _SMALLEST_NORMAL).astype(np.float32)
     for tile, x in _read(matrix, block_size, peaks):
         x /= row_scales[tile.at(0)]
         exact = np.minimum(_peaks(x) / _E2M1_MAX, _E4M3_MAX)
@@ -152,9 +163,10 @@ def _nvfp4(matrix: Array, block_size: int, peaks: Array) -> Weights:
 def _fp8(matrix: Array, side: int, peaks: Array) -> Weights:
     weights = _blank("fp8", matrix, 8, side, dtypes.FLOAT32)
     float8 = dtypes.FLOAT8_E4M3.numpy
-    for tile, x in _read(matrix, side, peaks, height=round_up(_TILE_ROWS, side)):
-        rows = np.arange(x.shape[-1])
-        scales = np.maximum.reduceat(_peaks(x), rows[::side], -1)[:, rows // side] / _E4M3_MAX
+    for tile, x in _read(matrix, side, peaks, side):
+        _, blocks, rows = x.shape
+        squares = xp.padded(_peaks(x), round_up(rows, side)).reshape(blocks, -1, side)
+        scales = squares.max(-1).take(np.arange(rows) // side, -1) / _E4M3_MAX
         codes = _divided(x, scales).clip(-_E4M3_MAX, _E4M3_MAX).astype(float8)
         _write(weights, tile, _Fit(codes.view(np.uint8), scales))
     return weights._replace(codes=weights.codes.view(float8))
@@ -186,7 +198,7 @@ def _in_bfloat16(
     excess = np.zeros(matrix.shape[:-2])
     for tile, x in _read(matrix, block_size, peaks):
         plain, narrow = choices(x)
-        excess[tile.expert] += np.sum(narrow.squared_error - plain.squared_error)
+        excess[tile.expert] += (narrow.squared_error - plain.squared_error).sum()
         if not np.isfinite(excess[tile.expert]):
             return None
         _write(weights, tile, narrow)
@@ -196,12 +208,18 @@ def _in_bfloat16(
 def _fit_table(x: Array, scales: Array, table: tuple[float, ...], limit: Array | None = None) -> _Fit:
     """`table` ascends. Ties go to the even code."""
     exact = _divided(x, scales)
-    codes = np.zeros(x.shape, np.uint8)
-    for i in range(len(table) - 1):
-        middle = (table[i] + table[i + 1]) / 2
-        codes += (exact >= middle if i % 2 else exact > middle).view(np.uint8)
-    levels = np.array(table, np.float32).take(codes, mode="clip")
-    return _Fit(codes, scales, None, _squared_error(exact, levels, scales, limit))
+    bounds, values = _bounds_and_values(table)
+    codes = xp.count_below(bounds, exact)
+    errors = _squared_error(exact, xp.looked_up(values, codes), scales, limit)
+    return _Fit(codes.astype(np.uint8, copy=False), scales, None, errors)
+
+
+@cache
+def _bounds_and_values(table: tuple[float, ...]) -> tuple[Array, Array]:
+    """A bound is the largest float32 that rounds to its code."""
+    bounds = np.array([(low + high) / 2 for low, high in pairwise(table)], np.float32)
+    bounds[1::2] = np.nextafter(bounds[1::2], -np.inf)
+    return bounds, np.array(table, np.float32)
 
 
 def _better_e2m1(x: Array, lower: Array, upper: Array) -> _Fit:
@@ -213,11 +231,22 @@ def _better_e2m1(x: Array, lower: Array, upper: Array) -> _Fit:
 def _squared_error(exact: Array, levels: Array, scales: Array, limit: Array | None) -> Array:
     """Of each block, and infinite if any weight is off by more than `limit`. Overwrites `exact`."""
     squares = np.square(np.subtract(exact, levels, out=exact), out=exact)
-    unit = np.square(np.maximum(scales, _SMALLEST), dtype=np.float64)
-    errors: Array = squares.sum(0) * unit
-    if limit is not None:
-        errors[squares.max(0) * unit > np.square(limit, dtype=np.float64) * (1 + 2.0**-16)] = np.inf
-    return errors
+    unit = np.square(_divisors(scales).astype(np.float64))
+    if limit is None:
+        errors: Array = _sums(squares) * unit
+        return errors
+    is_too_far = squares.max(0) * unit > np.square(limit.astype(np.float64)) * (1 + 2.0**-16)
+    return xp.where(is_too_far, np.inf, _sums(squares) * unit)
+
+
+def _sums(x: Array) -> Array:
+    """Of each block, by halves, since each framework's `sum` has an order of its own. Overwrites `x`."""
+    while (half := len(x) // 2) > 0:
+        first = x[:half]
+        first += x[-half:]
+        x = x[:-half]
+    sums: Array = x[0]
+    return sums
 
 
 def _better(first: _Fit, second: _Fit) -> _Fit:
@@ -225,10 +254,10 @@ def _better(first: _Fit, second: _Fit) -> _Fit:
     wins = np.less(second.squared_error, first.squared_error)
     minimums = None
     if first.minimums is not None and second.minimums is not None:
-        minimums = np.where(wins, second.minimums, first.minimums)
+        minimums = xp.where(wins, second.minimums, first.minimums)
     return _Fit(
         first.codes + (second.codes - first.codes) * wins.view(np.uint8),  # `where` is slow on bytes
-        np.where(wins, second.scales, first.scales),
+        xp.where(wins, second.scales, first.scales),
         minimums,
         np.minimum(first.squared_error, second.squared_error),
     )
@@ -239,24 +268,49 @@ def _peaks(x: Array) -> Array:
     return np.abs(peaks)  # never a negative zero
 
 
+def _ends(x: Array) -> tuple[Array, Array]:
+    """Adding zero drops a zero's sign, which depends on the order of the search."""
+    return x.min(0) + 0.0, x.max(0) + 0.0
+
+
+def _divisors(scales: Array) -> Array:
+    divisors: Array = np.maximum(scales, _SMALLEST_NORMAL if xp.flushes_subnormals(scales) else _SMALLEST)
+    return divisors
+
+
 def _divided(x: Array, scales: Array) -> Array:
-    quotient: Array = x / np.maximum(scales, _SMALLEST)
+    quotient: Array = x / _divisors(scales)
     return quotient
 
 
 def _cut_to_bfloat16(x: Array) -> Array:
     """Rounds toward zero, so that levels are never farther apart than was asked."""
-    return (x.view(np.uint32) & 0xFFFF0000).view(np.float32)
+    return (x.view(np.int32) & -0x10000).view(np.float32)
+
+
+def _cut_to_a_power_of_two(x: Array) -> Array:
+    return (x.view(np.int32) & 0x7F800000).view(np.float32)
+
+
+def _magnitude_bits(x: Array) -> Array:
+    """Without their signs, floats are in the order of their bits, with NaN last. Integers compare faster."""
+    bits: Array = x.view(f"i{x.itemsize}") & (1 << 8 * x.itemsize - 1) - 1
+    return bits
+
+
+def _has_tiny_weights(matrix: Array) -> bool:
+    bound = int(_magnitude_bits(np.array(_TINY).astype(matrix.dtype)))  # 0, for a type that has none
+    tiles = (_magnitude_bits(matrix[tile.at(tile.columns)]) for tile in _tiles(matrix))
+    return bound > 0 and any(((bits > 0) & (bits < bound)).any() for bits in tiles)
 
 
 def _row_peaks(matrix: Array) -> Array:
     """The largest magnitude of each row, as (..., N, 1) float32. Refuses what cannot be rounded."""
-    # Without their signs, floats are in the order of their bits, with NaN last. Integers compare faster.
-    words = matrix.view(f"u{matrix.itemsize}")
-    largest = np.zeros((*matrix.shape[:-1], 1), words.dtype)
-    for tile in _tiles(matrix.shape, 1, _TILE_ROWS):
-        magnitudes = words[tile.at(tile.columns)] & np.iinfo(words.dtype).max >> 1
+    largest = xp.zeros((*matrix.shape[:-1], 1), f"i{matrix.itemsize}", matrix)
+    for tile in _tiles(matrix):
+        magnitudes = _magnitude_bits(matrix[tile.at(tile.columns)])
         largest[tile.at(0)] = np.maximum(largest[tile.at(0)], magnitudes.max(-1))
+    largest = xp.to_host(largest)
     with np.errstate(all="ignore"):
         peaks = largest.view(matrix.dtype).astype(np.float32)
         if not np.isfinite(largest.view(matrix.dtype)).all():
@@ -268,10 +322,14 @@ def _row_peaks(matrix: Array) -> Array:
     return peaks
 
 
-def _tiles(shape: tuple[int, ...], block_size: int, height: int) -> Iterator[_Tile]:
+def _tiles(matrix: Array, block_size: int = 1, block_rows: int = 1) -> Iterator[_Tile]:
     """A short last block has tiles of its own, so all the blocks of a tile are of one length."""
-    *experts, n, k = shape
-    width = round_up(ceil_div(_TILE_SIZE, max(min(height, n), 1)), block_size)
+    *experts, n, k = matrix.shape
+    size, height = _TILE_SIZE, _TILE_ROWS
+    if xp.is_on_device(matrix):
+        size, height = _DEVICE_TILE_SIZE, max(_DEVICE_TILE_SIZE // k, 1)
+    height = round_up(height, block_rows)
+    width = round_up(ceil_div(size, max(min(height, n), 1)), block_size)
     edges = sorted({*range(0, k, width), k - k % block_size, k})
     for expert in np.ndindex(*experts):
         for row in range(0, n, height):
@@ -280,23 +338,22 @@ def _tiles(shape: tuple[int, ...], block_size: int, height: int) -> Iterator[_Ti
                 yield _Tile(expert, slice(row, row + height), slice(start, stop), blocks)
 
 
-def _read(
-    matrix: Array, block_size: int, peaks: Array, height: int = _TILE_ROWS
-) -> Iterator[tuple[_Tile, Array]]:
+def _read(matrix: Array, block_size: int, peaks: Array, block_rows: int = 1) -> Iterator[tuple[_Tile, Array]]:
     """Each tile, with a float32 copy of its weights."""
     needs_clipping = peaks.max(initial=0) > _LARGEST
-    for tile in _tiles(matrix.shape, block_size, height):
+    for tile in _tiles(matrix, block_size, block_rows):
         # Copy in the matrix's own order first: transposing straight from long rows thrashes the cache.
         x = matrix[tile.at(tile.columns)].astype(np.float32)
-        x = np.ascontiguousarray(x.reshape(len(x), tile.blocks.stop - tile.blocks.start, -1).T)
+        x = xp.dense(x.reshape(len(x), tile.blocks.stop - tile.blocks.start, -1).T)
         yield tile, x.clip(-_LARGEST, _LARGEST) if needs_clipping else x
 
 
 def _blank(format: str, matrix: Array, bits: int, block_size: int, plane_type: dtypes.DType) -> Weights:
     *rows, k = matrix.shape
-    scales = np.empty((*rows, ceil_div(k, block_size)), plane_type.numpy)
-    minimums = np.empty_like(scales) if format == "int4" else None
-    return Weights(format, np.empty(matrix.shape, np.uint8), bits, block_size, scales, minimums=minimums)
+    shape = (*rows, ceil_div(k, block_size))
+    codes, scales = xp.empty(matrix.shape, np.uint8, matrix), xp.empty(shape, plane_type.numpy, matrix)
+    minimums = xp.empty(shape, plane_type.numpy, matrix) if format == "int4" else None
+    return Weights(format, codes, bits, block_size, scales, minimums=minimums)
 
 
 def _write(weights: Weights, tile: _Tile, fit: _Fit) -> None:

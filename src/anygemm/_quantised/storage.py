@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 
 from .._core import dtypes
 from .._core.sizes import ceil_div
+from .encodings import stream
 from .weights import Weights
 
 VERSION = 1
+READ_ON_HOST = ("header", "table", "permutation", "elements")  # the others may stay on a GPU
 
 Matrix = Weights | NDArray[Any]  # quantised, or the elements as (K, N) or (G, K, N)
 
@@ -78,6 +80,7 @@ def _from_bytes(
             f"{name} must be {count} bytes in a row, but is {content.dtype} of shape {content.shape}"
         )
     if is_halved:
-        content = np.stack([content & 15, content >> 4], -1).reshape(-1)[:size]
-    words = np.ascontiguousarray(content).view(f"<u{word}").astype(f"u{word}", copy=False)
-    return words.view(dtype.numpy).reshape(shape)
+        content = stream(content.reshape(count, 1), 4, 2).reshape(-1)[:size]
+    if word > 1:  # a copy is dense and aligned
+        content = content.copy().view(f"<i{word}").astype(f"i{word}", copy=False)
+    return content.view(dtype.numpy).reshape(shape)

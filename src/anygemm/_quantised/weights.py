@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 from .._core import dtypes
 from .._core.blocks import PLANES, SUPER_BLOCK
 from .._core.sizes import ceil_div
+from .namespace import is_array
 
 _PLANE_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "uint8", "int8")
 
 
 class Weights(NamedTuple):
-    """An (N, K) or (G, N, K) matrix in NumPy arrays. Each row is cut into blocks, and the last may be short.
+    """An (N, K) or (G, N, K) matrix. Each row is cut into blocks, and the last may be short.
 
         row_scales * (super_scales * scales * (table[codes] - zeros) + super_minimums * minimums)
 
     A term that is None is left out. The arrays beside the codes have any of `_PLANE_TYPES`.
+    On their way into a `Packed`, the codes may be a `DeviceArray`, and then so may any plane.
     """
 
     format: str
@@ -38,7 +40,7 @@ class Weights(NamedTuple):
     @property
     def planes(self) -> dict[str, NDArray[Any]]:
         """The arrays that hold a number for each run of weights."""
-        return {name: x for name in PLANES if isinstance(x := getattr(self, name), np.ndarray)}
+        return {name: x for name in PLANES if is_array(x := getattr(self, name))}
 
     def span(self, plane: str) -> int:
         """How many weights of a row share a number of this plane."""
