@@ -228,6 +228,24 @@ def test_gptq(rng, bits, version, act_order):
     assert_holds(formats.from_gptq(**tensors, bits=bits, version=version), weight)
 
 
+@pytest.mark.slow  # to import. Its needs are large, so the test extra leaves it out: pip install auto-round
+@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize(("version", "module"), [(1, "qlinear_torch_zp"), (2, "qlinear_torch")])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_gptq_against_auto_round(rng, torch, bits, version, module, act_order):
+    k = n = 96
+    layer_class = pytest.importorskip(f"auto_round_extension.torch.{module}").QuantLinear
+    layer = layer_class(bits, 32, k, n, bias=False)
+    for name in ("qweight", "qzeros"):
+        rows, words = getattr(layer, name).shape
+        setattr(layer, name, to_torch(torch, random_codes(rng, 8, (rows, 4 * words)).view(np.int32)))
+    layer.scales = to_torch(torch, random_scales(rng, (3, n))).float()
+    if act_order:
+        layer.g_idx = to_torch(torch, blocks_of((), k, 32, rng))
+    tensors = layer.qweight, layer.qzeros, layer.scales, getattr(layer, "g_idx", None)
+    assert_holds(formats.from_gptq(*tensors, bits=bits, version=version), layer(torch.eye(k)).numpy().T)
+
+
 def test_gptq_version_1_reads_a_full_field_as_one_more():
     full = np.full((1, 1), -1, np.int32)
     packed = formats.from_gptq(np.zeros((1, 8), np.int32), full, np.ones((1, 8), np.float16))
@@ -255,6 +273,26 @@ def test_symmetric_gptq_in_order_holds_only_codes_and_scales(rng):
     tensors, _ = gptq_layer(rng)
     weights = checkpoints.from_gptq(**dict(tensors, qzeros=np.full_like(tensors["qzeros"], 0x77777777)))
     assert (list(weights.planes), weights.zeros, weights.permutation) == (["scales"], 8.0, None)
+
+
+@pytest.mark.parametrize(
+    ("zeros", "dtype"),
+    [
+        ([0, 15], "int8"),
+        ([-0.0, 127.0], "int8"),
+        ([-128, 3], "int8"),
+        ([0, 128], "uint8"),
+        ([-1, 128], "float16"),
+    ],
+)
+def test_zero_points_are_int8_where_they_fit(zeros, dtype):
+    weights = checkpoints.from_codes(np.zeros((1, 2), np.uint8), np.ones((1, 2)), 8, 1, np.array([zeros]))
+    assert_array_equal(weights.zeros, np.array([zeros], dtype), strict=True)
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "compressed_tensors"])
+def test_a_checkpoint_of_four_bits_has_int8_zero_points(rng, name):
+    assert getattr(checkpoints, f"from_{name}")(**LAYERS[name](rng)[0]).zeros.dtype == np.int8
 
 
 def test_a_layer_with_act_order_multiplies(rng):
@@ -324,6 +362,30 @@ def test_every_e8m0_byte():
 def test_fp8_blocks(rng, n, k, side):
     tensors, weight = fp8_layer(rng, (), n, k, side)
     assert_holds(formats.from_fp8_blocks(**tensors), weight)
+
+
+@pytest.mark.parametrize("side", [128, 32])
+def test_fp8_blocks_against_compressed_tensors(rng, torch, side):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    scheme = quantization.QuantizationArgs(
+        num_bits=8, type="float", strategy="block", block_structure=[side, side]
+    )
+    codes, scales = (to_torch(torch, x) for x in fp8_layer(rng, (), 200, 300, side)[0].values())
+    assert_holds(
+        formats.from_fp8_blocks(codes, scales), quantization.dequantize(codes, scales, None, scheme).numpy()
+    )
+
+
+@with_experts
+@pytest.mark.parametrize("is_e8m0", [False, True])
+def test_fp8_blocks_against_transformers(rng, torch, experts, is_e8m0):
+    fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    codes, scales = (to_torch(torch, x) for x in fp8_layer(rng, experts, 256, 384)[0].values())
+    if is_e8m0:
+        scales = to_torch(torch, rng.integers(100, 150, scales.shape, np.uint8)).view(torch.float8_e8m0fnu)
+    # Its public way in needs a whole model, and gives bfloat16 without one.
+    weight = fp8.Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    assert_holds(formats.from_fp8_blocks(codes, scales), weight.numpy())
 
 
 def test_fp8_blocks_with_e8m0_scales(rng):
@@ -420,10 +482,11 @@ def test_only_the_global_scale_may_be_on_another_device(rng, monkeypatch):
     tensors, weight = nvfp4_layer(rng)
     on_gpu = {"global_scale"}
 
-    def on_host(array, name):
+    def read(array, name):
         return array, Place(Device("cuda", 0)) if name in on_gpu else Place()
 
-    monkeypatch.setattr(formats, "on_host", on_host)
+    monkeypatch.setattr(formats, "on_host", read)
+    monkeypatch.setattr(formats, "in_place", read)
     assert_holds(formats.from_nvfp4(**tensors), weight)
     on_gpu.add("scales")
     with pytest.raises(ValueError, match="scales is on cuda:0, but codes is on cpu"):
