@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from anygemm import ops, plan
+from anygemm import formats, ops, plan, quantize
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -21,6 +21,16 @@ def gated(z, before):
     gate, up = ops.split(z)
     y = gate * up * before
     return y, ops.sum(y, axis=-2), ops.max(y, axis=-1)
+
+
+def small(format, *shape):
+    return quantize(ones(*shape), format)
+
+
+def reordered(k, n):
+    words, scales = ones(k // 8, n, dtype=torch.int32), ones(k // 32, n)
+    zeros = ones(k // 32, n // 8, dtype=torch.int32)
+    return formats.from_gptq(words, zeros, scales, torch.arange(k, device="cuda") % (k // 32))
 
 
 def cases():
@@ -48,6 +58,15 @@ def cases():
         ("cuda:skinny", (ones(1, 301), ones(301, 136)), {}),
         ("cuda:skinny-split", nt(2, 3, 40001, single), {}),
         ("cuda:tiny", (ones(301, 3, 3, dtype=single), ones(301, 3, 3, dtype=single)), {}),
+        ("cuda:quantised", (ones(3, 272), small("nvfp4", 272, 37)), {}),
+        ("cuda:quantised", (ones(90, 96), small("int8", 3, 96, 21), ends), {}),
+        ("cuda:tiled", (ones(40, 77, dtype=single), small("nf4", 77, 37)), {}),
+        ("decoding", (ones(3, 96), reordered(96, 40)), {}),
+        ("-k", (ones(5, 4104), small("int4", 4104, 133)), {}),
+        ("decoding", (ones(301, 200), small("mxfp4", 200, 288)), {"epilogue": gated, "args": (ones(144),)}),
+        ("decoding", (ones(230, 72), small("fp8", 3, 72, 131), ends), {"bias": ones(3, 131)}),
+        ("fp8", (ones(301, 333, dtype=single), small("int4", 333, 261)), {"precision": "fp8"}),
+        ("int8", (ones(230, 200, dtype=single), small("int8", 3, 200, 131), ends), {"precision": "int8"}),
         ("cublaslt", nt(130, 131, 35, single), {"epilogue": ops.gelu}),
     ]
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from hopper.offline import problem
+from quantised.support import problem_of
 
 from anygemm._runtime import cache
 from anygemm._runtime.cuda import nvrtc
@@ -23,6 +24,10 @@ PLANS = [
     (problem(64, 64, 512), "hopper", None),
     (problem(64, 64, 512, "float32", precision="split"), "hopper", None),
     (problem(16, 4096, 4096, "bfloat16", "int8"), "hopper", None),
+    (problem_of("ordered", 4, 64, 256, "bfloat16", device=H100), "cuda", None),
+    (problem_of("zeros", 4, 64, 256, "float32", device=H100), "cuda", None),
+    (problem_of("zeros", 4, 64, 256, "bfloat16", device=H100), "hopper", None),
+    (problem_of("zeros", 64, 64, 256, "float32", device=H100, precision="fp8"), "hopper", None),
 ]
 
 

@@ -13,6 +13,7 @@ from quantised.support import problem_of as quantised_problem
 
 from anygemm._engines.hopper.heuristics.grid import grid_of, read_once
 from anygemm._engines.hopper.heuristics.workload import workload_of
+from anygemm._engines.hopper.quantised.choice import grid_of as quantised_grid_of
 from anygemm._runtime.cuda import fields, nvrtc
 
 from .support import H100, kernel
@@ -146,14 +147,56 @@ def test_tiny():
     check(step, "Parameters", expected | {"sizes": divisors(99, 2, 2), "threads": 99 * 2 * 2})
 
 
+LEVELS = {"levels": {"table": [0] * 16, "zero": 0, "padding": 0}}
+# Of 3 matrices of 40 columns by 512 terms, with a scale of 2 bytes and a zero of 1 for each 128.
+SCALES_AT, ZEROS_AT = 3 * 40 * 256, 3 * 40 * 256 + 3 * 4 * 48 * 2
+
+
+def quantised_experts(m, dtype="float16", **options):
+    return quantised_problem("zeros", m, 40, 512, dtype, (3,), H100, **options)
+
+
 def test_quantised_experts():
-    (step,) = kernel(quantised_problem("zeros", 5, 40, 512, "float16", (3,))._replace(device=H100)).steps
+    (step,) = kernel(quantised_experts(5)).steps
     expected = elementwise(port(3, 5 * 80, 0, 80, 2))
     expected |= factors(view(0, 0, 1024, 2), view(1, 40 * 256, 0, 256), 5, 40, 512)
-    scales = view(1, 40 * 8, 0, 8) | {"base": address(1, 120 * 256 + 128)}
-    zeros = view(1, 40 * 4, 0, 4) | {"base": address(1, 120 * 256 + 128 + 1024 + 128)}
+    scales = view(1, 4 * 48 * 2, 0, 2) | {"base": address(1, SCALES_AT)}
+    zeros = view(1, 4 * 48, 0, 1) | {"base": address(1, ZEROS_AT)}
     expected |= {"planes": [[scales, zeros]], "sizes": divisors(4, 1, 3), "steps": 4, "groups": 3}
-    check(step, "Parameters", expected | ends(2) | {"table": [0] * 16, "zero": 0, "padding": 0})
+    check(step, "Parameters", expected | ends(2) | LEVELS | {"plane_width": 48})
+
+
+def test_decoding():
+    step = kernel(quantised_experts(5, "float32")).steps[0]
+    scales = view(1, 4 * 48 * 2, 2, 0) | {"base": address(1, SCALES_AT)}
+    zeros = view(1, 4 * 48, 1, 0) | {"base": address(1, ZEROS_AT)}
+    expected = {"codes": view(1, 40 * 256, 256, 16), "planes": [scales, zeros]}
+    expected |= {"target": view(-1, 40 * 2048, 2048, 128), "sizes": divisors(3, 40, 16)}
+    check(step, "Parameters", expected | LEVELS | {"runs": 3 * 40 * 16, "plane_width": 48})
+
+
+def test_hopper_with_quantised_experts_and_a_rounded():
+    built = kernel(quantised_experts(500, "float32", precision="fp8"), "hopper")
+    rounding, product = built.steps
+    numbers = view(-1, 0, 4, 2000)
+    expected = {"a": view(0, 0, 2048, 512), "rounded": view(-1, 0, 512, 128), "scales": numbers}
+    check(
+        rounding, "Parameters", expected | {"totals": numbers, "blocks": divisors(4)[0], "m": 500, "k": 512}
+    )
+
+    config = built.selection.algorithm.config
+    expected = quantised_grid_of(config)._asdict()
+    del expected["clusters"]
+    expected |= {"a": [ANY_SCRATCH] * 3, "codes": address(1), "partials": 0, "first_columns": [0]}
+    expected |= {"planes": [address(1, SCALES_AT), address(1, ZEROS_AT)], "batch_sizes": [3]}
+    expected |= {"m": 500, "n": 40, "k": 512, "cluster_m": config.cluster[0], "cluster_n": config.cluster[1]}
+    expected |= {
+        "a_rows": config.variant.tile.rows,
+        "a_is_batched": False,
+        "b_is_batched": True,
+        "starts_next_early": 0,
+    }
+    check(product, "Arguments", expected | elementwise(port(3, 500 * 160, 0, 160, 4)) | LEVELS | ends(2))
 
 
 def test_skinny_with_k_split():

@@ -192,7 +192,7 @@ class Plan:
         """Store the fastest algorithm for the planned problem. Later plans and plain calls use it."""
         from .._planner.tune import TIMING_SECONDS, tune
 
-        if isinstance(self._problem.encoding, Blocks):  # its bands take the winners of plain products
+        if isinstance(self._problem.encoding, Blocks):  # a trial cannot stand in for codes
             return None
         engine = self._dispatcher.choice.engine
         selection, adapter = self._schedule.selection, self._dispatcher.planned_call.adapter

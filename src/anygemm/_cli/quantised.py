@@ -60,7 +60,7 @@ def weights_of(case: Case) -> Weights:
 def packed_like(case: Case, a: Any) -> Packed:
     """The case's weights, in new memory beside `a`."""
     place = on_host(a[:0], "a")[1]
-    return _packed(case._replace(m=1, precision="ieee"), place)._copied(place)
+    return _packed(case._replace(m=1, precision="ieee"), place)._copied(place)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1)

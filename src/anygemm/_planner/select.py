@@ -87,7 +87,7 @@ def _trusted(problem: Problem, candidates: list[Algorithm]) -> list[Algorithm]:
 
 
 def _stored_winner(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> Algorithm | None:
-    if isinstance(problem.encoding, Blocks):  # there is one kernel, so nothing to race
+    if isinstance(problem.encoding, Blocks):  # these are never raced
         return None
     if not choice.is_tuned or not problem.product or problem.invariant or choice.named_engine == "reference":
         return None

@@ -15,7 +15,7 @@ from ..operands import Operands, operand_sets
 from ..terminal import duration
 from . import contenders, timing
 from .check import PEER_RELATIVE_ERROR, Reference
-from .contenders import Contender
+from .contender import Contender
 from .outcome import Outcome, Settings
 
 _ROUNDS = 16

@@ -79,9 +79,8 @@ def _humming(case: Case) -> Contender:
 
 
 def _mslk(case: Case) -> Contender:
+    import mslk  # noqa: F401  (it registers its operators)
     import torch
-
-    importlib.import_module("mslk")  # which registers its operators
 
     def prepare(a: Any, b: Any) -> Operands:
         codes, scales = _tensors(case, a)
@@ -96,16 +95,17 @@ def _deep_gemm(case: Case) -> Contender:
     import deep_gemm
     import torch
 
-    @torch.compile(dynamic=False)
     def cast(a: Any) -> tuple[Any, Any]:
         blocks = a.unflatten(-1, (-1, _BLOCK)).float()
         scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-4) / _E4M3_MAX
         # It reads the scales along M, and would otherwise transpose them in a kernel of its own.
         return (blocks / scales).to(torch.float8_e4m3fn).flatten(-2), scales[..., 0].T.contiguous().T
 
+    compiled_cast = torch.compile(cast, dynamic=False)
+
     def product(a: Any, weights: tuple[Any, Any]) -> Any:
         result = a.new_empty(case.m, case.n)
-        deep_gemm.fp8_gemm_nt(cast(a), weights, result, compiled_dims="nk")
+        deep_gemm.fp8_gemm_nt(compiled_cast(a), weights, result, compiled_dims="nk")
         return result
 
     def prepare(a: Any, b: Any) -> Operands:

@@ -23,10 +23,8 @@ def step(device: Device, encoding: Blocks, sections: Mapping[str, View], target:
     """The views are (..., N, K), and the target's K is padded."""
     run = codes.RUN * encoding.codes_in_a_byte
     sizes = (*target.shape[:-1], target.shape[-1] // run)
-    constants = {"RANK": len(sizes), "THREADS": _THREADS, "Weight": target.dtype}
-    header = render.constants(
-        constants | codes.constants(encoding, sections["codes"].shape[-1], target.dtype)
-    )
+    constants = codes.constants(encoding, sections["codes"].shape[-1], target.dtype)
+    header = render.constants({**constants, "RANK": len(sizes), "THREADS": _THREADS, "Weight": target.dtype})
     planes = [(sections[name], 0) for name, _ in encoding.planes]
     fields: list[Field] = []
     for view, run_bytes in [(sections["codes"], codes.RUN), *planes, (target, run * target.dtype.size)]:

@@ -113,7 +113,12 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
     for view in (scales, totals):
         fields += [Pointer(view), integers(*view.transposed().strides)]
     fields += [divisors([blocks]), integers(m, k)]
-    constants = {"A": a.dtype, "Term": form.term, "HAS_OFFSETS": has_offsets, "THREADS": _ROUNDING_THREADS}
+    constants: render.Constants = {
+        "A": a.dtype,
+        "Term": form.term,
+        "HAS_OFFSETS": has_offsets,
+        "THREADS": _ROUNDING_THREADS,
+    }
     generated = (("generated_constants.cuh", render.constants(constants)),)
     schedule.emit(
         CudaStep(
