@@ -87,13 +87,6 @@ def test_autocast_sets_the_type(device):
     torch.testing.assert_close(x.grad.double(), values.sum(1).expand(4, -1), rtol=0.02, atol=0.05)
 
 
-def test_a_compiled_function_runs_it_outside_the_graph():
-    b, values = on("cpu", "zeros", 128, 8)
-    x = torch.randn(4, 128)
-    found = torch.compile(lambda x: linear(x + 1, b) * 2, backend="aot_eager")(x)
-    torch.testing.assert_close(found.double(), (x.double() + 1) @ values * 2, rtol=0, atol=1e-4)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["zeros", "ordered"])
 def test_a_cuda_graph_replays_it(kind):

@@ -64,6 +64,16 @@ def pack_scaled(levels: NDArray[Any], scales: NDArray[Any], sums: NDArray[Any]) 
     return packed
 
 
+def packed_over(
+    memory: Any, address: int, described: Layout, encoding: Encoding | None, format: tuple[str, int] | None
+) -> Packed:
+    """A matrix that reads bytes which are already arranged, with no copy."""
+    packed = object.__new__(Packed)
+    packed._plain_copy, packed._format, packed._memory, packed._address = None, format, memory, address
+    packed._describe(described, encoding)
+    return packed
+
+
 def from_arrays(arrays: Mapping[str, Any]) -> Packed:
     """The packed matrix whose `to_arrays()` gave these. It is on the device that they are on."""
     if not isinstance(arrays, Mapping):

@@ -49,7 +49,7 @@ class Panels(NamedTuple):
         return np.ascontiguousarray(blocks.transpose(*range(len(batch)), -2, -4, -1, -3))
 
     def matrix(self, stored: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
-        """The inverse of `arranged`, for a matrix of this shape."""
+        """The inverse of `arranged`, for a matrix of this shape. It takes any framework's array."""
         *batch, columns, rows, width, depth = blocks = self.stored_shape(shape)
-        turned = stored.reshape(blocks).transpose(*range(len(batch)), -3, -1, -4, -2)
+        turned = stored.reshape(blocks).swapaxes(-4, -3).swapaxes(-3, -1).swapaxes(-2, -1)
         return turned.reshape(*batch, rows * depth, columns * width)[..., : shape[-2], : shape[-1]]

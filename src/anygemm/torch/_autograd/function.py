@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +18,7 @@ from ..._gradients import derivative, rule
 from ..._gradients.derivation import Derivation
 from ..._gradients.shapes import Shaped, arguments
 from .._calls.prepared import direct_apply
+from .._operator.packed import values_of
 from .._operator.product import as_list, compute
 from .._operator.shapes import result_types, unused_rows
 from . import batching
@@ -133,16 +133,13 @@ def _is_stored_by_columns(x: Any, options: Options) -> bool:
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-    given = [x for x in cotangents if x is not None]
-    if not given:
+    if all(x is None for x in cotangents):
         return (None,) * len(ctx.needs_input_grad)
     call, (z, *saved) = ctx.form.call, ctx.saved_tensors
     operands = [other if x is None else x for x, other in zip(saved, call.operands, strict=True)]
     # With groups of K, the weight is the first factor of the gradient, which cannot be quantised.
     if isinstance(packed := operands[B], Packed) and (not packed.format or call.groups_k):
-        values = packed.unpack()
-        words = torch.from_numpy(np.ascontiguousarray(values).view("u1"))
-        operands[B] = words.view(getattr(torch, values.dtype.name)).to(given[0].device)
+        operands[B] = values_of(packed)
     with torch._C._DisableAutocast():
         seeds = [x.conj() if x is not None and x.is_complex() else x for x in cotangents]
         call = rule.SavedCall(call.options, operands, call.forms, call.needs, call.by_columns, z)

@@ -17,6 +17,7 @@ from ..._core.trace import IDENTITY, trace
 from .. import _flags
 from .._operator import product
 from . import handoff
+from .packed_inputs import graph_input
 
 product.library.define("matmul" + product.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 product.library.impl("matmul", handoff.run_flattened, "CompositeImplicitAutograd")
@@ -59,7 +60,7 @@ def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: An
         return _run_outside_the_graph(operands, out, (recorded, out_dtype, *rest))
     if out is not None and out_dtype is None:
         out_dtype = product.types_of(out)
-    tensors, numbers, roles = product.separated(operands)
+    tensors, numbers, roles = product.separated(operands, graph_input)
     text = _described(roles, (recorded.instructions, recorded.results, recorded.several), out_dtype, *rest)
     results = torch.ops.anygemm.matmul(tensors, numbers, text)
     if out is not None and any(x.requires_grad for x in results):

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._api.dispatch import operand_names
 from ..._api.matmul import default_dispatcher
-from ..._api.pack import Packed
 from ..._api.request import MAP, Options, operands_of
 from ..._api.upper_layers import registered
 from ..._arrays import to_array
@@ -144,7 +143,7 @@ def _is_distributed(operand: Any) -> bool:
 
 def _as_tensor(operand: Any, name: str) -> Any:
     """Autograd saves only tensors, so another framework's array becomes one."""
-    if operand is None or isinstance(operand, (*OPERAND_TYPES, Packed)):
+    if operand is None or isinstance(operand, OPERAND_TYPES):
         return operand
     array = operand.item() if isinstance(operand, np.generic) else operand
     if isinstance(array, np.ndarray | list | tuple):

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._api.matmul import default_dispatcher
+from ..._api.pack import Packed
 from ..._api.request import Options
 from ..._arrays import torch as adapter
 from ..._core import dtypes
 from ..._core.trace import Trace
+from . import packed
 from .shapes import empty_results
 
-OPERAND_TYPES = (torch.Tensor, int, float, complex, torch.SymInt, torch.SymFloat)
+OPERAND_TYPES = (torch.Tensor, int, float, complex, torch.SymInt, torch.SymFloat, Packed)
 
 
 def compute(operands: Sequence[Any], out: Any, options: Options, wants_shortcut: bool = False) -> Any:
@@ -67,14 +69,28 @@ def with_out(results: Sequence[torch.Tensor], out: Any, several: bool) -> Any:
     return tuple(stored) if several else stored[0]
 
 
-def separated(operands: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any], str]:
-    """The tensors, the numbers, and a letter for each operand that says which it is."""
-    roles = ["-" if x is None else "t" if isinstance(x, torch.Tensor) else "n" for x in operands]
-    tensors = [x for x, role in zip(operands, roles, strict=True) if role == "t"]
-    return tensors, [x for x, role in zip(operands, roles, strict=True) if role == "n"], "".join(roles)
+def separated(
+    operands: Sequence[Any], flatten: Callable[[Packed], packed.Flattened] = packed.flattened
+) -> tuple[list[torch.Tensor], list[Any], tuple[str, ...]]:
+    """The tensors, the numbers, and each operand's role: a letter, or the text of a packed matrix."""
+    tensors, numbers, roles = [], [], []
+    for operand in operands:
+        if isinstance(operand, Packed):
+            memory, role = flatten(operand)
+            tensors.append(memory)
+        elif isinstance(operand, torch.Tensor):
+            role = "t"
+            tensors.append(operand)
+        elif operand is None:
+            role = "-"
+        else:
+            role = "n"
+            numbers.append(operand)
+        roles.append(role)
+    return tensors, numbers, tuple(roles)
 
 
-def described(roles: str, recorded: tuple[Any, ...], out_dtype: Any, *rest: Any) -> str:
+def described(roles: Sequence[str], recorded: tuple[Any, ...], out_dtype: Any, *rest: Any) -> str:
     """All of a call but its tensors and numbers, as text, which survives the export of a graph."""
     return repr((roles, *recorded, _names(out_dtype), *rest))
 
@@ -82,7 +98,11 @@ def described(roles: str, recorded: tuple[Any, ...], out_dtype: Any, *rest: Any)
 def unflattened(tensors: Sequence[torch.Tensor], numbers: Sequence[Any], text: str) -> tuple[Any, Options]:
     roles, options = _parse(text)
     sources = {"t": iter(tensors), "n": iter(numbers), "-": iter([None] * len(roles))}
-    return [next(sources[role]) for role in roles], options
+    operands = [
+        next(sources[role]) if role in sources else packed.unflattened(next(sources["t"]), role)
+        for role in roles
+    ]
+    return operands, options
 
 
 def _names(dtype: Any) -> Any:
@@ -92,7 +112,7 @@ def _names(dtype: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> tuple[str, Options]:
+def _parse(text: str) -> tuple[Sequence[str], Options]:
     roles, instructions, results, several, *rest = ast.literal_eval(text)
     return roles, Options(Trace(instructions, results, several), *rest)
 
