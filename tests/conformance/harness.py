@@ -12,6 +12,7 @@ from .backends import NUMPY, POISON, SENTINEL, Placed
 from .epilogues import epilogue_of
 from .oracle import expectations
 from .scenario import Array, Layout, kind_of, random_values
+from .weights import ROUNDINGS, packed_beside, random_weights
 
 CALL_KEYWORDS = ("c", "alpha", "beta", "bias", "args", "out")
 NOT_FINITE = (np.nan, np.inf, -np.inf)
@@ -36,13 +37,33 @@ def operand_values(scenario):
     is_real = "complex" not in scenario.a.dtype + scenario.b.dtype
     extremes = EXTREMES if scenario.special and is_real else ()
     not_finite = NOT_FINITE if extremes and scenario.precision != "split" else ()
+    if scenario.quantised:
+        factors = _quantised_factors(scenario, generator, not_finite)
+    else:
+        factors = {
+            "a": make(scenario.a, whole=scenario.whole, scale=a_scale, specials=not_finite),
+            "b": make(scenario.b, whole=scenario.whole, specials=not_finite),
+        }
     return {
-        "a": make(scenario.a, whole=scenario.whole, scale=a_scale, specials=not_finite),
-        "b": make(scenario.b, whole=scenario.whole, specials=not_finite),
+        **factors,
         "args": tuple(make(operand, specials=extremes) for operand in scenario.args),
         **{name: make(getattr(scenario, name), specials=extremes) for name in ("c", "bias")},
         **{name: make(getattr(scenario, name)) for name in ("alpha", "beta", "offsets")},
     }
+
+
+def _quantised_factors(scenario, generator, not_finite):
+    """`b` holds the values of `weights`."""
+    weights, is_rounded = random_weights(scenario, generator), scenario.precision in ROUNDINGS
+    b = weights.values().mT
+    column_norm = np.sqrt(np.square(b, dtype=float).sum() * b.shape[-2] / max(b.size, 1))
+    specials = not_finite[:1] if is_rounded else not_finite  # a scale turns infinity into NaN
+    a = random_values(
+        scenario.a, generator, whole=scenario.whole, scale=1 / (column_norm or 1), specials=specials
+    )
+    if is_rounded and scenario.whole:  # any scale keeps -1, 0 and 1 as they are
+        a = np.sign(a)
+    return {"a": a, "b": b, "weights": weights}
 
 
 class Call:
@@ -56,7 +77,10 @@ class Call:
         self._host, shift = scenario.overlap if with_out and scenario.overlap else (None, 0)
         self._room = 0 if self._host is None else _span(expected[0], scenario.out, shift)
         self.a = self._place(scenario.a, values["a"])
-        self.b = self._place(scenario.b, values["b"])
+        if scenario.quantised:
+            self.b = packed_beside(backend.array(np.ones(1), "float32"), values["weights"])
+        else:
+            self.b = self._place(scenario.b, values["b"])
         if scenario.packed:
             self.b = anygemm.pack(self.b)
         keywords = {

@@ -8,6 +8,7 @@ import numpy as np
 from .epilogues import epilogue_of
 from .formulas import FLOAT8, Formulas, eps_of, product_types
 from .scenario import kind_of, numpy_dtype
+from .weights import ROUNDINGS, rounding_errors, weight_errors
 
 
 @dataclass
@@ -70,7 +71,7 @@ def expectations(scenario, values, on_gpu):
         )
 
     with np.errstate(all="ignore"):
-        product = _product(scenario, values["a"], values["b"], accumulator, on_gpu)
+        product = _product(scenario, values, accumulator, on_gpu)
         outputs = evaluate(0.0)
         named = scenario.c.dtype if scenario.out == "c" else scenario.out_dtype
         names = named if isinstance(named, tuple) else (named,) * len(outputs)
@@ -117,7 +118,8 @@ def _grouped(a, b, ends):
     return product
 
 
-def _product(scenario, a, b, accumulator, on_gpu):
+def _product(scenario, values, accumulator, on_gpu):
+    a, b, is_rounded = values["a"], values["b"], scenario.precision in ROUNDINGS
     batch_rank = max(a.ndim, b.ndim, 2) - 2
     summed = tuple(axis % batch_rank for axis in scenario.sum_batch)
 
@@ -133,15 +135,21 @@ def _product(scenario, a, b, accumulator, on_gpu):
         return (exact.astype(np.int64) if carrier is float else exact).astype(accumulator), 0.0
     a, b = (operand.astype(complex if kind_of(accumulator) == "complex" else float) for operand in (a, b))
     exact = multiply(a, b)
-    if scenario.whole:
+    if scenario.whole and not is_rounded:
         return exact, 0.0
     terms = a.shape[-1] * np.prod([np.broadcast_shapes(a.shape[:-2], b.shape[:-2])[axis] for axis in summed])
     share = (terms + 2) * eps_of(accumulator) * (2 if kind_of(accumulator) == "complex" else 1)
-    if on_gpu and scenario.a.dtype in FLOAT8 and scenario.b.dtype in FLOAT8:
+    if on_gpu and (scenario.precision == "fp8" or {scenario.a.dtype, scenario.b.dtype} <= set(FLOAT8)):
         share += min(terms, 128) * 2.0**-13
     if on_gpu and accumulator in ("float32", "complex64"):
-        share += {"ieee": 0, "split": 2.0**-20, "tf32": 2.0**-9}[scenario.precision]
-    return exact, share * multiply(abs(a), abs(b))
+        share += {"split": 2.0**-20, "tf32": 2.0**-9}.get(scenario.precision, 0)
+    if not scenario.quantised:
+        return exact, share * multiply(abs(a), abs(b))
+    # Whole weights are exact in any type, so only the float32 arithmetic of a's scales is left.
+    of_b = weight_errors(values["weights"], "float32" if scenario.whole else scenario.a.dtype)
+    of_a = rounding_errors(a, scenario.precision) if is_rounded and not scenario.whole else np.zeros_like(a)
+    largest_a, largest_b = abs(a) + of_a, abs(b) + of_b
+    return exact, multiply(share * largest_a + of_a, largest_b) + multiply(abs(a), of_b)
 
 
 def _affine(z, values):

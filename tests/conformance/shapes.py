@@ -22,6 +22,8 @@ _DEPTHS = _either(_around(2, 4, 16, 32, 64, 128, 256, 512, 1024), _between(1, 70
 _ALIGNED = _among(32, 64, 96, 128, 160, 256, 288, 384, 544)
 _SMALL = _among(1, 2, 3, 5, 17, 40, 70)
 _TINY = _among(1, 2, 3, 4, 5, 8, 16, 17)
+_TOKENS = _either(_between(1, 4), _between(1, 17), _around(16, 32, 64, 128, 256), _between(1, 700))
+_LAYER_DEPTHS = _either(_between(128, 1536, 128), _between(32, 1024, 32), _between(1, 700), _among(256, 2880))
 
 
 def _few(random):
@@ -71,6 +73,7 @@ SHAPES = {
 MORE_SHAPES = {
     "small": _batched(_few, _between(1, 80), _between(1, 80), _between(1, 150)),
     "vectors": _batched(_few, _between(1, 300), _between(16, 300, 16), _between(16, 300, 16)),
+    "layers": _batched(_few, _TOKENS, _either(_ALIGNED, _between(1, 600)), _LAYER_DEPTHS),
     "many": _batched(_between(130, 700), _between(1, 40), _between(8, 40, 8), _between(8, 80, 8)),
     "waves": _batched(_ONE, _between(1000, 2400), _between(1000, 1600, 8), _between(8, 640, 8)),
 }

@@ -11,6 +11,7 @@ from .formulas import product_types
 from .harness import check
 from .scenario import COLUMNS, ROWS, Array, Compact, Layout, Scenario, kind_of
 from .shapes import MORE_SHAPES, SHAPES
+from .weights import k_multiple
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +28,8 @@ class Recipe(Compact):
     precision: str = "ieee"
     invariant: bool = False
     packed: bool = False
+    quantised: str | None = None  # one of `weights.KINDS`
+    block_size: int | None = None
 
 
 _NO_EPILOGUE = Epilogue(None, rank=0)
@@ -39,7 +42,7 @@ def scenario(recipe, random, forms=None, most_elements=math.inf):
     epilogue = epilogue_of(recipe.epilogue) if recipe.epilogue else _NO_EPILOGUE
     a_shape, b_shape, summed, z_shape, ends = _shapes(recipe, epilogue, random, most_elements)
     free = recipe.layout == "any"
-    b_dtype = recipe.b or recipe.a
+    b_dtype = "uint8" if recipe.quantised else recipe.b or recipe.a
     accumulator, result, _ = product_types(recipe.a, b_dtype)
     extra_dtype = recipe.term_dtype or result or "float32"
 
@@ -72,6 +75,7 @@ def scenario(recipe, random, forms=None, most_elements=math.inf):
         return array(shape[max(len(shape) - len(z_shape), 0) :], dtype or extra_dtype)
 
     makers = {"alpha": scale, "beta": scale, "c": term, "bias": term}
+    whole_share = 0.5 if recipe.quantised else 0.25  # the bound on rounded weights hides more
     drawn = Scenario(
         array(a_shape, recipe.a, recipe.layout[0]),
         array(b_shape, b_dtype, recipe.layout[1]),
@@ -85,8 +89,11 @@ def scenario(recipe, random, forms=None, most_elements=math.inf):
         precision=recipe.precision,
         invariant=recipe.invariant,
         packed=recipe.packed,
+        quantised=recipe.quantised,
+        block_size=recipe.block_size,
         # Over a long K the classical bound would hide a lost term.
-        whole=kind_of(accumulator) in ("float", "complex") and (a_shape[-1] > 1100 or random.random() < 0.25),
+        whole=kind_of(accumulator) in ("float", "complex")
+        and (a_shape[-1] > 1100 or random.random() < whole_share),
         seed=random.randrange(1000),
     )
     c = drawn.c
@@ -103,8 +110,12 @@ def _shapes(recipe, epilogue, random, most_elements):
     while True:
         a, b, summed = (SHAPES | MORE_SHAPES)[random.choice(families)](random)
         families, ends = (*families, "small"), None  # for where none of the recipe's own will do
-        if recipe.packed or recipe.groups:
+        is_one_matrix = recipe.quantised and (len(b) != 3 or random.random() < 0.7)
+        if recipe.packed or recipe.groups or is_one_matrix:
             b, summed = (a[-1], b[-1]), ()
+        if recipe.quantised:
+            k = a[-1] + -a[-1] % k_multiple(recipe.quantised)
+            a, b = (*a[:-1], k), (*b[:-2], k, b[-1])
         if len(b) > 1:
             b = (*b[:-1], b[-1] + -b[-1] % multiple)
         batch = np.broadcast_shapes(a[:-2], b[:-2])

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from .seeds import is_quantised
 from .supervisor import Outcome, outcomes
 
 _SHARE_HELP = "past this share of the time, pass over algorithms that need a new kernel; default: %(default)s"
@@ -19,6 +20,7 @@ def parse(arguments):
     add = parser.add_argument
     add("--gpu", action="store_true")
     add("--seeds", default="0:100", help="FIRST:END, or a list with commas; default: %(default)s")
+    add("--quantised", action="store_true", help="keep to the seeds with quantised weights: one in five")
     add("--problems", type=int, default=100, help="drawn for each seed; default: %(default)s")
     add("--algorithms", type=int, default=4, help="the most that run each problem; default: %(default)s")
     add("--compile-share", type=float, default=0.5, metavar="SHARE", help=_SHARE_HELP)
@@ -38,6 +40,8 @@ def parse(arguments):
         options.seeds, options.algorithms, options.compile_share = str(seed), None, 1
     numbers = list(map(int, re.split("[:,]", options.seeds)))
     options.seeds = range(*numbers) if ":" in options.seeds else numbers
+    if options.quantised:
+        options.seeds = list(filter(is_quantised, options.seeds))
     # The workers fill the cores. They inherit this, which holds NumPy and PyTorch to one thread.
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     return options

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from conformance.backends import GUARD_BYTES, POISON, NumpyBackend
 
+from anygemm._api import pack
 from anygemm._api.call import Call
 from anygemm._core import dtypes
 from anygemm._core.sizes import round_up
@@ -50,6 +51,19 @@ class OddBackend(NumpyBackend):
 GUARD_AFTER = GuardedBackend("guard_after", (GUARD_BYTES, 0), at_end=True)
 GUARD_BEFORE = GuardedBackend("guard_before", (0, GUARD_BYTES), at_end=False)
 ODD = OddBackend("odd")
+
+
+def guard_packed_matrices(monkeypatch):
+    """On the CPU, each then ends within a cache line of a guard page, with poison between."""
+
+    def upload(content, place, usual=pack._upload):
+        if place.device.kind != "cpu":
+            return usual(content, place)
+        block = between_guard_pages(round_up(content.size, pack._LINE), at_end=True)
+        block[:], block[: content.size] = POISON, content
+        return block[: content.size], block.ctypes.data
+
+    monkeypatch.setattr(pack, "_upload", upload)
 
 
 class Workspaces:

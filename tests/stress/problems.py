@@ -7,8 +7,10 @@ from conformance.epilogues import EPILOGUES
 from conformance.formulas import BYTES, FLOAT8, HALVES, product_types
 from conformance.scenario import Array, Layout, kind_of
 from conformance.strategies import Recipe, scenario
+from conformance.weights import KINDS, ROUNDINGS, block_sizes
 
 from .graphs import random_epilogue
+from .seeds import is_quantised
 
 _FLOATS = (*HALVES, "float32", "float64", *FLOAT8)
 _INTEGERS = (*BYTES, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (16, 32, 64)))
@@ -23,7 +25,27 @@ _FORMS = 3  # the sets of layouts that a seed's problems take in turn
 
 def recipe(seed, on_gpu):
     random = Random(f"recipe {seed}")
-    a, b = _factor_types(random, on_gpu)
+    if not is_quantised(seed):
+        return _recipe_for(random, *_factor_types(random, on_gpu), on_gpu)
+    a = random.choice([*HALVES * (4 if on_gpu else 2), *["float32"] * (2 if on_gpu else 5), "float64"])
+    plain, kind = _recipe_for(random, a, "uint8", on_gpu), random.choice(KINDS)
+    return replace(
+        plain,
+        shapes=("layers", plain.shapes[0]),
+        groups=plain.groups or ("rows" if random.random() < 0.1 and _suits_rows(plain.epilogue) else None),
+        precision=random.choice([plain.precision] * 3 + ["int8", *ROUNDINGS]),
+        packed=False,
+        quantised=kind,
+        block_size=random.choice(block_sizes(kind)) if random.random() < 0.5 else None,
+    )
+
+
+def _suits_rows(epilogue):
+    """Groups of rows have no batch axis."""
+    return not (epilogue and "(-3, -2)" in epilogue)
+
+
+def _recipe_for(random, a, b, on_gpu):
     accumulator, result, _ = product_types(a, b)
     kind = kind_of(accumulator)
     terms = random.choice(["", "", "", "bias", "bias", "c", "alpha", "beta c", "alpha beta c bias", "c bias"])
@@ -41,7 +63,7 @@ def recipe(seed, on_gpu):
     out_dtypes = tuple(_out_dtype(random, kind, is_needed=result is None) for kind in kinds)
 
     groups = random.choice([None] * 10 + ["rows", "rows", "k"])
-    if groups == "rows" and epilogue and "(-3, -2)" in epilogue:
+    if groups == "rows" and not _suits_rows(epilogue):
         groups = "k"
     return Recipe(
         a,
@@ -94,7 +116,8 @@ def problem(recipe, seed, index, scale=1):
 
 def _overlapping(drawn, random):
     """The first output lies over an input: somewhere, or in the input's own place and layout."""
-    inputs = (drawn.a, drawn.b, drawn.bias, drawn.alpha, drawn.beta, drawn.c, *drawn.args, drawn.offsets)
+    b = None if drawn.quantised else drawn.b
+    inputs = (drawn.a, b, drawn.bias, drawn.alpha, drawn.beta, drawn.c, *drawn.args, drawn.offsets)
     position, host = random.choice(list(enumerate(x for x in inputs if isinstance(x, Array))))
     if random.random() < 0.5 and 0 not in host.layout.steps:
         return replace(drawn, overlap=(position, 0), out=host.layout)

@@ -24,7 +24,7 @@ from anygemm._planner.schedule import Schedule
 from anygemm._runtime import cache
 
 from . import invariance, problems
-from .memory import GUARD_AFTER, GUARD_BEFORE, ODD, Workspaces
+from .memory import GUARD_AFTER, GUARD_BEFORE, ODD, Workspaces, guard_packed_matrices
 
 _REFERENCE = "reference:numpy"
 _FEW_MULTIPROCESSORS = 6
@@ -77,6 +77,7 @@ class Worker:
         self.options, self.announce = options, announce
         monkeypatch = pytest.MonkeyPatch()
         self.workspaces = Workspaces(monkeypatch)
+        guard_packed_matrices(monkeypatch)
         self.budget = CompileBudget(monkeypatch, options.compile_share)
         if options.level:
             (row,) = (row for row in isa.TABLE if row.name == options.level)
