@@ -14,7 +14,7 @@ from quantised.support import KINDS, quantised
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from anygemm import grouped_matmul, linear, matmul, ops, pack, quantize
+from anygemm import formats, grouped_matmul, linear, matmul, ops, pack, quantize
 
 from .support import DEVICES, assert_close, randn, with_gradients
 from .test_autograd import gated, gated_reference
@@ -110,6 +110,12 @@ def test_another_matrix_of_the_same_layout_takes_the_same_graph(device, format, 
     for index, b in enumerate([first, packed(format, device), first, packed(format, device)]):
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             check(run, Layer(b).reference, floats(device, (5, K), (N,)))
+
+
+def test_a_table_may_have_unused_entries_that_are_not_finite():
+    codes, table = np.arange(64, dtype=np.uint8).reshape(2, 32) % 14, np.r_[:14, np.inf, np.nan]
+    b = formats.from_codes(codes, np.ones((2, 1), np.float32), bits=4, block_size=32, table=table)
+    check(compiled(lambda x: linear(x, b)), lambda x: x @ values(b), floats("cpu", (5, 32)))
 
 
 def test_a_module_follows_its_weight_to_other_formats_and_shapes():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from functools import lru_cache
-from math import prod
+from math import isfinite, prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -126,10 +126,14 @@ def _read(text: str) -> _Description:
 def _as_literal(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_as_literal, value))
+    if isinstance(value, float) and not isfinite(value):
+        return {"float": str(value)}
     return {"dtype": value.name} if isinstance(value, dtypes.DType) else value
 
 
 def _from_literal(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_from_literal, value))
-    return dtypes.BY_NAME[value["dtype"]] if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return dtypes.BY_NAME[value["dtype"]] if "dtype" in value else float(value["float"])
+    return value
