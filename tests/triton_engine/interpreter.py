@@ -105,6 +105,8 @@ def as_the_only_cpu_engine():
         mock.patch.object(targets, "target_of", lambda device: target),
         mock.patch.object(TritonStep, "load", _load),
         mock.patch.object(schedule.Schedule, "_build", build_groups_too),
+        # The host's loop over groups would decode each expert's weights, and it is gone.
+        mock.patch.object(schedule, "_runs_quantised", lambda problem, choice: False),
         contextlib.ExitStack() as stack,
     ):
         forget_prepared_calls()

@@ -7,6 +7,7 @@ import sys
 import pytest
 from conformance.epilogues import sum_of_parts
 from hopper import offline as h100
+from quantised.support import problem_of
 
 import anygemm
 from anygemm._api.epilogue import trace_of
@@ -14,7 +15,7 @@ from anygemm._engines.triton import compiler
 from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice, select
 
-from .offline import DEVICES, compiled_product, problem_on
+from .offline import DEVICES, RADEONS, compiled_product, problem_on
 
 pytest.importorskip("triton")
 
@@ -71,6 +72,25 @@ def test_every_step_of_an_unusual_problem_compiles_for_amd():
     options = {"epilogue": trace_of(statistics, 0), "out_dtype": ("int8", "float8_e5m2")}
     steps = Schedule(problem_on(DEVICES["gfx942"], 9, 33, 7, "float8_e4m3fn", **options), Choice()).steps
     assert len(steps) == 3
+    for step in steps:
+        assert compiler.binary(step.source, step.target).image.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "dtype", "experts"),
+    [
+        ("gfx942", "ordered", "bfloat16", ()),
+        ("gfx942", "ordered", "float16", (3,)),
+        ("gfx942", "super", "bfloat16", ()),
+        ("gfx942", "float8", "bfloat16", ()),
+        ("gfx90a", "table", "float16", ()),
+        ("gfx1100", "ordered", "float32", ()),
+    ],
+)
+def test_every_step_of_a_quantised_product_compiles_for_amd(name, kind, dtype, experts):
+    problem = problem_of(kind, 9, 40, 256, dtype, experts)._replace(device=(DEVICES | RADEONS)[name])
+    steps = Schedule(problem, Choice()).steps
+    assert sum("gather" in step.description for step in steps) == (kind == "ordered")
     for step in steps:
         assert compiler.binary(step.source, step.target).image.startswith(b"\x7fELF")
 

@@ -8,6 +8,7 @@ from conformance.backends import NUMPY
 from conformance.harness import Call, operand_values
 from conformance.oracle import expectations
 from conformance.scenario import COLUMNS, Array, Layout, Scenario, numpy_dtype, product
+from conformance.weights import KINDS, packed_beside
 
 import anygemm
 from anygemm._core.dtypes import BY_NAME
@@ -181,3 +182,45 @@ def test_many_parts_are_multiplied_one_by_one():
     planned = anygemm.plan(a.T, b, epilogue=folded)
     assert "more than 8 parts" in planned.explain()
     np.testing.assert_array_equal(planned(a.T, b), (a.T @ b).reshape(3, 16, 3).sum(1))
+
+
+def by_quantised(kind, a, b_shape, **fields):
+    return Scenario(a, Array(b_shape, "uint8"), quantised=kind, **fields)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantised_weights(kind):
+    k = 256 if "super" in kind else 150
+    check(by_quantised(kind, Array((5, k), F32), (k, 11)))
+    check(by_quantised(kind, Array((3, k), BF16), (k, 9), whole=True))
+
+
+@pytest.mark.parametrize(
+    ("a", "b_shape", "fields"),
+    [
+        (Array((2, 1100), "float16"), (1100, 3), {}),  # more than one run of the gather
+        (Array((2, 3, 70), BF16, Layout("columns", steps=(-1, 2), offset=1)), (70, 8), {"epilogue": "gelu"}),
+        (Array((70,), "float64"), (70, 8), {}),
+        (Array((5, 70), F32), (70, 8), {"epilogue": "split reduced", "precision": "int8"}),
+        (Array((2, 5, 70), F32), (2, 70, 8), {}),
+        (Array((9, 70), BF16), (3, 70, 8), {"offsets": Array((3,), "int32", fill=(2, 2, 8))}),
+        (Array((9, 70), F32), (70, 8), {"offsets": Array((2,), "int32", fill=(30, 70))}),
+    ],
+)
+def test_weights_in_activation_order(a, b_shape, fields):
+    scenario = by_quantised("ordered", a, b_shape, whole=True, **fields)
+    values = operand_values(scenario)
+    assert (
+        "Triton gather"
+        in Call(scenario, values, expectations(scenario, values, True), NUMPY).plan().explain()
+    )
+    check(scenario)
+
+
+@pytest.mark.parametrize("kind", ["super", "ordered"])
+def test_the_gradient_past_quantised_weights(kind):
+    torch = pytest.importorskip("torch")
+    values = operand_values(by_quantised(kind, Array((5, 256), F32), (256, 11), whole=True))
+    a, seeds = torch.tensor(values["a"], requires_grad=True), np.arange(55, dtype=F32).reshape(5, 11)
+    anygemm.matmul(a, packed_beside(a, values["weights"])).backward(torch.from_numpy(seeds))
+    np.testing.assert_array_equal(a.grad, seeds.astype(float) @ values["b"].T)

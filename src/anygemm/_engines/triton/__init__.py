@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
-from . import compiler, maps, products, targets
+from . import compiler, gather, maps, products, targets
 
 FUSES = Fuses(parts=products.MOST_PARTS, groups=True)
+gather_step = gather.step
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:

@@ -8,7 +8,6 @@ from math import prod
 from ... import _engines
 from ..._core.blocks import ORDERS, SUPER_BLOCK, Blocks
 from ..._core.dtypes import FLOAT32, UINT16
-from ..._core.errors import UnsupportedError
 from ..._core.graph import GraphBuilder, Node, constant
 from ..._core.problem import Device, Factor, Problem, product_of
 from ..._core.protocols import Schedule
@@ -141,11 +140,11 @@ def _levels(builder: GraphBuilder, encoding: Blocks) -> list[int]:
 
 def _gathered(schedule: Schedule, device: Device, source: View, order: View) -> View:
     """`source[..., order]`, where `order` points at one row of indices for each matrix."""
-    if device.kind not in _engines.DEVICE_KINDS:
-        raise UnsupportedError(f"weights in activation order cannot be multiplied on {device} yet")
+    has_own_engine = bool(_engines.DEVICE_KINDS.get(device.kind))  # named after it, as "cpu" and "cuda" are
+    engine = _engines.load(device.kind if has_own_engine else "triton")
     shape = (*source.stored_shape[:-2], *source.shape[-2:])
     room = schedule.scratch(source.dtype, shape, VECTOR_BYTES)
     indices = order.with_axes(list(zip(shape, (*order.strides[:-2], 0, order.dtype.size), strict=True)))
     views = source._replace(shape=shape), indices, room
-    schedule.emit(_engines.load(device.kind).gather_step(device, *views))  # type: ignore[attr-defined]
+    schedule.emit(engine.gather_step(device, *views))  # type: ignore[attr-defined]
     return room.broadcast(source.shape)
