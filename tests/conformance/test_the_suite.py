@@ -55,3 +55,16 @@ def test_a_planted_fault(monkeypatch, name, fault, message):
     monkeypatch.setattr(reference, name, fault)
     with pytest.raises(AssertionError, match=f"^reference: .*{message}(.*\n)+check\\(Scenario"):
         check(scenario, NUMPY)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "whole"),
+    [("bfloat16", "ieee", True), ("bfloat16", "int8", True), ("float32", "ieee", False)],
+)
+def test_a_term_that_is_lost_beside_quantised_weights(monkeypatch, dtype, precision, whole):
+    fields = {"quantised": "int4", "precision": precision, "whole": whole, "out_dtype": "float32"}
+    scenario = product(9, 16, 1024, dtype, "uint8", **fields)
+    check(scenario, NUMPY)
+    monkeypatch.setattr(reference, "_multiply", loses_a_term)
+    with pytest.raises(AssertionError, match=r"^reference: .*wrong"):
+        check(scenario, NUMPY)

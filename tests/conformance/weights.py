@@ -62,7 +62,7 @@ def packed_beside(a, weights):
 def weight_errors(weights, dtype):
     """For each weight, as (..., K, N): two ulps in `dtype` of its block's largest weight.
 
-    A kernel that scales float32 sums of codes may also be off by the rounding of the block's whole range.
+    The terms of a weight meet in float32, in any order, so it may also be off by the rounding of their range.
     """
     in_order, limits = weights._replace(permutation=None), ml_dtypes.finfo(numpy_dtype(dtype))
     values = abs(in_order.values()).astype(float)
@@ -72,8 +72,7 @@ def weight_errors(weights, dtype):
     size = min(weights.block_size, k)
     largest = np.maximum.reduceat(values, np.arange(0, k, size), -1).repeat(size, -1)[..., :k]
     errors = 2 * np.maximum(float(limits.eps) * largest, float(limits.smallest_subnormal))
-    if dtype != "float64":
-        errors += 2.0**-22 * _ranges(in_order)
+    errors += 2.0**-22 * _ranges(in_order)
     if weights.permutation is not None:
         errors = np.take_along_axis(errors, np.argsort(weights.permutation)[..., None, :], -1)
     return errors.mT
