@@ -209,6 +209,6 @@ def forget_prepared_calls() -> None:
 
 
 def checked_args(args: Any) -> tuple[Any, ...]:
-    if not isinstance(args, tuple | list):
+    if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple, as in args=(x,), not {type(args).__name__}")
     return tuple(args)

@@ -84,7 +84,7 @@ class Traced:
     def __pow__(self, exponent: float) -> Traced:
         if isinstance(exponent, np.generic):
             exponent = exponent.item()
-        if not isinstance(exponent, int | float) or not abs(exponent) <= sys.float_info.max:
+        if not isinstance(exponent, (int, float)) or not abs(exponent) <= sys.float_info.max:
             raise TypeError(
                 "** in an epilogue needs a finite constant exponent; write ops.exp(y * ops.log(x))"
             )
@@ -173,7 +173,7 @@ def trace(function: Callable[..., Any], arguments: int, settle: Callable[[Any], 
         returned = function(*[Traced(tape, index) for index in range(1 + arguments)])
     finally:
         _running.tape = outer
-    several = isinstance(returned, tuple | list)
+    several = isinstance(returned, (tuple, list))
     results = []
     for value in returned if several else (returned,):
         if not isinstance(value, Traced) or value.tape is not tape:

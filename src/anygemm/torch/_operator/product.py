@@ -54,7 +54,7 @@ def as_list(results: Any) -> list[torch.Tensor]:
 
 
 def types_of(out: Any) -> Any:
-    if isinstance(out, tuple | list):
+    if isinstance(out, (tuple, list)):
         return tuple([None if x is None else x.dtype for x in out])
     return out.dtype
 
