@@ -264,6 +264,7 @@ assert torch.equal(torch.compile(lambda x: anygemm.linear(x, b), fullgraph=True,
 @pytest.mark.parametrize("is_training", [False, True])
 def test_cuda_graphs_read_each_matrix_where_it_lies(format, lender, is_training):
     from torch._dynamo.utils import counters
+    from torch._inductor.cudagraph_trees import get_manager
 
     def made():
         b = packed(format, "cuda", (size, size))
@@ -285,12 +286,10 @@ def test_cuda_graphs_read_each_matrix_where_it_lies(format, lender, is_training)
     function = torch.compile(lambda layer, *x: layer(*x), fullgraph=True, mode="reduce-overhead")
     for index in (0, 0, 0, 0, 1, 1, 1, 0, 1):  # each is warmed up, recorded and replayed
         step(layers[index])
-    # A graph that had taken a copy would not see this write, or else would copy at every replay.
-    layers[0].weight._graph_input[0].copy_(layers[1].weight._graph_input[0])
-    matrices[layers[0]] = values(layers[0].weight)
-    assert torch.equal(*matrices.values())
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step(layers[0])
-    names = {event.name for event in profile.events()}
-    assert "anygemm::product" not in names and counters["inductor"]["cudagraph_skips"] == skips
-    assert not any(f"[{layers[0].weight.nbytes}]" in str(event.input_shapes) for event in profile.events())
+    assert "anygemm::product" not in {event.name for event in profile.events()}  # so it was a replay
+    assert counters["inductor"]["cudagraph_skips"] == skips
+    recordings = get_manager(torch.cuda.current_device()).get_roots()
+    read_in_place = {address for recording in recordings for address in recording.static_input_data_ptrs}
+    assert {layer.weight._address for layer in layers} <= read_in_place
