@@ -30,12 +30,12 @@ def recipes(usual):
             of(kind, a=others[index % 2], block_size=random.choice(block_sizes(kind)))
             for index, kind in enumerate(KINDS)
         ),
-        *(of(kind, precision="int8") for kind in ("int4", "symmetric", "super", "signed super", "ordered")),
-        *(of(kind, precision="fp8") for kind in ("fp8", "mxfp4", "int4")),
+        *(of(kind, precision="int8") for kind in ("int4", "symmetric", "super", "int8", "ordered")),
+        *(of(kind, precision="fp8") for kind in ("quantize fp8", "quantize mxfp4", "int4")),
         *(of(random.choice(KINDS), terms="bias", epilogue=name) for name in EPILOGUES),
         *(of("int4", epilogue=name, precision="int8") for name in ("swiglu", "split reduced")),
         *(of(kind, groups="rows", terms="bias") for kind in ("int4", "super", "ordered")),
-        *(of("mxfp4", groups="rows", epilogue=name) for name in ("swiglu", "swiglu interleaved")),
+        *(of("quantize mxfp4", groups="rows", epilogue=name) for name in ("swiglu", "swiglu interleaved")),
         *(of("symmetric", groups="rows", precision=name) for name in ROUNDINGS),
         *(of(kind, groups="k") for kind in ("zeros", "ordered")),
         *(of(kind, shapes=("layers", "ranks"), layout="any", terms=AFFINE) for kind in ("int4", "ordered")),

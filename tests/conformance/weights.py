@@ -12,7 +12,7 @@ from anygemm._quantised.tensors import on_host
 
 from .scenario import numpy_dtype
 
-FORMATS = ("int4", "int8", "nf4", "mxfp4", "nvfp4", "fp8")  # as `quantize` makes them
+FORMATS = {f"quantize {name}": name for name in ("int4", "int8", "nf4", "mxfp4", "nvfp4", "fp8")}
 KINDS = (*support.KINDS, *FORMATS)
 ROUNDINGS = ("int8", "fp8")
 
@@ -33,7 +33,7 @@ def random_weights(scenario, generator):
     if kind in FORMATS:
         floats = generator.standard_normal(scenario.b.shape, np.float32)
         floats *= np.exp2(generator.integers(-2, 2, (*experts, 1, n)))
-        weights = anygemm.quantize(floats, kind, block_size=scenario.block_size)._matrix()
+        weights = anygemm.quantize(floats, FORMATS[kind], block_size=scenario.block_size)._matrix()
     else:
         bits, own_size, *rest = support.KINDS[kind]
         with mock.patch.dict(support.KINDS, {kind: (bits, scenario.block_size or own_size, *rest)}):

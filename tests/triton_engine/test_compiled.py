@@ -88,7 +88,7 @@ def test_every_step_of_an_unusual_problem_compiles_for_amd():
     ],
 )
 def test_every_step_of_a_quantised_product_compiles_for_amd(name, kind, dtype, experts):
-    problem = problem_of(kind, 9, 40, 256, dtype, experts)._replace(device=(DEVICES | RADEONS)[name])
+    problem = problem_of(kind, 9, 40, 256, dtype, experts, (DEVICES | RADEONS)[name])
     steps = Schedule(problem, Choice()).steps
     assert sum("gather" in step.description for step in steps) == (kind == "ordered")
     for step in steps:
