@@ -8,7 +8,7 @@ import operator
 from anygemm._engines.cpu import isa
 from anygemm._engines.cpu.codegen import instructions
 from anygemm._engines.cpu.codegen.shuffles import deal, fold
-from anygemm._runtime.ir import F32, I8, I16, I32, U8, U16, U32
+from anygemm._runtime.ir import F32, I8, I16, I32, I64, U8, U16, U32
 
 TILE_BYTES = 1024
 
@@ -21,6 +21,7 @@ def emulated(monkeypatch, row):
         dot_mixed_bytes,
         dot_bfloat16,
         look_up,
+        look_up_bytes,
         *ROUNDING,
         *TILE_FUNCTIONS,
     ):
@@ -65,6 +66,13 @@ def dot_bfloat16(sums, a, b):
 
 def look_up(table, indices):
     found = indices.to(F32)
+    for index in range(16):
+        found = (indices & 15).equals(index).where(table.lane(index).spread(indices.lanes), found)
+    return found
+
+
+def look_up_bytes(table, indices):
+    found = indices
     for index, value in enumerate(table):
         found = indices.equals(index).where(value, found)
     return found
@@ -93,13 +101,29 @@ def _tile(f, tile):
     return f.tiles + tile * TILE_BYTES
 
 
-def _copy_rows(f, source, source_stride, target, target_stride):
-    for row in f.range(16):
-        (target + row * target_stride).store((source + row * source_stride).load(U32[16]))
+def _shapes(f):
+    """The rows of each tile and their bytes, which all of a module's functions share."""
+    if not hasattr(f.module, "tile_shapes"):
+        f.module.tile_shapes = f.module.function("tile_shape", I64, result=I64)
+    return f.module.tile_shapes
 
 
-def configure_tiles(f):
-    pass
+def _shape(f, tile):
+    return tuple(f.call(_shapes(f), I64, 2 * tile + axis) for axis in (0, 1))
+
+
+def _copy_rows(f, tile, source, source_stride, target, target_stride):
+    rows, row_bytes = _shape(f, tile)
+    for row in f.range(rows):
+        for byte in f.range(0, row_bytes, 16):
+            (target + row * target_stride + byte).store((source + row * source_stride + byte).load(U32[4]))
+
+
+def configure_tiles(f, shapes=((16, 64),) * 8):
+    answer = _shapes(f)
+    for index, number in enumerate(number for shape in shapes for number in shape):
+        with answer.when(answer.arguments[0].equals(index)):
+            answer.return_(number)
 
 
 def release_tiles(f):
@@ -111,16 +135,16 @@ def zero_tile(f, tile):
 
 
 def load_tile(f, tile, address, stride, streaming=False):
-    _copy_rows(f, address, stride, _tile(f, tile), 64)
+    _copy_rows(f, tile, address, stride, _tile(f, tile), 64)
 
 
 def store_tile(f, tile, address, stride):
-    _copy_rows(f, _tile(f, tile), 64, address, stride)
+    _copy_rows(f, tile, _tile(f, tile), 64, address, stride)
 
 
 def multiply_tiles(f, instruction, sums, a, b):
     for row in f.range(0, TILE_BYTES, 64):
-        for word in f.range(16):
+        for word in f.range(_shape(f, b)[0]):
             cell = _tile(f, sums) + row
             left = (_tile(f, a) + row + word * 4).load(U32).spread(16)
             right = (_tile(f, b) + word * 64).load(U32[16])

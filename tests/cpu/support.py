@@ -4,6 +4,7 @@ import ctypes
 import mmap
 
 import numpy as np
+from quantised.support import assert_within, error_bound
 
 import anygemm
 from anygemm._core import dtypes
@@ -70,3 +71,20 @@ def check_product(shape, a_type, b_type, orders, limit=None):
         np.testing.assert_array_equal(
             result, expected, err_msg=f"{name} on {shape} {a_type} {b_type} {orders}"
         )
+
+
+def on_a_grid(*shape):
+    """Rows that rounding to int8 leaves as they are: every 16 terms hold 127 of their steps."""
+    generator = np.random.default_rng(shape)
+    levels = generator.integers(-127, 128, shape)
+    levels[..., ::16] = 127
+    steps = 2.0 ** generator.integers(-9, -3, (*shape[:-1], -(-shape[-1] // 128)))
+    return (levels * steps.repeat(128, -1)[..., : shape[-1]]).astype(np.float32)
+
+
+def check_on_a_grid(b, m):
+    """With `precision="int8"`, so that only float32's rounding is left. Returns the plan."""
+    a, values = on_a_grid(m, b.shape[0]), b.unpack().astype(np.float64)
+    plan = anygemm.plan(a, b, precision="int8")
+    assert_within(plan(guarded(a), b), a @ values, 4 * error_bound(a, values, "float32"))
+    return plan

@@ -4,9 +4,6 @@ import re
 
 import numpy as np
 import pytest
-from conformance.backends import NUMPY
-from quantised.support import check as check_quantised
-from quantised.support import check_on_a_grid
 
 import anygemm
 from anygemm import ops
@@ -100,22 +97,6 @@ def test_amx_reads_an_aligned_operand_in_place_and_packs_another(level, offset):
     plan = anygemm.plan(a, b)
     assert "unit=amx" in plan.algorithm
     np.testing.assert_array_equal(plan(a, b), exact_product(a, b))
-
-
-@pytest.mark.parametrize("level", ["avx512", "avx2", "sse2", "neon"], indirect=True)
-@pytest.mark.parametrize(("kind", "m"), [("zeros", 1), ("super", 7), ("table", 2), ("float8", 3)])
-def test_quantised_weights_are_decoded_in_registers(level, kind, m):
-    plan = check_quantised(NUMPY, kind, m, 131, 300, "float16")
-    assert (plan.algorithm == "cpu:quantised") == (kind != "table" or level.vector_bytes >= 32)
-
-
-@pytest.mark.parametrize("level", ["avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon-dot"], indirect=True)
-@pytest.mark.parametrize(
-    ("kind", "m"), [("zeros", 1), ("super", 7), ("signed super", 2), ("small blocks", 3)]
-)
-def test_integer_codes_are_multiplied_as_integers(level, kind, m):
-    plan = check_on_a_grid(kind, m, 131, 700)
-    assert (plan.algorithm == "cpu:quantised-int8") == (kind != "signed super" or "vnni" in level.units)
 
 
 SIGNATURES = {

@@ -5,12 +5,13 @@ import itertools
 import numpy as np
 import pytest
 from conformance.backends import NUMPY
+from cpu.support import check_on_a_grid, on_a_grid
 
 import anygemm
 from anygemm import matmul, ops
 from anygemm.formats import from_codes
 
-from .support import KINDS, assert_within, check_on_a_grid, draw, error_bound, on_a_grid, quantised
+from .support import KINDS, assert_within, draw, error_bound, quantised
 
 
 def rounding_bound(a, b):
@@ -31,7 +32,7 @@ def test_the_error_is_that_of_rounding(kind, m, dtype):
 @pytest.mark.parametrize("kind", ["symmetric", "zeros", "small blocks", "by row"])
 def test_every_edge(kind):
     for m, n, k in itertools.product([0, 1, 3, 67], [1, 6], [0, 1, 33, 512, 513, 2100]):
-        check_on_a_grid(kind, m, n, k)
+        check_on_a_grid(quantised(NUMPY, kind, k, n)[0], m)
 
 
 def test_the_largest_sums_do_not_saturate():

@@ -33,7 +33,10 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if problem.product is None:
         return [Algorithm(_MAP, maps.cycles(isa.host(), problem) / CYCLES_PER_SECOND)]
     if isinstance(problem.encoding, Blocks):
-        return choice.algorithms(isa.host(), problem, problem.encoding)
+        if reason := choice.refusal(isa.host(), problem, problem.encoding):
+            return Declined(reason)
+        if of_codes := choice.algorithm(isa.host(), problem, problem.encoding):
+            return [of_codes]
     if problem.panels and problem.panels.scaled:
         rounded = rounding.in_integers(problem, _unplaced)
         extra = rounding.cycles(isa.host(), rounded.a) / CYCLES_PER_SECOND
@@ -56,7 +59,7 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
         rounded = rounding.in_integers(problem, schedule.scratch)
         schedule.emit(rounding.step(isa.host(), rounded))
         problem = rounded.problem
-    if isinstance(problem.encoding, Blocks):
+    if callable(algorithm.config):
         algorithm.config(isa.host(), problem, problem.encoding, schedule)
     elif algorithm.name == _MAP:
         reductions.build(isa.host(), problem, schedule)
@@ -79,8 +82,14 @@ def describe() -> str:
 def _kernels(problem: Problem) -> list[_Option]:
     """Fastest first."""
     host = isa.host()
-    found: list[_Option] = [*tiny.candidates(host, problem), *dot.candidates(host, problem)]
-    found += *short.candidates(host, problem), *blocked_plan.candidates(host, problem)
+    found: list[_Option] = []
+    if not isinstance(problem.encoding, Blocks):
+        found += (
+            *tiny.candidates(host, problem),
+            *dot.candidates(host, problem),
+            *short.candidates(host, problem),
+        )
+    found += blocked_plan.candidates(host, problem)
     return sorted(found, key=lambda kernel: kernel.cycles)
 
 

@@ -92,7 +92,7 @@ def _strip_cycles(blocking: Blocking, rows: int) -> float:
 
 def _memory_cycles(blocking: Blocking, source: StoredFactor, lines: int) -> float:
     """The cycles to read one of a factor's lines from memory."""
-    line_bytes = blocking.product.terms * source.dtype.size
+    line_bytes = blocking.product.terms * source.bits / 8
     # A row-major b under one strip is usually one of many weights, which no cache holds together.
     design = blocking.design
     is_cold = source is design.b and source.order == "lines" and blocking.problem.m <= design.tile.rows

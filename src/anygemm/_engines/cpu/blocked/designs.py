@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...._core.blocks import Blocks
 from ...._core.problem import Problem, Product
 from ...._core.sizes import ceil_div
+from ..codegen import codes
 from ..codegen.runs import Access
 from ..codegen.units import Unit
 from ..isa import Isa
@@ -32,6 +34,8 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
     a, b = StoredFactor.of(product.a, -1), StoredFactor.of(product.b[0], -2)
     if problem.panels:
         b = StoredFactor(b.dtype, "panels", problem.panels.depth)
+    elif isinstance(problem.encoding, Blocks):
+        b = StoredFactor(product.factors[1].dtype, "k", blocks=codes.without_size(problem.encoding))
     streaming_rows = FEW if unit.name == "amx" else 4 * FEW
     for feed in _feeds(isa, unit, problem, b):
         tile = _tile(isa, unit, feed, problem, transposed)
@@ -131,7 +135,7 @@ def _with_prefetches(design: Design, problem: Problem, transposed: bool) -> Desi
         tiles = 1 if transposed else max(1, problem.n // design.nr)
         return design._replace(walk="a", walk_prefetches=ceil_div(turn_bytes, tiles * LINE))
     if design.streams:
-        lines_read = design.k_turn * design.nr * design.b.dtype.size // LINE
+        lines_read = design.k_turn * design.nr * design.b.bits // (8 * LINE)
         design = design._replace(walk_prefetches=max(1, lines_read // 2))
     elif design.feed == "panels" and problem.m > FEW and not is_amx:
         design = design._replace(walk_prefetches=1)  # or the first strip of each block would wait for memory

@@ -37,7 +37,7 @@ class Lookahead:
         size = design.b.dtype.size
         if design.b.order in ("k", "panels"):
             lines = design.unit.width if design.b.order == "panels" else 1
-            runs, run_bytes = block.columns // lines, ks * (lines * size)
+            runs, run_bytes = block.columns // lines, ks * (lines * design.b.bits) // 8
             self._aim(next_b, run_bytes, terms.b_column_stride * lines)
         else:
             runs, run_bytes = ks, block.columns * size

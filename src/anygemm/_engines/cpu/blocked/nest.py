@@ -23,7 +23,7 @@ from ..elementwise import epilogue
 from ..grid import Block
 from ..isa import Isa
 from ..kernel import unravel
-from . import amx, microkernel, packing
+from . import amx, decoding, microkernel, packing
 from .lookahead import Lookahead
 from .microkernel import StripVariant
 from .spec import Design, RegisterTile, Sizes
@@ -86,7 +86,11 @@ class _Nest:
         self.f, self.parameters, self.workspace, task = kernel.begin(self.module)
         f, design = self.f, self.design
         self.pack_a = packing.packer_of_a(self.module, design)
-        self.pack_b = packing.packer_of_b(self.module, design) if design.feed == "packed" else None
+        self.pack_b = (
+            packing.packer_of_b(self.module, design)
+            if design.feed == "packed" and not design.b.blocks
+            else None
+        )
         self.microkernels: dict[StripVariant, Function] = {}
         self.null = f.constant(POINTER, 0)
 
@@ -95,6 +99,7 @@ class _Nest:
         self.terms = Terms(self.parameters, spec.terms)
         self.lookahead = Lookahead(design, self.terms)
         self.out = self.parameters.view(spec.terms.batch_rank + 2)
+        self.decoder = design.b.blocks and decoding.Decoder(self.module, design, self.parameters, self.terms)
         if self.unit.name == "amx":
             instructions.configure_tiles(f)
         for block in blocks:
@@ -116,9 +121,13 @@ class _Nest:
                     first, spacing = is_spread.where(k // sizes.kc, k), is_spread.where(sizes.k_spacing, 1)
                 b, b_k_stride = term.b + first * terms.b_k_stride, spacing * terms.b_k_stride
                 ends_k = (k + ks).equals(sizes.k)
-                next_b = ends_k.where(term.b + sizes.next_b, b + ks * b_k_stride)
+                following = b + ((k + ks) * self.design.b.bits // 8 if self.decoder else ks * b_k_stride)
+                next_b = ends_k.where(term.b + sizes.next_b, following)
                 self.lookahead.begin_pass(block, ks, next_b, ~ends_k | sizes.next_b.differs(0))
-                if self.pack_b:
+                if self.decoder:
+                    self.decoder.pack(block, term.part, k, ks, self.workspace, sizes)
+                    b = self.workspace
+                elif self.pack_b:
                     source = b, terms.b_column_stride, b_k_stride, block.columns, ks
                     f.call(self.pack_b, VOID, *source, self.workspace, sizes.b_tile_stride)
                     b = self.workspace

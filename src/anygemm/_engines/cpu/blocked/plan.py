@@ -15,7 +15,7 @@ from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..isa import Isa, l2_bytes
 from ..kernel import CpuStep, Frame
-from . import cost, designs
+from . import cost, decoding, designs
 from .blocking import Blocking
 from .nest import BlockedSpec
 from .spec import FEW, Design
@@ -38,7 +38,7 @@ class Blocked(NamedTuple):
 
     def step(self, problem: Problem) -> CpuStep:
         problem = kernel.batched(problem.transposed() if self.transposed else problem)
-        design, frame = self.design, Frame(problem)
+        design, frame = self.design, Frame(problem, *(view for x in problem.factors for view in x.side_views))
 
         def divide(threads: int) -> Work:
             blocking, multiples = Blocking(problem, design, self.kc), (design.tile.rows, design.nr)
@@ -49,6 +49,7 @@ class Blocked(NamedTuple):
                 *sizes,
                 *terms.words(problem, frame),
                 *frame.words([problem.outputs[0].view]),
+                *decoding.words(problem, frame),
             ]
             if blocking.calls_epilogue:
                 words += epilogue.call_words(design.isa, problem, frame)
@@ -81,7 +82,7 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Blocked]:
 def _units(isa: Isa, problem: Problem) -> tuple[Unit, ...]:
     product = problem.product
     assert product
-    types = product.a.dtype, product.b[0].dtype, product.accumulator
+    types = product.a.dtype, product.factors[1].dtype, product.accumulator
     available = units.available(isa, *types)
     if problem.invariant:  # a row's bits depend on the unit and on the blocks of K, and on nothing else
         return available[:1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+from ...._core.blocks import Blocks
 from ...._core.dtypes import DType
 from ...._core.view import View
 from ..codegen.units import Unit
@@ -23,6 +24,7 @@ class StoredFactor(NamedTuple):
     dtype: DType
     order: Literal["k", "lines", "strided", "panels"]  # which way is contiguous
     depth: int = 1  # of panels
+    blocks: Blocks | None = None  # if it is quantised; `dtype` is then what its weights may be rounded to
 
     @staticmethod
     def of(view: View, k_axis: int) -> StoredFactor:
@@ -32,6 +34,11 @@ class StoredFactor(NamedTuple):
             if view.is_contiguous_along(axis):
                 return StoredFactor(view.dtype, order)
         return StoredFactor(view.dtype, "strided")
+
+    @property
+    def bits(self) -> int:
+        """Of an element."""
+        return self.blocks.bits if self.blocks else 8 * self.dtype.size
 
 
 class RegisterTile(NamedTuple):

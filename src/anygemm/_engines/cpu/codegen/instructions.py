@@ -52,19 +52,31 @@ def has_subnormals(x: Value) -> Value:
     return f.emit(U16, f"bitcast {lanes} to {U16}").differs(0)
 
 
-def look_up(table: Sequence[float], indices: Value) -> Value:
-    """vpermps, in a table of 16 floats. With 8 lanes, it takes one for each half of the table."""
+def look_up(table: Value, indices: Value) -> Value:
+    """vpermps or NEON's tbl, in a vector of 16 floats. Only the lowest four bits of an index count."""
     f, lanes = indices.function, indices.lanes
+    parts = [table.shuffle(range(first, first + lanes)) for first in range(0, 16, lanes)]
+    if lanes == 4:
+        places = (indices & 15) * 0x04040404 + 0x03020100
+        return f.call("llvm.aarch64.neon.tbl4.v16i8", I8[16], *(x.view(I8) for x in (*parts, places))).view(
+            F32
+        )
     name = "llvm.x86.avx512.permvar.sf.512" if lanes == 16 else "llvm.x86.avx2.permps"
-    low, *high = (
-        f.call(name, F32[lanes], f.vector(F32, table[i : i + lanes]), indices) for i in range(0, 16, lanes)
-    )
-    return (indices << 28 < 0).where(high[0], low) if high else low
+    low, *high = (f.call(name, F32[lanes], part, indices) for part in parts)
+    return (indices.view(I32) << 28 < 0).where(high[0], low) if high else low
 
 
-def configure_tiles(f: Function) -> None:
-    """Make each of AMX's eight tiles 16 rows of 64 bytes."""
-    palette, row_bytes, rows = [1] + [0] * 15, [64, 0] * 8 + [0] * 16, [16] * 8 + [0] * 8
+def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
+    """pshufb, or with 16 lanes NEON's tbl, in a table of 16 bytes."""
+    f, lanes = indices.function, indices.lanes
+    name = {16: "aarch64.neon.tbl1.v16i8", 32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}[lanes]
+    return f.call(f"llvm.{name}", I8[lanes], f.vector(I8, [*table] * (lanes // 16)), indices)
+
+
+def configure_tiles(f: Function, shapes: Sequence[tuple[int, int]] = ((16, 64),) * 8) -> None:
+    """Gives each of AMX's eight tiles its rows, and the bytes of a row."""
+    palette, rows = [1] + [0] * 15, [count for count, _ in shapes] + [0] * 8
+    row_bytes = [byte for _, size in shapes for byte in (size, 0)] + [0] * 16
     configuration = f.stack(64)
     configuration.store(f.vector(I8, palette + row_bytes + rows))
     f.call("llvm.x86.ldtilecfg", VOID, configuration)

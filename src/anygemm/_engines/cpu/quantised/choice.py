@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 from ...._core.blocks import Blocks
-from ...._core.dtypes import FLOAT32
+from ...._core.dtypes import BFLOAT16, FLOAT32
 from ...._core.problem import Problem, product_of
-from ...._core.protocols import Algorithm, Declined
+from ...._core.protocols import Algorithm
+from ..blocked.decoding import TERMS_AT_ONCE
+from ..codegen import codes
 from ..isa import Isa
 from ..kernel import CYCLES_PER_SECOND
 from . import columns, floats, integers
 
+# From so many rows of bfloat16, AMX multiplies them faster as they are than rounded. By the size of a block.
+BFLOAT16_ROWS = {16: 16, 32: 64}
 
-def algorithms(isa: Isa, problem: Problem, encoding: Blocks) -> list[Algorithm] | Declined:
-    """An algorithm's configuration is the function that builds it."""
+
+def refusal(isa: Isa, problem: Problem, encoding: Blocks) -> str | None:
+    """Why no kernel takes these weights as they are."""
     product = product_of(problem)
     if product.accumulator is not FLOAT32 or product.summed or encoding.is_transposed or encoding.is_permuted:
-        return Declined("it multiplies codes only in a forward product with float32 sums")
-    if not columns.can_fold(encoding):
-        return Declined("the blocks are too large for their super-blocks")
-    reasons = []
+        return "it multiplies codes only in a forward product with float32 sums"
+    if encoding.size % TERMS_AT_ONCE:
+        return f"it cannot decode blocks of {encoding.size} in registers"
+    return None if codes.can_decode(isa, encoding) else "this processor cannot look a vector up in a table"
+
+
+def algorithm(isa: Isa, problem: Problem, encoding: Blocks) -> Algorithm | None:
+    """Its configuration is the function that builds it. With none, the blocked kernel decodes as it packs."""
+    has_tiles = "amx" in isa.units and product_of(problem).a.dtype is BFLOAT16 and not problem.invariant
+    if has_tiles and problem.m >= BFLOAT16_ROWS.get(encoding.size, problem.m + 1):
+        return None
     for kernel in (integers, floats):
-        if not (reason := kernel.refusal(isa, problem, encoding)):
+        if kernel.applies(isa, problem, encoding):
             seconds = columns.cycles_of(problem, kernel.costs(isa, problem)) / CYCLES_PER_SECOND
-            return [Algorithm(f"cpu:{kernel.NAME}", seconds, kernel.build)]
-        reasons.append(reason)
-    return Declined("; ".join(reasons))
+            return Algorithm(f"cpu:{kernel.NAME}", seconds, kernel.build)
+    return None

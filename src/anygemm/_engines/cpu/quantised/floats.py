@@ -8,18 +8,19 @@ from math import gcd
 from typing import NamedTuple
 
 from ...._core.blocks import Blocks
-from ...._core.dtypes import UINT8
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
-from ...._core.sizes import ceil_div
-from ...._runtime.ir import F32, I32, I64, POINTER, U8, VOID, Module, Value, Variable
+from ...._core.sizes import ceil_div, round_up
+from ...._runtime.ir import F32, I32, I64, POINTER, U8, U32, VOID, Function, Module, Value, Variable
 from .. import grid
-from ..codegen import instructions
+from ..codegen import codes
+from ..codegen.codes import Levels
 from ..codegen.convert import decode
 from ..codegen.runs import Access
 from ..codegen.shuffles import fold
 from ..elementwise.epilogue import EpilogueSpec
 from ..isa import Isa
+from ..kernel import LINE
 from . import columns
 from .columns import SUMS_STRIDE, Walk
 
@@ -51,11 +52,29 @@ class FloatsSpec(NamedTuple):
     def write(self) -> Module:
         module = Module()
         functions = {height: _TileWriter(module, self, height).f for height in self.walk.heights}
+        fold = self._write_folding(module)
         for strip in columns.strips(module, self.walk):
+            f, line_bytes = strip.a.function, (strip.blocks * 4).rounded_up(LINE)
+            each = [strip.columns.after(j) for j in range(self.walk.columns)]
+            for j, column in enumerate(each):
+                f.call(
+                    fold, VOID, strip.room + 2 * j * line_bytes, line_bytes, strip.blocks, *column.planes()
+                )
             for tile, a, sums, rows in columns.tiles(strip, functions):
-                sizes = *strip.a_strides, strip.line_bytes, rows, strip.k, strip.size
-                a.function.call(tile, VOID, a, strip.folded, sums, *sizes, *strip.codes)
+                sizes = *strip.a_strides, line_bytes, rows, strip.k, strip.size
+                f.call(tile, VOID, a, strip.room, sums, *sizes, *(column.start() for column in each))
         return module
+
+    def _write_folding(self, module: Module) -> Function:
+        """A column gets a line of scales, and then a line of offsets."""
+        encoding = self.walk.encoding
+        f = module.function("fold", POINTER, I64, I64, *[POINTER] * len(encoding.planes))
+        lines, line_bytes, count, *planes = f.arguments
+        for block in f.range(0, count, self.isa.vector_bytes // 4):
+            scale, offset = codes.folded(self.isa, encoding, planes, block, Levels())
+            (lines + block * 4).store(scale)
+            (lines + line_bytes + block * 4).store(offset)
+        return f
 
 
 class _TileWriter:
@@ -80,8 +99,8 @@ class _TileWriter:
         for run in f.range(whole):
             numbers = self.scales_and_offsets(run)
             for start in f.range(0, given.size, spec.unrolled):
-                for codes in self.codes:
-                    (codes + run * given.size + start + _PREFETCH_BYTES).prefetch()
+                for start_of_codes in self.codes:
+                    (start_of_codes + run * given.size + start + _PREFETCH_BYTES).prefetch()
                 for lane in range(0, spec.unrolled, self.lanes):
                     self.multiply(run, start + lane, numbers, is_last=False)
         with f.when(whole * given.size * halves < given.k):
@@ -122,21 +141,12 @@ class _TileWriter:
 
     def levels(self, stored: Value) -> list[Value]:
         """The numbers that the codes stand for: a vector for each half of a byte."""
-        if self.encoding.code_type is not UINT8:
-            return [decode(stored, self.encoding.code_type, self.spec.isa)]
-        words, table = stored.to(I32), self.encoding.table
-        codes = [words] if self.encoding.bits == 8 else [words & 15, words >> 4]
-        return [x.to(F32) if table is None else instructions.look_up(table, x) for x in codes]
+        words, bits = stored.to(U32), self.encoding.bits
+        return [codes.numbers_of(self.spec.isa, self.encoding, words >> x) for x in range(0, 8, bits)]
 
 
-def refusal(isa: Isa, problem: Problem, encoding: Blocks) -> str | None:
-    if problem.m > _MAX_ROWS or problem.invariant:  # a larger M would sum in another order
-        return f"it decodes weights in registers for at most {_MAX_ROWS} rows, and never with invariant=True"
-    if encoding.size % (isa.vector_bytes // 4):
-        return f"it cannot decode blocks of {encoding.size} in registers"
-    if encoding.table and isa.vector_bytes < 32:
-        return "this processor cannot look a vector up in a table"
-    return None
+def applies(isa: Isa, problem: Problem, encoding: Blocks) -> bool:
+    return problem.m <= _MAX_ROWS and not problem.invariant  # a larger M would sum in another order
 
 
 def costs(isa: Isa, problem: Problem) -> grid.Costs:
@@ -151,4 +161,5 @@ def build(isa: Isa, problem: Problem, encoding: Blocks, schedule: Schedule) -> N
     walk = Walk.of(isa, problem, *((1, (2, 1)) if is_low else (isa.registers // 8, (4, 2, 1))))
     a, description = product_of(problem).a, f"cpu: product by weights decoded in registers ({isa.name})"
     spec = FloatsSpec(isa, walk, Access.of(a), gcd(encoding.size, 32))
-    schedule.emit(columns.step(description, spec, walk, problem, a, costs(isa, problem)))
+    room = 2 * walk.columns * round_up(4 * encoding.numbers_in_a_row("scales", a.shape[-1]), LINE)
+    schedule.emit(columns.step(description, spec, walk, problem, a, costs(isa, problem), room))

@@ -1,186 +1,112 @@
 """The kernel for `precision="int8"`: integer codes by rounded activations, for any number of rows.
 
-A strip's codes are unpacked once, into `records` that stay in the cache while all of a task's rows pass.
+for each strip of columns:
+    for each record along K:    fold its blocks' planes, and unpack its codes into the L1 cache
+        for each tile of rows:  add their product to the sums
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ...._core.blocks import Blocks
 from ...._core.dtypes import UINT8
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
-from ...._runtime.ir import F32, I8, I16, I32, I64, POINTER, U32, VOID, Function, Module, Value, Variable
+from ...._core.sizes import ceil_div, round_up
+from ...._runtime.ir import F32, VOID, Module, Variable
 from .. import grid
-from ..codegen import instructions
-from ..codegen.shuffles import fold, transpose
+from ..codegen import codes, instructions
 from ..elementwise.epilogue import EpilogueSpec
 from ..isa import Isa
 from ..kernel import LINE
-from . import columns
+from . import amx, columns, tiles
 from .columns import SUMS_STRIDE, Walk
-from .records import Records, rounding_step
+from .next_strip import CURSOR_BYTES, NextStrip
+from .records import TERMS, Records, rounding_step
+from .tiles import FOLDED_BLOCKS, TileSpec
 
 NAME = "quantised-int8"
-_PREFETCH_BYTES = 2048
+# By the terms of a chunk: the fewest rows that go to AMX. Each chunk's sums leave the tiles to be scaled.
+AMX_ROWS = {32: 16, 64: 12, 128: 12}
 
-_Record = Callable[[int], Value]  # gives each of its vectors
-
-
-class _Column(NamedTuple):
-    codes: Value
-    scales: Value
-    line_bytes: Value  # from those to the offsets
-    size: Value  # of a block
-    groups: Value  # of chunks, one for each lane
+Method = Literal["codes", "unpacked", "amx"]
+_WRITERS = {"codes": tiles.write_for_codes, "unpacked": tiles.write_for_unpacked, "amx": amx.write}
 
 
 class IntegersSpec(NamedTuple):
     isa: Isa
-    walk: Walk  # if its one height is 1, so is M, and that row meets each record as it is unpacked
-    records: Records
-    sharing: int  # neighbouring lanes whose chunks are of one block
+    tile: TileSpec
+    method: Method
 
     def write(self) -> Module:
-        module, (lanes, chunk, halves) = Module(), self.records
-        is_one_row = self.walk.heights == (1,)
-        of_column = self._write_one_row(module) if is_one_row else self._write_unpacking(module)
-        functions = {} if is_one_row else {x: self._write_tile(module, x) for x in self.walk.heights}
-        for strip in columns.strips(module, self.walk):
-            f, run = strip.a.function, strip.size * halves
-            groups = ((strip.k + run - 1) // run * strip.size + (lanes * chunk - 1)) // (lanes * chunk)
-            for j, codes in enumerate(strip.codes):
-                scales = strip.folded + 2 * j * strip.line_bytes
-                rest = (strip.a, strip.sums + 4 * j) if is_one_row else (strip.room + j * self.records.size,)
-                f.call(of_column, VOID, *_Column(codes, scales, strip.line_bytes, strip.size, groups), *rest)
-            for tile, a, sums, rows in columns.tiles(strip, functions) if functions else ():
-                f.call(tile, VOID, a, strip.room, sums, strip.a_strides[0], rows, groups * halves)
+        module, tile, (walk, records, _) = Module(), self.tile, self.tile
+        fold = codes.write_folding(module, self.isa, walk.encoding, records.levels, walk.columns)
+        unpack = None if self.method == "codes" else tiles.write_unpacking(module, tile)
+        functions = {height: _WRITERS[self.method](module, tile, height) for height in walk.heights}
+        in_a_record = TERMS // records.halves
+        for strip in columns.strips(module, walk):
+            f, table, unpacked = strip.a.function, strip.columns.table, strip.room
+            ring, folded_blocks = unpacked + TERMS * walk.columns, Variable(f.index(0))
+            column_bytes = strip.blocks // records.halves * strip.size
+            next_strip = NextStrip(f.stack(CURSOR_BYTES), walk.columns)
+            next_strip.aim(strip, column_bytes, (strip.rows + (walk.heights[0] - 1)) // walk.heights[0])
+            for row in f.range(strip.rows.rounded_up(walk.heights[0])):
+                (strip.sums + row * SUMS_STRIDE).store(f.constant(F32[walk.columns], 0))
+            if self.method == "amx":
+                amx.configure(f, tile)
+            for first in f.range(0, column_bytes, in_a_record):
+                count = (column_bytes - first).at_most(in_a_record).rounded_up(self.isa.vector_bytes)
+                needed = tile.block_at(first + count - 1, strip.size) + records.halves
+                for block in f.range(folded_blocks.value, needed, tile.lanes):
+                    target = ring + block % FOLDED_BLOCKS * tile.folded_bytes
+                    f.call(fold, VOID, table, block, strip.blocks, target)
+                    folded_blocks.value = block + tile.lanes
+                if unpack:
+                    f.call(unpack, VOID, table, first, count, unpacked)
+                for function, a, sums, rows in columns.tiles(strip, functions):
+                    record, source = a + first // in_a_record * records.size, unpacked if unpack else table
+                    sizes = strip.a_strides[0], rows, first, count, strip.size
+                    f.call(
+                        function,
+                        VOID,
+                        *tiles.Arguments(record, source, ring, sums, next_strip.cursor, *sizes),
+                    )
+            if self.method == "amx":
+                instructions.release_tiles(f)
         return module
 
-    def _unpacked(self, column: _Column) -> Iterator[tuple[Value, list[Value]]]:
-        """A loop over a column's records, each with its number."""
-        records, (lanes, chunk, halves) = self.records, self.records
-        for group in column.codes.function.range(column.groups):
-            codes = column.codes + group * (lanes * chunk)
-            for line in range(0, lanes * chunk, LINE):
-                (codes + (line + _PREFETCH_BYTES)).prefetch()
-            words = _dealt([(codes + records.vector(i)).load(U32[lanes]) for i in range(records.words)])
-            size = column.size if self.sharing == lanes else self.sharing * chunk
-            scales = column.scales + group * (lanes * chunk) // size * (halves * 4)
-            numbers = [x.load(F32[halves * lanes]) for x in (scales, scales + column.line_bytes)]
-            for half in range(halves):
-                vectors = words if halves == 1 else [x >> 4 * half & 0x0F0F0F0F for x in words]
-                blocks = [lane // self.sharing * halves + half for lane in range(lanes)]
-                yield group * halves + half, [*vectors, *(x.shuffle(blocks) for x in numbers)]
 
-    def _stored(self, start: Value) -> _Record:
-        return lambda index: (start + self.records.vector(index)).load(U32[self.records.lanes])
-
-    def _write_one_row(self, module: Module) -> Function:
-        f = module.function("one_row", POINTER, POINTER, *[I64] * 3, POINTER, POINTER)
-        *column, a, sums = f.arguments
-        cell = Variable(f.constant(F32[self.records.lanes], 0))
-        for number, vectors in self._unpacked(_Column(*column)):
-            self._multiply(f, [cell], [self._stored(a + number * self.records.size)], [vectors.__getitem__])
-        sums.store(fold(cell.value, Value.__add__))
-        return f
-
-    def _write_unpacking(self, module: Module) -> Function:
-        """The records of a strip's columns alternate."""
-        f = module.function("unpack", POINTER, POINTER, *[I64] * 3, POINTER)
-        *column, target = f.arguments
-        for number, vectors in self._unpacked(_Column(*column)):
-            for index, vector in enumerate(vectors):
-                (
-                    target + number * (self.walk.columns * self.records.size) + self.records.vector(index)
-                ).store(vector)
-        return f
-
-    def _write_tile(self, module: Module, height: int) -> Function:
-        """Rows past the end repeat the last."""
-        f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 3)
-        a, b, sums, row_stride, rows, count = f.arguments
-        size, width = self.records.size, self.walk.columns
-        starts = [a + (rows - 1).at_most(row) * row_stride for row in range(height)]
-        cells = [Variable(f.constant(F32[self.records.lanes], 0)) for _ in range(height * width)]
-        for number in f.range(count):
-            of_a = [self._stored(start + number * size) for start in starts]
-            self._multiply(
-                f, cells, of_a, [self._stored(b + (number * width + j) * size) for j in range(width)]
-            )
-        for index, cell in enumerate(cells):
-            (sums + index // width * SUMS_STRIDE + index % width * 4).store(fold(cell.value, Value.__add__))
-        return f
-
-    def _multiply(
-        self, f: Function, cells: Sequence[Variable], of_a: Sequence[_Record], of_b: Sequence[_Record]
-    ) -> None:
-        """Adds the product of each pair of records to its cell. Those go row by row."""
-        unit, lanes, words = _unit(self.isa), self.records.lanes, self.records.words
-        # Without a dot product, sums stay in 16 bits. Sixteen terms of at most 15 * 127 fit.
-        dots = [f.constant(I16[2 * lanes] if unit == "madd" else I32[lanes], 0)] * len(cells)
-        for word in range(words):
-            rows, codes = ([record(word).view(I8) for record in side] for side in (of_a, of_b))
-            for index, (x, y) in enumerate(itertools.product(rows, codes)):
-                if unit == "madd":
-                    dots[index] += instructions.multiply_byte_pairs(y, x)
-                elif unit == "vnni":
-                    dots[index] = instructions.dot_mixed_bytes(dots[index], y, x)
-                else:
-                    dots[index] = instructions.dot_like_bytes(dots[index], y, x)
-            if len(of_a) > 1:  # or LLVM reorders the sums, and runs out of registers
-                dots = f.pin(dots, self.isa.register_class)
-        for cell, dot, pair in zip(cells, dots, itertools.product(of_a, of_b), strict=True):
-            (step, total), (scale, offset) = ([x(words + i).view(F32) for i in (0, 1)] for x in pair)
-            whole = instructions.multiply_pairs(dot, dot.like(1)) if unit == "madd" else dot
-            cell.value = (whole.to(F32) * step).times_plus(scale, total.times_plus(offset, cell.value))
-
-
-def _dealt(vectors: Sequence[Value]) -> list[Value]:
-    """Vector i gets lanes i, i + count, i + 2 * count and so on, of all the vectors in a row."""
-    count, lanes = len(vectors), vectors[0].lanes
-    if count == lanes:
-        return transpose(vectors)
-    for _ in range(count.bit_length() - 1):
-        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-        vectors = [x.shuffle(range(odd, 2 * lanes, 2), y) for odd in (0, 1) for x, y in pairs]
-    return list(vectors)
-
-
-def _unit(isa: Isa) -> str | None:
-    usable = ("vnni", "sdot", *["madd"] * (isa.vector_bytes > 16))
-    return next((name for name in usable if name in isa.units), None)
-
-
-def refusal(isa: Isa, problem: Problem, encoding: Blocks) -> str | None:
-    if problem.precision != "int8":
-        return 'it rounds a only with precision="int8"'
-    if encoding.table or encoding.code_type is not UINT8:
-        return "the weights are no integers"
-    if not _unit(isa) or (encoding.bits == 8 and _unit(isa) != "vnni"):
-        return "this processor has no fast, exact product of such bytes"
-    lanes, chunk, _ = Records.of(isa, encoding)
-    if chunk < 16 or (lanes % (chunks := encoding.size // chunk) and chunks % lanes):
-        return f"blocks of {encoding.size} do not fit its vectors"
-    return None
+def applies(isa: Isa, problem: Problem, encoding: Blocks) -> bool:
+    return problem.precision == "int8" and Records.of(isa, encoding) is not None
 
 
 def costs(isa: Isa, problem: Problem) -> grid.Costs:
     product = product_of(problem)
     vectors = len(product.b) * product.k / isa.vector_bytes
-    return grid.Costs(0.8 * vectors + EpilogueSpec.of(isa, problem).cycles, column=2 * vectors)
+    return grid.Costs(0.6 * vectors + EpilogueSpec.of(isa, problem).cycles, column=4 * vectors)
+
+
+def _tiling(isa: Isa, m: int, chunk: int) -> tuple[Method, int, tuple[int, ...]]:
+    """With the vectors across a tile, and the heights of tiles."""
+    if m <= isa.registers // 8:
+        return "codes", 1, (1 << (m - 1).bit_length(),)
+    if "amx" in isa.units and m >= AMX_ROWS.get(chunk, m + 1):
+        return "amx", 2, amx.HEIGHTS
+    return "unpacked", 2, (8, 4, 2) if isa.registers > 16 else (4, 2)
 
 
 def build(isa: Isa, problem: Problem, encoding: Blocks, schedule: Schedule) -> None:
-    records, a = Records.of(isa, encoding), product_of(problem).a
-    row_bytes = records.in_a_row(encoding, a.shape[-1]) * records.size
-    rounded = schedule.scratch(UINT8, (*a.shape[:-1], row_bytes), LINE)
-    schedule.emit(rounding_step(isa, problem, encoding, rounded))
-    tiles = (1, (1,)) if problem.m == 1 else (4, (4, 2, 1) if isa.registers > 16 else (2, 1))
-    walk = Walk.of(isa, problem, *tiles)
-    spec = IntegersSpec(isa, walk, records, min(encoding.size // records.chunk, records.lanes))
-    description, room = f"cpu: integer product by codes ({isa.name})", walk.columns * row_bytes
+    records, (*batch, m, k) = Records.of(isa, encoding), product_of(problem).a.shape
+    assert records
+    method, vectors, heights = _tiling(isa, m, records.chunk)
+    row_bytes = ceil_div(records.code_bytes(isa, encoding, k) * records.halves, TERMS) * records.size
+    rows = round_up(m, heights[-1]) if method == "amx" else m
+    rounded = schedule.scratch(UINT8, (*batch, rows, row_bytes), LINE).sliced(-2, 0, m)
+    schedule.emit(rounding_step(isa, problem, encoding, records, rounded))
+    walk = Walk.of(isa, problem, vectors * isa.vector_bytes // 4, heights)
+    tile = TileSpec(walk, records, encoding.size == records.chunk)
+    description = f"cpu: integer product by codes ({isa.name}), {heights[0]} x {walk.columns} tiles"
+    room = TERMS * walk.columns + FOLDED_BLOCKS * tile.folded_bytes
+    spec = IntegersSpec(isa, tile, method)
     schedule.emit(columns.step(description, spec, walk, problem, rounded, costs(isa, problem), room))

@@ -1,0 +1,136 @@
+"""Code that reads quantised weights: their codes, and each block's planes folded into a scale and an offset.
+
+So `level * scale + offset` is a weight, in any format. Most kernels give each lane of a vector a column, so
+that a block's scales are a vector too. They transpose the codes while those are still narrow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...._core.blocks import SUPER_BLOCK, Blocks
+from ...._core.dtypes import UINT8
+from ...._runtime.ir import F32, I32, I64, POINTER, U8, U32, Function, Module, Value
+from ..isa import Isa
+from . import instructions
+from .convert import decode, storage
+from .shuffles import transpose
+
+
+class Levels(NamedTuple):
+    """How a kernel holds the number that a code stands for: as `number * factor + bias`."""
+
+    factor: float = 1.0
+    bias: int = 0
+
+
+class Columns(NamedTuple):
+    """A table in memory, which has for each column of a strip where it starts in each section."""
+
+    table: Value
+    sections: int
+
+    @staticmethod
+    def room(f: Function, encoding: Blocks, count: int) -> Columns:
+        return Columns(f.stack(8 * count * len(encoding.names)), len(encoding.names))
+
+    def fill(self, count: int, firsts: Sequence[Value], strides: Sequence[Value], last: Value) -> None:
+        """Columns past the last repeat it."""
+        for column in self.table.function.range(count):
+            for section, (first, stride) in enumerate(zip(firsts, strides, strict=True)):
+                (self.after(column).table + 8 * section).store(first + column.at_most(last) * stride)
+
+    def after(self, count: Value | int) -> Columns:
+        return self._replace(table=self.table + count * (8 * self.sections))
+
+    def start(self, section: int = 0) -> Value:
+        """Of the first column. Section 0 is the codes."""
+        return (self.table + 8 * section).load(POINTER)
+
+    def planes(self) -> list[Value]:
+        return [self.start(section) for section in range(1, self.sections)]
+
+    def words(self, lanes: int, byte: Value) -> list[Value]:
+        """Reads a vector of codes of each of `lanes` columns. Result i has word i of every column."""
+        return transpose([(self.after(j).start() + byte).load(U32[lanes]) for j in range(lanes)])
+
+
+def has_offsets(encoding: Blocks) -> bool:
+    """Whether a block's offset is anything but a fixed, small multiple of its scale."""
+    is_whole = encoding.zero % 1 == 0 and abs(encoding.zero) < 256
+    return not is_whole or bool({"zeros", "minimums"} & set(encoding.names))
+
+
+def without_size(encoding: Blocks) -> Blocks:
+    """All that code depends on, where the size of a block is a parameter."""
+    return encoding if encoding.has_super_blocks else encoding._replace(size=0)
+
+
+def folded(
+    isa: Isa, encoding: Blocks, planes: Sequence[Value], block: Value, levels: Levels
+) -> tuple[Value, Value]:
+    """The scales and offsets of a vector of one column's blocks. `block` is a multiple of its lanes."""
+    f, lanes = block.function, isa.vector_bytes // 4
+    one, nothing = (f.constant(F32[lanes], x) for x in (1, 0))
+    numbers = {"zeros": one * encoding.zero}
+    for (name, dtype), start in zip(encoding.planes, planes, strict=True):
+        first, order = start + block * dtype.size, list(range(lanes))
+        if name == "row_scales":
+            first, order = start, [0] * lanes
+        elif "super" in name:
+            sharing = SUPER_BLOCK // encoding.size
+            first, order = start + block // sharing * dtype.size, [lane // sharing for lane in order]
+        numbers[name] = decode(first.load(storage(dtype, lanes)), dtype, isa).to(F32).shuffle(order)
+    scale = numbers["scales"] * numbers.get("super_scales", one)
+    zero = numbers["zeros"] + levels.bias / levels.factor if levels.bias else numbers["zeros"]
+    offset = numbers.get("minimums", nothing) * numbers.get("super_minimums", one) - scale * zero
+    of_row = numbers.get("row_scales", one)
+    return scale * of_row * (1 / levels.factor), offset * of_row
+
+
+def write_folding(module: Module, isa: Isa, encoding: Blocks, levels: Levels, width: int) -> Function:
+    """Writes `fold(columns, block, count, target)`, for a vector of blocks of each of `width` columns.
+
+    For each block, `target` gets `width` scales, and then as many offsets if the format has any. Blocks from
+    `count` on are not the column's own, and get zeros.
+    """
+    f, lanes = module.function("fold", POINTER, I64, I64, POINTER), isa.vector_bytes // 4
+    table, block, count, target = f.arguments
+    columns, kinds, size = Columns(table, len(encoding.names)), 1 + has_offsets(encoding), isa.vector_bytes
+    lines = f.stack(kinds * lanes * size)
+    exists = f.vector(I32, range(lanes)) < (count - block).at_most(lanes).to(I32)
+    # The same blocks of the next strip are fetched meanwhile.
+    ahead = [
+        (second.view(I64) - first.view(I64)) * width + block * dtype.size
+        for (name, dtype), first, second in zip(
+            encoding.planes, columns.planes(), columns.after(1).planes(), strict=True
+        )
+        if name in ("scales", "zeros", "minimums")
+    ]
+    for first in f.range(0, width, lanes):
+        for j in f.range(lanes):
+            planes = columns.after(first + j).planes()
+            for start, distance in zip(planes, ahead, strict=False):
+                (start + distance).prefetch(2)
+            for kind, numbers in enumerate(folded(isa, encoding, planes, block, levels)[:kinds]):
+                (lines + (j + kind * lanes) * size).store(exists.where(numbers, 0))
+        for kind in range(kinds):
+            square = [(lines + (j + kind * lanes) * size).load(F32[lanes]) for j in range(lanes)]
+            for index, numbers in enumerate(transpose(square)):
+                (target + (first + (index * kinds + kind) * width) * 4).store(numbers)
+    return f
+
+
+def can_decode(isa: Isa, encoding: Blocks) -> bool:
+    """Whether `numbers_of` works on this processor."""
+    return not encoding.table or isa.vector_bytes > 16 or isa.architecture == "aarch64"
+
+
+def numbers_of(isa: Isa, encoding: Blocks, words: Value) -> Value:
+    """What the code in the lowest bits of each 32-bit lane stands for, in float32."""
+    if encoding.code_type is not UINT8:
+        return decode(words.to(U8), encoding.code_type, isa)
+    if encoding.table or (encoding.bits == 4 and words.lanes == 16):
+        return instructions.look_up(words.function.vector(F32, encoding.table or range(16)), words)
+    return (words & (1 << encoding.bits) - 1).view(I32).to(F32)
