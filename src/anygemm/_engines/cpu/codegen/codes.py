@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...._core.blocks import SUPER_BLOCK, Blocks
+from ...._core.blocks import PLANES, SUPER_BLOCK, Blocks
 from ...._core.dtypes import UINT8
 from ...._runtime.ir import F32, I32, I64, POINTER, U8, U32, Function, Module, Value
 from ..isa import Isa
 from . import instructions
 from .convert import decode, storage
 from .shuffles import transpose
+
+BLOCK_PLANES = PLANES[:3]  # those with a number for each block, which come first
 
 
 class Levels(NamedTuple):
@@ -106,7 +108,7 @@ def write_folding(module: Module, isa: Isa, encoding: Blocks, levels: Levels, wi
         for (name, dtype), first, second in zip(
             encoding.planes, columns.planes(), columns.after(1).planes(), strict=True
         )
-        if name in ("scales", "zeros", "minimums")
+        if name in BLOCK_PLANES
     ]
     for first in f.range(0, width, lanes):
         for j in f.range(lanes):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from math import gcd
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from ...._core.protocols import Schedule
 from ...._core.sizes import ceil_div, round_up
 from ...._runtime.ir import F32, I32, I64, POINTER, U8, U32, VOID, Function, Module, Value, Variable
 from .. import grid
-from ..codegen import codes
+from ..codegen import codes, instructions
 from ..codegen.codes import Levels
 from ..codegen.convert import decode
 from ..codegen.runs import Access
@@ -26,7 +26,9 @@ from .columns import SUMS_STRIDE, Walk
 
 NAME = "quantised"
 _MAX_ROWS = 12  # with more, decoding once into workspace is faster
-_PREFETCH_BYTES = 512
+_PLANES_AHEAD = 2048  # bytes
+
+_Decoder = Callable[[Value], Value]  # from codes to weights
 
 
 class _Arguments(NamedTuple):
@@ -41,6 +43,7 @@ class _Arguments(NamedTuple):
     rows: Value
     k: Value
     size: Value
+    ahead: Value  # from a code to the one that is prefetched
 
 
 class FloatsSpec(NamedTuple):
@@ -48,6 +51,7 @@ class FloatsSpec(NamedTuple):
     walk: Walk
     a: Access
     unrolled: int  # the bytes of a column that a loop takes at once
+    is_block_unrolled: bool
 
     def write(self) -> Module:
         module = Module()
@@ -57,11 +61,10 @@ class FloatsSpec(NamedTuple):
             f, line_bytes = strip.a.function, (strip.blocks * 4).rounded_up(LINE)
             each = [strip.columns.after(j) for j in range(self.walk.columns)]
             for j, column in enumerate(each):
-                f.call(
-                    fold, VOID, strip.room + 2 * j * line_bytes, line_bytes, strip.blocks, *column.planes()
-                )
+                f.call(fold, VOID, strip.room + 2 * j * line_bytes, line_bytes, strip.blocks, *column.planes())
+            ahead = strip.codes_stride * self.walk.columns
             for tile, a, sums, rows in columns.tiles(strip, functions):
-                sizes = *strip.a_strides, line_bytes, rows, strip.k, strip.size
+                sizes = *strip.a_strides, line_bytes, rows, strip.k, strip.size, ahead
                 f.call(tile, VOID, a, strip.room, sums, *sizes, *(column.start() for column in each))
         return module
 
@@ -71,6 +74,9 @@ class FloatsSpec(NamedTuple):
         f = module.function("fold", POINTER, I64, I64, *[POINTER] * len(encoding.planes))
         lines, line_bytes, count, *planes = f.arguments
         for block in f.range(0, count, self.isa.vector_bytes // 4):
+            for start, (name, dtype) in zip(planes, encoding.planes, strict=True):
+                if name in codes.BLOCK_PLANES:
+                    (start + block * dtype.size + _PLANES_AHEAD).prefetch(2)
             scale, offset = codes.folded(self.isa, encoding, planes, block, Levels())
             (lines + block * 4).store(scale)
             (lines + line_bytes + block * 4).store(offset)
@@ -82,10 +88,11 @@ class _TileWriter:
 
     def __init__(self, module: Module, spec: FloatsSpec, height: int) -> None:
         width, self.encoding = spec.walk.columns, spec.walk.encoding
-        self.f = f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 6, *[POINTER] * width)
+        self.f = f = module.function(f"tile_{height}", *[POINTER] * 3, *[I64] * 7, *[POINTER] * width)
         self.spec, self.lanes = spec, spec.isa.vector_bytes // 4
         self.given, self.codes = _Arguments(*f.arguments[:-width]), f.arguments[-width:]
         given, halves = self.given, self.encoding.codes_in_a_byte
+        self.size = size = f.index(spec.unrolled) if spec.is_block_unrolled else given.size
         self.a = [given.a + (given.rows - 1).at_most(row) * given.a_row_stride for row in range(height)]
         # Too few sums would wait on their own latency, so they alternate between sets.
         self.sets = [
@@ -95,41 +102,57 @@ class _TileWriter:
         self.turn = 0
 
         # A run is the blocks that share bytes. Only the last can reach past K.
-        whole = given.k // (given.size * halves)
+        whole = given.k // (size * halves)
         for run in f.range(whole):
-            numbers = self.scales_and_offsets(run)
-            for start in f.range(0, given.size, spec.unrolled):
-                for start_of_codes in self.codes:
-                    (start_of_codes + run * given.size + start + _PREFETCH_BYTES).prefetch()
+            decoders = self.decoders(run)
+            for start in [f.index(0)] if spec.is_block_unrolled else f.range(0, size, spec.unrolled):
+                for first in self.codes:
+                    (first + run * size + start + given.ahead).prefetch(2)
                 for lane in range(0, spec.unrolled, self.lanes):
-                    self.multiply(run, start + lane, numbers, is_last=False)
-        with f.when(whole * given.size * halves < given.k):
-            numbers = self.scales_and_offsets(whole)
-            for start in f.range(0, given.size, self.lanes):
-                self.multiply(whole, start, numbers, is_last=True)
+                    self.multiply(run, start + lane, decoders, is_last=False)
+        with f.when(whole * size * halves < given.k):
+            decoders = self.decoders(whole)
+            for start in f.range(0, size, self.lanes):
+                self.multiply(whole, start, decoders, is_last=True)
 
         for row, row_sets in enumerate(zip(*self.sets, strict=True)):
             for j, cells in enumerate(zip(*row_sets, strict=True)):
                 total = fold(reduce(Value.__add__, (cell.value for cell in cells)), Value.__add__)
                 (given.sums + row * SUMS_STRIDE + j * 4).store(total)
 
-    def scales_and_offsets(self, run: Value) -> list[list[Value]]:
-        """By block of the run, and then by line of the folded planes."""
+    def decoders(self, run: Value) -> list[list[_Decoder]]:
+        """By block of the run, and then by column."""
         halves, given = self.encoding.codes_in_a_byte, self.given
-        lines = [given.folded + line * given.line_bytes for line in range(2 * len(self.codes))]
         return [
-            [(line + (run * halves + half) * 4).load(F32).spread(self.lanes) for line in lines]
+            [
+                self.decoder(given.folded + 2 * j * given.line_bytes + (run * halves + half) * 4)
+                for j in range(len(self.codes))
+            ]
             for half in range(halves)
         ]
 
-    def multiply(self, run: Value, start: Value, numbers: Sequence[Sequence[Value]], is_last: bool) -> None:
+    def decoder(self, folded: Value) -> _Decoder:
+        isa, encoding = self.spec.isa, self.encoding
+        scale, offset = (x.load(F32).spread(self.lanes) for x in (folded, folded + self.given.line_bytes))
+
+        def weights(words: Value) -> Value:
+            return codes.numbers_of(isa, encoding, words).times_plus(scale, offset)
+
+        if encoding.bits == 4 and self.lanes == 16:  # one vector holds every weight that the block can have
+            table = self.f.vector(F32, encoding.table or range(16)).times_plus(scale, offset)
+            return partial(instructions.look_up, table)
+        return weights
+
+    def multiply(self, run: Value, start: Value, decoders: Sequence[Sequence[_Decoder]], is_last: bool) -> None:
         """One vector of bytes of each column, from `start` within the run."""
         spec, given, lanes = self.spec, self.given, self.lanes
-        levels = [self.levels((codes + run * given.size + start).load(U8[lanes])) for codes in self.codes]
+        words = [(first + run * self.size + start).load(U8[lanes]).to(U32) for first in self.codes]
+        if len(decoders) > 1:  # or LLVM shifts the bytes, and widens them twice
+            words = self.f.pin(words, spec.isa.register_class)
         step = spec.a.step(given.a_k_stride)
-        for half, lines in enumerate(numbers):
-            k = (run * len(numbers) + half) * given.size + start
-            weights = [own[half].times_plus(lines[2 * j], lines[2 * j + 1]) for j, own in enumerate(levels)]
+        for half, of_columns in enumerate(decoders):
+            k = (run * len(decoders) + half) * self.size + start
+            weights = [decoder(x >> 4 * half) for decoder, x in zip(of_columns, words, strict=True)]
             count = (given.k - k).at_least(0).at_most(lanes) if is_last else None
             if count is not None:  # the padding's weights could overflow, and infinity times 0 is NaN
                 weights = [(self.f.vector(I32, range(lanes)) < count.to(I32)).where(x, 0) for x in weights]
@@ -138,11 +161,6 @@ class _TileWriter:
                 a = decode(spec.a.load(spec.isa, row + k * step, step, lanes, count), spec.a.dtype, spec.isa)
                 for cell, weight in zip(cells, weights, strict=True):
                     cell.value = a.times_plus(weight, cell.value)
-
-    def levels(self, stored: Value) -> list[Value]:
-        """The numbers that the codes stand for: a vector for each half of a byte."""
-        words, bits = stored.to(U32), self.encoding.bits
-        return [codes.numbers_of(self.spec.isa, self.encoding, words >> x) for x in range(0, 8, bits)]
 
 
 def applies(isa: Isa, problem: Problem, encoding: Blocks) -> bool:
@@ -160,6 +178,6 @@ def build(isa: Isa, problem: Problem, encoding: Blocks, schedule: Schedule) -> N
     is_low = isa.registers <= 16 and problem.m <= 2
     walk = Walk.of(isa, problem, *((1, (2, 1)) if is_low else (isa.registers // 8, (4, 2, 1))))
     a, description = product_of(problem).a, f"cpu: product by weights decoded in registers ({isa.name})"
-    spec = FloatsSpec(isa, walk, Access.of(a), gcd(encoding.size, 32))
+    spec = FloatsSpec(isa, walk, Access.of(a), gcd(encoding.size, 32), encoding.size <= 32)
     room = 2 * walk.columns * round_up(4 * encoding.numbers_in_a_row("scales", a.shape[-1]), LINE)
     schedule.emit(columns.step(description, spec, walk, problem, a, costs(isa, problem), room))
