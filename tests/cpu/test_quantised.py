@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conformance.backends import NUMPY
-from quantised.support import assert_within, check, draw, error_bound, problem_of, quantised
+from quantised.support import E4M3, assert_within, check, draw, error_bound, problem_of, quantised
 
 import anygemm
 from anygemm import ops
@@ -12,7 +12,7 @@ from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
 from anygemm._quantised.encodings import E2M1
 from anygemm._runtime import llvm
-from anygemm.formats import from_codes
+from anygemm.formats import from_codes, from_fp8_blocks
 
 from .support import check_on_a_grid, on_a_grid
 
@@ -81,6 +81,19 @@ def test_so_are_tables_of_integers_and_halves(level, table, m):
     assert (plan.algorithm == "cpu:quantised-int8") == (table is E2M1 or takes_wide_levels(level))
 
 
+@pytest.mark.parametrize("level", ["avx512-vnni", "avx2"], indirect=True)
+@pytest.mark.parametrize(
+    ("table", "code", "weight"), [(None, 15, 15), (np.float32(E2M1), 7, 6)], ids=["int4", "E2M1"]
+)
+def test_the_largest_sums_do_not_saturate(level, table, code, weight):
+    codes, scales = np.full((4, 512), code, np.uint8), np.ones((4, 4), np.float32)
+    b, a = (
+        from_codes(codes, scales, bits=4, block_size=128, table=table),
+        np.float32([[127], [-127]]).repeat(512, 1),
+    )
+    assert (anygemm.plan(a, b, precision="int8")(a, b) == a.sum(1, keepdims=True) * weight).all()
+
+
 @pytest.mark.parametrize("block_size", [48, 64, 96, 384, 1024])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_blocks_that_straddle_vectors_and_records(block_size, bits):
@@ -117,6 +130,24 @@ def test_a_batch_and_a_gate_in_several_tasks(level, precision):
     found = anygemm.plan(a, b, epilogue=gated, precision=precision)(a, b)
     z, bound = a @ values, 4 * error_bound(a, values, "float32")
     assert_within(found, np.maximum(z[..., ::2], z[..., 1::2]), bound[..., ::2] + bound[..., 1::2])
+
+
+@pytest.mark.parametrize("precision", ["ieee", "int8"])
+def test_activation_order_serves_a_range_of_rows_on_any_threads(threads, precision):
+    (b, values), (a, known) = quantised(NUMPY, "ordered", 1100, 40), draw(NUMPY, "float32", 190, 2200)
+    a, known, step = a[:, ::2], known[:, ::2], abs(known).max() / 254 * (precision == "int8")
+    bound = error_bound(known, values, "float32") + step * abs(values).sum(0)
+    for count, m in ((1, 190), (3, 150), (3, 131)):
+        threads(count)
+        assert_within(anygemm.matmul(a[:m], b, precision=precision), known[:m] @ values, bound[:m])
+
+
+@pytest.mark.parametrize("m", [1, 20])
+def test_every_float8_code(m):
+    codes = np.arange(256, dtype=np.uint8).view(E4M3)[:, None].repeat(16, 1)
+    b = from_fp8_blocks(codes, np.full((2, 1), 0.25, np.float32))
+    expected = np.broadcast_to(codes[:, 0].astype(np.float32) * 4, (m, 256))
+    np.testing.assert_array_equal(anygemm.matmul(np.ones((m, 16), np.float32), b), expected)
 
 
 @pytest.mark.parametrize(

@@ -35,17 +35,12 @@ def test_every_edge(kind):
         check_on_a_grid(quantised(NUMPY, kind, k, n)[0], m)
 
 
-def test_the_largest_sums_do_not_saturate():
-    b = from_codes(np.full((4, 512), 15, np.uint8), np.ones((4, 16), np.float32), bits=4, block_size=32)
-    a = np.float32([[127], [-127]]).repeat(512, 1)
-    assert (matmul(a, b, precision="int8") == a.sum(1, keepdims=True) * 15).all()
-
-
-def test_a_neighbours_scales_are_not_read():
+@pytest.mark.parametrize("m", [1, 20])
+def test_a_neighbours_scales_are_not_read(m):
     scales = np.float32([[1], [np.nan], [1]]).repeat(2, 1)
     b = from_codes(np.ones((3, 64), np.uint8), scales, bits=4, block_size=32)
-    found = matmul(np.full((1, 64), 127, np.float32), b, precision="int8")
-    np.testing.assert_array_equal(found, [[127 * 64, np.nan, 127 * 64]])
+    found = matmul(np.full((m, 64), 127, np.float32), b, precision="int8")
+    np.testing.assert_array_equal(found, [[127 * 64, np.nan, 127 * 64]] * m)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

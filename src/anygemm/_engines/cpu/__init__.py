@@ -21,7 +21,7 @@ from .quantised import choice, gather
 from .small import dot, short, split, tiny
 
 FUSES = Fuses(encodings=(Panels, Blocks))
-gather_step = gather.Gather
+gather_step = gather.step
 
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"

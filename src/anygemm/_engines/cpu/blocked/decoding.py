@@ -9,7 +9,7 @@ from ...._core.dtypes import BFLOAT16
 from ...._core.problem import Problem, product_of
 from ...._runtime.ir import F32, I64, POINTER, U32, VOID, Module, Value, Variable
 from ..codegen import codes, instructions, pieces
-from ..codegen.codes import Columns, Levels
+from ..codegen.codes import Columns
 from ..codegen.convert import decode, encode
 from ..codegen.shuffles import interleave
 from ..codegen.terms import Terms
@@ -66,7 +66,8 @@ class _VectorPacker:
     def __init__(self, module: Module, design: Design, encoding: Blocks) -> None:
         self.design, self.encoding, self.unit = design, encoding, design.unit
         isa, lanes, halves = design.isa, design.unit.width, encoding.codes_in_a_byte
-        fold, size = codes.write_folding(module, isa, encoding, Levels(), lanes), isa.vector_bytes
+        levels, size = codes.float_levels(encoding), isa.vector_bytes
+        fold = codes.write_folding(module, isa, encoding, levels, lanes)
         self.f = f = module.function("pack_b", POINTER, POINTER, *[I64] * 5)
         table, self.target, first, ks, block_size, blocks, ahead = f.arguments
         columns, kinds = Columns(table, len(encoding.names)), 1 + codes.has_offsets(encoding)
@@ -78,7 +79,7 @@ class _VectorPacker:
             scale, *offsets = (
                 (folded + (block % lanes * kinds + i) * size).load(F32[lanes]) for i in range(kinds)
             )
-            offset = offsets[0] if offsets else scale * -encoding.zero
+            offset = offsets[0] if offsets else scale * (-encoding.zero * levels.factor)
             start, shift = block * block_size, (block % halves * 4).to(U32)
             for k in f.range(start.at_least(first), (start + block_size).at_most(end), TERMS_AT_ONCE):
                 byte = block // halves * block_size + (k - start)

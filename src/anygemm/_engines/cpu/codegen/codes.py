@@ -14,7 +14,7 @@ from ...._core.dtypes import UINT8
 from ...._runtime.ir import F32, I32, I64, POINTER, U8, U32, Function, Module, Value
 from ..isa import Isa
 from . import instructions
-from .convert import decode, storage
+from .convert import E4M3_SHORTFALL, decode, decode_small_e4m3, storage
 from .shuffles import transpose
 
 BLOCK_PLANES = PLANES[:3]  # those with a number for each block, which come first
@@ -129,10 +129,15 @@ def can_decode(isa: Isa, encoding: Blocks) -> bool:
     return not encoding.table or isa.vector_bytes > 16 or isa.architecture == "aarch64"
 
 
+def float_levels(encoding: Blocks) -> Levels:
+    """Those of `numbers_of`."""
+    return Levels() if encoding.code_type is UINT8 else Levels(1 / E4M3_SHORTFALL)
+
+
 def numbers_of(isa: Isa, encoding: Blocks, words: Value) -> Value:
-    """What the code in the lowest bits of each 32-bit lane stands for, in float32."""
+    """The level of the code in the lowest bits of each 32-bit lane, in float32."""
     if encoding.code_type is not UINT8:
-        return decode(words.to(U8), encoding.code_type, isa)
+        return decode_small_e4m3(words.to(U8), isa)
     if encoding.table or (encoding.bits == 4 and words.lanes == 16):
         return instructions.look_up(words.function.vector(F32, encoding.table or range(16)), words)
     return (words & (1 << encoding.bits) - 1).view(I32).to(F32)

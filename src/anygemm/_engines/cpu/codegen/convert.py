@@ -16,6 +16,8 @@ from ..isa import Isa
 from . import instructions
 from .shuffles import interleave
 
+E4M3_SHORTFALL = 256.0
+
 
 class _Format(NamedTuple):
     exponent_bits: int
@@ -60,10 +62,14 @@ def decode(stored: Value, dtype: DType, isa: Isa) -> Value:
     if dtype is FLOAT8_E5M2:
         return _decode_half(stored.to(U16) << 8, isa)
     if dtype is FLOAT8_E4M3:
-        # These bits are a float16 that is 256 times too small. Adding 1 carries out of NaN alone.
-        half = (stored.view(Type("int", 8)).to(U16) << 7) & 0xBF80
-        return _decode_half(half | (half + 0x80) & 0x4000, isa) * 256.0
+        return decode_small_e4m3(stored, isa) * E4M3_SHORTFALL
     return stored
+
+
+def decode_small_e4m3(stored: Value, isa: Isa) -> Value:
+    """Values that are `E4M3_SHORTFALL` times too small, as the same bits are in a float16."""
+    half = (stored.view(Type("int", 8)).to(U16) << 7) & 0xBF80
+    return _decode_half(half | (half + 0x80) & 0x4000, isa)  # adding 1 carries out of NaN alone
 
 
 def cast(value: Value, dtype: DType) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...._core.blocks import Blocks
-from ...._core.dtypes import BFLOAT16, FLOAT32
+from ...._core.dtypes import FLOAT32
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Algorithm
 from ..blocked.decoding import TERMS_AT_ONCE
@@ -11,9 +11,6 @@ from ..codegen import codes
 from ..isa import Isa
 from ..kernel import CYCLES_PER_SECOND
 from . import columns, floats, integers
-
-# From so many rows of bfloat16, AMX multiplies them faster as they are than rounded. By the size of a block.
-BFLOAT16_ROWS = {16: 16, 32: 64}
 
 
 def refusal(isa: Isa, problem: Problem, encoding: Blocks) -> str | None:
@@ -28,9 +25,6 @@ def refusal(isa: Isa, problem: Problem, encoding: Blocks) -> str | None:
 
 def algorithm(isa: Isa, problem: Problem, encoding: Blocks) -> Algorithm | None:
     """Its configuration is the function that builds it. With none, the blocked kernel decodes as it packs."""
-    has_tiles = "amx" in isa.units and product_of(problem).a.dtype is BFLOAT16 and not problem.invariant
-    if has_tiles and problem.m >= BFLOAT16_ROWS.get(encoding.size, problem.m + 1):
-        return None
     for kernel in (integers, floats):
         if kernel.applies(isa, problem, encoding):
             seconds = columns.cycles_of(problem, kernel.costs(isa, problem)) / CYCLES_PER_SECOND

@@ -15,10 +15,11 @@ from .. import grid, kernel
 from ..codegen import codes
 from ..codegen.codes import Columns
 from ..elementwise import epilogue
-from ..isa import Isa
+from ..isa import Isa, l2_bytes
 from ..kernel import LINE, CpuStep, Frame, KernelSpec, unravel
 
 _MAX_COLUMNS = 256  # of a task
+_LEAST_ROWS = 32
 SUMS_STRIDE = 4 * _MAX_COLUMNS + LINE
 
 
@@ -40,7 +41,7 @@ class Walk(NamedTuple):
 
     @property
     def most_rows(self) -> int:
-        """Of a task. Their terms should stay in the L2 cache, and yet repay unpacking the codes."""
+        """Of a task. So many repay unpacking the codes."""
         return max(128, 8 * self.heights[0])
 
     @property
@@ -108,9 +109,11 @@ def step(
     assert isinstance(encoding, Blocks)
     views = [a, *(view for part in product.factors[1:] for view in part.views)]
     frame, block_count = Frame(problem, *views), encoding.numbers_in_a_row("scales", product.k)
+    # Each strip reads a task's rows again, so they should stay in the L2 cache.
+    cached_rows = max(l2_bytes() * 3 // 4 // (a.shape[-1] * a.dtype.size), _LEAST_ROWS, 2 * walk.heights[0])
 
     def divide(threads: int) -> Work:
-        limits, multiples = (walk.most_rows, _MAX_COLUMNS), (walk.heights[0], walk.columns)
+        limits, multiples = (min(cached_rows, walk.most_rows), _MAX_COLUMNS), (walk.heights[0], walk.columns)
         cut = grid.divide(problem.shape, threads, limits, multiples, costs)
         words = [*cut.words, *problem.batch, product.k, encoding.size, block_count]
         words += [*frame.words(views), *epilogue.call_words(walk.isa, problem, frame)]

@@ -8,13 +8,13 @@ from math import gcd
 from typing import NamedTuple
 
 from ...._core.blocks import Blocks
+from ...._core.dtypes import BFLOAT16, UINT8, DType
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
 from ...._core.sizes import ceil_div, round_up
 from ...._runtime.ir import F32, I32, I64, POINTER, U8, U32, VOID, Function, Module, Value, Variable
 from .. import grid
 from ..codegen import codes, instructions
-from ..codegen.codes import Levels
 from ..codegen.convert import decode
 from ..codegen.runs import Access
 from ..codegen.shuffles import fold
@@ -25,7 +25,6 @@ from . import columns
 from .columns import SUMS_STRIDE, Walk
 
 NAME = "quantised"
-_MAX_ROWS = 12  # with more, decoding once into workspace is faster
 _PLANES_AHEAD = 2048  # bytes
 
 _Decoder = Callable[[Value], Value]  # from codes to weights
@@ -61,7 +60,9 @@ class FloatsSpec(NamedTuple):
             f, line_bytes = strip.a.function, (strip.blocks * 4).rounded_up(LINE)
             each = [strip.columns.after(j) for j in range(self.walk.columns)]
             for j, column in enumerate(each):
-                f.call(fold, VOID, strip.room + 2 * j * line_bytes, line_bytes, strip.blocks, *column.planes())
+                f.call(
+                    fold, VOID, strip.room + 2 * j * line_bytes, line_bytes, strip.blocks, *column.planes()
+                )
             ahead = strip.codes_stride * self.walk.columns
             for tile, a, sums, rows in columns.tiles(strip, functions):
                 sizes = *strip.a_strides, line_bytes, rows, strip.k, strip.size, ahead
@@ -77,7 +78,7 @@ class FloatsSpec(NamedTuple):
             for start, (name, dtype) in zip(planes, encoding.planes, strict=True):
                 if name in codes.BLOCK_PLANES:
                     (start + block * dtype.size + _PLANES_AHEAD).prefetch(2)
-            scale, offset = codes.folded(self.isa, encoding, planes, block, Levels())
+            scale, offset = codes.folded(self.isa, encoding, planes, block, codes.float_levels(encoding))
             (lines + block * 4).store(scale)
             (lines + line_bytes + block * 4).store(offset)
         return f
@@ -143,7 +144,9 @@ class _TileWriter:
             return partial(instructions.look_up, table)
         return weights
 
-    def multiply(self, run: Value, start: Value, decoders: Sequence[Sequence[_Decoder]], is_last: bool) -> None:
+    def multiply(
+        self, run: Value, start: Value, decoders: Sequence[Sequence[_Decoder]], is_last: bool
+    ) -> None:
         """One vector of bytes of each column, from `start` within the run."""
         spec, given, lanes = self.spec, self.given, self.lanes
         words = [(first + run * self.size + start).load(U8[lanes]).to(U32) for first in self.codes]
@@ -164,7 +167,18 @@ class _TileWriter:
 
 
 def applies(isa: Isa, problem: Problem, encoding: Blocks) -> bool:
-    return problem.m <= _MAX_ROWS and not problem.invariant  # a larger M would sum in another order
+    if problem.invariant:  # a larger M would sum in another order
+        return False
+    return problem.m <= most_rows(isa, encoding, product_of(problem).a.dtype)
+
+
+def most_rows(isa: Isa, encoding: Blocks, a: DType) -> int:
+    """Each tile decodes the weights anew. With more rows, the blocked kernel's packing is repaid."""
+    if a is BFLOAT16 and "bf16" in isa.units:
+        return 4
+    if isa.vector_bytes == 64:
+        return 12
+    return 4 if encoding.table or encoding.code_type is not UINT8 else 8
 
 
 def costs(isa: Isa, problem: Problem) -> grid.Costs:

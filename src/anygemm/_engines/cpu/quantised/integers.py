@@ -1,16 +1,19 @@
 """The kernel for `precision="int8"`: integer codes by rounded activations, for any number of rows.
 
-for each strip of columns:
-    for each record along K:    fold its blocks' planes, and unpack its codes into the L1 cache
-        for each tile of rows:  add their product to the sums
+    for each strip of columns:
+        for each record along K:    fold its blocks' planes, and unpack its codes into the L1 cache
+            for each tile of rows:  add their product to the sums
+
+A few rows skip the unpacking, and meet the codes in registers.
 """
 
 from __future__ import annotations
 
+from math import inf
 from typing import Literal, NamedTuple
 
 from ...._core.blocks import Blocks
-from ...._core.dtypes import UINT8
+from ...._core.dtypes import BFLOAT16, UINT8
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
 from ...._core.sizes import ceil_div, round_up
@@ -27,8 +30,12 @@ from .records import TERMS, Records, rounding_step
 from .tiles import FOLDED_BLOCKS, TileSpec
 
 NAME = "quantised-int8"
+# By the bytes of a vector: the most rows that meet the codes in registers, with no unpacking.
+REGISTER_ROWS = {64: 8, 32: 2, 16: 4}
 # By the terms of a chunk: the fewest rows that go to AMX. Each chunk's sums leave the tiles to be scaled.
 AMX_ROWS = {32: 16, 64: 12, 128: 12}
+# Likewise, the fewest rows of bfloat16 that are left unrounded, since AMX then has no sums to scale.
+BFLOAT16_ROWS = {16: 32, 32: 64}
 
 Method = Literal["codes", "unpacked", "amx"]
 _WRITERS = {"codes": tiles.write_for_codes, "unpacked": tiles.write_for_unpacked, "amx": amx.write}
@@ -78,7 +85,10 @@ class IntegersSpec(NamedTuple):
 
 
 def applies(isa: Isa, problem: Problem, encoding: Blocks) -> bool:
-    return problem.precision == "int8" and Records.of(isa, encoding) is not None
+    if problem.precision != "int8" or not (records := Records.of(isa, encoding)):
+        return False
+    can_choose = "amx" in isa.units and product_of(problem).a.dtype is BFLOAT16 and not problem.invariant
+    return not can_choose or problem.m < BFLOAT16_ROWS.get(records.chunk, inf)
 
 
 def costs(isa: Isa, problem: Problem) -> grid.Costs:
@@ -89,10 +99,10 @@ def costs(isa: Isa, problem: Problem) -> grid.Costs:
 
 def _tiling(isa: Isa, m: int, chunk: int) -> tuple[Method, int, tuple[int, ...]]:
     """With the vectors across a tile, and the heights of tiles."""
-    if m <= isa.registers // 8:
-        return "codes", 1, (1 << (m - 1).bit_length(),)
-    if "amx" in isa.units and m >= AMX_ROWS.get(chunk, m + 1):
+    if "amx" in isa.units and m >= AMX_ROWS.get(chunk, inf):
         return "amx", 2, amx.HEIGHTS
+    if m <= REGISTER_ROWS[isa.vector_bytes]:
+        return "codes", 1, (m,) if m <= 2 else (4, 2)
     return "unpacked", 2, (8, 4, 2) if isa.registers > 16 else (4, 2)
 
 

@@ -13,7 +13,7 @@ from ...._runtime.ir import I64, POINTER, Value
 from ..kernel import LINE
 from .columns import Strip
 
-_STREAMS = 4
+STREAMS = 2
 _COLUMN, _OFFSET, _PACE, _COLUMN_BYTES, _STRIDE, CURSOR_BYTES = range(0, 48, 8)
 
 
@@ -24,7 +24,7 @@ class NextStrip(NamedTuple):
     def aim(self, strip: Strip, column_bytes: Value, passes: Value) -> None:
         """The cursor is to reach the end in that many passes over this strip."""
         first, zero = strip.columns.start() + strip.codes_stride * self.width, self.cursor.function.index(0)
-        pace = (passes + (256 * self.width // _STREAMS - 1)) // passes  # for each 256 bytes of a column
+        pace = (passes + (256 * self.width // STREAMS - 1)) // passes  # for each 256 bytes of a column
         for index, field in enumerate((first, zero, pace, column_bytes, strip.codes_stride)):
             (self.cursor + 8 * index).store(field)
 
@@ -34,9 +34,9 @@ class NextStrip(NamedTuple):
         offset, pace, column_bytes, stride = (
             (self.cursor + field).load(I64) for field in (_OFFSET, _PACE, _COLUMN_BYTES, _STRIDE)
         )
-        share = self.width // _STREAMS
+        share = self.width // STREAMS
         for line in range(ceil_div(share * read_bytes, LINE)):
-            for stream in range(_STREAMS):
+            for stream in range(STREAMS):
                 (column + offset + stride * (stream * share) + line * LINE).prefetch(2)
         offset += pace * read_bytes + 255 >> 8
         ends = offset >= column_bytes

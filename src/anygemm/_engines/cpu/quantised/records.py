@@ -41,7 +41,7 @@ class Records(NamedTuple):
     chunk: int
     halves: int
     levels: Levels
-    table: tuple[int, ...] | None  # each code's level
+    table: tuple[int, ...]  # each code's level, if that is not the code itself
     zero: int | None  # the level of a weight of 0, if that is the same in every block
 
     @staticmethod
@@ -50,7 +50,7 @@ class Records(NamedTuple):
         units = [x for x in ("vnni", "sdot", *["madd"] * (isa.vector_bytes > 16)) if x in isa.units]
         if not units or not (levels := _levels(encoding, is_signed=units[0] == "sdot")):
             return None
-        table = encoding.table and tuple(int(x * levels.factor) + levels.bias for x in encoding.table)
+        table = tuple(int(x * levels.factor) + levels.bias for x in encoding.table or ())
         chunk, largest = gcd(encoding.size, _MOST_CHUNK), max(table or [2**encoding.bits - 1])
         while units[0] == "madd" and chunk // 2 * largest * MOST_LEVEL >= 2**15:
             chunk //= 2  # without a dot product, each half of a chunk is summed in 16 bits

@@ -179,16 +179,15 @@ def write_for_codes(module: Module, spec: TileSpec, height: int) -> Function:
     f, given, size = tile.f, tile.given, 4 * spec.lanes
     columns = Columns(given.codes, len(spec.walk.encoding.names))
 
-    def read(byte: Value) -> list[Value]:
-        tile.next_strip.advance(size)
-        return columns.words(spec.lanes, given.first_byte + byte)
-
     for start in f.range(0, given.code_bytes, max(chunk, size)):
-        shared = read(start) if chunk <= size else []
+        shared = columns.words(spec.lanes, given.first_byte + start) if chunk <= size else []
         for byte in range(0, size, chunk):
             pair = [_Chunk(tile, (start + byte) // chunk * halves + half) for half in range(halves)]
             for term in _turns(f, chunk, size):
-                for index, word in enumerate(shared[byte // 4 :][: chunk // 4] or read(start + term)):
+                words = shared or columns.words(spec.lanes, given.first_byte + start + term)
+                for index, word in enumerate(words[byte // 4 : (byte + chunk) // 4]):
+                    if index % 4 == 0:  # a burst of prefetches would stall
+                        tile.next_strip.advance(16)
                     for half, sums in enumerate(pair):
                         sums.add(term + 4 * index, [spec.levels(word, half)])
             for sums in pair:
