@@ -105,21 +105,3 @@ def check(backend, kind, m, n, k, dtype="float32", **choice):
         assert found.dtype.name == dtype
         assert_within(found, known @ values, error_bound(known, values, dtype))
     return plan
-
-
-def on_a_grid(*shape):
-    """Rows that rounding to int8 leaves as they are: every 16 terms hold 127 of their steps."""
-    generator = np.random.default_rng(shape)
-    levels = generator.integers(-127, 128, shape)
-    levels[..., ::16] = 127
-    steps = 2.0 ** generator.integers(-9, -3, (*shape[:-1], -(-shape[-1] // 32)))
-    return (levels * steps.repeat(32, -1)[..., : shape[-1]]).astype(np.float32)
-
-
-def check_on_a_grid(kind, m, n, k):
-    """With `precision="int8"`, so that only float32's rounding is left. Returns the plan."""
-    b, values = quantised(NUMPY, kind, k, n)
-    a = on_a_grid(m, len(values))
-    plan = anygemm.plan(a, b, precision="int8")
-    assert_within(plan(a, b), a @ values, 4 * error_bound(a, values, "float32"))
-    return plan

@@ -159,7 +159,8 @@ def test_groups_of_k(kind):
 def test_weights_are_decoded_a_band_at_a_time(monkeypatch, backend, kind):
     monkeypatch.setattr(bands, "_CPU_BYTES", 40_000)
     monkeypatch.setattr(bands, "_GPU_BYTES", 40_000)
-    assert "bands" in check(backend, kind, 70, 150, 256).explain()
+    dtype = "float64" if backend is NUMPY else "float32"  # which no kernel multiplies by codes
+    assert "bands" in check(backend, kind, 70, 150, 256, dtype).explain()
     forget_prepared_calls()
 
 
