@@ -7,10 +7,10 @@ from quantised.support import E4M3, assert_within, check, draw, error_bound, pro
 
 import anygemm
 from anygemm import ops
+from anygemm._core.blocks import E2M1
 from anygemm._engines.cpu import isa
 from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
-from anygemm._quantised.encodings import E2M1
 from anygemm._runtime import llvm
 from anygemm.formats import from_codes, from_fp8_blocks
 

@@ -178,11 +178,8 @@ def test_decoding():
 def test_hopper_with_quantised_experts_and_a_rounded():
     built = kernel(quantised_experts(500, "float32", precision="fp8"), "hopper")
     rounding, product = built.steps
-    numbers = view(-1, 0, 4, 2000)
-    expected = {"a": view(0, 0, 2048, 512), "rounded": view(-1, 0, 512, 128), "scales": numbers}
-    check(
-        rounding, "Parameters", expected | {"totals": numbers, "blocks": divisors(4)[0], "m": 500, "k": 512}
-    )
+    expected = {"a": view(0, 0, 2048, 512), "rounded": view(-1, 0, 512, 128), "m": 500, "k": 512, "blocks": 4}
+    check(rounding, "Parameters", expected | {"ratios": view(-1, 0, 4, 2000), "totals": view(-1, 0, 16, 4)})
 
     config = built.selection.algorithm.config
     expected = quantised_grid_of(config)._asdict()
@@ -194,7 +191,6 @@ def test_hopper_with_quantised_experts_and_a_rounded():
         "a_rows": config.variant.tile.rows,
         "a_is_batched": False,
         "b_is_batched": True,
-        "starts_next_early": 0,
     }
     check(product, "Arguments", expected | elementwise(port(3, 500 * 160, 0, 160, 4)) | LEVELS | ends(2))
 

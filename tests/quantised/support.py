@@ -9,6 +9,7 @@ from anygemm._api.dispatch import describe
 from anygemm._api.epilogue import trace_of
 from anygemm._api.pack import pack_quantised
 from anygemm._api.request import USUAL, operands_of, translate
+from anygemm._core.blocks import E2M1
 from anygemm._core.problem import CPU
 from anygemm._quantised.layout import encoding_of
 from anygemm._quantised.tensors import on_host
@@ -27,6 +28,7 @@ KINDS = {
     "super": (4, 32, 0.0, {"scales": "u1", "minimums": "u1", "super_scales": "f2", "super_minimums": "f2"}),
     "signed super": (8, 16, 32.0, {"scales": "i1", "super_scales": "f2"}),
     "table": (4, 16, 0.0, {"scales": E4M3, "row_scales": "f4"}),
+    "e2m1": (4, 32, 0.0, {"scales": BF16}),
     "float8": (8, 128, 0.0, {"scales": "f4"}),
     "ordered": (4, 64, 0.0, {"scales": "f2", "zeros": "u1"}),
     "odd blocks": (4, 7, 0.0, {"scales": "f4", "zeros": "f4"}),
@@ -53,6 +55,8 @@ def weights_of(kind, k, n, experts=()):
         weights = weights._replace(**{name: numbers.astype(dtype)})
     if kind == "table":
         weights = weights._replace(table=generator.normal(0, 4, 16).astype(np.float32))
+    if kind == "e2m1":
+        weights = weights._replace(table=np.array(E2M1, np.float32))
     if kind == "ordered":
         order = generator.permuted(np.broadcast_to(np.arange(k, dtype=np.int32), (*experts, k)), axis=-1)
         weights = weights._replace(permutation=order)

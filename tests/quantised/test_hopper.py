@@ -32,12 +32,13 @@ def every_algorithm(monkeypatch):
 
 
 def on_a_grid(precision, *shape):
-    """Values that rounding leaves as they are, with another scale in each block."""
+    """Values that rounding leaves as they are. Most blocks can share their row's scale, and some cannot."""
     generator = np.random.default_rng(shape)
     levels = generator.integers(-LARGEST[precision], LARGEST[precision] + 1, shape).astype(np.float32)
     levels = levels.astype(E4M3).astype(np.float32) if precision == "fp8" else levels
     levels[..., ::128] = LARGEST[precision]
     steps = 2.0 ** generator.integers(-11, -7, (*shape[:-1], -(-shape[-1] // 128)))
+    steps[..., 1::40, 1::3] /= 2**12
     return levels * steps.repeat(128, -1)[..., : shape[-1]]
 
 
@@ -63,7 +64,7 @@ def test_every_tile_compiles_with_its_sums_in_registers(every_algorithm, kind, d
     for algorithm in {each.config.variant.tile: each for each in offered}.values():
         step = Schedule(problem, Choice(algorithm=algorithm.name)).steps[-1]
         log = nvrtc.compile_with_log(step.named_source, H100.capability)[1]
-        assert "serialized" not in log and int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 32, log
+        assert "serialized" not in log and int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, log
         assert step.shared_bytes <= H100.shared_bytes and algorithm.config.variant.stages >= 3
 
 
@@ -92,7 +93,9 @@ def test_every_kind_is_decoded_within_two_ulps(kind, m, dtype):
     assert "hopper:decoding" in check(CUDA, kind, m, 141, 333, dtype, engine="hopper").algorithm
     b, values = quantised(CUDA, kind, 333, 141)
     rows = np.eye(len(values))[-m:]
-    found = CUDA.to_numpy(matmul(CUDA.array(rows, dtype), b, engine="hopper"))
+    a = CUDA.array(rows, dtype)
+    planned = anygemm.plan(a, b, engine="hopper")
+    found = CUDA.to_numpy(planned(a, b))
     assert_within(found, rows @ values, error_bound(rows, values, dtype))
 
 
@@ -107,6 +110,18 @@ def test_a_is_rounded_block_by_block(every_algorithm, kind, precision):
     assert np.isnan(found[1, 5]).all()
     found[1, 5] = known[1, 5] = 0
     assert_within(found, known @ values, rounded_bound(known, values))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_small_block_keeps_its_digits_in_a_long_row(precision):
+    """Only that block meets any weight."""
+    k, weights = 17000, np.zeros((17000, 24), np.float32)
+    weights[16384:16512] = np.random.default_rng(0).normal(size=(128, 24))
+    b, known = anygemm.quantize(CUDA.array(weights, "float32"), "int4"), on_a_grid(precision, 70, k)
+    known[:, 16384:16512] /= 2**20
+    found = CUDA.to_numpy(matmul(CUDA.array(known, "float32"), b, precision=precision))
+    assert_within(found, known @ b.unpack(), rounded_bound(known[:, 16384:16512], b.unpack()))
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ SUPER_BLOCK = 256  # weights that share a number of the two `super` planes
 # For each place in a row, its index along K; and for each index along K, its place.
 ORDERS = ("indices", "places")
 SLICE = 16  # terms that a tensor core takes at once
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # a table
 SECTION_PADDING = 512  # bytes that a kernel may read past the end of a section
 _ALIGNMENT = 128
 

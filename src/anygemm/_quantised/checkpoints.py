@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from .._core import dtypes
+from .._core.blocks import E2M1
 from .._core.sizes import ceil_div
-from .encodings import E2M1, from_e8m0, held_bits, narrowest, stream
+from .encodings import from_e8m0, held_bits, narrowest, stream
 from .namespace import Array, bands, by_bands, dense, empty, to_host
 from .weights import Weights
 

@@ -8,7 +8,6 @@ from .._core import dtypes
 from .._core.sizes import ceil_div
 from .namespace import Array, by_bands, dense, empty, padded, where
 
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _NEGATIVE_ZERO = -(1 << 31)  # the bits of float32's
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import dtypes
-from .encodings import E2M1, fields, held_bits, narrowest
+from .._core.blocks import E2M1
+from .encodings import fields, held_bits, narrowest
 from .namespace import Array, bands, empty, is_array, joined, looked_up
 from .weights import Weights
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import dtypes
+from .._core.blocks import E2M1
 from .._core.sizes import ceil_div, round_up
 from . import namespace as xp
-from .encodings import E2M1
 from .namespace import Array
 from .weights import Weights
 

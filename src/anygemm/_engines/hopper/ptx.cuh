@@ -139,10 +139,10 @@ template <class T, int COUNT> DEVICE void pin(T (&array)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; i++) pin(array[i]);
 }
 
-// A tile swizzled at the width of its lines, 128 or 64 bytes, which wgmma takes in groups of 8. Only the low word
+// A tile swizzled at the width of its lines, 32 to 128 bytes, which wgmma takes in groups of 8. Only the low word
 // varies: the address and, for an operand that is not K-major, the distance to its next box, both in 16 bytes.
 template <int LINE_BYTES> DEVICE u64 matrix_descriptor(u32 low) {
-  constexpr u32 GROUP_STRIDE = 8 * LINE_BYTES / 16, SWIZZLE = 128u / LINE_BYTES << 30;
+  constexpr u32 GROUP_STRIDE = 8 * LINE_BYTES / 16, SWIZZLE = (LINE_BYTES == 32 ? 3u : 128u / LINE_BYTES) << 30;
   u64 descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "n"(GROUP_STRIDE | SWIZZLE));
   return descriptor;

@@ -8,8 +8,15 @@ from ..._core.dtypes import FLOAT32, INT32, DType
 from ..._runtime.cuda.render import C_TYPES
 
 
-def wrapper(a: DType, b: DType, n: int, from_registers: bool, k_major: Sequence[bool] = (True, True)) -> str:
-    """The text of generated_wgmma.cuh. With `from_registers`, that is where the first operand is."""
+def wrapper(
+    a: DType,
+    b: DType,
+    n: int,
+    from_registers: bool,
+    k_major: Sequence[bool] = (True, True),
+    name: str = "wgmma",
+) -> str:
+    """With `from_registers`, that is where the first operand is."""
     count, sums_type = n // 2, INT32 if b.kind == "int" else FLOAT32
     types = ".".join(["s32" if sums_type is INT32 else "f32", _ptx_type(a), _ptx_type(b)])
     options = [] if sums_type is INT32 else [1, 1]  # neither factor is negated
@@ -28,7 +35,7 @@ def wrapper(a: DType, b: DType, n: int, from_registers: bool, k_major: Sequence[
     outputs = ", ".join(f'"+{"r" if sums_type is INT32 else "f"}"(sums[{i}])' for i in range(count))
     parameter = "const u32 (&a)[4]" if from_registers else "u64 a"
     return f"""#include "elements.cuh"
-DEVICE void wgmma({C_TYPES[sums_type]} (&sums)[{count}], {parameter}, u64 b, bool accumulate) {{
+DEVICE void {name}({C_TYPES[sums_type]} (&sums)[{count}], {parameter}, u64 b, bool accumulate) {{
   asm volatile("{{.reg .pred p; setp.ne.u32 p, %{count + 1}, 0;"
                " wgmma.mma_async.sync.aligned.m64n{n}k{32 // b.size}.{types} {", ".join(operands)};}}"
                : {outputs} : "l"(b), "r"(u32(accumulate)), {", ".join(a_inputs)});

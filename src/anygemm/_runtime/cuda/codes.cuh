@@ -80,11 +80,18 @@ template <class T> DEVICE u32 multiply_add_pairs(u32 x, u32 y, u32 z) {
   return x;
 }
 
+// Arithmetic on pairs of 16-bit numbers is twice as fast, and serves codes of 4 bits where it is accurate enough.
+enum Method { IN_FLOAT32, INTEGER_PAIRS, CENTRED_PAIRS, E2M1_PAIRS };
+
 // Makes one block's weights in the 16-bit type T. A zeroed one makes zeros.
-template <class T, bool = DECODES_IN_PAIRS> struct Decoder {
+template <class T, bool IN_PAIRS = METHOD != IN_FLOAT32> struct Decoder {
   float slope, offset;
 
   static DEVICE Decoder of(BlockNumbers numbers) { return {numbers.slope(), numbers.offset()}; }
+
+  DEVICE Decoder from_quad(int member) const {
+    return {__shfl_sync(~0u, slope, member, 4), HAS_OFFSETS ? __shfl_sync(~0u, offset, member, 4) : offset};
+  }
 
   // Terms 8h + 2q and the next of a slice, from word q of its run.
   DEVICE u32 pair(u32 word, int half, int h, float table_entry) const {
@@ -93,21 +100,42 @@ template <class T, bool = DECODES_IN_PAIRS> struct Decoder {
   }
 };
 
-// Twice as fast, for the formats of 4 bits that lose nothing by arithmetic in T.
 template <class T> struct Decoder<T, true> {
-  static constexpr bool IS_HALF = is_same<T, f16>;
+  static constexpr bool IS_HALF = is_same<T, f16>, ADDS = METHOD == CENTRED_PAIRS || MINIMUMS >= 0;
   static constexpr float POWER = IS_HALF ? 1024 : 128;  // whose mantissa counts in ones
   static constexpr u32 POWERS = IS_HALF ? 0x64006400 : 0x43004300, ONES = IS_HALF ? 0x3c003c00 : 0x3f803f80;
-  u32 shifts, slopes, minimums;
+  static constexpr u32 NOTHING = 0x80008000;  // adding -0 changes no number
+  u32 shifts, slopes, addends;
 
   static DEVICE u32 twice(float x) { return pack_pair<T>(x, x); }
 
   static DEVICE Decoder of(BlockNumbers numbers) {
-    return {twice(-POWER - numbers.zero), twice(numbers.slope()), MINIMUMS < 0 ? 0 : twice(numbers.minimum)};
+    const float slope = numbers.slope(), offset = numbers.offset();
+    if constexpr (METHOD == CENTRED_PAIRS) {
+      // Codes count from the one whose weight is nearest to zero, so that the rounded terms never cancel.
+      const u32 shifts = twice(fmaf(__saturatef(__fdividef(offset, -15 * slope)), -15, -POWER));
+      return {shifts, twice(slope), twice(fmaf(-POWER - widen(T{u16(shifts)}), slope, offset))};
+    } else {
+      return {twice(-POWER - numbers.zero), twice(slope), twice(numbers.minimum)};
+    }
+  }
+
+  DEVICE Decoder from_quad(int member) const {
+    const auto fetched = [&](u32 x, bool varies) { return varies ? __shfl_sync(~0u, x, member, 4) : x; };
+    return {fetched(shifts, METHOD == CENTRED_PAIRS || ZEROS >= 0), fetched(slopes, true), fetched(addends, ADDS)};
+  }
+
+  DEVICE u32 levels(u32 word, int half, int h) const {
+    if constexpr (METHOD == E2M1_PAIRS) {
+      // One product puts a code's sign at the top, and its other bits astride the end of the exponent.
+      const u32 spread = (word >> 8 * h & 0x000f000f << 4 * half) * (0x1040 >> 4 * half);
+      return multiply_add_pairs<T>(spread & 0x81c081c0, 0x7e807e80, NOTHING);  // by 2^126
+    } else {
+      return multiply_add_pairs<T>(masked_into(word >> 8 * h + 4 * half, 0x000f000f, POWERS), ONES, shifts);
+    }
   }
 
   DEVICE u32 pair(u32 word, int half, int h, float) const {
-    const u32 biased = masked_into(word >> 8 * h + 4 * half, 0x000f000f, POWERS);
-    return multiply_add_pairs<T>(multiply_add_pairs<T>(biased, ONES, shifts), slopes, MINIMUMS < 0 ? 0x80008000 : minimums);
+    return multiply_add_pairs<T>(levels(word, half, h), slopes, ADDS ? addends : NOTHING);
   }
 };

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from ..._core.blocks import PLANES, SUPER_BLOCK, Blocks
+from enum import IntEnum
+
+from ..._core.blocks import E2M1, PLANES, SUPER_BLOCK, Blocks
 from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, DType
 from .fields import Constant
 
 RUN = 16  # bytes that hold one slice of 8-bit codes, or two of 4-bit ones
 WHOLE_ROW = 1 << 30  # as the size of a block. Kernels count terms in 32 bits, so K is less.
+
+
+class Method(IntEnum):
+    """As in codes.cuh."""
+
+    IN_FLOAT32 = 0
+    INTEGER_PAIRS = 1
+    CENTRED_PAIRS = 2
+    E2M1_PAIRS = 3
 
 
 def block_size(encoding: Blocks, k: int) -> int:
@@ -19,18 +30,22 @@ def has_offsets(encoding: Blocks) -> bool:
     return bool(encoding.zero) or "zeros" in encoding.names or "minimums" in encoding.names
 
 
-def decodes_in_pairs(encoding: Blocks, dtype: DType) -> bool:
-    """Whether arithmetic in this 16-bit type keeps each weight within two of its own ulps."""
+def method(encoding: Blocks, dtype: DType) -> Method:
+    """The quickest way to this type that keeps each weight within two of its own ulps."""
     planes = dict(encoding.planes)
-    if encoding.bits != 4 or encoding.table is not None or dtype not in (FLOAT16, BFLOAT16):
-        return False
+    if encoding.bits != 4 or dtype not in (FLOAT16, BFLOAT16):
+        return Method.IN_FLOAT32
+    if encoding.table is not None:
+        is_plain_e2m1 = encoding.table == E2M1 and not has_offsets(encoding)
+        return Method.E2M1_PAIRS if is_plain_e2m1 and dtype is BFLOAT16 else Method.IN_FLOAT32
     # A code less its zero must be exact, and bfloat16 counts only to 256.
     whole_types = (INT8,) if dtype is BFLOAT16 else (INT8, UINT8)
-    if planes.pop("zeros", INT8) not in whole_types or encoding.zero not in range(-128, 128):
-        return False
-    # A rounded scale would show where a minimum cancels it, or where float16 holds it as a subnormal.
-    is_exact = planes in ({"scales": dtype}, {"scales": dtype, "minimums": dtype})
-    return is_exact or (dtype is BFLOAT16 and "minimums" not in planes)
+    is_whole = planes.pop("zeros", INT8) in whole_types and encoding.zero in range(-128, 128)
+    if is_whole and planes in ({"scales": dtype}, {"scales": dtype, "minimums": dtype}):
+        return Method.INTEGER_PAIRS
+    if dtype is FLOAT16:  # a rounded scale could be subnormal
+        return Method.IN_FLOAT32
+    return Method.INTEGER_PAIRS if is_whole and "minimums" not in planes else Method.CENTRED_PAIRS
 
 
 def constants(encoding: Blocks, k: int, dtype: DType) -> dict[str, int | DType]:
@@ -44,7 +59,7 @@ def constants(encoding: Blocks, k: int, dtype: DType) -> dict[str, int | DType]:
         "PLANES": len(encoding.planes),
         "HAS_TABLE": encoding.table is not None,
         "HAS_OFFSETS": has_offsets(encoding),
-        "DECODES_IN_PAIRS": decodes_in_pairs(encoding, dtype),
+        "METHOD": int(method(encoding, dtype)),
     }
     types = dict(encoding.planes)
     for name in PLANES:

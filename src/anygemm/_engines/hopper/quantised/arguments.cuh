@@ -18,7 +18,7 @@ constexpr int SEGMENTS = SPACING > 1 ? 1 : PARTS, SEGMENT_COLUMNS = WIDTH * SPAC
 using Sums = Sum[SLABS][TILE_M / 2];
 
 struct Arguments {
-  TensorMap a[1 + 2 * ROUNDS];  // its terms, and if they are rounded their scales and totals
+  TensorMap a[1 + 2 * ROUNDS];  // its terms, and if they are rounded their ratios and totals
   TensorMap codes, planes[PLANES];
   Elementwise elementwise;
   Levels levels;
@@ -28,6 +28,6 @@ struct Arguments {
   int cluster_m, cluster_n, tiles_m, tiles_n, tiles, band, streamed_tiles, stream_share;  // as work.cuh reads them
   int a_rows;                  // that are loaded, where there are fewer than a tile has
   int a_is_batched, b_is_batched, b_is_read_once;
-  int prefetch_steps, starts_next_early;
+  int prefetch_steps;
   int first_columns[SEGMENTS];
 };

@@ -16,7 +16,7 @@ from .forms import ROUNDED_BLOCK, Form, forms_of
 from .variants import Tile, Variant
 
 _ROWS = (8, 16, 32, 64, 96, 128, 192, 256)
-_SPLITS = (1, 2, 3, 4, 8, STREAM)
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, STREAM)
 _OFFERED: int | None = 6
 
 
@@ -24,8 +24,7 @@ class Config(NamedTuple):
     variant: Variant
     cluster: tuple[int, int] = (1, 1)  # blocks along M and N, 1 or 2 each
     split: int = 1  # how many clusters share each tile's K, or STREAM
-    prefetch: int = 40 << 10
-    early: bool = False
+    prefetch: int = 32 << 10
 
 
 class Grid(NamedTuple):
@@ -77,7 +76,7 @@ def grid_of(config: Config) -> Grid:
     tiles, steps = tiles_m * tiles_n * matrices, ceil_div(product_of(problem).k, tile.depth)
     if problem.groups:  # only the device knows them, so this is an estimate
         tiles = max(tiles_m + matrices // 2, min(matrices, problem.m)) * tiles_n
-    resident = resident_clusters(problem.device.multiprocessors, cluster_m * cluster_n)
+    resident = resident_clusters(problem.device.multiprocessors, cluster_m * cluster_n) * tile.resident
     # The tiles in flight read as many bytes of one factor as of the other.
     band = round(
         sqrt(
@@ -103,28 +102,37 @@ def _typical_rows(problem: Problem) -> int:
 
 
 def _tiles(form: Form) -> Iterator[Tile]:
+    if form.rounds:
+        yield from (Tile(rows, ROUNDED_BLOCK) for rows in (32, 64, 128))
+        yield Tile(128, ROUNDED_BLOCK, slabs=2)
+        return
     for rows in _ROWS:
-        if form.rounds:
-            if 32 <= rows <= 128:
-                yield Tile(rows, ROUNDED_BLOCK)
-            continue
-        depth = min(256 if rows <= 32 else 128 if rows <= 64 else 64, 128 * form.encoding.codes_in_a_byte)
+        depth = min(256 if rows <= 32 else 128 if rows <= 128 else 64, 128 * form.encoding.codes_in_a_byte)
         while form.block_size % depth and depth % form.block_size:
             depth //= 2
+        if rows <= 64:
+            yield Tile(rows, depth, warpgroups=1, resident=2)
         yield Tile(rows, depth)
 
 
 def _configs(form: Form) -> Iterator[Config]:
     problem = form.problem
+    splits = (1,) if problem.groups or problem.invariant else _SPLITS
+    rows = _typical_rows(problem)
     for tile in _tiles(form):
-        for split in (1,) if problem.groups or problem.invariant else _SPLITS:
-            yield Config(Variant(form, tile), (1, 1), split)
+        if (tile.rows > 2 * rows + 16 or 4 * tile.rows < min(rows, 256)) and not form.rounds:
+            continue
+        cluster = (1, 2) if tile.rows > 128 and problem.n > tile.columns else (1, 1)
+        configs = (Config(Variant(form, tile), cluster, split) for split in splits)
+        distinct: dict[Grid, Config] = {}
+        for config in configs:
+            distinct.setdefault(grid_of(config), config)
+        yield from distinct.values()
 
 
 def _seconds(config: Config) -> float:
     grid, tile = grid_of(config), config.variant.tile
     steps = ceil_div(grid.tiles - grid.streamed_tiles, grid.clusters) * grid.steps + grid.stream_share
-    cycles = (
-        steps * tile.depth / 16 * tile.columns / 64 * max(tile.rows * config.variant.form.term.size / 4, 35)
-    )
-    return 2e-6 + cycles / 1.7e9 + 1e-6 * bool(grid.streamed_tiles)
+    slices = steps * tile.depth / 16 * tile.columns / 64 * (1 + (grid.clusters > 132))
+    each = max(0.3 * tile.rows + 4, 15 + 0.19 * tile.rows) * (0.7 if config.variant.form.rounds else 1)
+    return 2e-6 + 1e-9 * slices * each + 2e-6 * bool(grid.streamed_tiles) + 4e-6 * config.variant.form.rounds

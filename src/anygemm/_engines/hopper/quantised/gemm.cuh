@@ -5,7 +5,9 @@
 #include "stream_k.cuh"
 
 DEVICE void consume(const Arguments& p, int warp, int lane) {
-  Ring ring;
+  // The shuffles keep both in registers. The compiler would read them from slow special ones at every step.
+  Ring ring = {__shfl_sync(~0u, shared_base(), 0)};
+  lane = __shfl_sync(~0u, lane, lane) & 31;
   u32 turn = 0;
   for (Work work(p); work.advance();) {
     const Place place = work.place();

@@ -38,7 +38,6 @@ template <class Load> DEVICE void fill_stages(const Arguments& p, Load load) {
   for (Work work(p); work.advance();) {
     const Place place = work.place();
     wait_for_previous_kernel();
-    if (p.starts_next_early) let_next_kernel_start();
     _Pragma("unroll 1") for (int step = work.first_step; step < work.end_step; step++, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       load(Boxes{p, place, step}, ring.start(), ring.full(), work);
@@ -72,21 +71,18 @@ DEVICE void load_rows(Boxes boxes, u32 stage, Barrier full, const Work& work) {
   }
 }
 
-DEVICE bool needs_totals(const Work& work, int step) {
-  return ROUNDS && HAS_OFFSETS && (step % STEPS_OF_TOTALS == STEPS_OF_TOTALS - 1 || step + 1 == work.end_step);
-}
-
 DEVICE void load_numbers(Boxes boxes, u32 stage, Barrier full, const Work& work) {
-  const bool has_totals = needs_totals(work, boxes.step);
-  u32 bytes = (ROUNDS + has_totals * STEPS_OF_TOTALS) * ROW_NUMBERS * sizeof(float);
+  const Arguments& p = boxes.p;
+  const bool is_last = boxes.step + 1 == work.end_step, has_totals = needs_totals(work, boxes.step);
+  u32 bytes = ROUNDS * ((1 + is_last) * ROW_NUMBERS + has_totals * TILE_M * STEPS_OF_TOTALS) * sizeof(float);
   each_plane([&](auto plane) { bytes += SEGMENTS * plane_box_bytes<decltype(plane)>; });
   full.expect(bytes);
   boxes.of_planes([&](const TensorMap& map, Coordinates at, u32 offset) { tma_load<3>(stage + offset, map, at, full); });
   if (!ROUNDS) return;
-  Coordinates at = {{boxes.place.row & ~3, boxes.step, boxes.place.outer[0] * boxes.p.a_is_batched}};
-  tma_load<3>(stage + SCALES_OF_A_AT, boxes.p.a[ROUNDS], at, full);
-  at.at[1] -= boxes.step % STEPS_OF_TOTALS;
-  if (has_totals) tma_load<3>(stage + TOTALS_OF_A_AT, boxes.p.a[2 * ROUNDS], at, full);
+  const int row = boxes.place.row, matrix = boxes.place.outer[0] * p.a_is_batched;
+  tma_load<3>(stage + RATIOS_AT, p.a[ROUNDS], {{row & ~3, boxes.step, matrix}}, full);
+  if (is_last) tma_load<3>(stage + ROW_SCALES_AT, p.a[ROUNDS], {{row & ~3, p.steps, matrix}}, full);
+  if (has_totals) tma_load<3>(stage + TOTALS_AT, p.a[2 * ROUNDS], {{boxes.step & -STEPS_OF_TOTALS, row, matrix}}, full);
 }
 
 // L2 is coherent, so this is safe while the previous kernel still runs, even if it writes the weights.

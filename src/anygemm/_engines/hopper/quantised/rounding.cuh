@@ -1,18 +1,43 @@
-// Rounds `a` to 8 bits, with a scale for each 128 terms of a row, and puts each slice in the order of the codes.
-// It also gives each block's total, after rounding. Eight neighbouring threads take a block.
+// Rounds `a` to 8 bits, as rounded.cuh describes, and puts each slice in the order of the codes.
+// A thread block takes a row, and a team of eight neighbouring threads takes each 128 terms.
 #include "generated_constants.cuh"
 #include "indexing.cuh"
 #include "pack.cuh"
+#include "rounded.cuh"
 
 constexpr int TERMS = 16, TEAM = 8;
 constexpr float LARGEST = is_same<Term, e4m3> ? 448 : 127;
 
+// e4m3 has an exponent of its own, so a block that is not much smaller than its row loses next to nothing by taking
+// the row's scale. That spares the main loop half of its arithmetic.
+constexpr float LEAST_SHARING_RATIO = is_same<Term, e4m3> ? 0x1p-7f : 1;
+
 // The axes are the matrices, their rows, and the blocks of a row.
 struct Parameters {
-  View<3> a, rounded, scales, totals;
-  Divisor blocks;
-  i64 m, k;
+  View<3> a, rounded, ratios, totals;
+  i64 m, k, blocks;
 };
+
+using Terms = Pack<A, TERMS>;
+
+DEVICE Terms load_terms(const Parameters& p, const char* row, int first) {
+  const char* from = row + i64(first) * sizeof(A);
+  return first + TERMS <= p.k ? Terms::load(from) : Terms::gather(from, sizeof(A), 0, int(p.k) - first);
+}
+
+// The bits of the largest magnitude. As an integer, NaN is the largest, and so reaches the row's scale.
+DEVICE u32 peak_of(const Terms& terms) {
+  u32 peak = 0;
+  UNROLL for (int i = 0; i < Terms::WORDS; i++) {
+    peak = sizeof(A) == 2 ? __vmaxu2(peak, terms.words[i] & 0x7fff7fff) : max(peak, terms.words[i] & 0x7fffffff);
+  }
+  return sizeof(A) == 2 ? __float_as_uint(convert<float>(Pack<A, 1>{{max(peak >> 16, peak & 0xffff)}}[0])) : peak;
+}
+
+DEVICE float scale_for(u32 peak) {
+  const float scale = __uint_as_float(peak) * (1 / LARGEST);
+  return scale < 0x1p-126f ? 0x1p-126f : scale;
+}
 
 // Two neighbouring bytes. `total` gains their values.
 DEVICE u32 round_pair(float first, float second, float& total) {
@@ -27,34 +52,46 @@ DEVICE u32 round_pair(float first, float second, float& total) {
   return pair;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(1024) KERNEL_NAME(const __grid_constant__ Parameters p) {
+  __shared__ u32 peaks[32];
   let_next_kernel_start();
-  const u64 team = (u64(blockIdx.x) * THREADS + threadIdx.x) / TEAM, row = p.blocks.quotient(team);
-  const i64 index[3] = {blockIdx.y, i64(row), i64(team - row * p.blocks.size)};
-  const int member = threadIdx.x % TEAM;
-  const bool exists = row < p.m;
-  const i64 left = exists ? p.k - (index[2] * TEAM + member) * TERMS : 0;
-  const char* from = p.a.at(index) + member * TERMS * sizeof(A);
   wait_for_previous_kernel();
-  using Terms = Pack<A, TERMS>;
-  const Terms terms = left >= TERMS ? Terms::load(from) : Terms::gather(from, sizeof(A), 0, int(max(left, 0ll)));
+  if (blockIdx.x >= p.m) return;
+  i64 index[3] = {blockIdx.y, blockIdx.x, 0};
+  const char* row = p.a.at(index);
+  const int lane = threadIdx.x % 32, member = threadIdx.x % TEAM, stride = blockDim.x * TERMS;
 
-  // As integers, NaN is the largest. It then reaches the row's results through the scale.
-  u32 peak = 0;
-  UNROLL for (int i = 0; i < TERMS; i++) peak = max(peak, __float_as_uint(convert<float>(terms[i])) & 0x7fffffff);
-  UNROLL for (int step = 1; step < TEAM; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
-  const float unbounded = __uint_as_float(peak) * (1 / LARGEST);
-  const float scale = unbounded < 0x1p-126f ? 0x1p-126f : unbounded, inverse = __frcp_rn(scale);
-
-  Pack<u32, 4> rounded = {};
-  float total = 0;
-  UNROLL for (int i = 0; i < TERMS / 2; i++) {
-    const u32 pair = round_pair(convert<float>(terms[i]) * inverse, convert<float>(terms[i + 8]) * inverse, total);
-    rounded.words[i / 2] |= pair << i % 2 * 16;
+  Terms terms = load_terms(p, row, threadIdx.x * TERMS);
+  u32 peak = peak_of(terms);
+  _Pragma("unroll 1") for (int first = threadIdx.x * TERMS + stride; first < p.k; first += stride) {
+    peak = max(peak, peak_of(load_terms(p, row, first)));
   }
-  UNROLL for (int step = 1; HAS_OFFSETS && step < TEAM; step *= 2) total += __shfl_xor_sync(~0u, total, step);
-  if (!exists) return;
-  rounded.store(p.rounded.at(index) + member * TERMS);
-  if (member == 0) *reinterpret_cast<float*>(p.scales.at(index)) = scale;
-  if (member == 1 && HAS_OFFSETS) *reinterpret_cast<float*>(p.totals.at(index)) = total * scale;
+  peaks[threadIdx.x / 32] = __reduce_max_sync(~0u, peak);
+  __syncthreads();
+  const float row_scale = scale_for(__reduce_max_sync(~0u, lane < blockDim.x / 32 ? peaks[lane] : 0));
+
+  _Pragma("unroll 1") for (int start = 0; start < p.k; start += stride) {
+    const int first = start + threadIdx.x * TERMS;
+    if (start > 0) terms = load_terms(p, row, first);
+    peak = peak_of(terms);
+    UNROLL for (int step = 1; step < TEAM; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
+    const float own_ratio = fmaxf(scale_for(peak) / row_scale, 0x1p-64f);
+    const float ratio = peak == 0 || own_ratio >= LEAST_SHARING_RATIO ? 1 : own_ratio;
+    const float inverse = __frcp_rn(ratio * row_scale);
+
+    Pack<u32, 4> rounded = {};
+    float total = 0;
+    UNROLL for (int i = 0; i < TERMS / 2; i++) {
+      const u32 pair = round_pair(convert<float>(terms[i]) * inverse, convert<float>(terms[i + 8]) * inverse, total);
+      rounded.words[i / 2] |= pair << i % 2 * 16;
+    }
+    UNROLL for (int step = 1; HAS_OFFSETS && step < TEAM; step *= 2) total += __shfl_xor_sync(~0u, total, step);
+    index[2] = first / (TEAM * TERMS);
+    if (index[2] >= p.blocks) continue;
+    rounded.store(p.rounded.at(index) + member * TERMS);
+    if (member == 0) *reinterpret_cast<u32*>(p.ratios.at(index)) = __float_as_uint(ratio) ^ BITS_OF_ONE;
+    if (member == 1 && HAS_OFFSETS) *reinterpret_cast<u32*>(p.totals.at(index)) = round_to_tf32(total * ratio);
+  }
+  index[2] = p.blocks;
+  if (threadIdx.x == 0) *reinterpret_cast<u32*>(p.ratios.at(index)) = __float_as_uint(row_scale) ^ BITS_OF_ONE;
 }

@@ -14,15 +14,15 @@ from ...._runtime.cuda import codes, elementwise, groups, render
 from ...._runtime.cuda.fields import Constant, Field, Pointer, RowsField, TensorMap
 from ...._runtime.cuda.launch import CudaStep
 from ...._runtime.cuda.nvrtc import CudaSource
-from ...._runtime.cuda.sizes import divisors, integers
+from ...._runtime.cuda.sizes import WARP, integers
 from ...._runtime.kernel_names import kernel_name
 from .. import tma
 from .choice import Config, grid_of
 from .forms import ROUNDED_BLOCK, Form
-from .variants import ROW_NUMBERS_PADDING, STEPS_OF_TOTALS, Variant
+from .variants import STEPS_OF_TOTALS, Variant
 
 _LINE_BYTES = 128
-_ROUNDING_THREADS, _ROUNDING_TEAM = 256, 8
+_TERMS_OF_A_THREAD, _MOST_THREADS = 16, 1024  # of the kernel that rounds
 
 
 def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
@@ -33,8 +33,12 @@ def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
     a, *numbers_of_a = _rounded(form, schedule) if form.rounds else [_with_a_batch_axis(product.a)]
     a_rows = tile.rows if cluster_n > 1 else min(tile.rows, problem.m)
     fields: list[Field] = [tma.tensor_map(a, _LINE_BYTES // form.term.size, a_rows // cluster_n)]
-    for view, steps in zip(numbers_of_a, (1, STEPS_OF_TOTALS), strict=False):
-        fields.append(tma.tensor_map(view, tile.rows + ROW_NUMBERS_PADDING, steps)._replace(swizzle=0))
+    rows_at = [RowsField(0, 1)]
+    if numbers_of_a:
+        ratios, totals = numbers_of_a
+        fields.append(tma.tensor_map(ratios, variant.row_numbers, 1)._replace(swizzle=0))
+        fields.append(tma.tensor_map(totals, STEPS_OF_TOTALS, tile.rows))
+        rows_at.append(RowsField(1, 0))
     fields += _maps_of_b(variant, cluster_m)
 
     blocks = cluster_m * cluster_n
@@ -51,7 +55,7 @@ def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
     sizes = (
         *(problem.m, problem.n, product.k, grid.steps, prod(problem.batch), *config.cluster),
         *(grid.tiles_m, grid.tiles_n, grid.tiles, grid.band, grid.streamed_tiles, grid.stream_share),
-        *(a_rows, *is_batched, grid.b_is_read_once, grid.prefetch_steps, config.early, *form.parts.segments),
+        *(a_rows, *is_batched, grid.b_is_read_once, grid.prefetch_steps, *form.parts.segments),
     )
     outputs = [output.view.dtype for output in problem.outputs]
     shape = (tile.rows, tile.columns, tile.depth)
@@ -68,7 +72,7 @@ def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
             variant.shared_bytes,
             [*fields, Constant("i", sizes)],
             blocks,
-            [RowsField(len(fields), 0), RowsField(0, 1)],
+            [*rows_at, RowsField(len(fields), 0)],
         )
     )
 
@@ -100,25 +104,20 @@ def _maps_of_b(variant: Variant, cluster_m: int) -> list[TensorMap]:
 
 
 def _rounded(form: Form, schedule: Schedule) -> list[View]:
-    """`a` in 8 bits, and its scales and totals as (matrices, blocks, rows)."""
+    """`a` in 8 bits, its ratios and its totals, as rounded.cuh describes them."""
     a, has_offsets = _with_a_batch_axis(product_of(form.problem).a), codes.has_offsets(form.encoding)
     matrices, (m, k) = a.stored_shape[0], a.shape[1:]
     blocks = ceil_div(k, ROUNDED_BLOCK)
     rounded = schedule.scratch(form.term, (matrices, m, round_up(k, ROUNDED_BLOCK)))
-    scales = schedule.scratch(FLOAT32, (matrices, blocks, m), VECTOR_BYTES)
-    totals = schedule.scratch(FLOAT32, scales.shape, VECTOR_BYTES) if has_offsets else scales
+    ratios = schedule.scratch(FLOAT32, (matrices, blocks + 1, m), VECTOR_BYTES)
+    totals = schedule.scratch(FLOAT32, (matrices, m, blocks), VECTOR_BYTES)
     fields: list[Field] = []
     for view in (a, rounded):
         fields += [Pointer(view), integers(*view.strides[:2], ROUNDED_BLOCK * view.dtype.size)]
-    for view in (scales, totals):
-        fields += [Pointer(view), integers(*view.transposed().strides)]
-    fields += [divisors([blocks]), integers(m, k)]
-    constants: render.Constants = {
-        "A": a.dtype,
-        "Term": form.term,
-        "HAS_OFFSETS": has_offsets,
-        "THREADS": _ROUNDING_THREADS,
-    }
+    for view in (ratios.transposed(), totals):
+        fields += [Pointer(view), integers(*view.strides)]
+    fields.append(integers(m, k, blocks))
+    constants: render.Constants = {"A": a.dtype, "Term": form.term, "HAS_OFFSETS": has_offsets}
     generated = (("generated_constants.cuh", render.constants(constants)),)
     schedule.emit(
         CudaStep(
@@ -126,11 +125,11 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
             form.problem.device,
             CudaSource('#include "rounding.cuh"\n', Path(__file__).parent, generated),
             kernel_name("hopper", "rounding", (ROUNDED_BLOCK,), [a.dtype], [form.term]),
-            (ceil_div(m * blocks * _ROUNDING_TEAM, _ROUNDING_THREADS), matrices),
-            _ROUNDING_THREADS,
+            (m, matrices),
+            min(round_up(ceil_div(k, _TERMS_OF_A_THREAD), WARP), _MOST_THREADS),
             0,
             fields,
             rows_at=[RowsField(len(fields) - 1, 0)],
         )
     )
-    return [rounded, scales, totals]
+    return [rounded, ratios, totals]

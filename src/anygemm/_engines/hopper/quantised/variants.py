@@ -15,10 +15,11 @@ from ...._runtime.cuda.nvrtc import CudaSource
 from .. import wgmma
 from .forms import Form
 
-ROW_NUMBERS_PADDING, STEPS_OF_TOTALS = 8, 4  # as in stages.cuh
-_REGISTERS, _PRODUCER_REGISTERS, _MOST_REGISTERS = 65536, 40, 232
+STEPS_OF_TOTALS = 8  # as in rounded.cuh
+_REGISTERS = 65536
 _BLOCK_OVERHEAD = 1024  # bytes of shared memory that the system keeps for each block
-_MOST_STAGES = 12
+_BARRIER_BYTES = 16  # of a stage
+_ENOUGH_STAGES, _MOST_STAGES = 4, 12
 
 
 class Tile(NamedTuple):
@@ -27,7 +28,9 @@ class Tile(NamedTuple):
     warpgroups: int = 2
     slabs: int = 1  # of 64 columns, for each warpgroup
     resident: int = 1  # blocks that fit a multiprocessor
-    pieces: int = 1
+    pieces: int = 1  # in which the rounded loop multiplies the rows
+    in_place: bool = False
+    x: int = 0
 
     @property
     def columns(self) -> int:
@@ -37,10 +40,6 @@ class Tile(NamedTuple):
     @property
     def threads(self) -> int:
         return 128 * (1 + self.warpgroups)
-
-    @property
-    def patch_rows(self) -> int:
-        return min(self.rows, 16 if self.rows % 32 or self.columns > 128 or self.resident > 1 else 32)
 
 
 class Variant(NamedTuple):
@@ -68,17 +67,27 @@ class Variant(NamedTuple):
         return max(self.tile.depth // span, 1)
 
     @property
+    def row_numbers(self) -> int:
+        return self.tile.rows + 4 * bool(self.form.problem.groups)  # as in stages.cuh
+
+    @property
     def stage_offsets(self) -> list[int]:
-        """Of the codes, each plane, the scales and the totals of a rounded `a`, and the end."""
+        """Of the codes, the totals, ratios and scales of a rounded `a`, each plane, and the end."""
         form, tile, segments = self.form, self.tile, len(self.form.parts.segments)
-        boxes = [
-            tile.columns // segments * self.numbers_in_a_step(name) * dtype.size
-            for name, dtype in form.encoding.planes
+        factors = round_up(self.row_numbers * FLOAT32.size, 128) * form.rounds
+        totals = (
+            tile.rows * STEPS_OF_TOTALS * FLOAT32.size * (form.rounds and codes.has_offsets(form.encoding))
+        )
+        sizes = [
+            tile.rows * tile.depth * form.term.size,
+            tile.columns * self.code_line,
+            totals,
+            factors,
+            factors,
         ]
-        row_numbers = (tile.rows + ROW_NUMBERS_PADDING) * FLOAT32.size * form.rounds
-        totals = STEPS_OF_TOTALS * row_numbers * codes.has_offsets(form.encoding)
-        sizes = [tile.rows * tile.depth * form.term.size, tile.columns * self.code_line]
-        sizes += [*(segments * round_up(box, 128) for box in boxes), round_up(row_numbers, 128), totals]
+        for name, dtype in form.encoding.planes:
+            box = tile.columns // segments * self.numbers_in_a_step(name) * dtype.size
+            sizes.append(segments * round_up(box, 128))
         return list(accumulate(sizes))
 
     @property
@@ -86,25 +95,37 @@ class Variant(NamedTuple):
         return round_up(self.stage_offsets[-1], 1024)  # the swizzle's period
 
     @property
+    def patch_rows(self) -> int:
+        """Of the epilogue: the most that leave room for enough stages."""
+        sizes = [rows for rows in (32, 16, 8) if self.tile.rows % rows == 0]
+        return max(sizes, key=lambda rows: min(self._stages_beside(rows), _ENOUGH_STAGES))
+
+    @property
     def staging_bytes(self) -> int:
-        return 2 * self.tile.warpgroups * self.tile.patch_rows * (64 * self.tile.slabs + 4) * FLOAT32.size
+        return self._staging_bytes_for(self.patch_rows)
 
     @property
     def stages(self) -> int:
-        share = (
-            self.form.problem.device.shared_bytes + _BLOCK_OVERHEAD
-        ) // self.tile.resident - _BLOCK_OVERHEAD
-        return min((share - self.staging_bytes) // (self.stage_bytes + 16), _MOST_STAGES)
+        return min(self._stages_beside(self.patch_rows), _MOST_STAGES)
+
+    def _staging_bytes_for(self, patch_rows: int) -> int:
+        return 2 * self.tile.warpgroups * patch_rows * (64 * self.tile.slabs + 4) * FLOAT32.size
+
+    def _stages_beside(self, patch_rows: int) -> int:
+        share = (self.form.problem.device.shared_bytes + _BLOCK_OVERHEAD) // self.tile.resident
+        room = share - _BLOCK_OVERHEAD - self._staging_bytes_for(patch_rows)
+        return room // (self.stage_bytes + _BARRIER_BYTES)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + 16) + self.staging_bytes
+        return self.stages * (self.stage_bytes + _BARRIER_BYTES) + self.staging_bytes
 
     def source(self) -> CudaSource:
         (problem, encoding, parts, term), tile = self.form, self.tile
-        codes_at, *planes_at, scales_at, totals_at, _ = self.stage_offsets
+        codes_at, totals_at, ratios_at, scales_at, *planes_at, _ = self.stage_offsets
         at_launch = _REGISTERS // (tile.threads * tile.resident) // 8 * 8
-        spare = (at_launch - _PRODUCER_REGISTERS) // tile.warpgroups // 8 * 8
+        of_producers = 24 if self.form.rounds else 40
+        spare = (at_launch - of_producers) // tile.warpgroups // 8 * 8
         constants = {
             **codes.constants(encoding, product_of(problem).k, term),
             "Term": term,
@@ -120,23 +141,28 @@ class Variant(NamedTuple):
             "WARPGROUPS": tile.warpgroups,
             "SLABS": tile.slabs,
             "PIECES": tile.pieces,
-            "PATCH_ROWS": tile.patch_rows,
+            "PATCH_ROWS": self.patch_rows,
             "RESIDENT_BLOCKS": tile.resident,
-            "PRODUCER_REGISTERS": _PRODUCER_REGISTERS,
-            "CONSUMER_REGISTERS": min(at_launch + spare, _MOST_REGISTERS),
+            "PRODUCER_REGISTERS": of_producers,
+            "CONSUMER_REGISTERS": at_launch + spare,
             "STAGES": self.stages,
             "STAGE_BYTES": self.stage_bytes,
             "CODES_AT": codes_at,
             "PLANES_AT": tuple(planes_at),
-            "SCALES_OF_A_AT": scales_at,
-            "TOTALS_OF_A_AT": totals_at,
+            "TOTALS_AT": totals_at,
+            "RATIOS_AT": ratios_at,
+            "ROW_SCALES_AT": scales_at,
+            "READS_CODES_IN_PLACE": tile.in_place,
+            "EXPERIMENT": tile.x,
             "STAGING_AT": self.stages * self.stage_bytes,
             "BARRIERS_AT": self.stages * self.stage_bytes + self.staging_bytes,
         }
         vector = min(elementwise.widest_vector(problem), 8)
         source = elementwise.source(problem, Path(__file__).with_name("gemm.cuh"), constants, vector)
         weights = UINT8 if term is INT8 else term
-        instruction = wgmma.wrapper(weights, term, tile.rows // tile.pieces, from_registers=True)
+        instruction = wgmma.wrapper(weights, term, tile.rows // tile.pieces, not tile.in_place)
+        if self.form.rounds:
+            instruction += "\n" + wgmma.wrapper(FLOAT32, FLOAT32, tile.rows, True, name="wgmma_tf32")
         loop = f'#include "loop_{"rounded" if self.form.rounds else "decoded"}.cuh"\n'
         return source._replace(
             generated=(*source.generated, ("generated_wgmma.cuh", instruction), ("generated_loop.cuh", loop))
