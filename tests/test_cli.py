@@ -230,7 +230,11 @@ def test_every_contender_computes_its_case(device, case):
     reference = Reference(case, given)
     ours, _ = contenders.ours(case, given)
     assert reference.judge(ours.function(*ours.prepare(*given))).fault is None
-    if "float8" in case.dtype:  # PyTorch scales by row and column on a GPU alone
+    only_on_a_gpu = device == "cuda" and (case.format, case.precision) in [
+        ("int4-128", "ieee"),
+        ("fp8", "fp8"),
+    ]
+    if only_on_a_gpu or "float8" in case.dtype:  # PyTorch scales by row and column on a GPU alone
         return
     for peer in contenders.peers(case, where, compiled=False):
         verdict = reference.judge(peer.function(*peer.prepare(*given)))

@@ -74,7 +74,7 @@ CHOICES = {
 BENCH_GROUPS = {
     "cpu": "dense fused low slow decode packed tiny call fresh autograd sweep int4 int4-exact",
     "cuda": "dense hopper triton fused odd decode tiny batched int8 fp8 wide split "
-    "grouped invariant call cupy fresh autograd sweep formats",
+    "grouped invariant call cupy fresh autograd sweep int4 int4-prefill formats w4a8 fp8-blocks",
 }
 
 

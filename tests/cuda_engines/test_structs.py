@@ -13,7 +13,7 @@ from quantised.support import problem_of as quantised_problem
 
 from anygemm._engines.hopper.heuristics.grid import grid_of, read_once
 from anygemm._engines.hopper.heuristics.workload import workload_of
-from anygemm._engines.hopper.quantised.choice import grid_of as quantised_grid_of
+from anygemm._engines.hopper.quantised.grid import grid_of as quantised_grid_of
 from anygemm._runtime.cuda import fields, nvrtc
 
 from .support import H100, kernel

@@ -96,7 +96,7 @@ def test_every_kind_is_decoded_within_two_ulps(kind, m, dtype):
     a = CUDA.array(rows, dtype)
     planned = anygemm.plan(a, b, engine="hopper")
     found = CUDA.to_numpy(planned(a, b))
-    assert_within(found, rows @ values, error_bound(rows, values, dtype))
+    assert_within(found, rows @ values, 2 * np.spacing(abs(found)).astype(np.float64) + 1e-6)
 
 
 @pytest.mark.gpu

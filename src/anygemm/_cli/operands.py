@@ -54,7 +54,8 @@ def _quantised_values(case: Case, device: str, count: int) -> list[Any]:
     values, columns = quantised.sample(case.format, case.k).values(), quantised.columns_of(case)
     if device == "cpu":
         return [values[columns]] * count
-    torch = gpu_torch()
+    import torch
+
     on_device = torch.from_numpy(values).to(device, getattr(torch, case.dtype))
     return [on_device[columns] for _ in range(count)]
 

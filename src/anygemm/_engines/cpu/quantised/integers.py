@@ -33,7 +33,7 @@ NAME = "quantised-int8"
 # By the bytes of a vector: the most rows that meet the codes in registers, with no unpacking.
 REGISTER_ROWS = {64: 8, 32: 2, 16: 4}
 # By the terms of a chunk: the fewest rows that go to AMX. Each chunk's sums leave the tiles to be scaled.
-AMX_ROWS = {32: 16, 64: 12, 128: 12}
+AMX_ROWS = {32: 64, 64: 16, 128: 16}
 # Likewise, the fewest rows of bfloat16 that are left unrounded, since AMX then has no sums to scale.
 BFLOAT16_ROWS = {16: 32, 32: 64}
 

@@ -5,7 +5,7 @@
 #include "pack.cuh"
 #include "rounded.cuh"
 
-constexpr int TERMS = 16, TEAM = 8;
+constexpr int TERMS = 16, TEAM = 8;  // a thread takes HELD runs of TERMS at a time
 constexpr float LARGEST = is_same<Term, e4m3> ? 448 : 127;
 
 // e4m3 has an exponent of its own, so a block that is not much smaller than its row loses next to nothing by taking
@@ -22,7 +22,9 @@ using Terms = Pack<A, TERMS>;
 
 DEVICE Terms load_terms(const Parameters& p, const char* row, int first) {
   const char* from = row + i64(first) * sizeof(A);
-  return first + TERMS <= p.k ? Terms::load(from) : Terms::gather(from, sizeof(A), 0, int(p.k) - first);
+  const int left = int(p.k) - first;
+  const Terms whole = left >= TERMS ? Terms::load(from) : Terms{};
+  return IS_RAGGED && left > 0 && left < TERMS ? Terms::gather(from, sizeof(A), 0, left) : whole;
 }
 
 // The bits of the largest magnitude. As an integer, NaN is the largest, and so reaches the row's scale.
@@ -52,46 +54,56 @@ DEVICE u32 round_pair(float first, float second, float& total) {
   return pair;
 }
 
-extern "C" __global__ void __launch_bounds__(1024) KERNEL_NAME(const __grid_constant__ Parameters p) {
+DEVICE void round_block(const Parameters& p, const Terms& terms, int first, float row_scale) {
+  u32 peak = peak_of(terms);
+  UNROLL for (int step = 1; step < TEAM; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
+  const float own_ratio = fmaxf(scale_for(peak) / row_scale, 0x1p-64f);
+  const float ratio = peak == 0 || own_ratio >= LEAST_SHARING_RATIO ? 1 : own_ratio;
+  const float inverse = __fdividef(1, ratio * row_scale);
+
+  Pack<u32, 4> rounded = {};
+  float total = 0;
+  UNROLL for (int i = 0; i < TERMS / 2; i++) {
+    const u32 pair = round_pair(convert<float>(terms[i]) * inverse, convert<float>(terms[i + 8]) * inverse, total);
+    rounded.words[i / 2] |= pair << i % 2 * 16;
+  }
+  UNROLL for (int step = 1; HAS_OFFSETS && step < TEAM; step *= 2) total += __shfl_xor_sync(~0u, total, step);
+  const i64 index[3] = {blockIdx.y, blockIdx.x, u32(first) / (TEAM * TERMS)};
+  if (index[2] >= p.blocks) return;
+  const int member = threadIdx.x % TEAM;
+  rounded.store(p.rounded.at<2>(index) + first);
+  if (member == 0) *reinterpret_cast<u32*>(p.ratios.at(index)) = __float_as_uint(ratio) ^ BITS_OF_ONE;
+  if (member == 1 && HAS_OFFSETS) *reinterpret_cast<u32*>(p.totals.at(index)) = round_to_tf32(total * ratio);
+}
+
+extern "C" __global__ void __launch_bounds__(512, 2) KERNEL_NAME(const __grid_constant__ Parameters p) {
   __shared__ u32 peaks[32];
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (blockIdx.x >= p.m) return;
-  i64 index[3] = {blockIdx.y, blockIdx.x, 0};
-  const char* row = p.a.at(index);
-  const int lane = threadIdx.x % 32, member = threadIdx.x % TEAM, stride = blockDim.x * TERMS;
+  const i64 index[3] = {blockIdx.y, blockIdx.x, p.blocks};
+  const char* row = p.a.at<2>(index);
+  const int lane = threadIdx.x % 32, own = threadIdx.x * TERMS, stride = blockDim.x * TERMS;
 
-  Terms terms = load_terms(p, row, threadIdx.x * TERMS);
-  u32 peak = peak_of(terms);
-  _Pragma("unroll 1") for (int first = threadIdx.x * TERMS + stride; first < p.k; first += stride) {
-    peak = max(peak, peak_of(load_terms(p, row, first)));
+  // A long row is read twice, but for its end, which is still in registers.
+  Terms terms[HELD];
+  const auto load_from = [&](int start) {
+    UNROLL for (int i = 0; i < HELD; i++) terms[i] = load_terms(p, row, start + i * stride + own);
+  };
+  u32 peak = 0;
+  int start = 0;
+  _Pragma("unroll 1") for (;; start += HELD * stride) {
+    load_from(start);
+    UNROLL for (const Terms& each : terms) peak = max(peak, peak_of(each));
+    if (start + HELD * stride >= p.k) break;
   }
   peaks[threadIdx.x / 32] = __reduce_max_sync(~0u, peak);
   __syncthreads();
   const float row_scale = scale_for(__reduce_max_sync(~0u, lane < blockDim.x / 32 ? peaks[lane] : 0));
-
-  _Pragma("unroll 1") for (int start = 0; start < p.k; start += stride) {
-    const int first = start + threadIdx.x * TERMS;
-    if (start > 0) terms = load_terms(p, row, first);
-    peak = peak_of(terms);
-    UNROLL for (int step = 1; step < TEAM; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
-    const float own_ratio = fmaxf(scale_for(peak) / row_scale, 0x1p-64f);
-    const float ratio = peak == 0 || own_ratio >= LEAST_SHARING_RATIO ? 1 : own_ratio;
-    const float inverse = __frcp_rn(ratio * row_scale);
-
-    Pack<u32, 4> rounded = {};
-    float total = 0;
-    UNROLL for (int i = 0; i < TERMS / 2; i++) {
-      const u32 pair = round_pair(convert<float>(terms[i]) * inverse, convert<float>(terms[i + 8]) * inverse, total);
-      rounded.words[i / 2] |= pair << i % 2 * 16;
-    }
-    UNROLL for (int step = 1; HAS_OFFSETS && step < TEAM; step *= 2) total += __shfl_xor_sync(~0u, total, step);
-    index[2] = first / (TEAM * TERMS);
-    if (index[2] >= p.blocks) continue;
-    rounded.store(p.rounded.at(index) + member * TERMS);
-    if (member == 0) *reinterpret_cast<u32*>(p.ratios.at(index)) = __float_as_uint(ratio) ^ BITS_OF_ONE;
-    if (member == 1 && HAS_OFFSETS) *reinterpret_cast<u32*>(p.totals.at(index)) = round_to_tf32(total * ratio);
-  }
-  index[2] = p.blocks;
   if (threadIdx.x == 0) *reinterpret_cast<u32*>(p.ratios.at(index)) = __float_as_uint(row_scale) ^ BITS_OF_ONE;
+
+  _Pragma("unroll 1") for (;; load_from(start)) {
+    UNROLL for (int i = 0; i < HELD; i++) round_block(p, terms[i], start + i * stride + own, row_scale);
+    if ((start -= HELD * stride) < 0) break;
+  }
 }

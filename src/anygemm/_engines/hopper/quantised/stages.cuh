@@ -46,9 +46,9 @@ struct Ring {
     return (start() & WITHIN_BLOCK) / 16 + offset / 16 + (1 << 16);
   }
 
-  // Of the 32 bytes of each row of `a` that one wgmma takes, from `row` on.
-  DEVICE u64 descriptor(int slice, int row = 0) const {
-    return matrix_descriptor<128>(in_units(slice / 4 * A_BOX_BYTES + row * 128 + slice % 4 * 32));
+  // Of the 32 bytes of each row of `a` that one wgmma takes.
+  DEVICE u64 descriptor(int slice) const {
+    return matrix_descriptor<128>(in_units(slice / 4 * A_BOX_BYTES + slice % 4 * 32));
   }
 };
 

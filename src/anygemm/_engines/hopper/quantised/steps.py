@@ -17,12 +17,13 @@ from ...._runtime.cuda.nvrtc import CudaSource
 from ...._runtime.cuda.sizes import WARP, integers
 from ...._runtime.kernel_names import kernel_name
 from .. import tma
-from .choice import Config, grid_of
 from .forms import ROUNDED_BLOCK, Form
+from .grid import Config, grid_of
 from .variants import STEPS_OF_TOTALS, Variant
 
 _LINE_BYTES = 128
-_TERMS_OF_A_THREAD, _MOST_THREADS = 16, 1024  # of the kernel that rounds
+_RUN_TERMS, _MOST_THREADS = 16, 512  # of the kernel that rounds
+HELD = 2
 
 
 def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
@@ -41,7 +42,7 @@ def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
         rows_at.append(RowsField(1, 0))
     fields += _maps_of_b(variant, cluster_m)
 
-    blocks = cluster_m * cluster_n
+    blocks = config.blocks
     # For each warp, its sums and a line for its flag.
     shared_bytes = grid.clusters * blocks * (4 * tile.rows * tile.columns + 4 * tile.warpgroups * _LINE_BYTES)
     partials = Pointer(schedule.scratch(UINT8, (shared_bytes,))) if grid.streamed_tiles else integers(0)
@@ -117,7 +118,13 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
     for view in (ratios.transposed(), totals):
         fields += [Pointer(view), integers(*view.strides)]
     fields.append(integers(m, k, blocks))
-    constants: render.Constants = {"A": a.dtype, "Term": form.term, "HAS_OFFSETS": has_offsets}
+    constants: render.Constants = {
+        "A": a.dtype,
+        "Term": form.term,
+        "HAS_OFFSETS": has_offsets,
+        "HELD": HELD,
+        "IS_RAGGED": k % _RUN_TERMS > 0,
+    }
     generated = (("generated_constants.cuh", render.constants(constants)),)
     schedule.emit(
         CudaStep(
@@ -126,7 +133,7 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
             CudaSource('#include "rounding.cuh"\n', Path(__file__).parent, generated),
             kernel_name("hopper", "rounding", (ROUNDED_BLOCK,), [a.dtype], [form.term]),
             (m, matrices),
-            min(round_up(ceil_div(k, _TERMS_OF_A_THREAD), WARP), _MOST_THREADS),
+            min(round_up(ceil_div(k, HELD * _RUN_TERMS), WARP), _MOST_THREADS),
             0,
             fields,
             rows_at=[RowsField(len(fields) - 1, 0)],

@@ -28,7 +28,6 @@ class Tile(NamedTuple):
     warpgroups: int = 2
     slabs: int = 1  # of 64 columns, for each warpgroup
     resident: int = 1  # blocks that fit a multiprocessor
-    pieces: int = 1  # in which the rounded loop multiplies the rows
     in_place: bool = False
     x: int = 0
 
@@ -140,7 +139,6 @@ class Variant(NamedTuple):
             "TILE_K": tile.depth,
             "WARPGROUPS": tile.warpgroups,
             "SLABS": tile.slabs,
-            "PIECES": tile.pieces,
             "PATCH_ROWS": self.patch_rows,
             "RESIDENT_BLOCKS": tile.resident,
             "PRODUCER_REGISTERS": of_producers,
@@ -160,7 +158,7 @@ class Variant(NamedTuple):
         vector = min(elementwise.widest_vector(problem), 8)
         source = elementwise.source(problem, Path(__file__).with_name("gemm.cuh"), constants, vector)
         weights = UINT8 if term is INT8 else term
-        instruction = wgmma.wrapper(weights, term, tile.rows // tile.pieces, not tile.in_place)
+        instruction = wgmma.wrapper(weights, term, tile.rows, not tile.in_place)
         if self.form.rounds:
             instruction += "\n" + wgmma.wrapper(FLOAT32, FLOAT32, tile.rows, True, name="wgmma_tf32")
         loop = f'#include "loop_{"rounded" if self.form.rounds else "decoded"}.cuh"\n'
