@@ -9,6 +9,7 @@ import operator as _operator
 import typing as _typing
 from collections.abc import Sequence as _Sequence
 
+from ._core.limits import MAX_K as _MAX_K
 from ._core.trace import Epilogue as _Epilogue
 from ._core.trace import Reduced as _Reduced
 from ._core.trace import Traced as _Traced
@@ -17,6 +18,7 @@ from ._core.trace import record as _record
 __all__ = [
     *("abs", "clip", "elu", "erf", "exp", "gelu", "gelu_tanh", "join", "leaky_relu", "log", "max", "maximum"),
     *("minimum", "relu", "rsqrt", "sigmoid", "silu", "split", "sqrt", "sum", "tanh", "where"),
+    *("argmax", "argmin", "cos", "indices", "logsumexp", "min", "sin", "topk"),
 ]
 
 _Function = _typing.TypeVar("_Function", bound=_typing.Callable[..., object])
@@ -72,6 +74,16 @@ def sqrt(x: _Operand) -> _Traced:
 @_traced_once
 def rsqrt(x: _Operand) -> _Traced:
     return _record("div", 1.0, sqrt(x))
+
+
+@_traced_once
+def sin(x: _Operand) -> _Traced:
+    return _record("sin", x)
+
+
+@_traced_once
+def cos(x: _Operand) -> _Traced:
+    return _record("cos", x)
 
 
 @_traced_once
@@ -144,6 +156,46 @@ def max(x: _Operand, axis: _Axes = None) -> _Traced:
 
 
 @_traced_once
+def min(x: _Operand, axis: _Axes = None) -> _Traced:
+    """The smallest value over some axes of the result, or all. It can only be returned."""
+    return _reduce("min", x, axis)
+
+
+@_traced_once
+def logsumexp(x: _Operand, axis: _Axes = None) -> _Traced:
+    """log(sum(exp(x))) over some axes of the result, or all, with no overflow. It can only be returned."""
+    return _reduce("logsumexp", x, axis)
+
+
+@_traced_once
+def argmax(x: _Operand, axis: int) -> _Traced:
+    """The index of the first NaN, or else of the first largest value, along axis -1 or -2."""
+    return _reduce("argmax", x, _matrix_axis("argmax", axis))
+
+
+@_traced_once
+def argmin(x: _Operand, axis: int) -> _Traced:
+    """The index of the first NaN, or else of the first smallest value, along axis -1 or -2."""
+    return _reduce("argmin", x, _matrix_axis("argmin", axis))
+
+
+@_traced_once
+def topk(x: _Operand, k: int, *, largest: bool = True) -> tuple[_Traced, _Traced]:
+    """The k best values of each row, in order, and their columns. NaN comes first, and ties go by column."""
+    k = _integer(k, "the k of ops.topk")
+    if not 1 <= k <= _MAX_K:
+        raise ValueError(f"the k of ops.topk must be from 1 to {_MAX_K}, not {k}")
+    values, columns = (_record(op, x, attribute=(k, bool(largest))) for op in ("topk", "topk_indices"))
+    return _Reduced(values.tape, values.index), _Reduced(columns.tape, columns.index)
+
+
+@_traced_once
+def indices(x: _Operand) -> tuple[_Traced, _Traced]:
+    """The row and the column of each element of `x`, as integers."""
+    return _record("index", x, attribute=-2), _record("index", x, attribute=-1)
+
+
+@_traced_once
 def split(x: _Operand, *, interleaved: bool = False) -> tuple[_Traced, _Traced]:
     """The two halves of the last axis, or its even and odd columns."""
     first, second = (_record("split", x, attribute=(half, bool(interleaved))) for half in (0, 1))
@@ -154,6 +206,19 @@ def split(x: _Operand, *, interleaved: bool = False) -> tuple[_Traced, _Traced]:
 def join(x: _Operand, y: _Operand, *, interleaved: bool = False) -> _Traced:
     """The inverse of `split`."""
     return _record("join", x, y, attribute=bool(interleaved))
+
+
+def _integer(number: int, name: str) -> int:
+    try:
+        return _operator.index(number)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(number).__name__}") from None
+
+
+def _matrix_axis(op: str, axis: int) -> int:
+    if _integer(axis, f"the axis of ops.{op}") not in (-1, -2):
+        raise ValueError(f"the axis of ops.{op} must be -1 or -2, not {axis}")
+    return axis
 
 
 def _reduce(op: str, x: _Operand, axis: _Axes) -> _Traced:

@@ -11,11 +11,12 @@ from .._core import dtypes
 from .._core.blocks import Blocks
 from .._core.columns import BROADCAST, Span
 from .._core.dtypes import DType, Typing
+from .._core.limits import MAX_ELEMENTS, MAX_SPANS
 from .._core.lower import ColumnWindow, Input, Lowered, ResultForm, lower, with_affine
 from .._core.problem import ROUNDING_PRECISIONS, Encoding, Factor, Output, Precision, Problem, Product
-from .._core.reducers import MAX
+from .._core.reducers import LOGSUMEXP, SUM, Reducer
 from .._core.trace import IDENTITY, Trace
-from .._core.view import View, dense_strides
+from .._core.view import COUNTING, View, dense_strides
 from .geometry import CallGeometry, grouped_geometry
 from .options import plain_options
 from .overlap import overlaps_itself
@@ -107,7 +108,7 @@ def translate(request: Request) -> Translation:
     factor_types = (views[name].dtype if name in views else None for name in "ab")
     typing = dtypes.product_typing(*options.factor_types(*factor_types))
 
-    inputs, number_types = _inputs(operands, geometry, typing)
+    inputs, number_types = _inputs(operands, geometry, typing, options.epilogue.reads_indices)
     terms = [name for name in inputs if not name.startswith("args")]
     args = [name for name in inputs if name not in terms]
     if request.beta_is_zero:
@@ -123,13 +124,18 @@ def translate(request: Request) -> Translation:
         for position, (result, out) in enumerate(zip_longest(lowered.results, request.outs))
     )
     operand_views = tuple(
-        _in_window(geometry.operand(name, views[name]), window, lowered)
+        _in_window(
+            geometry.operand(ordered[window.owner].name, views[ordered[window.owner].name]), window, lowered
+        )
+        if window.owner >= 0
+        else _indices(window, geometry, lowered, typing)
         for window in lowered.operands
-        for name in [ordered[window.owner].name]
     )
     targets = [_unreduced(*pair, geometry) for pair in zip(results, lowered.results, strict=True)]
     outputs = tuple(
-        Output(_in_window(targets[window.owner], window, lowered), window.reducer)
+        Output(
+            _in_window(targets[window.owner], window, lowered), _placed(window.reducer, results[window.owner])
+        )
         for window in lowered.outputs
     )
     if groups:
@@ -156,6 +162,24 @@ def translate(request: Request) -> Translation:
     if problem.grouped_axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
         is_elementwise = False  # its rows are groups, even if it has the result's shape
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
+
+
+def _indices(window: ColumnWindow, geometry: CallGeometry, lowered: Lowered, typing: Typing) -> View:
+    """The row or the column of each element, as an operand. A result of one axis is one row."""
+    rows, (start, step) = geometry.shape[-2:-1], window.span
+    last = start + (lowered.width - 1) * step if window.owner == -1 else max(rows, default=1) - 1
+    if last > (integer := dtypes.working_integer(typing.accumulator)).limits[1]:
+        raise ValueError(f"ops.indices reaches {last}, but the integers of this epilogue are {integer}")
+    dtype = dtypes.INT32 if max((*geometry.shape[-2:], 0)) * MAX_SPANS < 2**31 else dtypes.INT64
+    axes = [(MAX_ELEMENTS, dtype.size)] if window.owner == -1 else [*((m, dtype.size) for m in rows), (1, 0)]
+    return _in_window(geometry.as_matrices(View(COUNTING, dtype, (), ()).with_axes(axes)), window, lowered)
+
+
+def _placed(reducer: Reducer | None, result: View) -> Reducer | None:
+    """A topk must know where its ranks go, as the problem has no axis for them."""
+    if reducer and reducer.result and reducer.k > 1:
+        return reducer._replace(result=reducer.result._replace(stride=result.strides[-1]))
+    return reducer
 
 
 def _part_of_b(
@@ -203,7 +227,7 @@ def _view(slot: int, layout: Layout) -> View:
     return view.with_axes(view.axes)
 
 
-def integer_type(name: str, sums: DType, arrays: Mapping[str, DType]) -> DType:
+def integer_type(name: str, sums: DType, arrays: Mapping[str, DType], reads_indices: bool) -> DType:
     """The type in which a Python integer is read, as the operand of that name."""
     if name in TERMS:
         # Beside float sums 2 and 2.0 are one number, and so share a kernel.
@@ -212,11 +236,11 @@ def integer_type(name: str, sums: DType, arrays: Mapping[str, DType]) -> DType:
         return sums
     # It may meet an array of indices, which a float could not tell apart.
     has_indices = any(other.startswith("args") and dtype.kind == "int" for other, dtype in arrays.items())
-    return dtypes.INT64 if has_indices or sums.kind in ("bool", "int") else dtypes.FLOAT64
+    return dtypes.INT64 if has_indices or reads_indices or sums.kind in ("bool", "int") else dtypes.FLOAT64
 
 
 def _inputs(
-    operands: dict[str, Operand], geometry: CallGeometry, typing: Typing
+    operands: dict[str, Operand], geometry: CallGeometry, typing: Typing, reads_indices: bool
 ) -> tuple[dict[str, Input], tuple[DType, ...]]:
     inputs, number_types = {}, list[DType]()
     arrays = {name: operand.dtype for name, operand in operands.items() if isinstance(operand, Layout)}
@@ -228,7 +252,9 @@ def _inputs(
             inputs[name] = Input(name, operand.dtype, operand.shape[-1] if operand.shape else 1)
         else:
             dtype = (
-                integer_type(name, typing.accumulator, arrays) if operand is int else _NUMBER_DTYPES[operand]
+                integer_type(name, typing.accumulator, arrays, reads_indices)
+                if operand is int
+                else _NUMBER_DTYPES[operand]
             )
             inputs[name] = Input(name, dtype, number=sum(earlier.size // 8 for earlier in number_types))
             number_types.append(dtypes.INT64 if dtype is dtypes.BOOL else dtype)
@@ -269,9 +295,8 @@ def _result_view(
     slot: int, result: ResultForm, out: Layout | None, geometry: CallGeometry, alignment: int
 ) -> View:
     full = geometry.shape_at(result.width)
-    shape = tuple(size for axis, size in enumerate(full) if axis not in result.axes)
-    if result.reducer is MAX and any(full[axis] == 0 for axis in result.axes):
-        raise ValueError(f"ops.max has nothing to choose from: it reduces an empty axis of the shape {full}")
+    shape = tuple(size for axis, size in enumerate(full) if axis not in result.axes) + result.added_axes
+    _check_choice(result, full)
     if out is None:
         return View(slot, result.dtype, shape, dense_strides(shape, result.dtype.size), 0, alignment)
     if out.shape != shape:
@@ -282,6 +307,27 @@ def _result_view(
             f"out overlaps itself: its shape is {out.shape} and its strides in bytes {out.strides}"
         )
     return view
+
+
+def _check_choice(result: ResultForm, full: tuple[int, ...]) -> None:
+    reducer, count = result.reducer, min((full[axis] for axis in result.axes), default=1)
+    if reducer in (None, SUM, LOGSUMEXP):
+        return
+    if result.added_axes > (count,):
+        raise ValueError(f"ops.topk has k={result.added_axes[0]}, but the last axis of {full} is shorter")
+    if count == 0:
+        raise ValueError(
+            f"ops.{result.op} has nothing to choose from: it reduces an empty axis of the shape {full}"
+        )
+    if reducer and reducer.result and reducer.result.gives_indices and not _holds(result.dtype, count - 1):
+        raise TypeError(f"an index may be as large as {count - 1}, so it cannot be stored as {result.dtype}")
+
+
+def _holds(dtype: DType, index: int) -> bool:
+    """Whether the type has every whole number up to this one."""
+    return index <= (
+        2 / dtype.eps if dtype.kind == "float" else dtype.limits[1] if dtype.kind == "int" else 1
+    )
 
 
 def _unreduced(view: View, result: ResultForm, geometry: CallGeometry) -> View:

@@ -39,6 +39,8 @@ class Columns:
         """What these columns of an instruction read. For a split or a join, that is their one origin."""
         op, inputs, attribute = self.trace.instructions[index]
         start, step = span
+        if op == "index":  # it takes only a width from its operand
+            return []
         if op == "split":
             half, interleaved = attribute
             in_a_half = Span(start + half * self.widths[index], step)

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from .dtypes import BOOL, DType, as_float
 
-FLOAT_ONLY = ("div", "exp", "log", "sqrt", "tanh", "erf", "sigmoid", "gelu")
+FLOAT_ONLY = ("div", "exp", "log", "sqrt", "tanh", "erf", "sigmoid", "gelu", "sin", "cos")
 COMPARISONS = ("lt", "le", "eq")
 LOGICAL = ("not", "and", "or")
 

@@ -5,6 +5,7 @@ MAX_ELEMENTS = 1 << 58  # of the product, so that its size in bytes fits an int6
 MAX_TERMS = 1 << 62  # of all its sums together
 MAX_ARGUMENTS = 64
 MAX_RESULTS = 32
+MAX_K = 128  # of ops.topk
 MAX_SPANS = 64  # of columns, that splits and joins cut the product or a result into
 
 # These count each span, and each component of a complex value, apart.

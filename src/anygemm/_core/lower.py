@@ -11,7 +11,7 @@ from .algebra import Algebra, Complex, Real, Scalar, as_complex, literal
 from .columns import BROADCAST, Columns, Place, Span
 from .dtypes import BOOL, INT64, UINT64, DType, Typing
 from .graph import FLOAT_ONLY, Graph, Node
-from .reducers import BY_NAME, MAX, SUM, Reducer
+from .reducers import KEEP_K, LOGSUMEXP, REDUCTIONS, SUM, Reducer, reduction_of
 from .trace import Trace, constant_value, replay, trace
 
 _T = TypeVar("_T")
@@ -29,7 +29,7 @@ class Input(NamedTuple):
 class ColumnWindow(NamedTuple):
     """Some columns of one component of an input or a result."""
 
-    owner: int
+    owner: int  # or -2 and -1 for the indices of rows and of columns
     span: Span
     component: int
     reducer: Reducer | None = None
@@ -40,6 +40,12 @@ class ResultForm(NamedTuple):
     width: int
     reducer: Reducer | None
     axes: frozenset[int]  # the reduced ones
+    op: str = ""
+
+    @property
+    def added_axes(self) -> tuple[int, ...]:
+        """The size of the axis that a topk puts last."""
+        return (self.reducer.k,) if self.reducer and self.op in KEEP_K else ()
 
 
 class Lowered(NamedTuple):
@@ -99,24 +105,28 @@ def lower(
     algebra, results, outputs, stored = evaluator.algebra, [], [], []
     for position, index in enumerate(recorded.results):
         op, _, attribute = recorded.instructions[index]
-        reducer = BY_NAME.get(op)
-        axes = _reduced_axes(op, attribute, rank) if reducer else frozenset()
+        reducer, written_axes = reduction_of(op, attribute) if op in REDUCTIONS else (None, ())
+        axes = _reduced_axes(op.removesuffix("_indices"), written_axes, rank)
         values, spans = [evaluator.values[place] for place in places[position]], result_spans[position]
         if reducer and rank == 0 and columns.result_widths[position] > 1:
             raise ValueError(f"ops.{op} cannot reduce a join of scalars: give a or b a second axis")
         if reducer:
-            values = [_reducible(algebra, reducer, value) for value in values]
-        if reducer and rank - 1 in axes:
-            combine = functools.partial(algebra.apply, reducer.operation)
+            values = [_reducible(algebra, op, value) for value in values]
+        if reducer and rank - 1 in axes and not reducer.k:
+            combine = functools.partial(_combined, algebra, reducer)
             values, spans = [functools.reduce(combine, values)], [Span(0, 0)]
         dtype = _result_type(algebra, values, requested[position], reducer)
-        results.append(ResultForm(dtype, columns.result_widths[position], reducer, axes))
+        results.append(ResultForm(dtype, columns.result_widths[position], reducer, axes, op))
         for value, span in zip(values, spans, strict=True):
             components = as_complex(value) if dtype.kind == "complex" else as_complex(value)[:1]
             for component, part in enumerate(components):
                 # A real maximum's imaginary part is zero even over nothing, as a sum of zeros is.
                 own = SUM if reducer and component else reducer
-                outputs.append(ColumnWindow(position, span, component, own))
+                columns_of_result = span
+                if own and own.result and rank - 1 in axes:
+                    own = own._replace(result=own.result._replace(start=span.start, step=span.step))
+                    columns_of_result = BROADCAST
+                outputs.append(ColumnWindow(position, columns_of_result, component, own))
                 stored.append(algebra.node(part))
 
     graph = algebra.builder.finish(stored).rewritten(lambda leaf: leaf)
@@ -173,9 +183,12 @@ class _Evaluator:
             value = literal(constant_value(attribute))
             self._check_complex(isinstance(value, Complex), "a constant of the epilogue")
             return value
+        if op == "index":
+            window = ColumnWindow(attribute, place[1] if attribute == -1 else BROADCAST, 0)
+            return _scalar([Node("operand", INT64, value=_position(self.operands, window))])
         if op == "join":
             return self.algebra.promoted(sources[0], self.joins[place[0]])
-        return sources[0] if op in ("split", "sum", "max") else self.algebra.apply(op, *sources)
+        return sources[0] if op in ("split", *REDUCTIONS) else self.algebra.apply(op, *sources)
 
     def _product(self, span: Span) -> Scalar:
         part = _position(self.parts, span)
@@ -220,11 +233,20 @@ def _reduced_axes(op: str, axes: tuple[int, ...] | None, rank: int) -> frozenset
     return frozenset(axis % rank for axis in axes)
 
 
-def _reducible(algebra: Algebra, reducer: Reducer, value: Scalar) -> Scalar:
+def _combined(algebra: Algebra, reducer: Reducer, x: Scalar, y: Scalar) -> Scalar:
+    if reducer is LOGSUMEXP and isinstance(x, Real) and isinstance(y, Real):
+        return Real("float", reducer.joined(algebra.builder, algebra.node(x), algebra.node(y)))
+    return algebra.apply(reducer.operation, x, y)
+
+
+def _reducible(algebra: Algebra, op: str, value: Scalar) -> Scalar:
     if isinstance(value, Complex):
-        if reducer is MAX:
-            raise TypeError("ops.max is not defined for complex values; take ops.abs first")
+        if op != "sum":
+            name = op.removesuffix("_indices")
+            raise TypeError(f"ops.{name} is not defined for complex values; take ops.abs first")
         return value
+    if op == "logsumexp":
+        return Real("float", algebra.node(value, "float"))
     if value.kind != "bool":
         return value
     kind = "float" if algebra.sums_floats else "int"
@@ -235,6 +257,10 @@ def _result_type(
     algebra: Algebra, values: Sequence[Scalar], requested: DType | None, reducer: Reducer | None
 ) -> DType:
     kinds = {"complex" if isinstance(value, Complex) else value.kind for value in values}
+    if reducer and reducer.k and requested is not None and requested.kind == "complex":
+        raise TypeError(f"the results of ops.argmax, ops.argmin and ops.topk cannot be stored as {requested}")
+    if reducer and reducer.result and reducer.result.gives_indices:
+        return requested or INT64
     if requested is not None:
         if "complex" in kinds and requested.kind != "complex":
             raise TypeError(f"the result is complex, so out and out_dtype cannot be {requested}")

@@ -128,7 +128,8 @@ class Output(NamedTuple):
 
     Stores to an integer round half to even and saturate, with NaN as 0; stores to float8 saturate, and
     keep NaN; stores to bool mean "not zero". With a reducer, the values that share an address (along the
-    axes of stride 0) are combined in the node's type, in a fixed order, and then stored.
+    axes of stride 0) are combined in the node's type, in a fixed order, and then stored. A ranking
+    is different: see `protocols.Schedule.merge_candidates`.
     """
 
     view: View

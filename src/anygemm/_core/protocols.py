@@ -42,7 +42,8 @@ class Fuses(NamedTuple):
     """What an engine's kernels do by themselves. The planner does the rest round them, or asks another."""
 
     parts: int | None = None  # the most parts of b in one kernel, if there is a limit
-    reductions: bool = False  # in a product's epilogue
+    # In a product's epilogue, by name: "sum", "max", "min", "logsumexp", "argmax", "argmin" and "topk".
+    reducers: tuple[str, ...] = ()
     groups: bool = False
     encodings: tuple[type, ...] = ()
 
@@ -108,7 +109,24 @@ class Schedule(Protocol):
     def second_pass(self, problem: Problem, partials: Sequence[View], outputs: Sequence[Output]) -> Problem:
         """The map that reduces arrays of partial results, along the axes that their outputs lack or repeat.
 
-        An output with no reducer gets a sum. Nothing is emitted.
+        An output with no reducer gets a sum. Nothing is emitted. A partial result of logsumexp is one
+        number: the logsumexp of its stretch, which is -inf for none.
+        """
+
+    def merge_candidates(self, problem: Problem, output: Output, values: View, positions: View) -> None:
+        """Emit the step that takes a kernel's candidates into an argmax, an argmin or a topk.
+
+        Such an output's reducer has `k` (1 unless it is a topk) and `prefers_largest`. It reduces at most one
+        axis, `output.reduced_axes`, which may be any. Its view is the planner's state, and no kernel's to write.
+
+        `values` has the type of the output's node, and `positions` is int32 or int64. Both have the shape
+        `(*output.view.stored_shape, candidates)`, and are contiguous along the last axis. A position counts
+        from 0 along the reduced axis of `problem`; a negative one marks an empty place, whose value is ignored.
+        Candidates may come in any order, but none twice, and must include the k best: NaN first, then the
+        better value, then the lower position. So the best k of each stretch will do.
+
+        Call it once for each such output of each problem that is built. The planner adds the band's first
+        index, and stores the results. Count both arrays in `Needs.partial_bytes`.
         """
 
     def steps_of(self, work: Callable[[], None]) -> list[Step]:

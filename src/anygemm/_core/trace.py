@@ -34,6 +34,10 @@ class Trace(NamedTuple):
     def moves_columns(self) -> bool:
         return any(op in ("split", "join") for op, _, _ in self.instructions)
 
+    @property
+    def reads_indices(self) -> bool:
+        return any(op == "index" for op, _, _ in self.instructions)
+
 
 IDENTITY = Trace((("input", (), 0),), (0,), False)
 
@@ -150,7 +154,9 @@ def _constant(tape: Tape, number: Any) -> int:
             tape.append(("const", (), (kind.__name__, repr(_running.settle(kind(number))))))
             return len(tape) - 1
     if isinstance(number, Reduced):
-        raise TypeError("ops.sum and ops.max can only be returned from an epilogue, not computed with")
+        raise TypeError(
+            "a reduction such as ops.sum can only be returned from an epilogue, not computed with"
+        )
     if isinstance(number, Traced):
         raise TypeError("epilogue uses a value that was kept from another call of an epilogue")
     raise TypeError(

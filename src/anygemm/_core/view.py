@@ -11,6 +11,7 @@ from .dtypes import DType
 from .sizes import round_up
 
 WORKSPACE = -1  # the slot of the scratch block, which comes last among a call's pointers
+COUNTING = -2  # the slot of an endless vector 0, 1, 2..., which the planner replaces with workspace
 WORKSPACE_ALIGNMENT = 256
 VECTOR_ALIGNMENT = 16  # the most that a GPU kernel asks of an address
 VECTOR_BYTES = 16  # the widest access of a GPU thread, to which rows of workspace are padded

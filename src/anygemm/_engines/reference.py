@@ -16,16 +16,18 @@ from .._core.dtypes import FLOAT8_MAX, DType
 from .._core.graph import LOGICAL, Node
 from .._core.problem import Output, Problem, Product
 from .._core.protocols import Algorithm, Fuses, Launch, Schedule
+from .._core.rankings import NO_INDEX, Merge
 from .._runtime.host_arrays import array_at
 
 Array = NDArray[Any]
 
-FUSES = Fuses(reductions=True)
+FUSES = Fuses(reducers=("sum", "max", "min", "logsumexp"))
 
 _erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))
 
 _OPERATIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "add", "where")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "logaddexp")},
     **{name: getattr(np, f"logical_{name}") for name in LOGICAL},
     "neg": np.negative,
     "sub": np.subtract,
@@ -78,6 +80,28 @@ class _Evaluation(NamedTuple):
                     values.append(_OPERATIONS[node.op](*inputs))
             for output, result in zip(problem.outputs, problem.graph.results, strict=True):
                 _store(output, np.broadcast_to(values[result], problem.shape), pointers)
+
+
+class _Merging(NamedTuple):
+    merge: Merge
+    description: str = "NumPy's sort of candidates"
+
+    def load(self) -> Launch:
+        return self._run
+
+    def _run(self, pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
+        values, given, best, kept, seen = (array_at(view, pointers) for view in self.merge.views)
+        positions = given if self.merge.positions else np.arange(values.shape[-1])
+        indices = np.concatenate([kept, np.where(positions < 0, NO_INDEX, seen + positions)], -1)
+        values = np.concatenate([best, values], -1)
+        turned = -values if values.dtype.kind == "f" else ~values
+        keys = indices, turned if self.merge.reducer.prefers_largest else values, values == values
+        order = np.lexsort((*keys, indices == NO_INDEX))[..., : best.shape[-1]]
+        best[...], kept[...] = (np.take_along_axis(each, order, -1) for each in (values, indices))
+        seen += self.merge.length
+
+
+merging_step = _Merging
 
 
 def _converted(array: Array, node: Node) -> Array:

@@ -27,6 +27,7 @@ class Signature(NamedTuple):
     has_beta: bool
     cotangent_types: tuple[str | None, ...]  # None for a result that has no cotangent
     is_compiled: bool
+    is_a_band: bool
 
 
 class FactorGradient(NamedTuple):
@@ -93,7 +94,11 @@ class Derivation:
         if own.kind != "float":  # an integer c, whose gradient only beta's needs
             return wide(self.dz_type)
         is_final = self.owners.count(owner) == 1 and not (owner == C and self.signature.has_beta)
-        return own if is_final else max(wide(own), self.dz_type, key=lambda dtype: dtype.size)
+        return (
+            own
+            if is_final and not self.signature.is_a_band
+            else max(wide(own), self.dz_type, key=lambda dtype: dtype.size)
+        )
 
     def _factor(self, position: int) -> FactorGradient:
         options, forms = self.signature.options, self.signature.forms
@@ -108,7 +113,8 @@ class Derivation:
             missing = [axis % rank for axis in options.sum_batch]
             missing += [rank + each for each in (A, B) if len(forms[each].shape) == 1]
             self.dz_as_matrices = new_axes(missing, rank + 2)
-        out_dtype = None if self.is_complex else self.types[position].name
+        own_type = wide(self.types[position]) if self.signature.is_a_band else self.types[position]
+        out_dtype = None if self.is_complex else own_type.name
         return FactorGradient(
             position, is_turned, self.plain._replace(out_dtype=out_dtype, sum_batch=tuple(summed))
         )

@@ -1,8 +1,8 @@
 """Derives the backward of an epilogue from its trace, as another epilogue.
 
 The backward takes `(z, *args, *cotangents)`, and each of its results is a term of one owner's gradient.
-`ops.max` is left to the framework, since only stored values can say which element won. Complex cotangents
-are multiplied by the derivative itself, as in JAX, and not by its conjugate.
+Of the reductions it knows only sums: `reductions` does the others. Complex cotangents are multiplied by the
+derivative itself, as in JAX, and not by its conjugate.
 """
 
 from __future__ import annotations
@@ -13,11 +13,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._core.columns import Columns
+from .._core.reducers import REDUCTIONS, reduction_of
 from .._core.trace import Trace, Traced, record, replay, trace
 from .shapes import Shape, padded
 
-_CONSTANT_OPS = ("const", "lt", "le", "eq", "not", "and", "or")
-_BOUNDED_OPS = ("sigmoid", "tanh", "erf", *_CONSTANT_OPS)
+_CONSTANT_OPS = ("const", "index", "lt", "le", "eq", "not", "and", "or")
+_BOUNDED_OPS = ("sigmoid", "tanh", "erf", "sin", "cos", *_CONSTANT_OPS)
 _GAUSSIAN_VANISHES = 40.0  # exp(-x * x / 2) is 0 from here on, even in float64
 
 
@@ -100,22 +101,12 @@ def with_sum(recorded: Trace) -> Trace:
     return Trace(recorded.instructions, (*recorded.results, 0), True)
 
 
-@functools.lru_cache(maxsize=1024)
-def without_maxima(recorded: Trace) -> tuple[Trace, dict[int, tuple[int, ...] | None]]:
-    """The trace with its `ops.max` results left unreduced, and the axes of each by its position."""
-    results, maxima = list(recorded.results), {}
-    for position, index in enumerate(recorded.results):
-        op, operands, axes = recorded.instructions[index]
-        if op == "max":
-            results[position], maxima[position] = operands[0], axes
-    return recorded._replace(results=tuple(results)), maxima
-
-
 def reduced_axes(recorded: Trace, position: int, rank: int) -> tuple[int, ...]:
     """The axes that a result drops, in increasing order, where z has this rank."""
-    op, _, axes = recorded.instructions[recorded.results[position]]
-    if op not in ("sum", "max"):
+    op, _, attribute = recorded.instructions[recorded.results[position]]
+    if op not in REDUCTIONS:
         return ()
+    _, axes = reduction_of(op, attribute)
     return tuple(range(rank) if axes is None else sorted(axis % rank for axis in axes))
 
 
@@ -228,8 +219,6 @@ class _Sweep:
             chosen, other = (operands[1], last) if op == "where" else (last, first)
             yield chosen, _Cotangent(record("where", condition, g.value, 0.0), True)
             yield other, _Cotangent(record("where", condition, 0.0, g.value), True)
-        elif op == "max":
-            raise ValueError("ops.max is differentiated by the framework: use without_maxima")
         else:
             grows = op in ("exp", "log", "sqrt")
             yield first, self._times(g, _slope(op, x, result), may_be_infinite=grows, may_vanish=True)
@@ -270,6 +259,10 @@ def _slope(op: str, x: Traced, result: Traced) -> Traced:
             return 1.0 / x
         case "sqrt":
             return 0.5 / result
+        case "sin":
+            return record("cos", x)
+        case "cos":
+            return -record("sin", x)
         case "tanh":
             return 1.0 - result * result
         case "sigmoid":

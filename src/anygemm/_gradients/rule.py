@@ -37,12 +37,18 @@ class Framework(NamedTuple):
 
 
 class SavedCall(NamedTuple):
-    options: Options  # whose epilogue takes no maximum that has a cotangent
+    options: Options  # whose results that have cotangents are reduced by sums at most
     operands: Sequence[Any]  # with None for an array that no gradient reads
     forms: Sequence[Shaped]
     needs: tuple[bool, ...]
     by_columns: tuple[bool, bool]
     z: Any = None
+    is_a_band: bool = False  # if so, its gradients are added to others, and come in wide types
+
+    @property
+    def typing(self) -> dtypes.Typing:
+        factors = (form.dtype and dtypes.parse(form.dtype, "a factor") for form in self.forms[:C])
+        return dtypes.product_typing(*self.options.factor_types(*factors))
 
     @property
     def groups_k(self) -> bool:
@@ -53,7 +59,7 @@ _derivation = lru_cache(maxsize=1024)(Derivation)
 
 
 def derivation_of(framework: Framework, call: SavedCall, cotangents: Sequence[Any]) -> Derivation:
-    options, operands, forms, needs, by_columns, _ = call
+    options, operands, forms, needs, by_columns, _, is_a_band = call
     exact, shape = options.epilogue.moves_columns, sum_shape(forms, options)
     # A size may be a symbol that cannot be compared, so those that decide nothing are not looked at.
     factors = [Shaped(outline(x.shape[:-2]) + (2,) * len(x.shape[-2:]), x.dtype) for x in forms[:C]]
@@ -65,7 +71,15 @@ def derivation_of(framework: Framework, call: SavedCall, cotangents: Sequence[An
     has_beta = operands[BETA] is not None
     return _derivation(
         Signature(
-            options.unrounded, outlines, sums, needs, by_columns, has_beta, types, framework.is_compiled
+            options.unrounded,
+            outlines,
+            sums,
+            needs,
+            by_columns,
+            has_beta,
+            types,
+            framework.is_compiled,
+            is_a_band,
         )
     )
 
@@ -86,10 +100,10 @@ def gradients(
         found = {position: summed(framework, dz, call.forms[position].shape) for position in derived.addends}
         found[Z] = framework.cast(dz, framework.dtype(derived.dz_type)) if framework.is_compiled else dz
     if C in found and operands[BETA] is not None:
-        dc = _widened(framework, found[C])
+        dc = widened(framework, found[C])
         found[C] = dc * operands[BETA]
         if needs[BETA]:
-            c = _widened(framework, operands[C])
+            c = widened(framework, operands[C])
             has_rows = derived.groups_rows and c.ndim == 2  # those past the last end may hold anything
             found[BETA] = (dc * (framework.without_unused_rows(c, offsets) if has_rows else c)).sum()
     if (dz := found.get(Z)) is not None:
@@ -109,7 +123,7 @@ def _wide_type(x: Any) -> DType:
     return wide(dtypes.parse(x.dtype, "a gradient"))
 
 
-def _widened(framework: Framework, x: Any) -> Any:
+def widened(framework: Framework, x: Any) -> Any:
     return framework.cast(x, framework.dtype(_wide_type(x)))
 
 

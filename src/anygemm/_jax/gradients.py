@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from .._api.request import TERMS, Options
+from .._api.request import BETA, TERMS, C, Options
 from .._arrays import Layout
 from .._arrays.jax import Transposed
 from .._core import dtypes
@@ -18,11 +18,12 @@ from .._core.blocks import Blocks
 from .._core.errors import UnsupportedError
 from .._core.problem import CPU, Encoding
 from .._core.trace import Trace
-from .._gradients import derivative, rule
+from .._gradients import derivative, reductions, rule
 from .._gradients.shapes import Shaped
 from .._planner.select import Choice
 from . import meshes, packed
 from .primitive import product, results_of
+from .slicing import ARRAY_BANDS
 from .spec import CallSpec, by_name, request_of
 
 
@@ -78,11 +79,11 @@ def _every_name(spec: CallSpec) -> list[str]:
 
 def _saved_call(spec: CallSpec, named: dict[str, Any], wanted: dict[str, Any]) -> rule.SavedCall:
     layouts: Any = request_of(spec, [named[name] for name in spec.names], CPU).operands
-    names, (unreduced, _) = _every_name(spec), derivative.without_maxima(spec.options.epilogue)
+    names = _every_name(spec)
     if spec.packed and isinstance(spec.packed[1], Blocks):
         named = named | {"b": _Quantised(named["b"], spec.packed)}
     return rule.SavedCall(
-        spec.options._replace(epilogue=unreduced),
+        spec.options,
         [Transposed(named[name]) if name in spec.transposed else named.get(name) for name in names],
         [Shaped(layouts[name].shape, layouts[name].dtype) if name in named else Shaped() for name in names],
         tuple(name in wanted and not (name == "c" and spec.beta_is_zero) for name in names),
@@ -91,21 +92,29 @@ def _saved_call(spec: CallSpec, named: dict[str, Any], wanted: dict[str, Any]) -
 
 
 def _forward(spec: CallSpec, *primals: Any) -> tuple[list[Any], Any]:
-    """Also returns for each `ops.max` its operand and its exact value, and `z` if the backward reads it."""
+    """Also computes what the backward reads: the statistics of reductions, or else perhaps `z`."""
     named = {name: primal.value for name, primal in zip(spec.names, primals, strict=True)}
     wanted = {name: () for name, primal in zip(spec.names, primals, strict=True) if primal.perturbed}
     recorded, views = spec.options.epilogue, results_of(spec, list(named.values()))
-    unreduced, maxima = derivative.without_maxima(recorded)
-    derived = rule.derivation_of(_ARRAYS, _saved_call(spec, named, wanted), views)
-    working = _ARRAYS.dtype(derived.working_type).name
-    extra = [each.results[position] for position in maxima for each in (unreduced, recorded)]
-    types = [*(view.dtype.name for view in views), *[working] * len(extra)]
-    if derived.reads_z:
-        extra, types = [*extra, 0], [*types, None if derived.has_integer_sums else working]
-    whole = Trace(recorded.instructions, (*recorded.results, *extra), True)
+    types: list[str | None] = [view.dtype.name for view in views]
+    if reductions.recomputes(spec.options):
+        whole = _with_statistics(spec)
+        floating = _ARRAYS.dtype(_saved_call(spec, named, wanted).typing.floating).name
+        added = (recorded.instructions[index][0] for index in whole.results[len(views) :])
+        types += [floating if op == "logsumexp" else None for op in added]
+    else:
+        derived = rule.derivation_of(_ARRAYS, _saved_call(spec, named, wanted), views)
+        whole = derivative.with_sum(recorded) if derived.reads_z else recorded._replace(several=True)
+        if derived.reads_z:
+            types.append(None if derived.has_integer_sums else _ARRAYS.dtype(derived.working_type).name)
     options = spec.options._replace(epilogue=whole, out_dtype=tuple(types))
     results = differentiable(spec._replace(options=options), *named.values())
-    return results[: len(views)], (named, wanted, results[len(views) :])
+    read = reductions.results_read(whole).values() if reductions.recomputes(spec.options) else [len(views)]
+    return results[: len(views)], (named, wanted, [x if i in read else None for i, x in enumerate(results)])
+
+
+def _with_statistics(spec: CallSpec) -> Trace:
+    return reductions.with_statistics(spec.options.epilogue, spec.options.out_dtype is None)
 
 
 def _backward(spec: CallSpec, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -114,23 +123,28 @@ def _backward(spec: CallSpec, residuals: Any, cotangents: Sequence[Any]) -> tupl
     if spec.packed and not isinstance(spec.packed[1], Blocks):
         named, spec = named | {"b": packed.unpacked(spec, named["b"])}, spec._replace(packed=None)
     seeds = [None if isinstance(x, SymbolicZero) or not _is_inexact(x) else x for x in cotangents]
-    recorded, extras = spec.options.epilogue, iter(saved)
-    for position in derivative.without_maxima(recorded)[1]:
-        values, largest = next(extras), next(extras)
-        if (seed := seeds[position]) is not None:  # the elements that tie for a maximum share its cotangent
-            axes = derivative.reduced_axes(recorded, position, values.ndim)
-            wins = (values == jnp.expand_dims(largest, axes)).astype(values.dtype)
-            if "offsets" in named and values.ndim == 2 and 0 in axes:
-                wins = _without_unused_rows(wins, named["offsets"])
-            seed = jnp.expand_dims(seed.real, axes).astype(values.dtype)
-            seeds[position] = seed * wins / wins.sum(axes, keepdims=True)
     if all(seed is None for seed in seeds):
         return (None,) * len(spec.names)
-    call = _saved_call(spec, named, wanted)._replace(z=next(extras, None))
+    call = _saved_call(spec, named, wanted)
     if spec.packed and call.groups_k:
         raise UnsupportedError("with groups of K, JAX cannot differentiate past a quantised b: unpack it")
-    found = dict(zip(_every_name(spec), rule.gradients(_ARRAYS, call, seeds), strict=True))
+    if reductions.recomputes(spec.options):
+        call = call._replace(options=call.options._replace(epilogue=_with_statistics(spec)))
+        call = _without_c(call) if spec.beta_is_zero else call
+        seeds += [None] * (len(saved) - len(seeds))
+        gradients = reductions.gradients(_ARRAYS, ARRAY_BANDS, call, saved, seeds)
+    else:
+        gradients = rule.gradients(_ARRAYS, call._replace(z=saved[-1]), seeds)
+    found = dict(zip(_every_name(spec), gradients, strict=True))
     return tuple(_as_stored(found[name], named[name], name in spec.transposed) for name in spec.names)
+
+
+def _without_c(call: rule.SavedCall) -> rule.SavedCall:
+    """Beside a beta of zero, c may hold anything, and must not be read when the product is recomputed."""
+    operands, forms = list(call.operands), list(call.forms)
+    for position in (C, BETA):
+        operands[position], forms[position] = None, Shaped()
+    return call._replace(operands=operands, forms=forms)
 
 
 def _is_inexact(x: Any) -> bool:
@@ -141,7 +155,7 @@ def _as_stored(gradient: Any, operand: Any, is_transposed: bool) -> Any:
     if gradient is None or not _is_inexact(operand):
         return None
     gradient = _ARRAYS.transposed(gradient) if is_transposed else gradient
-    gradient = gradient.array.mT if type(gradient) is Transposed else gradient
+    gradient = ARRAY_BANDS.plain(gradient)
     return (gradient if jnp.iscomplexobj(operand) else gradient.real).astype(operand.dtype)
 
 

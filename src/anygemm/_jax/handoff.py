@@ -107,7 +107,7 @@ def _as_array(operand: Any, name: str) -> Any:
 
 def _number(number: complex, name: str, arrays: dict[str, dtypes.DType], options: Options) -> Any:
     sums = dtypes.product_typing(*options.factor_types(arrays["a"], arrays.get("b"))).accumulator
-    integer = integer_type(name, sums, arrays)
+    integer = integer_type(name, sums, arrays, options.epilogue.reads_indices)
     if isinstance(number, bool) and (integer.kind == "int" or name not in TERMS):
         return np.array(number)
     if isinstance(number, int) and integer.kind == "int":

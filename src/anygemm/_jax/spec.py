@@ -7,6 +7,8 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+import jax
+
 from .._api.dispatch import operand_names
 from .._api.request import TERMS, Options, Request, Translation, translate
 from .._arrays import Layout
@@ -14,7 +16,8 @@ from .._arrays.jax import Transposed, dense_layout
 from .._core import dtypes
 from .._core.blocks import Blocks
 from .._core.problem import Device, Encoding
-from .._core.view import View
+from .._core.reducers import GIVE_INDICES
+from .._core.view import COUNTING, View
 from .._planner.select import Choice
 
 
@@ -63,7 +66,22 @@ def request_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Request
     encoding = spec.packed and spec.packed[1]
     if isinstance(encoding, Blocks) and "b" in spec.transposed:
         encoding = encoding.transposed()
-    return Request(operands, (), spec.options, spec.beta_is_zero, alignment, encoding)
+    return Request(operands, (), _with_index_types(spec.options), spec.beta_is_zero, alignment, encoding)
+
+
+def _with_index_types(options: Options) -> Options:
+    """Indices are int32 by default where JAX has no int64, as its own are."""
+    recorded, given = options.epilogue, options.out_dtype
+    are_indices = [recorded.instructions[index][0] in GIVE_INDICES for index in recorded.results]
+    if jax.dtypes.canonicalize_dtype("int64").itemsize == 8 or not any(are_indices):
+        return options
+    if not recorded.several:
+        return options._replace(out_dtype=given or "int32")
+    given = (None,) * len(are_indices) if given is None else given
+    if not isinstance(given, tuple) or len(given) != len(are_indices):
+        return options  # which translating refuses
+    pairs = zip(given, are_indices, strict=True)
+    return options._replace(out_dtype=tuple(x or ("int32" if is_index else None) for x, is_index in pairs))
 
 
 def translation_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Translation:
@@ -87,4 +105,4 @@ def translation_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Tra
 
 
 def _extended(size: int, strides: Sequence[int], view: View, _: object = None) -> View:
-    return view.with_axes([(size, strides[view.slot]), *view.axes])
+    return view.with_axes([(size, 0 if view.slot == COUNTING else strides[view.slot]), *view.axes])

@@ -6,19 +6,32 @@ import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _engines
 from .._core.blocks import Blocks
 from .._core.dtypes import DType
 from .._core.errors import CompileError, UnsupportedError
-from .._core.problem import Problem, product_of
+from .._core.problem import Output, Problem, product_of
 from .._core.protocols import Algorithm, Copy, Launch, Resizable, Resizer, Step
+from .._core.rankings import Merge
 from .._core.sizes import round_up
 from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
 from .._runtime import cache
 from . import ranges
-from .rewrites import bands, decode, groups, materialise, reduce, split_k, staging, unfuse
+from .rewrites import (
+    bands,
+    compose,
+    counting,
+    decode,
+    groups,
+    materialise,
+    rankings,
+    reduce,
+    split_k,
+    staging,
+    unfuse,
+)
 from .rewrites.host_groups import GroupLoop, typical_group
 from .rewrites.simplify import simplified
 from .select import NOTHING, Choice, Selection, engine_of, select
@@ -41,12 +54,16 @@ class Schedule:
         engine = "reference" if choice.named_engine == "reference" else None
         self._helper_choice = Choice(engine, failed=choice.failed)
 
+        problem = counting.with_counts(self, problem, self._count)
+        problem, finishes = rankings.with_states(self, problem, self._merge)
         copies: list[Problem] = []
         if stage_outputs and 0 not in problem.shape:
             problem, copies = staging.staged(self, problem)
         self._solve_call(choice, problem)
         for copy in copies:
             self.solve(copy)
+        for finish in finishes:
+            finish()
 
     def load(self) -> tuple[Launch, ...]:
         """Compile every step before any runs, so that a failure leaves the outputs untouched."""
@@ -72,12 +89,27 @@ class Schedule:
         self.copies.append(how.reason)
         return materialise.copy(self, self._device, view, how)
 
+    def merge_candidates(self, problem: Problem, output: Output, values: View, positions: View) -> None:
+        self._merge(rankings.merge_of(problem, output, values, positions))
+
     def steps_of(self, work: Callable[[], None]) -> list[Step]:
         start, used = len(self.steps), self._used_bytes
         work()
         steps, self._used_bytes = self.steps[start:], used
         del self.steps[start:]
         return steps
+
+    def _general_engine(self) -> Any:
+        """The one that makes the steps which are no problems."""
+        names = (name for name in ("cpu", "cuda") if self._device.kind in _engines.DEVICE_KINDS[name])
+        return _engines.load(self._helper_choice.engine or next(names, "triton"))
+
+    def _merge(self, merge: Merge) -> None:
+        self.emit(self._general_engine().merging_step(merge))
+
+    def _count(self, target: View) -> None:
+        on_a_gpu = getattr(self._general_engine(), "counting_step", None)
+        self.emit(on_a_gpu(self._device, target) if on_a_gpu else counting.OnTheHost(target))
 
     def _solve_call(self, choice: Choice, problem: Problem) -> None:
         """The rewrites that every engine needs, and then the caller's choice of one."""
@@ -125,11 +157,16 @@ class Schedule:
         problem = materialise.with_copies(self, problem, needs.copies) if needs.copies else problem
         reason = unfuse.reason(problem, engine.FUSES, needs)
         stored_bytes = unfuse.bytes_of_sums(problem) if reason and not needs.sums_in else needs.partial_bytes
+        lacks_a_reducer = unfuse.lacks_a_reducer(problem, engine.FUSES)
+        stored_bytes += compose.stored_bytes(problem) if reason or lacks_a_reducer else 0
 
         def build(product: Problem) -> None:
             engine.build(product, algorithm, self)
 
         multiply = partial(split_k.run, self, split=needs.split, multiply=build) if needs.split else build
+        if lacks_a_reducer and engine.FUSES.reducers and not needs.unfused:
+            # The algorithm was made for the whole epilogue, so the bare product needs its own.
+            multiply = partial(self._solve_band, algorithm.name)
         if cut := bands.cut(problem, stored_bytes):
             bands.run(self, problem, cut, partial(self._solve_band, algorithm.name))
         elif reason:
@@ -138,6 +175,8 @@ class Schedule:
             for part in unfuse.within_limit(bare, engine.FUSES.parts):
                 multiply(part)
             self.solve(rest)
+        elif problem.product is None and lacks_a_reducer and compose.positions(problem):
+            compose.run(self, problem, self._merge)
         else:
             multiply(problem)
         self._author = outer

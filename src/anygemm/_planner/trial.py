@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from .._arrays import Adapter
 from .._core import dtypes
 from .._core.panels import Panels
-from .._core.problem import CPU, Problem, product_of
+from .._core.problem import CPU, Output, Problem, product_of
 from .._core.protocols import Launch
-from .._core.view import WORKSPACE_ALIGNMENT, View
+from .._core.view import COUNTING, WORKSPACE_ALIGNMENT, View
 from .schedule import Schedule
 from .select import Choice
 
@@ -33,9 +33,10 @@ class Trial:
     def __init__(self, problem: Problem, adapter: Adapter, workspace_bytes: int) -> None:
         self._problem, self._adapter = problem, adapter
         self.numbers = [1.0 if dtype.kind == "float" else 1 for dtype in problem.numbers]
-        inputs = (*(view for factor in problem.factors for view in factor.views), *problem.operands)
+        operands = (view for view in problem.operands if view.slot != COUNTING)
+        inputs = (*(view for factor in problem.factors for view in factor.views), *operands)
         inputs += (problem.groups.ends,) if problem.groups else ()
-        self._outputs = [view._replace(shape=view.stored_shape) for view, _ in problem.outputs]
+        self._outputs = [_written(output) for output in problem.outputs]
         self._slots = 1 + max(view.slot for view in (*inputs, *self._outputs))
         self._origins: dict[int, int] = {}  # where in its block each slot's pointer lies
         self._host = self._blocks(inputs) | self._blocks(self._outputs)
@@ -86,10 +87,15 @@ class Trial:
         problem = self._problem
         has_floats = any(node.dtype.kind == "float" for node in problem.graph.nodes)
         is_exact = not has_floats or (problem.graph.is_identity and not problem.reduces)
-        for view, result, wanted in zip(self._outputs, results, expected, strict=True):
+        may_round = has_floats and any(node.inputs for node in problem.graph.nodes)
+        for (view, reducer), result, wanted in zip(problem.outputs, results, expected, strict=True):
             bits = f"u{view.dtype.size}"
             if np.array_equal(result.view(bits), wanted.view(bits)):
                 continue
+            if reducer and reducer.result and reducer.result.gives_indices:
+                if may_round:  # which can turn a tie into a win
+                    continue
+                return False
             if view.dtype.kind != "float" and (is_exact or view.dtype is dtypes.BOOL):
                 return False
             working = np.float64 if view.dtype.size > 2 else np.float32
@@ -157,6 +163,15 @@ class Trial:
             pointers[slot] = address + self._origins[slot]
         workspace = self._adapter.address(self._workspace)
         return [*pointers, workspace + -workspace % WORKSPACE_ALIGNMENT]
+
+
+def _written(output: Output) -> View:
+    view, reducer = output.view._replace(shape=output.view.stored_shape), output.reducer
+    return (
+        view.with_axes([*view.axes, (reducer.k, reducer.result.stride)])
+        if reducer and reducer.result
+        else view
+    )
 
 
 def _aligned_copy(block: Block) -> Block:

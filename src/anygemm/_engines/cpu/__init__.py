@@ -15,13 +15,13 @@ from ..._runtime import llvm, threads
 from . import isa, rounding
 from .blocked import plan as blocked_plan
 from .codegen import units
-from .elementwise import maps, reductions
+from .elementwise import maps, ranking, reductions
 from .kernel import CYCLES_PER_SECOND
 from .quantised import choice, gather
 from .small import dot, short, split, tiny
 
 FUSES = Fuses(encodings=(Panels, Blocks))
-gather_step = gather.step
+gather_step, merging_step = gather.step, ranking.step
 
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"

@@ -5,11 +5,12 @@ from __future__ import annotations
 from ..._core.blocks import Blocks
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
-from . import decoding, gather, maps, products, quantised
+from . import counting, decoding, gather, maps, products, quantised, ranking
 from .costs import LAUNCH_SECONDS, memory_seconds
 
 FUSES = Fuses(parts=products.MOST_PARTS, groups=True, encodings=(Blocks,))
 decoding_step, gather_step = decoding.step, gather.step
+counting_step, merging_step = counting.step, ranking.step
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:

@@ -15,7 +15,7 @@ from .heuristics.workload import workload_of
 from .quantised import choice as quantised_choice
 from .quantised import steps as quantised_steps
 
-FUSES = Fuses(reductions=True, groups=True, encodings=(Blocks,))
+FUSES = Fuses(reducers=("sum", "max", "min"), groups=True, encodings=(Blocks,))
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:

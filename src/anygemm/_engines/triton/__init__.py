@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ..._core.problem import Problem
 from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
-from . import compiler, gather, maps, products, targets
+from . import compiler, counting, gather, maps, products, ranking, targets
 
 FUSES = Fuses(parts=products.MOST_PARTS, groups=True)
-gather_step = gather.step
+counting_step, gather_step, merging_step = counting.step, gather.step, ranking.step
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:

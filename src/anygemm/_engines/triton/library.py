@@ -27,6 +27,55 @@ def row_maximum(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_minimum(x: tl.tensor) -> tl.tensor:
+    least = tl.min(x, 1, keep_dims=True)
+    if x.dtype.is_floating():
+        nans = tl.sum(tl.where(x != x, x, 0.0), 1, keep_dims=True)
+        least = tl.where(nans != nans, nans, least)
+    return least
+
+
+@triton.jit
+def beats(x: tl.tensor, x_at: tl.tensor, y: tl.tensor, y_at: tl.tensor, largest: tl.constexpr) -> tl.tensor:
+    """The order of a ranking's candidates."""
+    is_better = (x > y if largest else x < y) | ((x != x) & (y == y))
+    return is_better | (((x == y) | ((x != x) & (y != y))) & (x_at < y_at))
+
+
+@triton.jit
+def ranked(
+    kept: tl.tensor,
+    kept_at: tl.tensor,
+    place: tl.tensor,
+    k: tl.tensor,
+    value: tl.tensor,
+    index: tl.tensor,
+    is_real: tl.tensor,
+    worst: tl.tensor,
+    largest: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Inserts a row's best candidate among those kept, for as long as one beats the last of them."""
+    last = tl.gather(kept, tl.full((1, 1), 0, tl.int32) + (k - 1).to(tl.int32), 1)
+    last_at = tl.sum(tl.where(place == k - 1, kept_at, 0), 1, keep_dims=True)
+    waiting = is_real & beats(value, index, last, last_at, largest)
+    while tl.max(waiting.to(tl.int32)) > 0:
+        offered = tl.where(waiting, value, worst)
+        new = (row_maximum(offered) if largest else row_minimum(offered)).to(value.dtype)
+        is_new = waiting & ((value == new) | (value != value))
+        new_at = tl.min(tl.where(is_new, index, 0x7FFFFFFFFFFFFFFF), 1, keep_dims=True)
+        above = tl.gather(kept, tl.maximum(place - 1, 0), 1)
+        above_at = tl.gather(kept_at, tl.maximum(place - 1, 0), 1)
+        moves = beats(new, new_at, kept, kept_at, largest)
+        takes_above = (place > 0) & beats(new, new_at, above, above_at, largest)
+        kept = tl.where(moves, tl.where(takes_above, above, new), kept)
+        kept_at = tl.where(moves, tl.where(takes_above, above_at, new_at), kept_at)
+        last = tl.gather(kept, tl.full((1, 1), 0, tl.int32) + (k - 1).to(tl.int32), 1)
+        last_at = tl.sum(tl.where(place == k - 1, kept_at, 0), 1, keep_dims=True)
+        waiting = waiting & (index != new_at) & beats(value, index, last, last_at, largest)
+    return kept, kept_at
+
+
+@triton.jit
 def exp_float32(x: tl.tensor) -> tl.tensor:
     """tl.exp loses a bit for each doubling of x, so take out the whole powers of two first."""
     bounded = tl.where(x > 90.0, 90.0, tl.where(x < -110.0, -110.0, x))

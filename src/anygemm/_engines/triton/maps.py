@@ -18,7 +18,11 @@ from .window import TileWindow
 from .writer import NARROW_LIMIT, Writer, vector_divisor
 
 _WARPS = 4
-_ALONG_A_ROW = {"add": "tl.sum({}, 1, keep_dims=True)", "maximum": "row_maximum({})"}
+_ALONG_A_ROW = {
+    "add": "tl.sum({}, 1, keep_dims=True)",
+    "maximum": "row_maximum({})",
+    "minimum": "row_minimum({})",
+}
 _LONG_SHARE, _SHORT_SHARE = 16384, 512  # how much of a reduction one program takes
 
 

@@ -12,7 +12,7 @@ from ..._core.problem import Problem
 from .writer import Writer
 
 OPERATIONS = {
-    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "sqrt", "erf")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "sqrt", "erf", "sin", "cos")},
     **{name: f"{name}({{}})" for name in ("tanh", "sigmoid", "gelu")},
     **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum")},
     "neg": "-{}",

@@ -83,7 +83,7 @@ def _with_running_state(
     device, outputs = problem.device, list(problem.outputs)
     between, after = list[Problem](), list[Problem]()
     for position, (view, reducer) in enumerate(problem.outputs):
-        if reducer and not view.strides[cut.axis]:
+        if reducer and not reducer.k and not view.strides[cut.axis]:  # a ranking has its state already
             dtype = problem.result_types[position]
             wide = FLOAT64 if dtype.kind == "float" else dtype  # so that a long chain of bands loses nothing
             partial, total = (schedule.scratch(each, view.stored_shape) for each in (dtype, wide))

@@ -8,7 +8,7 @@ from ..._core.graph import Graph, GraphBuilder, Node, constant
 from ..._core.problem import Factor, Output, Problem, Product
 from ..._core.protocols import Fuses, Needs, Schedule
 from ..._core.view import View
-from . import bands, maps, unfuse
+from . import bands, compose, maps, unfuse
 
 _EVERY_ENGINE = Fuses(parts=2)  # what an engine that takes groups can be relied on for
 
@@ -25,6 +25,8 @@ def cut(problem: Problem) -> bands.Cut | None:
         return None
     pairs = zip(problem.outputs, problem.result_types, strict=True)
     reduced_bytes = unfuse.bytes_for(problem, sum(dtype.size for output, dtype in pairs if output.reducer))
+    if composed := compose.positions(problem):  # they may store their values again, masked or turned
+        reduced_bytes += unfuse.bytes_for(problem, 1 + max(problem.result_types[i].size for i in composed))
     has_many_parts = unfuse.has_too_many_parts(problem, _EVERY_ENGINE.parts)
     return bands.cut(problem, reduced_bytes + unfuse.bytes_of_sums(problem) * has_many_parts)
 

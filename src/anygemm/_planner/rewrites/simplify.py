@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from ..._core.dtypes import FLOAT32
 from ..._core.problem import Axes, Problem
+from ..._core.reducers import LOGSUMEXP
 from ..._core.view import View
-from .maps import zero_fill
+from .maps import fill, zero_fill
 
 
 def simplified(problem: Problem) -> list[Problem]:
@@ -15,9 +17,15 @@ def simplified(problem: Problem) -> list[Problem]:
     if problem.groups:
         return [problem]
     if 0 in problem.shape:
-        # A sum of nothing is zero.
-        fills = (zero_fill(problem.device, view) for view, reducer in problem.outputs if reducer)
-        return [simple for fill in fills for simple in simplified(fill)]
+        # A sum of nothing is zero, and its logarithm is -inf. No other reduction may be empty.
+        fills = (
+            fill(problem.device, view, reducer.start(FLOAT32))
+            if reducer is LOGSUMEXP
+            else zero_fill(problem.device, view)
+            for view, reducer in problem.outputs
+            if reducer
+        )
+        return [simple for each in fills for simple in simplified(each)]
     if problem.product and problem.product.terms == 0:
         problem = problem._replace(product=None, graph=problem.graph.with_zero_sums())
     while fewer := _merge_summed_axis(problem) or _merge_batch_axis(problem):

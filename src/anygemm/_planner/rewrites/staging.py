@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.problem import Problem
 from ..._core.protocols import Schedule
-from ..._core.view import VECTOR_BYTES
+from ..._core.view import VECTOR_BYTES, WORKSPACE
 from . import maps
 
 
@@ -12,6 +12,9 @@ def staged(schedule: Schedule, problem: Problem) -> tuple[Problem, list[Problem]
     """The problem storing to workspace, and the copies to its real outputs."""
     outputs, copies = [], []
     for output in problem.outputs:
+        if output.view.slot == WORKSPACE:  # a ranking's state, whose results are stored last anyway
+            outputs.append(output)
+            continue
         target = output.view._replace(shape=output.view.stored_shape)
         room = schedule.scratch(target.dtype, target.shape, VECTOR_BYTES)
         outputs.append(output._replace(view=room.broadcast(problem.shape)))

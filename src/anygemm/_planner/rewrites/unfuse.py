@@ -16,9 +16,13 @@ def reason(problem: Problem, fuses: Fuses, needs: Needs) -> str | None:
     if has_too_many_parts(problem, fuses.parts):
         return f"the product is split into more than {fuses.parts} parts"
     is_a_map_anyway = problem.product is None or (needs.split and needs.split.total == "epilogue")
-    if problem.reduces and not (fuses.reductions or is_a_map_anyway):
+    if lacks_a_reducer(problem, fuses) and not is_a_map_anyway:
         return "the epilogue has a reduction, which this engine does in a pass of its own"
     return needs.unfused
+
+
+def lacks_a_reducer(problem: Problem, fuses: Fuses) -> bool:
+    return any(reducer and reducer.name not in fuses.reducers for _, reducer in problem.outputs)
 
 
 def has_too_many_parts(problem: Problem, most_parts: int | None) -> bool:

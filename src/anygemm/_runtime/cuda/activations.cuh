@@ -108,6 +108,10 @@ template <Accuracy ACCURACY> DEVICE float log(float x) {
   return ACCURACY == FINE ? logf(x) : mul(approximate_log2(x), LN_2);
 }
 
+// The instructions for these are only right near zero.
+template <Accuracy> DEVICE float sin(float x) { return sinf(x); }
+template <Accuracy> DEVICE float cos(float x) { return cosf(x); }
+
 // Not by way of the tanh instruction, whose absolute error x * sigmoid(x) would magnify.
 template <Accuracy> DEVICE float sigmoid(float x) {
   return approximate_reciprocal(add(1.0f, approximate_exp2(mul(x, -LOG2_E))));
@@ -161,6 +165,8 @@ DEVICE double div(double x, double y) { return x / y; }
 DEVICE double sqrt(double x) { return ::sqrt(x); }
 DEVICE double exp(double x) { return ::exp(x); }
 DEVICE double log(double x) { return ::log(x); }
+DEVICE double sin(double x) { return ::sin(x); }
+DEVICE double cos(double x) { return ::cos(x); }
 DEVICE double tanh(double x) { return ::tanh(x); }
 DEVICE double erf(double x) { return ::erf(x); }
 DEVICE double sigmoid(double x) { return 1.0 / add(1.0, ::exp(-x)); }

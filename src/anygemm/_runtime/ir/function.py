@@ -104,6 +104,11 @@ class Value:
     def is_nan(self) -> Value:
         return self.differs(self)
 
+    def any(self) -> Value:
+        """Whether this condition holds in some lane."""
+        name = f"llvm.vector.reduce.or.{self.type.suffix}"
+        return self.function.call(name, BOOL, self) if self.lanes else self
+
     def where(self, chosen: Operand, otherwise: Operand) -> Value:
         """`chosen` where this condition holds. Two Python numbers give an int64."""
         typed = [value for value in (chosen, otherwise) if isinstance(value, Value)]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._api.matmul import default_dispatcher
 from ..._api.request import ALPHA, BETA, A, B, Options
+from ..._core.reducers import BY_NAME
 from ..._gradients import derivative
 from ..._gradients.shapes import sum_shape
 from .._operator.product import as_list
@@ -31,9 +32,11 @@ def _can_batch(operands: Sequence[Any], is_mapped: Sequence[bool], options: Opti
     if options.is_grouped or is_mapped[ALPHA] or is_mapped[BETA]:
         return False
     a_rank = len(operands[A].shape) - is_mapped[A]
+    b_rank = a_rank if options.is_map else len(operands[B].shape) - is_mapped[B]
+    if min(a_rank, b_rank) < 2 and options.epilogue.reads_indices:  # the new axis would count as rows
+        return False
     if options.is_map:
         return a_rank > 0
-    b_rank = len(operands[B].shape) - is_mapped[B]
     return (a_rank > 1 and (b_rank > 1 or not is_mapped[B])) or (b_rank == 2 and not is_mapped[B])
 
 
@@ -77,11 +80,14 @@ def _in_one_call(
 
 
 def _after_a_new_axis(options: Options, z_rank: int, batch_rank: int) -> Options:
-    """The same sums and maxima, of arrays that have one more axis in front."""
+    """The same reductions, of arrays that have one more axis in front."""
     recorded = options.epilogue
     instructions = list(recorded.instructions)
     for position, index in enumerate(recorded.results):
-        if axes := derivative.reduced_axes(recorded, position, z_rank):
+        # The other reductions count their one axis from the end.
+        if instructions[index][0] in BY_NAME and (
+            axes := derivative.reduced_axes(recorded, position, z_rank)
+        ):
             instructions[index] = (*instructions[index][:2], tuple(axis + 1 for axis in axes))
     return options._replace(
         epilogue=recorded._replace(instructions=tuple(instructions)),

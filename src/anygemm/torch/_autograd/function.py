@@ -14,14 +14,15 @@ from ..._api.request import ALPHA, BETA, A, B, Options
 from ..._arrays import torch as adapter
 from ..._core import dtypes
 from ..._core.trace import IDENTITY
-from ..._gradients import derivative, rule
+from ..._gradients import derivative, reductions, rule
 from ..._gradients.derivation import Derivation
 from ..._gradients.shapes import Shaped, arguments
 from .._calls.prepared import direct_apply
 from .._operator.packed import values_of
 from .._operator.product import as_list, compute
 from .._operator.shapes import result_types, unused_rows
-from . import batching
+from . import batching, opaque_backward
+from .slicing import TENSOR_BANDS
 
 _NO_ARRAY = Shaped()
 _shortcuts = default_dispatcher.shortcuts
@@ -60,6 +61,11 @@ def for_these_layouts(operands: Sequence[Any], options: Options) -> Callable[...
 
 def _with_what_backward_reads(operands: Sequence[Any], options: Options) -> Options:
     """The call, with the sum `z` as a last result if the backward of the epilogue reads it."""
+    if reductions.recomputes(options):
+        recorded = reductions.with_statistics(options.epilogue, options.out_dtype is None)
+        added = [None] * (len(recorded.results) - len(options.epilogue.results))
+        types = None if options.out_dtype is None else (*result_types(operands, options), *added)
+        return options._replace(epilogue=recorded, out_dtype=types)
     if 0 not in _inputs_read(options):
         return options
     out_dtype = None
@@ -90,7 +96,11 @@ class Form:
         is_read = [needs[B] or needs[ALPHA], needs[A] or needs[ALPHA], needs[BETA], True, True, False]
         is_read += [position + 1 in reads for position in range(len(arguments(operands, options)))]
         is_read += [True] * options.is_grouped
-        self.reads_z = 0 in reads
+        self.recomputes = reductions.recomputes(options)
+        if self.recomputes:
+            is_read = [True] * len(operands)
+        self.reads_z = 0 in reads and not self.recomputes
+        self.results_read = set(reductions.results_read(options.epilogue).values()) if self.recomputes else ()
         self.is_saved = [read and isinstance(x, Tensor) for x, read in zip(operands, is_read, strict=True)]
         self.call = rule.SavedCall(
             options,
@@ -110,6 +120,8 @@ class Form:
 
     def save(self, ctx: Any, operands: Sequence[Any], results: Sequence[Tensor]) -> None:
         tensors = [x if is_saved else None for x, is_saved in zip(operands, self.is_saved, strict=True)]
+        if self.recomputes:
+            tensors += [x if position in self.results_read else None for position, x in enumerate(results)]
         ctx.save_for_backward(results[-1] if self.reads_z else None, *tensors)
         ctx.form = self
         ctx.set_materialize_grads(False)
@@ -136,15 +148,28 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
     if all(x is None for x in cotangents):
         return (None,) * len(ctx.needs_input_grad)
     call, (z, *saved) = ctx.form.call, ctx.saved_tensors
-    operands = [other if x is None else x for x, other in zip(saved, call.operands, strict=True)]
+    operands = [other if x is None else x for x, other in zip(saved, call.operands, strict=False)]
     # With groups of K, the weight is the first factor of the gradient, which cannot be quantised.
     if isinstance(packed := operands[B], Packed) and (not packed.format or call.groups_k):
         operands[B] = values_of(packed)
     with torch._C._DisableAutocast():
         seeds = [x.conj() if x is not None and x.is_complex() else x for x in cotangents]
         call = rule.SavedCall(call.options, operands, call.forms, call.needs, call.by_columns, z)
-        found = rule.gradients(TENSORS, call, seeds, ctx.form.derivation(call, seeds))
+        if not ctx.form.recomputes:
+            found = rule.gradients(TENSORS, call, seeds, ctx.form.derivation(call, seeds))
+        elif opaque_backward.is_needed(call):
+            found = opaque_backward.gradients(call, saved[len(operands) :], seeds)
+        else:
+            found = reductions.gradients(TENSORS, TENSOR_BANDS, call, saved[len(operands) :], seeds)
         return None, *map(_in_pytorchs_convention, found, call.forms)
+
+
+def _gradients_in_bands(options: Options, operands: Sequence[Any], needs: Sequence[bool], *rest: Any) -> Any:
+    call = Form(options, operands, needs).call._replace(operands=operands)
+    return reductions.gradients(TENSORS, TENSOR_BANDS, call, *rest)
+
+
+opaque_backward.define(_gradients_in_bands)
 
 
 def _in_pytorchs_convention(gradient: Tensor | None, form: Shaped) -> Tensor | None:

@@ -12,16 +12,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._api.dispatch import operand_names
 from ..._api.matmul import default_dispatcher
-from ..._api.request import MAP, Options, operands_of
+from ..._api.request import Options
 from ..._api.upper_layers import registered
 from ..._arrays import to_array
 from ..._arrays import torch as adapter
 from ..._core import dtypes
-from ..._gradients import derivative
 from .._autograd import function, plain
 from .._autograd.function import differentiable, needs_gradient
 from .._operator.product import OPERAND_TYPES, as_list, compute, library, unflattened
-from .._operator.shapes import result_types, unused_rows
 
 NO_OUT = "out cannot be given where gradients are needed; use the result, or no_grad()"
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -56,8 +54,6 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
         operands = [
             _as_tensor(x, name) for x, name in zip(operands, operand_names(len(operands)), strict=True)
         ]
-        if derivative.without_maxima(options.epilogue)[1]:
-            return _with_maxima(operands, options)
         results = differentiable(operands, options)
         if is_repeatable and not options.is_grouped:
             _add_shortcut(operands, options, results[0])
@@ -151,38 +147,3 @@ def _as_tensor(operand: Any, name: str) -> Any:
         dtype = getattr(torch, dtypes.parse(array.dtype, name).name)
         return torch.from_numpy(array.view(f"i{array.itemsize}") if array.itemsize < 4 else array).view(dtype)
     return torch.from_dlpack(array) if hasattr(array, "__dlpack__") else array
-
-
-def _with_maxima(operands: Sequence[Any], options: Options) -> Any:
-    """Stores what `ops.max` reduces, as a recomputed value need not equal the maximum to the last bit."""
-    recorded, types = options.epilogue, result_types(operands, options)
-    unreduced, every_maximum = derivative.without_maxima(recorded)
-    defaults = tuple(None if position in every_maximum else dtype for position, dtype in enumerate(types))
-    unstored = options._replace(epilogue=recorded._replace(several=True), out_dtype=defaults)
-    own_types = types if options.out_dtype is None else result_types(operands, unstored)
-    # A maximum that is an integer, before the store or after it, has no gradient, and stays in the call.
-    maxima = [
-        position
-        for position in every_maximum
-        if own_types[position].is_floating_point
-        and (types[position].is_floating_point or types[position].is_complex)
-    ]
-    wanted, stored = list(recorded.results), list(types)
-    for position in maxima:
-        wanted[position], stored[position] = unreduced.results[position], own_types[position]
-    running = recorded._replace(results=tuple(wanted), several=True)
-    results = list(differentiable(operands, options._replace(epilogue=running, out_dtype=tuple(stored))))
-    for position in maxima:
-        values = results[position]
-        axes = derivative.reduced_axes(recorded, position, values.ndim)
-        if options.is_grouped and values.ndim == 2 and 0 in axes:  # rows past the last end do not count
-            values = values.masked_fill(unused_rows(len(values), operands[-1]), -torch.inf)
-        results[position] = _stored_as(types[position], values.amax(axes) if axes else values)
-    return tuple(results) if recorded.several else results[0]
-
-
-def _stored_as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
-    """By a map, as PyTorch's conversion may round twice and does not saturate."""
-    if x.dtype is dtype:
-        return x
-    return differentiable(operands_of(x), MAP._replace(out_dtype=dtype))[0]

@@ -87,6 +87,8 @@ def _epilogue_is_local(options: Options, division: Division, rank: int) -> bool:
         return division is None
     reduced = (derivative.reduced_axes(recorded, i, rank) for i in range(len(recorded.results)))
     is_reduced = any(division + rank in axes for axes in reduced)
+    if division >= -2 and recorded.reads_indices:
+        return False
     return not is_reduced and not (division == -1 and recorded.moves_columns)
 
 

@@ -12,6 +12,8 @@ from ..._api.request import A, B, Operand, Options, Request, translate
 from ..._arrays import Layout
 from ..._core import dtypes
 from ..._core.problem import CPU
+from ..._core.reducers import KEEP_K
+from ..._core.trace import Trace
 from ..._core.view import dense_strides
 from ..._gradients import derivative
 from ..._gradients.shapes import arguments, outline, sum_shape
@@ -26,6 +28,8 @@ def result_types(operands: Sequence[Any], options: Options) -> list[torch.dtype]
     """Found by translating the call, which also checks it: at its smallest, if any size is a symbol."""
     has_symbols = any(type(size) is not int for x in operands for size in getattr(x, "shape", ()))
     exact = options.epilogue.moves_columns
+    if has_symbols:  # no k may exceed the smallest shape
+        options = options._replace(epilogue=_with_k_of_one(options.epilogue))
     has_columns = options.is_map or len(operands[B].shape) > 1
     # The axis of each operand that runs along the columns of z is the last, but for these.
     column_axes = {"offsets": None, "b": -1 if has_columns else None}
@@ -46,6 +50,11 @@ def result_types(operands: Sequence[Any], options: Options) -> list[torch.dtype]
     return [getattr(torch, view.dtype.name) for view in translation.results]
 
 
+def _with_k_of_one(recorded: Trace) -> Trace:
+    instructions = [(op, x, (1, each[1]) if op in KEEP_K else each) for op, x, each in recorded.instructions]
+    return recorded._replace(instructions=tuple(instructions))
+
+
 def empty_results(operands: Sequence[Any], options: Options) -> list[torch.Tensor]:
     types, recorded = result_types(operands, options), options.epilogue
     a, b = operands[A], operands[B]
@@ -59,5 +68,7 @@ def empty_results(operands: Sequence[Any], options: Options) -> list[torch.Tenso
         shapes = [(*z[:-1], *shape[-1:]) for shape in outlines]
     for position, (shape, dtype) in enumerate(zip(shapes, types, strict=True)):
         dropped = derivative.reduced_axes(recorded, position, len(shape))
-        results.append(a.new_empty([size for i, size in enumerate(shape) if i not in dropped], dtype=dtype))
+        op, _, attribute = recorded.instructions[recorded.results[position]]
+        kept = [size for i, size in enumerate(shape) if i not in dropped]
+        results.append(a.new_empty([*kept, attribute[0]] if op in KEEP_K else kept, dtype=dtype))
     return results

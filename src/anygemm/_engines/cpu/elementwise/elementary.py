@@ -81,7 +81,7 @@ def log(x: Value) -> Value:
     fraction = (bits - (power << p.fraction_bits)).view(x.type.scalar)  # between √½ and √2
     exponent = power.to(I32).to(x.type.scalar) - subnormal.where(x.like(p.fraction_bits), 0.0)
     s = (fraction - 1.0) / (fraction + 1.0)
-    atanh = s * _polynomial(s * s, [2 / (2 * term + 1) for term in range(p.log_terms)])
+    atanh = s * polynomial(s * s, [2 / (2 * term + 1) for term in range(p.log_terms)])
     result = exponent.times_plus(p.ln2[0], exponent.times_plus(p.ln2[1], atanh))
     result = (x > 0.0).where(result, x.equals(0.0).where(x.like(-math.inf), math.nan))
     return x.equals(math.inf).where(x, result)
@@ -93,7 +93,7 @@ def erf(x: Value) -> Value:
         2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(p.erf_terms)
     ]
     far = (1.0 - _erfc(abs(x).at_most(p.erfc_limit), 1.0, 1.0)).intrinsic("copysign", x)
-    return (abs(x) < 0.5).where(x * _polynomial(x * x, series), far)
+    return (abs(x) < 0.5).where(x * polynomial(x * x, series), far)
 
 
 def gelu(x: Value) -> Value:
@@ -106,16 +106,16 @@ def gelu(x: Value) -> Value:
 
 def _quick_tail(x: Value) -> Value:
     """Φ(-x) in float32, with no division."""
-    exponent = _polynomial(x, _LOG2_TAIL)
+    exponent = polynomial(x, _LOG2_TAIL)
     shifted = exponent + 1.5 * 2.0**23
-    fraction = _polynomial(exponent - (shifted - 1.5 * 2.0**23), _EXP2)
+    fraction = polynomial(exponent - (shifted - 1.5 * 2.0**23), _EXP2)
     return (fraction.view(I32) + (shifted.view(I32) << 23)).view(F32)
 
 
 def _erfc(x: Value, inner: float, outer: float) -> Value:
     """`outer * erfc(inner * x)`, from 0 to the precision's limit."""
     t = 1.0 / x.times_plus(inner / 2, 1.0)
-    ratio = _polynomial(t - 0.625, [outer * factor for factor in _PRECISIONS[x.type.bits].erfc])
+    ratio = polynomial(t - 0.625, [outer * factor for factor in _PRECISIONS[x.type.bits].erfc])
     # The error of a one-step reduction grows with x, but more slowly than the result shrinks.
     power, excess = _reduce(x * x * -round(inner * inner, 1), steps=1)
     scale = _two_to(power, x) * t
@@ -130,7 +130,7 @@ def _reduce(x: Value, steps: int = 2) -> tuple[Value, Value]:
     rest, whole = x, shifted - rounder
     for part in p.ln2 if steps == 2 else (math.log(2),):
         rest = whole.times_plus(-part, rest)
-    series = _polynomial(rest, [1 / math.factorial(term) for term in range(2, p.exp_terms + 1)])
+    series = polynomial(rest, [1 / math.factorial(term) for term in range(2, p.exp_terms + 1)])
     return shifted.view(p.integer) - rounder.view(p.integer), series.times_plus(rest * rest, rest)
 
 
@@ -139,7 +139,7 @@ def _two_to(power: Value, model: Value) -> Value:
     return (power + p.bias << p.fraction_bits).view(model.type.scalar)
 
 
-def _polynomial(x: Value, factors: Sequence[float]) -> Value:
+def polynomial(x: Value, factors: Sequence[float]) -> Value:
     """Lowest power first."""
     result = x.like(factors[-1])
     for factor in reversed(factors[:-1]):

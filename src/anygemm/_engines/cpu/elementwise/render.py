@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from ...._core.graph import Graph
 from ...._runtime.ir import Function, Value
 from ..codegen.convert import arithmetic, cast
-from . import elementary
+from . import elementary, trigonometry
 
-TRANSCENDENTAL = ("exp", "log", "tanh", "erf", "sigmoid", "gelu")
+_ELEMENTARY = ("exp", "log", "tanh", "erf", "sigmoid", "gelu")
+TRANSCENDENTAL = (*_ELEMENTARY, "sin", "cos")
 _OPERATIONS: dict[str, Callable[..., Value]] = {
-    **{name: getattr(elementary, name) for name in TRANSCENDENTAL},
+    **{name: getattr(elementary, name) for name in _ELEMENTARY},
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
     **{name: getattr(operator, name) for name in ("neg", "abs", "add", "sub", "mul", "lt", "le")},
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "div": operator.truediv,

@@ -1,0 +1,43 @@
+"""Merges candidates into the state of a ranking."""
+
+from __future__ import annotations
+
+from math import prod
+from pathlib import Path
+
+from ..._core.dtypes import INT32
+from ..._core.rankings import Merge
+from ..._core.sizes import ceil_div
+from ..._runtime.cuda import render
+from ..._runtime.cuda.launch import CudaStep, Field, Pointer
+from ..._runtime.cuda.nvrtc import CudaSource
+from ..._runtime.cuda.sizes import WARP, divisors, integers
+from ..._runtime.kernel_names import kernel_name
+
+_THREADS = 128
+
+
+def step(merge: Merge) -> CudaStep:
+    (*sizes, count), dtype, k = merge.values.shape, merge.values.dtype, merge.reducer.k
+    slots, records = ceil_div(k, WARP), prod(sizes)
+    constants: render.Constants = {
+        "RANK": len(sizes),
+        "THREADS": _THREADS,
+        "SLOTS": slots,
+        "LARGEST": merge.reducer.prefers_largest,
+        "HAS_POSITIONS": merge.positions is not None,
+        "Value": dtype,
+        "Position": merge.positions.dtype if merge.positions else INT32,
+    }
+    generated = (("generated_constants.cuh", render.constants(constants)),)
+    views: list[Field] = [x for view in merge.views for x in (Pointer(view), integers(*view.strides[:-1]))]
+    return CudaStep(
+        f"{merge.reducer.name} by a warp for each result",
+        merge.device,
+        CudaSource('#include "ranking.cuh"\n', Path(__file__).parent, generated),
+        kernel_name("cuda", "ranking", (_THREADS, slots), [dtype], [dtype]),
+        grid=ceil_div(records * WARP, _THREADS),
+        block=_THREADS,
+        shared_bytes=0,
+        fields=[*views, divisors(sizes), integers(records, count, k, merge.length)],
+    )

@@ -1,0 +1,96 @@
+"""Gives argmax, argmin and topk their running state in workspace, and finishes their results from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ..._core.dtypes import INT64, DType
+from ..._core.graph import Graph, GraphBuilder, Node, constant, passthrough
+from ..._core.problem import Device, Output, Problem
+from ..._core.protocols import Schedule
+from ..._core.rankings import NO_INDEX, Merge, State
+from ..._core.reducers import Ranked, Reducer
+from ..._core.view import View
+from . import maps
+
+Merger = Callable[[Merge], None]  # emits the step
+_Source = tuple[Ranked, State]  # one span of the columns that a result chooses among
+
+
+def with_states(
+    schedule: Schedule, problem: Problem, merge: Merger
+) -> tuple[Problem, list[Callable[[], None]]]:
+    """The problem with a state in place of each ranking's results, and the work that then stores them."""
+    outputs: dict[int, Output] = {}  # by position
+    firsts: dict[object, View] = {}  # the values and the indices of a topk share a state
+    results: dict[Output, list[_Source]] = {}
+    for position, (view, reducer) in enumerate(problem.outputs):
+        if not (reducer and reducer.result):
+            outputs[position] = problem.outputs[position]
+            continue
+        bare, shape = reducer._replace(result=None), [size if stride else 1 for size, stride in view.axes]
+        over_rows = problem.groups and problem.groups.reduced_over_rows[position : position + 1]
+        key = problem.graph.results[position], bare, tuple(shape), over_rows
+        if key not in firsts:
+            firsts[key] = _started(schedule, problem.device, bare, problem.result_types[position], shape)
+            outputs[position] = Output(firsts[key].broadcast(problem.shape), bare)
+        source = reducer.result, State.at(firsts[key], reducer.k)
+        results.setdefault(Output(view, bare), []).append(source)
+    if not results:
+        return problem, []
+    finishes: list[Callable[[], None]] = [
+        partial(_finish, schedule, problem, merge, *each) for each in results.items()
+    ]
+    if (groups := problem.groups) and groups.reduced_over_rows:
+        kept = tuple(groups.reduced_over_rows[position] for position in outputs)
+        problem = problem._replace(groups=groups._replace(reduced_over_rows=kept))
+    return problem.with_outputs(list(outputs))._replace(outputs=tuple(outputs.values())), finishes
+
+
+def merge_of(problem: Problem, output: Output, values: View, positions: View | None) -> Merge:
+    """Of candidates from the whole of the problem's reduced axis."""
+    assert output.reducer
+    length = problem.shape[output.reduced_axes[0]] if output.reduced_axes else 1
+    state = State.at(output.view, output.reducer.k)
+    return Merge(problem.device, output.reducer, state, values, positions, length)
+
+
+def _started(schedule: Schedule, device: Device, reducer: Reducer, dtype: DType, shape: list[int]) -> View:
+    """Empty records. Gives the first value of each."""
+    records = schedule.scratch(INT64, (*shape, State.words(dtype, reducer.k)))
+    first = records.at(len(shape), 0)._replace(dtype=dtype)
+    values, indices, seen = State.at(first, reducer.k)
+    empty = Graph((reducer.start(dtype), constant(NO_INDEX, INT64)), (0, 1))
+    schedule.solve(maps.map_of(device, empty, [], [values, indices]))
+    schedule.solve(maps.zero_fill(device, seen))
+    return first
+
+
+def _finish(
+    schedule: Schedule, problem: Problem, merge: Merger, output: Output, sources: list[_Source]
+) -> None:
+    (view, reducer), device, (ranked, state) = output, problem.device, sources[0]
+    assert reducer
+    shape = state.values.shape
+    if 0 in shape:
+        return
+    if len(sources) > 1:  # a split or a join has cut the row into spans, which were ranked apart
+        state = State.at(_started(schedule, device, reducer, state.values.dtype, list(shape[:-1])), reducer.k)
+        filled = min(reducer.k, problem.n)
+        indices = schedule.scratch(INT64, (*shape[:-1], filled))
+        for span, own in sources:
+            schedule.solve(
+                maps.map_of(device, _index_in(span), [own.indices.sliced(-1, 0, filled)], [indices])
+            )
+            merge(Merge(device, reducer, state, own.values.sliced(-1, 0, filled), indices, 0))
+    source = state.indices if ranked.gives_indices else state.values
+    target = view.with_axes(list(zip(shape, (*view.strides, ranked.stride), strict=True)))
+    schedule.solve(maps.map_of(device, passthrough("operand", [source.dtype]), [source], [target]))
+
+
+def _index_in(span: Ranked) -> Graph:
+    builder = GraphBuilder()
+    leaves = Node("operand", INT64), constant(span.step, INT64), constant(span.start, INT64)
+    position, step, start = map(builder.add, leaves)
+    return builder.finish([builder.apply("add", builder.apply("mul", position, step), start)])
