@@ -31,9 +31,12 @@ FUNCTIONS = {
 }
 OPS = {
     **dict.fromkeys(["abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid"], "(x)"),
+    **dict.fromkeys(["sin", "cos", "indices"], "(x)"),
     **dict.fromkeys(["relu", "gelu", "gelu_tanh", "silu"], "(x)"),
     **dict.fromkeys(["maximum", "minimum"], "(x, y)"),
-    **dict.fromkeys(["sum", "max"], "(x, axis=None)"),
+    **dict.fromkeys(["sum", "max", "min", "logsumexp"], "(x, axis=None)"),
+    **dict.fromkeys(["argmax", "argmin"], "(x, axis)"),
+    "topk": "(x, k, *, largest=True)",
     "where": "(condition, x, y)",
     "clip": "(x, low, high)",
     "leaky_relu": "(x, slope=0.01)",

@@ -42,7 +42,9 @@ def everything(z, k=5):
 
 def everything_in_numpy(z, k=5):
     with np.errstate(all="ignore"):
-        by_axis = [f(z, axis) for axis in (-1, -2) for f in (np.argmax, np.argmin, np.min, np.logaddexp.reduce)]
+        by_axis = [
+            f(z, axis) for axis in (-1, -2) for f in (np.argmax, np.argmin, np.min, np.logaddexp.reduce)
+        ]
     return *by_axis, *topk(z, k), *topk(z, k, largest=False)
 
 
@@ -84,7 +86,9 @@ def test_the_reference_engine(banding):
 
 
 @every_device
-@pytest.mark.parametrize(("n", "k"), [(1, 1), (32, 32), (33, 33), (200, 64), (128, 128), (70_001, 100)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(1, 1), (32, 32), (33, 33), (200, 64), (128, 128), (70_001, 100), (1_100_000, 3)]
+)
 def test_every_k(backend, n, k):
     a, b, ramp = whole(3, 8), whole(8, n), np.arange(n, dtype=np.float32) * np.float32([[0], [1], [-1]])
     results = matmul(*map(backend.array, (a, b)), c=backend.array(ramp), epilogue=lambda z: ops.topk(z, k))
@@ -145,7 +149,10 @@ def test_indices_mask_and_pick_for_each_m_and_in_batches(backend, banding):
 @every_device
 def test_groups_leave_out_the_rows_past_the_last_end(backend, banding):
     a, b, ends = whole(90, 8), whole(3, 8, 50), np.array([20, 20, 75])
-    z = np.concatenate([a[:20] @ b[0], a[20:75] @ b[2], np.zeros((15, 50))]) - 100 * (np.arange(90) < 75)[:, None]
+    z = (
+        np.concatenate([a[:20] @ b[0], a[20:75] @ b[2], np.zeros((15, 50))])
+        - 100 * (np.arange(90) < 75)[:, None]
+    )
     results = grouped_matmul(*map(backend.array, (a, b, ends)), epilogue=lambda z: everything(z - 100))
     expected = everything_in_numpy(z)
     assert_same(backend, results, [*expected[:4], *everything_in_numpy(z[:75])[4:8], *expected[8:]])
@@ -154,10 +161,16 @@ def test_groups_leave_out_the_rows_past_the_last_end(backend, banding):
 @every_device
 @pytest.mark.parametrize("format", ["int8", "int4"])
 def test_quantised_weights(backend, format, banding):
-    packed = anygemm.quantize(backend.array(np.random.default_rng(0).standard_normal((128, 300)), "float32"), format)
+    packed = anygemm.quantize(
+        backend.array(np.random.default_rng(0).standard_normal((128, 300)), "float32"), format
+    )
     a = backend.array(whole(20, 128), "bfloat16" if backend.is_gpu else "float32")
-    z, *results = matmul(a, packed, epilogue=lambda z: (z, *everything(z)), out_dtype=("float32", *[None] * 12))
-    np.testing.assert_allclose(backend.to_numpy(z), whole(20, 128) @ packed.unpack(), atol=2 * backend.is_gpu + 1e-3)
+    z, *results = matmul(
+        a, packed, epilogue=lambda z: (z, *everything(z)), out_dtype=("float32", *[None] * 12)
+    )
+    np.testing.assert_allclose(
+        backend.to_numpy(z), whole(20, 128) @ packed.unpack(), atol=2 * backend.is_gpu + 1e-3
+    )
     assert_same(backend, results, everything_in_numpy(backend.to_numpy(z).astype(float)))
 
 
@@ -215,12 +228,22 @@ def test_sin_and_cos_are_accurate_for_every_size_of_argument(backend, dtype):
     generator, limits = np.random.default_rng(0), np.finfo(dtype)
     sizes = generator.uniform(-1, 1, 8000) * 2.0 ** generator.integers(-30, limits.maxexp, 8000)
     near_zeros = np.arange(1, 600_000, 211) * (np.pi / 2)
-    special = [0, 2.0**19, limits.max, np.inf, -np.inf, np.nan, 6381956970095103 * 2.0**797 * (dtype == "float64")]
+    special = [0, 2.0**19, limits.max, np.inf, -np.inf, np.nan]
     x = np.concatenate([sizes, generator.uniform(-10, 10, 2000), near_zeros, special]).astype(dtype)[None]
-    results = matmul(backend.array([[1]], dtype), backend.array(x), epilogue=lambda z: (ops.sin(z), ops.cos(z)))
+    results = matmul(
+        backend.array([[1]], dtype), backend.array(x), epilogue=lambda z: (ops.sin(z), ops.cos(z))
+    )
     with np.errstate(invalid="ignore"):
         for result, function in zip(results, (np.sin, np.cos), strict=True):
-            np.testing.assert_allclose(backend.to_numpy(result), function(x.astype(float)), rtol=3 * limits.eps)
+            np.testing.assert_allclose(
+                backend.to_numpy(result), function(x.astype(float)), rtol=3 * limits.eps
+            )
+
+
+@every_device
+def test_the_float64_that_is_nearest_to_a_multiple_of_a_quarter_turn(backend):
+    result = matmul(backend.array([[6381956970095103.0]]), backend.array([[2.0**797]]), epilogue=ops.cos)
+    np.testing.assert_allclose(backend.to_numpy(result), -4.6871659242546276e-19, rtol=1e-15)
 
 
 @pytest.mark.slow

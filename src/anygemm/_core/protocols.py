@@ -116,12 +116,12 @@ class Schedule(Protocol):
     def merge_candidates(self, problem: Problem, output: Output, values: View, positions: View) -> None:
         """Emit the step that takes a kernel's candidates into an argmax, an argmin or a topk.
 
-        Such an output's reducer has `k` (1 unless it is a topk) and `prefers_largest`. It reduces at most one
-        axis, `output.reduced_axes`, which may be any. Its view is the planner's state, and no kernel's to write.
+        Such an output's reducer has `k` (1 unless it is a topk) and `prefers_largest`. It reduces at most
+        one axis, `output.reduced_axes`, which may be any. Its view is the planner's, and no kernel writes it.
 
         `values` has the type of the output's node, and `positions` is int32 or int64. Both have the shape
         `(*output.view.stored_shape, candidates)`, and are contiguous along the last axis. A position counts
-        from 0 along the reduced axis of `problem`; a negative one marks an empty place, whose value is ignored.
+        from 0 along the reduced axis of `problem`. A negative one marks an empty place, whatever its value.
         Candidates may come in any order, but none twice, and must include the k best: NaN first, then the
         better value, then the lower position. So the best k of each stretch will do.
 

@@ -32,7 +32,7 @@ class Slicing(NamedTuple):
     plain: Callable[[Any], Any]  # as an array, what `Framework.transposed` may only have marked
     zeros: Callable[[Any, Shape], Any]  # like the given array
     detached: Callable[[Any], Any]
-    scattered: Callable[[Any, Any, int], Any]  # (values, columns, width): zero rows, with these added in
+    scattered: Callable[[Any, Any, int], Any]  # (values, columns, width): zero rows, but for these
     integer: Callable[[Any], Any]  # a range's start, as an argument of an epilogue
     loop: Callable[[int, int, Callable[[Any, Any], Any], Any], Any]  # as jax.lax.fori_loop
     is_on_a_gpu: Callable[[Any], bool]

@@ -22,6 +22,7 @@ from .shapes import Shaped, arguments, sum_shape
 
 # For all of a band's arrays. The calls on them have workspace of their own.
 _CPU_BYTES, _GPU_BYTES = 10 << 20, 32 << 20
+_SPARE_COLUMNS = 8  # enough to keep rows aligned
 
 
 def recomputes(options: Options) -> bool:
@@ -47,7 +48,7 @@ def with_statistics(recorded: Trace, has_default_types: bool) -> Trace:
 
 
 def _statistics(recorded: Trace) -> dict[int, int]:
-    """The instruction that the backward of a result reads. `ops.topk` records its indices after its values."""
+    """The instruction that each result's backward reads. `ops.topk` records its indices after its values."""
     results = enumerate(zip(recorded.results, _kinds(recorded), strict=True))
     return {
         position: index + (op == "topk") for position, (index, op) in results if op in ("logsumexp", "topk")
@@ -104,7 +105,7 @@ class _Backward:
     def run(self) -> list[Any]:
         if not self.kinds:
             return [None] * len(self.call.needs)
-        # Only values that one kernel computed twice are sure to be equal, so the forward's maxima will not do.
+        # Two kernels may round a value differently, so the maxima of the forward pass will not do.
         rank = len(self.shape)
         self.across_bands = [
             i for i in self._extremes() if any(axis - rank in self.sizes for axis in self.axes[i])
@@ -136,7 +137,7 @@ class _Backward:
         return bands.sizes_for(call, limit // size, self.slicing.can_slice(call.operands[B]))
 
     def _recomputed(self, band: Band) -> tuple[SavedCall, dict[int, Any]]:
-        """The band's call, with z if its backward reads that, and the values of the results that are spread."""
+        """The band's call, with z if its backward reads that, and the values of the spread results."""
         call, floating = bands.call_of(self.slicing, self.call, band), self.typing.floating
         recorded, spread = call.options.epilogue, Shaped((), self.framework.dtype(floating))
         seeds = [spread if entry in self.spread else x for entry, x in enumerate(self.cotangents)]
@@ -205,8 +206,9 @@ class _Backward:
             return self._map(_softmax_times, None, values, own(statistic), given.real)[0]
         if kind == "topk":
             columns, width = own(statistic) - (band[-1].start if -1 in band else 0), values.shape[-1]
-            (given,) = self._map(_if_inside, None, given.real, (columns >= 0) & (columns < width))
-            return self.slicing.scattered(given, columns.clip(0, width - 1), width)
+            columns = columns.clip(-1, width) % (width + 1)  # those of other bands go past the end
+            given = self.framework.cast(given.real, values.dtype)
+            return self.slicing.scattered(given, columns, width + _SPARE_COLUMNS)[..., :width]
         extreme = map(own, statistic) if statistic else self._extreme_of(entry, call, values)
         return self._map(_shared_by_ties, None, values, *extreme, given.real)[0]
 
@@ -233,10 +235,6 @@ def _traced(function: Callable[..., Any], setting: Any, arguments: int) -> Trace
 def _softmax_times(x: Traced, logsumexp: Traced, cotangent: Traced) -> list[Traced]:
     """A row of -inf has a gradient of zero."""
     return [record("exp", x - record("where", logsumexp == -math.inf, 0.0, logsumexp)) * cotangent]
-
-
-def _if_inside(cotangent: Traced, is_inside: Traced) -> list[Traced]:
-    return [record("where", is_inside, cotangent, 0.0)]
 
 
 def _extreme(reduction: tuple[str, tuple[int, ...]], x: Traced) -> list[Traced]:

@@ -27,9 +27,8 @@ def _replaced(x: Any, band: Band, values: Any) -> Any:
 
 
 def _scattered(values: Any, columns: Any, width: int) -> Any:
-    """All but one of the values that meet in a column are zero, so the order of adding cannot matter."""
     rows = jnp.indices(columns.shape, sparse=True)[:-1]
-    return jnp.zeros_like(values, shape=(*values.shape[:-1], width)).at[(*rows, columns)].add(values)
+    return jnp.zeros_like(values, shape=(*values.shape[:-1], width)).at[(*rows, columns)].set(values)
 
 
 ARRAY_BANDS = Slicing(

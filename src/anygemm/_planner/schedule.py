@@ -105,7 +105,8 @@ class Schedule:
         return _engines.load(self._helper_choice.engine or next(names, "triton"))
 
     def _merge(self, merge: Merge) -> None:
-        self.emit(self._general_engine().merging_step(merge))
+        for each in rankings.in_stretches(self, merge, self._count):
+            self.emit(self._general_engine().merging_step(each))
 
     def _count(self, target: View) -> None:
         on_a_gpu = getattr(self._general_engine(), "counting_step", None)

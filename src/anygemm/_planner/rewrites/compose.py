@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..._core.graph import GraphBuilder, Node, passthrough
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
@@ -19,15 +21,15 @@ def positions(problem: Problem) -> list[int]:
 
 def stored_bytes(problem: Problem) -> int:
     """The most workspace that holds the values which are reduced. One output uses it at a time."""
-    sizes = [problem.result_types[index].size for index in positions(problem) if not _held(problem, index)]
-    return unfuse.bytes_for(problem, max(sizes, default=0))
+    stored = (i for i in positions(problem) if not (_held(problem, i) or _reads_the_sums(problem, i)))
+    return unfuse.bytes_for(problem, max((problem.result_types[index].size for index in stored), default=0))
 
 
 def run(schedule: Schedule, problem: Problem, merge: rankings.Merger) -> None:
     """The problem is a map. Its other outputs come last, since one may overwrite an operand."""
     composed = positions(problem)
     for position in composed:
-        for step in schedule.steps_of(lambda: _reduce(schedule, problem, position, merge)):  # noqa: B023
+        for step in schedule.steps_of(partial(_reduce, schedule, problem, position, merge)):
             schedule.emit(step)
     if others := [index for index in range(len(problem.outputs)) if index not in composed]:
         schedule.solve(problem.with_outputs(others))
@@ -37,11 +39,15 @@ def _ranked_axis(output: Output) -> int | None:
     return output.reduced_axes[0] if output.reducer and output.reducer.k and output.reduced_axes else None
 
 
-def _held(problem: Problem, position: int) -> View | None:
-    """The array that holds an output's values as they must be read, if there is one or will be."""
+def _reads_the_sums(problem: Problem, position: int) -> bool:
+    """Whether the sums of a product, once they are stored, will be `_held`."""
     node, axis = problem.graph.nodes[problem.graph.results[position]], _ranked_axis(problem.outputs[position])
-    if node.op == "acc" and axis in (None, len(problem.shape) - 1):
-        return problem.outputs[position].view  # stands for the sums, which are stored before any map runs
+    return node.op == "acc" and axis in (None, len(problem.shape) - 1)
+
+
+def _held(problem: Problem, position: int) -> View | None:
+    """The operand that holds an output's values as they must be read, if there is one."""
+    node, axis = problem.graph.nodes[problem.graph.results[position]], _ranked_axis(problem.outputs[position])
     view = problem.operands[node.value] if node.op == "operand" else None
     return (
         view

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 
 from ..._core.dtypes import INT64, DType
 from ..._core.graph import Graph, GraphBuilder, Node, constant, passthrough
@@ -13,6 +14,9 @@ from ..._core.rankings import NO_INDEX, Merge, State
 from ..._core.reducers import Ranked, Reducer
 from ..._core.view import View
 from . import maps
+
+_CPU_STRETCH, _GPU_STRETCH = 1 << 18, 1 << 12
+_ENOUGH_RECORDS = 1024  # to keep a device busy
 
 Merger = Callable[[Merge], None]  # emits the step
 _Source = tuple[Ranked, State]  # one span of the columns that a result chooses among
@@ -56,14 +60,47 @@ def merge_of(problem: Problem, output: Output, values: View, positions: View | N
     return Merge(problem.device, output.reducer, state, values, positions, length)
 
 
+def in_stretches(schedule: Schedule, merge: Merge, count: Callable[[View], None]) -> list[Merge]:
+    """One warp or thread merges a record, so a few long rows are first ranked a stretch at a time."""
+    device, reducer, _, values, positions, _ = merge
+    (*results, width), length = values.shape, _CPU_STRETCH if device.kind == "cpu" else _GPU_STRETCH
+    stretches, rest = divmod(width, length)
+    if positions or stretches < 4 or prod(results) >= _ENOUGH_RECORDS:
+        return [merge]
+    shape = (*results, stretches)
+    best, indices = (schedule.scratch(dtype, (*shape, reducer.k)) for dtype in (values.dtype, INT64))
+    state, numbers = (
+        State(best, indices, schedule.scratch(INT64, (*shape, 1))),
+        schedule.scratch(INT64, shape[-1:]),
+    )
+    _empty(schedule, device, reducer, state)
+    count(numbers)
+    numbers = numbers.with_axes([*numbers.axes, (1, 0)]).broadcast(state.seen.shape)
+    schedule.solve(maps.map_of(device, _affine(length, 0), [numbers], [state.seen]))
+    cut = values.with_axes(
+        [*values.axes[:-1], (stretches, length * values.dtype.size), (length, values.dtype.size)]
+    )
+    best, indices = (
+        x.with_axes([*x.axes[:-2], (stretches * reducer.k, x.dtype.size)]) for x in (best, indices)
+    )
+    return [
+        merge._replace(state=state, values=cut, length=0),
+        merge._replace(values=best, positions=indices, length=width - rest),
+        *([merge._replace(values=values.sliced(-1, width - rest, rest), length=rest)] if rest else []),
+    ]
+
+
+def _empty(schedule: Schedule, device: Device, reducer: Reducer, state: State) -> None:
+    marks = Graph((reducer.start(state.values.dtype), constant(NO_INDEX, INT64)), (0, 1))
+    schedule.solve(maps.map_of(device, marks, [], [state.values, state.indices]))
+
+
 def _started(schedule: Schedule, device: Device, reducer: Reducer, dtype: DType, shape: list[int]) -> View:
     """Empty records. Gives the first value of each."""
     records = schedule.scratch(INT64, (*shape, State.words(dtype, reducer.k)))
     first = records.at(len(shape), 0)._replace(dtype=dtype)
-    values, indices, seen = State.at(first, reducer.k)
-    empty = Graph((reducer.start(dtype), constant(NO_INDEX, INT64)), (0, 1))
-    schedule.solve(maps.map_of(device, empty, [], [values, indices]))
-    schedule.solve(maps.zero_fill(device, seen))
+    _empty(schedule, device, reducer, state := State.at(first, reducer.k))
+    schedule.solve(maps.zero_fill(device, state.seen))
     return first
 
 
@@ -81,7 +118,9 @@ def _finish(
         indices = schedule.scratch(INT64, (*shape[:-1], filled))
         for span, own in sources:
             schedule.solve(
-                maps.map_of(device, _index_in(span), [own.indices.sliced(-1, 0, filled)], [indices])
+                maps.map_of(
+                    device, _affine(span.step, span.start), [own.indices.sliced(-1, 0, filled)], [indices]
+                )
             )
             merge(Merge(device, reducer, state, own.values.sliced(-1, 0, filled), indices, 0))
     source = state.indices if ranked.gives_indices else state.values
@@ -89,8 +128,9 @@ def _finish(
     schedule.solve(maps.map_of(device, passthrough("operand", [source.dtype]), [source], [target]))
 
 
-def _index_in(span: Ranked) -> Graph:
+def _affine(factor: int, addend: int) -> Graph:
     builder = GraphBuilder()
-    leaves = Node("operand", INT64), constant(span.step, INT64), constant(span.start, INT64)
-    position, step, start = map(builder.add, leaves)
-    return builder.finish([builder.apply("add", builder.apply("mul", position, step), start)])
+    x, times, plus = map(
+        builder.add, (Node("operand", INT64), constant(factor, INT64), constant(addend, INT64))
+    )
+    return builder.finish([builder.apply("add", builder.apply("mul", x, times), plus)])

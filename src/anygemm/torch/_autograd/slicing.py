@@ -22,8 +22,7 @@ def _replaced(x: Tensor, band: Band, values: Tensor) -> Tensor:
 
 
 def _scattered(values: Tensor, columns: Tensor, width: int) -> Tensor:
-    """All but one of the values that meet in a column are zero, so the order of adding cannot matter."""
-    return values.new_zeros(()).expand(*values.shape[:-1], width).scatter_add(-1, columns, values)
+    return values.new_zeros(()).expand(*values.shape[:-1], width).scatter(-1, columns, values)
 
 
 def _loop(start: int, stop: int, body: Callable[[int, Any], Any], state: Any) -> Any:
