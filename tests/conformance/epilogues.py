@@ -14,7 +14,9 @@ class Epilogue(NamedTuple):
     splits: int = 0  # N must be a multiple of 2**splits
     outputs: int = 1
     rank: int = 2  # the least that the result may have
-    has_maximum: bool = False  # which needs an element
+    has_maximum: bool = False  # or another choice, which needs an element
+    columns: int = 0  # the least N
+    indices: tuple = ()  # the outputs that are indices
 
 
 def sum_of_parts(ops, z, splits):
@@ -94,6 +96,13 @@ def _sum_of_all_but_columns(ops, z):
     return ops.sum(z, axis=(-3, -2))
 
 
+def _masked_loss(ops, z):
+    row, column = ops.indices(z)
+    return ops.logsumexp(ops.where(column <= row, z, -math.inf), -1), ops.sum(
+        ops.where(column == 2, z, 0), -1
+    )
+
+
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "erf", "elu", "leaky_relu")
 
 EPILOGUES = {
@@ -136,6 +145,17 @@ EPILOGUES = {
     "totals": Epilogue(
         lambda ops, z: (z, ops.sum(z + 1), ops.max(-1 - ops.abs(z))), outputs=3, has_maximum=True
     ),
+    "nearest": Epilogue(
+        lambda ops, z: (ops.min(z + 9, -1), ops.argmin(z + 9, -1), ops.argmax(z - 9, -2)),
+        outputs=3,
+        has_maximum=True,
+        indices=(1, 2),
+    ),
+    "best five": Epilogue(
+        lambda ops, z: ops.topk(z - 9, 5), outputs=2, has_maximum=True, columns=5, indices=(1,)
+    ),
+    "masked loss": Epilogue(_masked_loss, outputs=2),
+    "waves": Epilogue(lambda ops, z: ops.sin(z) * ops.cos(3 * z), rank=0),
     "sum of all but columns": Epilogue(_sum_of_all_but_columns, rank=3),
     "swiglu": _swiglu(False),
     "swiglu interleaved": _swiglu(True),

@@ -56,6 +56,7 @@ class Value:
     error: np.ndarray | float = 0.0  # for a condition: whether it could go either way
     undecided: np.ndarray | bool = False
     reduced: bool = False
+    is_index: bool = False
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
@@ -211,6 +212,17 @@ class Formulas:
         moved = np.maximum(abs(low - exact), abs(high - exact))
         return self._activation(exact, moved, x, changes_class | (has_pole and x.may_be_zero))
 
+    def sin(self, x, function=np.sin):
+        x = self._float(x)
+        return self._activation(function(x.exact), x.error, x)
+
+    def cos(self, x):
+        return self.sin(x, np.cos)
+
+    def indices(self, x):
+        positions = np.indices((1, 1, *x.exact.shape))[-2:]
+        return tuple(Value(self, each.reshape(x.exact.shape).astype(self.integer)) for each in positions)
+
     def add(self, x, y):
         x, y = self._meet(x, y)
         # A fused multiply-add rounds less often than this allows, never more.
@@ -313,12 +325,53 @@ class Formulas:
             undecided = undecided | (magnitude + error > self.largest)
         return replace(self.result(exact, error, (), undecided), reduced=True)
 
-    def max(self, x, axis=None):
+    def _candidates(self, x, axis, largest):
+        """Along a row, one that is past the last end holds zeros. Down the columns it never wins."""
         x = x if x.exact.dtype != bool else self._meet(x, 0)[0]
-        lowest = -np.inf if x.is_float else np.iinfo(x.exact.dtype).min
-        x = self.in_groups(x, 0 if axis == -1 else lowest)
-        undecided = np.broadcast_to(x.unusable, x.exact.shape).any(axis)
-        return replace(self.result(x.exact.max(axis), x.errors.max(axis), (), undecided), reduced=True)
+        limits = (
+            (-np.inf, np.inf) if x.is_float else (np.iinfo(x.exact.dtype).min, np.iinfo(x.exact.dtype).max)
+        )
+        x = self.in_groups(x, 0 if axis == -1 else limits[not largest])
+        return x, np.broadcast_to(x.unusable, x.exact.shape).any(axis)
+
+    def max(self, x, axis=None, largest=True):
+        x, undecided = self._candidates(x, axis, largest)
+        exact = x.exact.max(axis) if largest else x.exact.min(axis)
+        return replace(self.result(exact, x.errors.max(axis), (), undecided), reduced=True)
+
+    def min(self, x, axis=None):
+        return self.max(x, axis, largest=False)
+
+    def logsumexp(self, x, axis=None):
+        x, undecided = self._candidates(self._float(x), axis, True)
+        exact = np.asarray(np.logaddexp.reduce(x.exact, axis, initial=-np.inf))
+        terms = x.exact.size // max(exact.size, 1)
+        error = (
+            x.errors.max(axis, initial=0) + self.eps * (terms + 8 * abs(exact)) + 4 * self.activation_error
+        )
+        return replace(self.result(exact, error, (), undecided), reduced=True)
+
+    def topk(self, x, k, *, largest=True, axis=-1):
+        """An index is undecided where its value could change places with a neighbour in the order."""
+        x, undecided = self._candidates(x, axis, largest)
+        exact, error = np.moveaxis(x.exact, axis, -1), np.asarray(x.errors.max(axis))[..., None]
+        turned = -exact if x.is_float else ~exact
+        order = np.lexsort((turned if largest else exact, exact == exact))[..., : k + 1]
+        best, undecided = np.take_along_axis(exact, order, -1), np.asarray(undecided)[..., None]
+        is_close = (abs(np.diff(best.astype(float))) <= 2 * error) & (error > 0)
+        is_close = np.pad(is_close, [(0, 0)] * (best.ndim - 1) + [(1, 1)])
+        may_swap = (is_close[..., :-1] | is_close[..., 1:])[..., :k]
+        values = self.result(best[..., :k], np.broadcast_to(error, may_swap.shape), (), undecided)
+        return replace(values, reduced=True), Value(
+            self, order[..., :k], 0.0, undecided | may_swap, True, True
+        )
+
+    def argmax(self, x, axis, largest=True):
+        _, best = self.topk(x, 1, largest=largest, axis=axis)
+        return replace(best, exact=best.exact[..., 0], undecided=best.undecided[..., 0])
+
+    def argmin(self, x, axis):
+        return self.argmax(x, axis, largest=False)
 
     def in_groups(self, x, filler):
         """`x`, with `filler` in the rows past the last end."""

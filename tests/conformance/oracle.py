@@ -59,6 +59,8 @@ def expectations(scenario, values, on_gpu):
         return [x if x.reduced else ops.in_groups(x, 0) for x in (z if isinstance(z, tuple) else (z,))]
 
     def default_dtype(value):
+        if value.is_index:
+            return "int64"
         if value.exact.dtype == bool:
             return "bool"
         if kind_of(accumulator) in ("int", "bool"):

@@ -117,6 +117,7 @@ def _shapes(recipe, epilogue, random, most_elements):
             k = a[-1] + -a[-1] % k_multiple(recipe.quantised)
             a, b = (*a[:-1], k), (*b[:-2], k, b[-1])
         if len(b) > 1:
+            b = (*b[:-1], max(b[-1], epilogue.columns))
             b = (*b[:-1], b[-1] + -b[-1] % multiple)
         batch = np.broadcast_shapes(a[:-2], b[:-2])
         batch = tuple(size for axis, size in enumerate(batch) if not {axis, axis - len(batch)} & set(summed))
@@ -129,6 +130,7 @@ def _shapes(recipe, epilogue, random, most_elements):
         suits = (
             len(z) >= epilogue.rank and not (z and z[-1] % multiple) and not (epilogue.has_maximum and 0 in z)
         )
+        suits = suits and (not z or z[-1] >= epilogue.columns)
         # An element of the result costs the oracle far more than one of a factor.
         if suits and math.prod(z) + (math.prod(a) + math.prod(b)) / 4 <= most_elements:
             return a, b, summed, z, ends

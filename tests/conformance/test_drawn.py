@@ -79,6 +79,7 @@ TENSOR_RECIPES = [
 # each is shared out among several tests: (recipe, examples, tests).
 GPU_EPILOGUES = (
     *("broadcasts", "keep input", "relu backward", "row statistics", "totals"),
+    *("nearest", "best five", "masked loss", "waves"),
     *("swiglu", "swiglu interleaved", "glu backward", "rotate pairs"),
 )
 GPU_RECIPES = [

@@ -35,7 +35,7 @@ def every_function_and_store(device):
     builder = GraphBuilder()
     x = builder.add(Node("operand", dtypes.FLOAT32))
     y = x
-    for op in FLOAT_ONLY:
+    for op in (op for op in FLOAT_ONLY if op not in ("sin", "cos")):  # these take a stack for huge arguments
         y = builder.apply(op, *([x, y] if op == "div" else [y]))
     names = [name for name, dtype in dtypes.BY_NAME.items() if dtype.kind != "complex"]
     outputs = tuple(Output(dense(1, name, 64)) for name in names)

@@ -6,6 +6,7 @@ import pytest
 from hopper.offline import problem
 from quantised.support import problem_of
 
+from anygemm import ops
 from anygemm._runtime import cache
 from anygemm._runtime.cuda import nvrtc
 
@@ -22,6 +23,7 @@ PLANS = [
     (product(8, 8, 8, "float32"), "cuda", "cuda:tiny"),
     (product(99, 99, 99, "float32"), "cuda", "cuda:tiled-32"),
     (problem(64, 64, 512), "hopper", None),
+    (problem(64, 64, 512, epilogue=lambda z: ops.argmax(z + ops.indices(z)[1], -1)), "cuda", None),
     (problem(64, 64, 512, "float32", precision="split"), "hopper", None),
     (problem(16, 4096, 4096, "bfloat16", "int8"), "hopper", None),
     (problem_of("ordered", 4, 64, 256, "bfloat16", device=H100), "cuda", None),

@@ -8,7 +8,7 @@ from conformance.scenario import kind_of
 _KINDS = ("int", "float", "complex")  # each absorbs those before it
 _WIDTHS = "qhnw"  # each twice the one before
 _FLOAT_FUNCTIONS = (
-    *(f"ops.{name}({{}})" for name in (*ACTIVATIONS, "exp", "log", "sqrt", "rsqrt")),
+    *(f"ops.{name}({{}})" for name in (*ACTIVATIONS, "exp", "log", "sqrt", "rsqrt", "sin", "cos")),
     *(f"ops.{name}(ops.abs({{}}) + 0.5)" for name in ("log", "sqrt", "rsqrt")),
     *("ops.leaky_relu({}, 0.0)", "ops.elu({}, 0.5)", "ops.clip({}, -0.75, 1.5)", "{} ** 0.5"),
 )
@@ -31,15 +31,17 @@ class Written(NamedTuple):
 
 
 def random_epilogue(random, accumulator):
-    return _Writer(random, kind_of(accumulator)).write()
+    return _Writer(random, accumulator).write()
 
 
 class _Writer:
     """Every value depends on the product, so that its shape and type are plain."""
 
-    def __init__(self, random, kind):
+    def __init__(self, random, accumulator):
+        kind = kind_of(accumulator)
         self.random, self.lines, self.args = random, [], []
-        self.splits = self.joins = self.rank = 0
+        self.splits = self.joins = self.rank = self.k = 0
+        self.has_short_integers = accumulator in ("int16", "uint16")  # which an index may not fit
         self.values = [Variable("z", kind, "n")]
         self.operand_kinds = {"complex": ["complex", "float"], "float": ["float"] * 5 + ["int"]}.get(
             kind, ["int", "int", "float"]
@@ -51,6 +53,7 @@ class _Writer:
     def write(self):
         random = self.random
         steps = [self._function] * 3 + [self._arithmetic] * 5 + [self._choice] * 2
+        steps += [self._position] * (not self.has_short_integers)
         steps += [self._split, self._join] * random.choice([0, 0, 2])
         for _ in range(random.choice([0, 1, 1, 2, 2, 3, 4, 5, 7, 10])):
             random.choice(steps)(self.values[-1] if random.random() < 0.8 else random.choice(self.values))
@@ -59,7 +62,8 @@ class _Writer:
         returned = ", ".join(results)
         parameters = ", ".join(["ops", "z", *(f"x{index}" for index in range(len(self.args)))])
         body = "".join(f"{line}; " for line in self.lines)
-        facts = (tuple(self.args), self.splits, len(results), self.rank, "ops.max(" in returned)
+        chooses = any(f"{name}(" in returned for name in ("max", "min", "topk"))
+        facts = (tuple(self.args), self.splits, len(results), self.rank, chooses, self.k << self.splits)
         source = f"def f({parameters}): {body}return {returned}\nepilogue = Epilogue(f, *{facts})"
         return Written(source, kinds)
 
@@ -132,6 +136,16 @@ class _Writer:
             form.format(self._condition(x), first, second), max(kind, x.kind, key=_KINDS.index), x.width
         )
 
+    def _position(self, x):
+        self.rank = max(self.rank, 1)
+        index = f"ops.indices({x.name})[{{}}]".format
+        forms = [
+            f"{x.name} + {index(0)}",
+            f"{x.name} - {index(1)}",
+            f"ops.where({index(1)} <= {index(0)}, {x.name}, 1)",
+        ]
+        self._assign(self.random.choice(forms), x.kind, x.width)
+
     def _interleaving(self):
         self.rank = max(self.rank, 1)
         return self.random.choice(["", ", interleaved=True"])
@@ -156,11 +170,22 @@ class _Writer:
         random = self.random
         if random.random() < 0.08:
             return self._condition(x), "bool"
-        if random.random() < 0.75:
+        if random.random() < 0.65:
             return x.name, x.kind
         axis, rank = random.choice([(-1, 1), (-2, 2), (-1, 1), (-2, 2), (None, 0), ((-3, -2), 3)])
         self.rank = max(self.rank, rank)
-        return (
-            f"ops.{'sum' if x.kind == 'complex' else random.choice(['sum', 'max'])}({x.name}, {axis})",
-            x.kind,
-        )
+        names = [
+            "sum",
+            "max",
+            "min",
+            "logsumexp",
+            *{-1: ["argmax", "argmin", "topk", "topk"], -2: ["argmax", "argmin"]}.get(axis, []),
+        ]
+        name = "sum" if x.kind == "complex" else random.choice(names)
+        if name == "topk":
+            k, half = random.choice([1, 2, 3, 10, 33, 128]), random.randrange(2)
+            self.k = max(self.k, k)
+            return f"ops.topk({x.name}, {k}, largest={random.random() < 0.5})[{half}]", (x.kind, "index")[
+                half
+            ]
+        return f"ops.{name}({x.name}, {axis})", "index" if "arg" in name else x.kind

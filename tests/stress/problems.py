@@ -57,7 +57,8 @@ def _recipe_for(random, a, b, on_gpu):
     style = random.choice(["none", "none", "named", "random", "random", "random"])
     if style == "named" and kind == "float":
         epilogue = random.choice([name for name in EPILOGUES if name != "sum of all but columns"])
-        kinds = [kind] * EPILOGUES[epilogue].outputs
+        named = EPILOGUES[epilogue]
+        kinds = ["index" if position in named.indices else kind for position in range(named.outputs)]
     elif style != "none":
         epilogue, kinds = random_epilogue(random, accumulator)
     out_dtypes = tuple(_out_dtype(random, kind, is_needed=result is None) for kind in kinds)
@@ -99,6 +100,8 @@ def _factor_types(random, on_gpu):
 def _out_dtype(random, kind, is_needed):
     if kind == "bool" or (random.random() < 0.6 and not is_needed):
         return None
+    if kind == "index":
+        return random.choice(["int32", "uint32", "int64", "float64"])
     if kind == "complex":
         return random.choice(_COMPLEX)
     return random.choice([*("float32", *HALVES) * 5, *_TYPES[:-1]])

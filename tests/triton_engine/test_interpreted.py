@@ -8,6 +8,7 @@ from conformance.backends import NUMPY
 from conformance.harness import Call, operand_values
 from conformance.oracle import expectations
 from conformance.scenario import COLUMNS, Array, Layout, Scenario, numpy_dtype, product
+from conformance.test_reducers import topk, whole, with_extremes
 from conformance.weights import KINDS, packed_beside
 
 import anygemm
@@ -224,3 +225,18 @@ def test_the_gradient_past_quantised_weights(kind):
     a, seeds = torch.tensor(values["a"], requires_grad=True), np.arange(55, dtype=F32).reshape(5, 11)
     anygemm.matmul(a, packed_beside(a, values["weights"])).backward(torch.from_numpy(seeds))
     np.testing.assert_array_equal(a.grad, seeds.astype(float) @ values["b"].T)
+
+
+@pytest.mark.parametrize("dtype", [F32, "int8"])
+@pytest.mark.parametrize("epilogue", ["nearest", "best five", "masked loss", "waves"])
+def test_rankings_indices_and_waves(epilogue, dtype):
+    bias = Array((270,), F32) if epilogue == "waves" else None
+    check(product(5, 270, 16, dtype, epilogue=epilogue, bias=bias, whole=dtype == F32))
+
+
+def test_nan_wins_a_ranking_and_ties_go_to_the_lowest_index():
+    a, b, c = whole(7, 4), whole(4, 270), with_extremes(7, 270)
+    results = anygemm.matmul(
+        a, b, c=c, epilogue=lambda z: anygemm.ops.topk(z, 4, largest=False) + anygemm.ops.topk(z, 4)
+    )
+    np.testing.assert_array_equal(results, topk(a @ b + c, 4, False) + topk(a @ b + c, 4))

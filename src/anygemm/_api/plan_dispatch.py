@@ -81,7 +81,7 @@ def _kinds_as_read(request: Request, sums: DType) -> dict[str, str]:
         if name in TERMS:
             kinds[name] = max(sums.kind, kind, key=_KINDS.index)
         elif kind == "int":
-            kinds[name] = integer_type(name, sums, arrays).kind
+            kinds[name] = integer_type(name, sums, arrays, request.options.epilogue.reads_indices).kind
     return kinds
 
 

@@ -221,7 +221,8 @@ class _Sweep:
             yield other, _Cotangent(record("where", condition, 0.0, g.value), True)
         else:
             grows = op in ("exp", "log", "sqrt")
-            yield first, self._times(g, _slope(op, x, result), may_be_infinite=grows, may_vanish=True)
+            flattens = op not in ("sin", "cos")  # whose slopes pass through zero, which is no limit
+            yield first, self._times(g, _slope(op, x, result), may_be_infinite=grows, may_vanish=flattens)
 
     def _times_value(self, g: _Cotangent, index: int) -> _Cotangent:
         op = self.recorded.instructions[index][0]
