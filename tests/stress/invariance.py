@@ -13,7 +13,8 @@ def fault(scenario, values, call, choice, engine, random):
         return None
     m = scenario.a.shape[-2]
     count = min(random.choice([1, 2, 5, random.randrange(1, m)]), m - 1)
-    first = random.randint(0, m - count)
+    reads_rows = scenario.epilogue == "masked loss" or "ops.indices" in (scenario.epilogue or "")
+    first = 0 if reads_rows else random.randint(0, m - count)
     rows = np.s_[..., first : first + count, :]
 
     def cut(operand, value):
