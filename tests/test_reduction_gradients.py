@@ -202,6 +202,23 @@ def test_a_summed_batch_and_a_quantised_weight(banding):
     )
 
 
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_compiled_past_a_packed_weight(is_quantised, monkeypatch):
+    small_bands(monkeypatch)
+    torch.compiler.reset()
+    a, b = leaves((37, 64), (64, 42), dtype=torch.float32)
+    packed = anygemm.quantize(b.detach() / 8, "int8") if is_quantised else anygemm.pack(b.detach() / 8)
+    values = torch.tensor(packed.unpack())
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def compiled(a):
+        return [matmul(a, packed, epilogue=lambda z: ops.logsumexp(z, -1))]
+
+    torch.testing.assert_close(
+        gradients(compiled, [a]), gradients(lambda a: [(a @ values).logsumexp(-1)], [a])
+    )
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_bands_are_summed_in_float32(device, monkeypatch):
     """The second band's share of each gradient, and every later one's, is below half an ulp of bfloat16."""

@@ -159,6 +159,15 @@ def test_groups_leave_out_the_rows_past_the_last_end(backend, banding):
 
 
 @every_device
+def test_no_groups_at_all(backend, banding):
+    operands = map(backend.array, (whole(70, 8), whole(0, 8, 300), np.zeros(0, np.int32)))
+    results = grouped_matmul(
+        *operands, epilogue=lambda z: (ops.sum(z, -2), ops.logsumexp(z, -1), ops.argmin(z, -1))
+    )
+    assert_same(backend, results, [np.zeros(300), np.full(70, np.log(300)), np.zeros(70)])
+
+
+@every_device
 @pytest.mark.parametrize("format", ["int8", "int4"])
 def test_quantised_weights(backend, format, banding):
     packed = anygemm.quantize(

@@ -21,7 +21,20 @@ def swiglu(z):
     return ops.silu(gate) * up, ops.sum(z, axis=-2)
 
 
-EPILOGUES = {ops.tanh: torch.tanh, swiglu: lambda z: (F.silu(z[..., :3]) * z[..., 3:], z.sum(-2))}
+def ranked(z):
+    row, column = ops.indices(z)
+    return ops.topk(z + row * column, 2)[0], ops.logsumexp(z, -1)
+
+
+def ranked_in_torch(z):
+    return (z + torch.arange(5)[:, None] * torch.arange(6)).topk(2).values, z.logsumexp(-1)
+
+
+EPILOGUES = {
+    ops.tanh: torch.tanh,
+    ranked: ranked_in_torch,
+    swiglu: lambda z: (F.silu(z[..., :3]) * z[..., 3:], z.sum(-2)),
+}
 # The placements of a and b, and that of an elementwise result.
 SHARDINGS = [
     (Shard(0), Replicate(), Shard(0)),
@@ -38,7 +51,7 @@ def check_sharded_products(mesh):
         pairs = zip(inputs, [*placements, Replicate()], strict=True)
         a, b, bias = (distribute_tensor(x.detach(), mesh, [at]).requires_grad_() for x, at in pairs)
         results = as_tuple(matmul(a, b, bias=bias, alpha=0.5, epilogue=function))
-        assert function is swiglu or results[0].placements == (expected,)
+        assert function is not ops.tanh or results[0].placements == (expected,)
         assert Partial() not in [y.placements[0] for y in results]
         found = with_gradients([y.full_tensor() for y in results], [a, b, bias])
         found[-3:] = [gradient.full_tensor() for gradient in found[-3:]]

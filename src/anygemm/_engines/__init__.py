@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from importlib import import_module
-from typing import cast
+from typing import Any, cast
 
 from .._core.errors import UnsupportedError
 from .._core.protocols import Engine
@@ -24,3 +24,9 @@ def load(name: str) -> Engine:
     if name == "cpu" and sys.platform == "win32":
         raise UnsupportedError("the CPU engine needs POSIX threads, which Windows lacks: run it under WSL")
     return cast(Engine, import_module(f"{__name__}.{name}"))
+
+
+def for_single_steps(device_kind: str) -> Any:
+    """The engine that makes the steps which are no problems: gathers, counts and merges of rankings."""
+    has_own_engine = bool(DEVICE_KINDS.get(device_kind))  # named after it, as "cpu" and "cuda" are
+    return load(device_kind if has_own_engine else "triton")

@@ -100,9 +100,8 @@ class Schedule:
         return steps
 
     def _general_engine(self) -> Any:
-        """The one that makes the steps which are no problems."""
-        names = (name for name in ("cpu", "cuda") if self._device.kind in _engines.DEVICE_KINDS[name])
-        return _engines.load(self._helper_choice.engine or next(names, "triton"))
+        named = self._helper_choice.engine
+        return _engines.load(named) if named else _engines.for_single_steps(self._device.kind)
 
     def _merge(self, merge: Merge) -> None:
         for each in rankings.in_stretches(self, merge, self._count):

@@ -86,7 +86,8 @@ def _with_running_state(
         if reducer and not reducer.k and not view.strides[cut.axis]:  # a ranking has its state already
             dtype = problem.result_types[position]
             wide = FLOAT64 if dtype.kind == "float" else dtype  # so that a long chain of bands loses nothing
-            partial, total = (schedule.scratch(each, view.stored_shape) for each in (dtype, wide))
+            shape = [size if stride else 1 for size, stride in view.axes]  # there may be no groups
+            partial, total = (schedule.scratch(each, shape) for each in (dtype, wide))
             outputs[position] = Output(partial.broadcast(problem.shape), reducer)
             schedule.solve(maps.fill(device, total, reducer.start(wide)))
             between.append(maps.map_of(device, reducer.combine(wide), [total, partial], [total]))

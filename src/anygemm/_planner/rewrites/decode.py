@@ -140,11 +140,9 @@ def _levels(builder: GraphBuilder, encoding: Blocks) -> list[int]:
 
 def _gathered(schedule: Schedule, device: Device, source: View, order: View) -> View:
     """`source[..., order]`, where `order` points at one row of indices for each matrix."""
-    has_own_engine = bool(_engines.DEVICE_KINDS.get(device.kind))  # named after it, as "cpu" and "cuda" are
-    engine = _engines.load(device.kind if has_own_engine else "triton")
     shape = (*source.stored_shape[:-2], *source.shape[-2:])
     room = schedule.scratch(source.dtype, shape, VECTOR_BYTES)
     indices = order.with_axes(list(zip(shape, (*order.strides[:-2], 0, order.dtype.size), strict=True)))
     views = source._replace(shape=shape), indices, room
-    schedule.emit(engine.gather_step(device, *views))  # type: ignore[attr-defined]
+    schedule.emit(_engines.for_single_steps(device.kind).gather_step(device, *views))
     return room.broadcast(source.shape)
