@@ -252,3 +252,39 @@ def test_the_product_is_never_stored(name, device):
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     held = np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"])
     assert 1 << 20 < held.max() <= (17 if device == "cpu" else 65) << 20
+
+
+@pytest.mark.parametrize("name", ["extremes", "topk"])
+def test_groups_of_k_in_pytorch_and_jax(name, banding):
+    jax = pytest.importorskip("jax")
+    inputs, ends = leaves((37, 9), (9, 42), (42,)), np.array([4, 8])
+
+    def grouped(a, b, s, ends):
+        return grouped_matmul(a, b, ends, epilogue=EPILOGUES[name][0], args=(s,))
+
+    def plain(a, b, s):
+        return EPILOGUES[name][1](torch.stack([a[:, :4] @ b[:4], a[:, 4:8] @ b[4:8]]), s)
+
+    expected = list(gradients(plain, inputs))
+    torch.testing.assert_close(list(gradients(lambda *x: grouped(*x, torch.tensor(ends)), inputs)), expected)
+    jax.clear_caches()
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        derivative = jax.grad(lambda *x: sum((y * weights(y)).sum() for y in grouped(*x)), range(3))
+        found = jax.jit(derivative)(*(x.detach().numpy() for x in inputs), ends)
+    torch.testing.assert_close([torch.tensor(np.array(x)) for x in found], expected)
+
+
+@pytest.mark.parametrize("name", ["extremes", "logsumexp"])
+def test_groups_of_rows_in_jax(name, banding):
+    jax = pytest.importorskip("jax")
+    inputs, ends = leaves((40, 5), (3, 5, 42), (42,)), np.array([9, 9, 33])
+
+    def grouped(a, b, s, ends):
+        return grouped_matmul(a, b, ends, epilogue=EPILOGUES[name][0], args=(s,))
+
+    jax.clear_caches()
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        derivative = jax.grad(lambda *x: sum((y * weights(y)).sum() for y in grouped(*x)), range(3))
+        found = jax.jit(derivative)(*(x.detach().numpy() for x in inputs), ends)
+    expected = gradients(lambda *x: grouped(*x, torch.tensor(ends)), inputs)
+    torch.testing.assert_close([torch.tensor(np.array(x)) for x in found], list(expected))

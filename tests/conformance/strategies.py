@@ -107,6 +107,7 @@ def scenario(recipe, random, forms=None, most_elements=math.inf):
 def _shapes(recipe, epilogue, random, most_elements):
     """Those of `a` and `b`, the summed axes, the product's shape, and the ends of any groups."""
     multiple, families = 2**epilogue.splits, recipe.shapes
+    most_elements = max(most_elements, 200 * epilogue.columns)  # room for the narrowest b that a topk allows
     while True:
         a, b, summed = (SHAPES | MORE_SHAPES)[random.choice(families)](random)
         families, ends = (*families, "small"), None  # for where none of the recipe's own will do
