@@ -191,6 +191,12 @@ def test_out_may_be_strided_narrow_and_an_input(backend):
     assert_same(backend, [factor, indices], topk(a @ b, 4))
 
 
+def test_the_values_of_topk_may_be_stored_as_complex_numbers():
+    a, b, out = whole(6, 4), whole(4, 30), np.full((6, 4), np.nan * 1j, np.complex64)
+    matmul(a, b, epilogue=lambda z: ops.topk(z, 4)[0], out=out)
+    np.testing.assert_array_equal(out, topk(a @ b, 4)[0])
+
+
 @every_device
 def test_empty_axes_follow_numpy(backend):
     def product(m, n, k, epilogue):

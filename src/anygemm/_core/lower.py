@@ -121,7 +121,7 @@ def lower(
             components = as_complex(value) if dtype.kind == "complex" else as_complex(value)[:1]
             for component, part in enumerate(components):
                 # A real maximum's imaginary part is zero even over nothing, as a sum of zeros is.
-                own = SUM if reducer and component else reducer
+                own = SUM if reducer and component and not reducer.k else reducer
                 columns_of_result = span
                 if own and own.result and rank - 1 in axes:
                     own = own._replace(result=own.result._replace(start=span.start, step=span.step))
@@ -257,9 +257,9 @@ def _result_type(
     algebra: Algebra, values: Sequence[Scalar], requested: DType | None, reducer: Reducer | None
 ) -> DType:
     kinds = {"complex" if isinstance(value, Complex) else value.kind for value in values}
-    if reducer and reducer.k and requested is not None and requested.kind == "complex":
-        raise TypeError(f"the results of ops.argmax, ops.argmin and ops.topk cannot be stored as {requested}")
     if reducer and reducer.result and reducer.result.gives_indices:
+        if requested is not None and requested.kind == "complex":
+            raise TypeError(f"an index cannot be stored as {requested}")
         return requested or INT64
     if requested is not None:
         if "complex" in kinds and requested.kind != "complex":
