@@ -23,6 +23,10 @@ def gated(z, before):
     return y, ops.sum(y, axis=-2), ops.max(y, axis=-1)
 
 
+def ranked(z):
+    return (*ops.topk(z, 5), ops.argmin(z, -1), ops.logsumexp(z, -1))
+
+
 def small(format, *shape):
     return quantize(ones(*shape), format)
 
@@ -51,6 +55,8 @@ def cases():
         ("hopper", nt(130, 72, 68, single), {"precision": "tf32"}),
         ("hopper", (ones(230, 72), ones(3, 72, 136), ends), {"bias": ones(3, 136)}),
         ("hopper", (ones(230, 72).T, ones(230, 136), ends), {}),
+        ("pingpong", nt(1100, 5003, 40), {"epilogue": ranked}),
+        ("cuda:tiled", nt(30, 301, 40, single), {"epilogue": ranked}),
         ("cuda:tiled", (ones(230, 9, dtype=single), ones(3, 9, 35, dtype=single), ends), {}),
         ("cuda:tiled-128", nt(130, 131, 35, single), {}),
         ("cuda:tiled-32-split", nt(20, 21, 701, single), {}),

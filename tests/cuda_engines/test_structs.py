@@ -236,7 +236,16 @@ def hopper_integers(step, algorithm, sizes, batch, prefetches):
     names = "m", "n", "k", "cluster_m", "cluster_n", "a_is_read_once", "b_is_read_once"
     others = dict(zip(names, (*sizes, *config.cluster, *read_once(work, config.kernel)), strict=True))
     prefetch_steps = -(-(40 << 10) // stage_bytes) * prefetches
-    return grid | others | {"batch_sizes": (batch, 1, 1), "prefetch_steps": prefetch_steps}
+    return (
+        grid
+        | others
+        | {
+            "batch_sizes": (batch, 1, 1),
+            "prefetch_steps": prefetch_steps,
+            "run_tiles": 1,
+            "slots": -(-sizes[1] // config.kernel.width),
+        }
+    )
 
 
 def first_named(case, word):

@@ -1,5 +1,6 @@
 // Merges candidates into the state of a ranking, with a warp for each record. The warp keeps the record in
 // registers, with place `slot * 32 + lane` in that lane, and most candidates cost one comparison with the last.
+// With BY_THREAD a record keeps one of a few candidates, and a thread is enough.
 #include "generated_constants.cuh"
 #include "indexing.cuh"
 
@@ -42,7 +43,7 @@ DEVICE void insert(Candidate (&kept)[SLOTS], Candidate newcomer, int lane) {
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const u64 record = u64(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;
+  const u64 record = (u64(blockIdx.x) * THREADS + threadIdx.x) / (BY_THREAD ? 1 : 32);
   if (record >= p.records) return;
   const int lane = threadIdx.x % 32, last_lane = (p.k - 1) % 32;
   i64 at[RANK];
@@ -53,6 +54,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
   i64* indices = reinterpret_cast<i64*>(p.indices.at(at));
   i64* seen = reinterpret_cast<i64*>(p.seen.at(at));
   const i64 first = *seen;
+
+  if (BY_THREAD) {
+    Candidate kept = {*best, *indices};
+    for (i64 column = 0; column < p.count; ++column) {
+      const i64 position = HAS_POSITIONS ? i64(positions[column]) : column;
+      const Candidate own = {values[column], first + position};
+      if (position >= 0 && own.beats(kept)) kept = own;
+    }
+    *best = kept.value, *indices = kept.index, *seen = first + p.length;
+    return;
+  }
 
   // Places past k repeat the last, and are never stored.
   Candidate kept[SLOTS];

@@ -15,15 +15,18 @@ from ..._runtime.cuda.sizes import WARP, divisors, integers
 from ..._runtime.kernel_names import kernel_name
 
 _THREADS = 128
+_MOST_FOR_A_THREAD = 16  # candidates
 
 
 def step(merge: Merge) -> CudaStep:
     (*sizes, count), dtype, k = merge.values.shape, merge.values.dtype, merge.reducer.k
     slots, records = ceil_div(k, WARP), prod(sizes)
+    by_thread = k == 1 and count <= _MOST_FOR_A_THREAD
     constants: render.Constants = {
         "RANK": len(sizes),
         "THREADS": _THREADS,
         "SLOTS": slots,
+        "BY_THREAD": by_thread,
         "LARGEST": merge.reducer.prefers_largest,
         "HAS_POSITIONS": merge.positions is not None,
         "Value": dtype,
@@ -32,11 +35,11 @@ def step(merge: Merge) -> CudaStep:
     generated = (("generated_constants.cuh", render.constants(constants)),)
     views: list[Field] = [x for view in merge.views for x in (Pointer(view), integers(*view.strides[:-1]))]
     return CudaStep(
-        f"{merge.reducer.name} by a warp for each result",
+        f"{merge.reducer.name} by a {'thread' if by_thread else 'warp'} for each result",
         merge.device,
         CudaSource('#include "ranking.cuh"\n', Path(__file__).parent, generated),
         kernel_name("cuda", "ranking", (_THREADS, slots), [dtype], [dtype]),
-        grid=ceil_div(records * WARP, _THREADS),
+        grid=ceil_div(records * (1 if by_thread else WARP), _THREADS),
         block=_THREADS,
         shared_bytes=0,
         fields=[*views, divisors(sizes), integers(records, count, k, merge.length)],

@@ -12,10 +12,13 @@ from .forms import Form, forms_of
 from .heuristics import estimates, ranking
 from .heuristics.grid import STREAM, Config
 from .heuristics.workload import workload_of
+from .kernel import ports
 from .quantised import choice as quantised_choice
 from .quantised import steps as quantised_steps
 
-FUSES = Fuses(reducers=("sum", "max", "min"), groups=True, encodings=(Blocks,))
+FUSES = Fuses(
+    reducers=("sum", "max", "min", "logsumexp", "argmax", "argmin", "topk"), groups=True, encodings=(Blocks,)
+)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
@@ -26,7 +29,9 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
         if isinstance(each, Declined):
             return each
         return [
-            Algorithm(x.name, x.seconds * count, needs=Needs(partial_bytes=x.needs.partial_bytes * count))
+            Algorithm(
+                x.name, x.seconds * count, needs=x.needs._replace(partial_bytes=x.needs.partial_bytes * count)
+            )
             for x in each
         ]
     forms = forms_of(problem)
@@ -34,10 +39,15 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
         return forms
     offered = []
     for form in forms:
-        preparation = estimates.preparation_seconds(form)
+        unfused = ports.why_unfused(form.problem)
+        preparation = estimates.preparation_seconds(form) + estimates.unfused_seconds(problem) * bool(unfused)
         for seconds, config in ranking.shortlist(workload_of(form).with_round_m()):
-            needs = Needs(partial_bytes=steps.partial_bytes(form.problem, config.kernel))
-            offered.append(Algorithm(name_of(form, config), preparation + seconds, (form, config), needs))
+            chosen = Algorithm(name_of(form, config), preparation + seconds, needs=Needs(unfused=unfused))
+            if not unfused:
+                chosen = chosen._replace(
+                    config=(form, config), needs=Needs(partial_bytes=steps.partial_bytes(form, config))
+                )
+            offered.append(chosen)
     if not offered:
         return Declined("no tile has room for this epilogue's operands and outputs")
     return sorted(offered, key=lambda algorithm: algorithm.seconds)
@@ -47,18 +57,19 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     if problem.encoding:
         quantised_steps.emit(problem, algorithm.config, schedule)
         return
-    axis = _looped_axis(problem)
-    if axis is None:
+    if algorithm.config:
         form, config = algorithm.config
         steps.emit(form, config, schedule)
         return
-    for index in range(problem.shape[axis]):
-        part = problem.at(axis, index)
+    # It was offered for more than one launch does: for a whole batch, or for an epilogue that is now apart.
+    axis = _looped_axis(problem)
+    for part in [problem] if axis is None else (problem.at(axis, i) for i in range(problem.shape[axis])):
         offered = algorithms(part)  # its alignment may differ from the first one's
-        if isinstance(offered, Declined):
-            schedule.solve(part)
+        fused = [] if isinstance(offered, Declined) else [x for x in offered if not x.needs.unfused]
+        if fused:
+            build(part, next((x for x in fused if x.name == algorithm.name), fused[0]), schedule)
         else:
-            build(part, next((x for x in offered if x.name == algorithm.name), offered[0]), schedule)
+            schedule.solve(part)
 
 
 def name_of(form: Form, config: Config) -> str:

@@ -114,6 +114,10 @@ def _tensor_core_types(problem: Problem, product: Product) -> list[tuple[DType, 
 
 
 def _is_column_major(problem: Problem) -> bool:
+    """A ranking or a logsumexp counts first, since the kernel does those best along its rows."""
+    axes = {x.reduced_axes[-1:] for x in problem.outputs if x.reducer and not x.reducer.is_primitive}
+    if axes:
+        return axes == {(len(problem.shape) - 2,)}
     stored = [output.view for output in problem.outputs if not output.reducer]
     return bool(stored) and all(0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in stored)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from math import prod
 
-from ..._core.dtypes import BFLOAT16, FLOAT32, UINT8
-from ..._core.problem import Device, Output, Problem
+from ..._core.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
+from ..._core.problem import Device, Output
 from ..._core.protocols import Copy, Schedule
 from ..._core.sizes import ceil_div
 from ..._core.view import View
@@ -15,7 +15,8 @@ from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.kernel_names import kernel_name
 from . import tma
 from .forms import FactorAccess, Form
-from .heuristics.grid import Config, TileGrid, grid_of, launches_of, read_once
+from .heuristics.grid import Config, TileGrid, launches_of, read_once
+from .heuristics.runs import runs_of
 from .heuristics.workload import Workload, workload_of
 from .kernel.ports import PATCH_ROWS, Port
 from .kernel.source import SPLITTING, source
@@ -30,13 +31,13 @@ _SPLIT_THREADS = 256
 def emit(form: Form, config: Config, schedule: Schedule) -> None:
     problem, kernel = form.problem, config.kernel
     work = workload_of(form)
-    grid = grid_of(work, config)
+    grid, run_tiles, slots = runs_of(work, config)
     a = _readable(form, form.a, form.product.a, schedule)
     b = [_readable(form, form.b, part.transposed(), schedule) for part in form.product.b]
     ports = kernel.family.ports
     outputs = zip(problem.outputs, ports[len(problem.operands) :], strict=True)
     targets = [
-        _partial_results(output, port, kernel, schedule) if output.reducer else output.view
+        _partial_results(output, port, kernel, slots, schedule) if output.reducer else output.view
         for output, port in outputs
     ]
     views = [*problem.operands, *targets]
@@ -64,13 +65,21 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
                 (blocks, grid.clusters),
                 _THREADS,
                 kernel.shared_limit,
-                [*fields, _sizes(form, work, config, launch)],
+                [*fields, _sizes(form, work, config, launch), Constant("i", (run_tiles, slots))],
                 blocks,
                 _rows_at(form, kernel, len(fields)),
             )
         )
     for output, partial in zip(problem.outputs, targets, strict=True):
-        if output.reducer:
+        if output.reducer and output.reducer.k:
+            count = slots * output.reducer.k
+            values, columns = (partial.sliced(-1, start, count) for start in (0, count))
+            halves = (
+                x.with_axes([*x.axes[:-1], (1, 0), x.axes[-1]])
+                for x in (values, columns._replace(dtype=INT32))
+            )
+            schedule.merge_candidates(problem, output, *halves)
+        elif output.reducer:
             schedule.solve(schedule.second_pass(problem, [partial], [output]))
 
 
@@ -166,18 +175,26 @@ def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
     return pieces
 
 
-def partial_bytes(problem: Problem, kernel: KernelVariant) -> int:
-    pairs = zip(problem.outputs, kernel.family.ports[len(problem.operands) :], strict=True)
-    return sum(prod(_partial_shape(x, port, kernel)) * port.value.size for x, port in pairs if x.reducer)
+def partial_bytes(form: Form, config: Config) -> int:
+    problem, kernel = form.problem, config.kernel
+    if not problem.reduces:
+        return 0
+    slots, ports = runs_of(workload_of(form), config).slots, kernel.family.ports[len(problem.operands) :]
+    pairs = [(output, port) for output, port in zip(problem.outputs, ports, strict=True) if output.reducer]
+    return sum(prod(_partial_shape(output, port, kernel, slots)) * port.value.size for output, port in pairs)
 
 
-def _partial_shape(output: Output, port: Port, kernel: KernelVariant) -> tuple[int, ...]:
+def _partial_shape(output: Output, port: Port, kernel: KernelVariant, slots: int) -> tuple[int, ...]:
     *batch, m, n = output.view.shape
-    if port.reduces_rows:  # stored transposed
-        return *batch, ceil_div(n, kernel.width), m
+    if port.reduces_rows:
+        return *batch, m, slots * max(2 * port.candidates, 1)
     return *batch, ceil_div(m, kernel.tile.group_rows) if port.reduces_columns else m, n
 
 
-def _partial_results(output: Output, port: Port, kernel: KernelVariant, schedule: Schedule) -> View:
-    room = schedule.scratch(port.value, _partial_shape(output, port, kernel), 1 if port.reduces_rows else 16)
-    return room.transposed() if port.reduces_rows else room
+def _partial_results(
+    output: Output, port: Port, kernel: KernelVariant, slots: int, schedule: Schedule
+) -> View:
+    *batch, rows, columns = shape = _partial_shape(output, port, kernel, slots)
+    if port.reduces_rows and not port.candidates:  # neighbouring rows are then stored, and added, together
+        return schedule.scratch(port.value, (*batch, columns, rows)).transposed()
+    return schedule.scratch(port.value, shape, 1 if port.candidates else 16)

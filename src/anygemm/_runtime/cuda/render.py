@@ -102,7 +102,8 @@ def reducer_struct(name: str, reducer: Reducer, dtype: DType) -> str:
     """A function object that joins two states, and knows the state to start from."""
     statements, (result,) = render(reducer.combine(dtype), lambda state: "xy"[state.value], 0.0)
     value = C_TYPES[dtype]
-    return f"""struct {name} {{
+    ranking = f"static constexpr int K = {reducer.k}, LARGEST = {int(reducer.prefers_largest)};"
+    return f"""struct {name} {{{ranking * bool(reducer.k)}
   static DEVICE {value} start() {{ return {_literal(reducer.start(dtype))}; }}
   DEVICE {value} operator()({value} x, {value} y) const {{ {" ".join(statements)} return {result}; }}
 }};

@@ -5,6 +5,8 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from ...._core.dtypes import FLOAT32
+from ...._core.problem import Problem
 from ...._core.sizes import ceil_div
 from .. import tma
 from ..forms import Form
@@ -113,6 +115,13 @@ def preparation_seconds(form: Form) -> float:
     scattered = sum(not (reducer or tma.can_address(view)) for view, reducer in problem.outputs)
     storing = scattered * prod(problem.shape) * _SCATTER_SECONDS / (1 + form.product.k / _HIDING_K)
     return passes * _PASS_SECONDS + traffic / (_PASS_EFFICIENCY * problem.device.bandwidth) + storing
+
+
+def unfused_seconds(problem: Problem) -> float:
+    """To store the sums and read them again."""
+    return _PASS_SECONDS + 2 * FLOAT32.size * prod(problem.shape) / (
+        _PASS_EFFICIENCY * problem.device.bandwidth
+    )
 
 
 def seconds(work: Workload, config: Config, grid: TileGrid) -> float:

@@ -103,6 +103,8 @@ def _splits(work: Workload, whole: Config, grid: TileGrid) -> Iterator[tuple[Con
     remainder = grid.tiles % resident
     if remainder == 0 or resident * grid.steps > tma.MAX_SIZE:
         return
+    if work.family.reduces_rows and grid.tiles > resident:  # runs of tiles gain more
+        return
     for split in (*(split for split in _SPLITS if split * remainder <= resident), STREAM):
         config = whole._replace(split=split)
         shared = grid_of(work, config)

@@ -33,4 +33,5 @@ struct Arguments {
   int stages, a_rows, b_columns;     // a small K-major factor leaves the rest of its tile unloaded
   int prefetch_steps;
   int a_is_read_once, b_is_read_once;
+  int run_tiles, slots;  // see runs.cuh
 };

@@ -1,5 +1,5 @@
 // Where a tile lies in a tensor map.
-#include "work.cuh"
+#include "runs.cuh"
 
 DEVICE int shift_back(int origin, int loaded, int size) { return min(max(origin + loaded - size, 0), origin) & ~7; }
 
@@ -7,7 +7,7 @@ DEVICE int shift_back(int origin, int loaded, int size) { return min(max(origin 
 // overhangs is loaded from this many lines earlier, and wgmma starts as far into it.
 struct ShiftedPlace : Place { int a_shift, b_shift; };
 
-DEVICE ShiftedPlace shifted_place(const Work& work) {
+DEVICE ShiftedPlace shifted_place(const Runs& work) {
   const Place place = work.place();
   return {place, A_K_MAJOR ? shift_back(place.row, work.p.a_rows, work.p.m) : 0,
           B_K_MAJOR ? shift_back(place.column, work.p.b_columns, work.p.n) : 0};

@@ -68,20 +68,21 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
   Ring ring(p);
   if (PING_PONG && group == 1) signal_threads(TURN_BARRIER, 256);
   int turn = 0;
-  for (Work work(p); work.advance(); turn ^= 1) {
+  Epilogue epilogue;
+  for (Runs work(p); work.advance(); turn ^= 1) {
     if (PING_PONG && turn != group) {
       ring.skip(work.steps());
       continue;
     }
     c.place = shifted_place(work);
     c.place.row += row_in_tile;
+    if constexpr (REDUCES_ROWS) c.link = work.link();
     if (!PING_PONG && c.place.row >= c.place.end_row) {
       stand_by(ring, work, lane);
       continue;
     }
     const bool finishes = work.finishes_tile(), has_rows = c.warp_row(0) < p.m;
     wait_for_previous_kernel();  // as late as can be, so that the arithmetic above overlaps that kernel
-    Epilogue epilogue;
     EACH_PORT(before_sums(c));
     if (finishes) request_operands(epilogue, c, {}), request_operands(epilogue, c, Patch{}.later(1));
 

@@ -21,6 +21,7 @@ struct Context {
   const Arguments& p;
   const int warp, lane;  // the warp is counted among the consumers
   ShiftedPlace place;    // of the warpgroup's rows
+  Link link;
   u32 patches_done = 0;  // before this tile; buffers alternate by it
 
   DEVICE int group_thread() const { return warp % 4 * 32 + lane; }

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...._core.dtypes import DType
+from ...._core.dtypes import FLOAT32, DType
 from ...._core.problem import Output, Problem
-from ...._core.reducers import Reducer
-from ...._core.sizes import round_up
+from ...._core.reducers import LOGSUMEXP, Reducer
+from ...._core.sizes import ceil_div, round_up
 from .. import tma
 
 PATCH_ROWS = 16
 _SWIZZLE_SPAN = 1024  # a buffer must start where the widest swizzle pattern does
+_MOST_KEPT = 32  # by a topk, whose lists take shared memory
 _MAX_LOADED_SIZE = 8  # bytes an element, over all operands that TMA fetches; the rest are gathered
 
 
@@ -25,6 +26,7 @@ class Port(NamedTuple):
     def instructions(self) -> float:
         """Roughly, for one element."""
         costs = {"PerRow": 0, "PerColumn": 0.5, "TmaLoad": 2, "Gather": 8, "TmaStore": 0.5 * self.stored.size}
+        costs |= {"BestOfRow": 5, "LogSumExp": 9}
         return costs.get(self.kind, 11 if self.is_staged else 4)
 
     @property
@@ -41,7 +43,12 @@ class Port(NamedTuple):
 
     @property
     def reduces_rows(self) -> bool:
-        return self.kind == "AlongRows"
+        return self.kind in ("AlongRows", "LogSumExp", "BestOfRow", "TopOfRow")
+
+    @property
+    def candidates(self) -> int:
+        """That a ranking leaves in each slot, each as a value and a column."""
+        return self.reducer.k if self.reducer else 0
 
 
 class Staging(NamedTuple):
@@ -71,15 +78,31 @@ def choose_ports(problem: Problem) -> tuple[Port, ...]:
             kind = "Gather"
         ports.append(Port(kind, view.dtype, read_as.pop() if len(read_as) == 1 else view.dtype))
     for output, value in zip(problem.outputs, problem.result_types, strict=True):
-        port = Port(_output_kind(output), value if output.reducer else output.view.dtype, value)
+        port = Port(_output_kind(output, value), value if output.reducer else output.view.dtype, value)
         reduces = port.reduces_rows or port.reduces_columns
         ports.append(port._replace(reducer=output.reducer) if reduces else port)
     return tuple(ports)
 
 
-def _output_kind(output: Output) -> str:
-    view = output.view
-    if output.reducer:
+def why_unfused(problem: Problem) -> str | None:
+    for output, value in zip(problem.outputs, problem.result_types, strict=True):
+        if (
+            output.reducer
+            and output.reducer.k
+            and _output_kind(output, value) not in ("BestOfRow", "TopOfRow")
+        ):
+            return f"it ranks only values of 32 bits along a tile's rows, and keeps at most {_MOST_KEPT}"
+    return None
+
+
+def _output_kind(output: Output, value: DType) -> str:
+    view, reducer = output
+    if reducer:
+        if len(view.shape) - 1 in output.reduced_axes:
+            if 0 < reducer.k <= _MOST_KEPT and value.bits == 32:
+                return "BestOfRow" if reducer.k == 1 else "TopOfRow"
+            if reducer == LOGSUMEXP and value is FLOAT32:
+                return "LogSumExp"
         for axis, direction in ((-1, "AlongRows"), (-2, "DownColumns")):
             if axis + len(view.shape) in output.reduced_axes:
                 return direction
@@ -90,8 +113,8 @@ def _output_kind(output: Output) -> str:
     return "ScatterColumns" if down and not 0 < across < down else "ScatterRows"
 
 
-def lay_out(ports: tuple[Port, ...], width: int, max_patch_n: int) -> Staging:
-    """For tiles of `width` result columns."""
+def lay_out(ports: tuple[Port, ...], rows: int, width: int, max_patch_n: int) -> Staging:
+    """For a warpgroup with so many rows and result columns."""
     widest = max((port.stored.size for port in ports if port.has_map or port.is_staged), default=2)
     patch_n = min(width & -width, 128 // widest, max_patch_n)
     offsets = []
@@ -108,5 +131,6 @@ def lay_out(ports: tuple[Port, ...], width: int, max_patch_n: int) -> Staging:
         else:
             offsets.append(group_bytes)
             vectors = 4 if port.reduces_columns else port.kind == "PerColumn"
-            group_bytes += vectors * width * port.value.size
+            lists = rows * 4 * ceil_div(port.candidates, 4) * 8 * (port.kind == "TopOfRow")
+            group_bytes += vectors * width * port.value.size + lists
     return Staging(patch_n, tuple(offsets), load_bytes, loaded_bytes, store_bytes, group_bytes)

@@ -24,7 +24,7 @@ struct Boxes {
   ShiftedPlace place;
   Sharing a, b;
 
-  DEVICE Boxes(const Work& work, const Ring& ring)
+  DEVICE Boxes(const Runs& work, const Ring& ring)
       : p(work.p), work(work), a_box_bytes(ring.a_box_bytes), place(shifted_place(work)) {
     const u32 rank_m = work.rank_m(), rank_n = work.rank_n(), b_lines = B_K_MAJOR ? p.b_columns : TILE_K;
     const u16 same_rows = (1 | 1 << p.cluster_m) << rank_m, same_columns = 3 << 2 * rank_n;
@@ -68,7 +68,7 @@ struct Boxes {
 // L2 is coherent, so this is safe while the previous kernel still runs, even if it writes these operands.
 DEVICE void prefetch_first_steps(const Arguments& p) {
   if (p.prefetch_steps == 0) return;
-  Work work(p);
+  Runs work(p);
   if (!work.advance()) return;
   Boxes boxes(work, Ring(p));
   _Pragma("unroll 1") for (int step = 0; step < min(work.steps(), p.prefetch_steps); step++) {
@@ -81,7 +81,7 @@ DEVICE void produce(const Arguments& p, u32 first_stage) {
   ring.stage = first_stage;
   const u32 unloaded_bytes = B_K_MAJOR ? FactorB::BOXES * PARTS * (WIDTH - p.b_columns) * 128 : 0;
   int step = first_stage;  // the next of its own, counted from the start of the item
-  for (Work work(p); work.advance(); step -= work.steps()) {
+  for (Runs work(p); work.advance(); step -= work.steps()) {
     Boxes boxes(work, ring);
     wait_for_previous_kernel();
     _Pragma("unroll 1") while (step < work.steps()) {

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ...._core.graph import Node
+from ...._core.reducers import MAX
 from ...._runtime.cuda.nvrtc import CudaSource
 from ...._runtime.cuda.render import C_TYPES, constants, reducer_struct, render
 from .. import wgmma
@@ -60,6 +61,7 @@ def _constants(kernel: KernelVariant) -> str:
             "GROUP_BYTES": staging.group_bytes,
             "ROLLS_STRIPS": kernel.rolls_strips,
             "STORES_BY_TMA": any(port.kind == "TmaStore" for port in ports),
+            "REDUCES_ROWS": family.reduces_rows,
             "REDUCES_COLUMNS": any(port.reduces_columns for port in ports),
         }
     )
@@ -76,7 +78,10 @@ def _epilogue(kernel: KernelVariant) -> str:
     members, reducers, next_map = [], list[str](), 1 + family.parts
     for index, (port, offset) in enumerate(zip(family.ports, kernel.staging.offsets, strict=True)):
         first = f"Reducer{index}" if port.reducer else C_TYPES[port.stored]
-        reducers += [reducer_struct(first, port.reducer, port.value)] if port.reducer else []
+        if port.reducer:
+            reducers.append(
+                reducer_struct(first, MAX if port.kind == "LogSumExp" else port.reducer, port.value)
+            )
         parameters = f"{first}, {C_TYPES[port.value]}, {_FACTOR_MEMORIES + index}, {next_map}, {offset}"
         members.append(f"{port.kind}<{parameters}> port{index};")
         next_map += port.has_map
@@ -96,7 +101,7 @@ def _epilogue(kernel: KernelVariant) -> str:
     visits = " ".join(f"visit(port{index});" for index in range(len(members)))
     return "\n".join(
         [
-            '#include "ports.cuh"\n#include "reductions.cuh"',
+            '#include "ports.cuh"\n#include "rankings.cuh"\n#include "reductions.cuh"',
             *reducers,
             "struct Epilogue {",
             *members,

@@ -104,6 +104,10 @@ class Family(NamedTuple):
     output_eps: float
     instructions: float  # roughly, for one element of the result
 
+    @property
+    def reduces_rows(self) -> bool:
+        return any(port.reduces_rows for port in self.ports)
+
 
 def family_of(form: Form) -> Family:
     problem, product = form.problem, form.product
@@ -204,7 +208,7 @@ def _kernel(family: Family, tile: BlockTile, shared_limit: int) -> KernelVariant
     tile_k = tile.lines * LINE_BYTES // family.a.size
     per_column = family.instructions * tile.sums / tile.n
     patch_n = next((columns for columns in (64, 32) if columns * per_column <= _MAX_LOOP_BODY), 16)
-    staging = lay_out(family.ports, width, patch_n)
+    staging = lay_out(family.ports, tile.group_rows, width, patch_n)
     kernel = KernelVariant(family, tile, tile_k, width, staging, 2, shared_limit)
     # A second store buffer is worth less than a stage, until there are plenty of those.
     single = kernel._replace(store_buffers=1)

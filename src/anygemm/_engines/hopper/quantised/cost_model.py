@@ -12,7 +12,7 @@ from .grid import Config, grid_of
 
 
 class Rates(NamedTuple):
-    """In nanoseconds, fitted on an H100 and an H200. A slice is 16 terms of 64 columns, on one multiprocessor."""
+    """In nanoseconds, fitted on an H100 and an H200. A slice is 16 terms of 64 columns."""
 
     launch: float = 1380
     multiplied_row: float = 0.27  # of a slice, on the tensor cores
@@ -58,7 +58,7 @@ def seconds_of(config: Config, rates: Rates = RATES) -> float:
     )
     b_bytes = matrices * len(product.b) * problem.n * product.k * form.encoding.bits / 8
     of_a_byte = 1e9 / (rates.bandwidth * problem.device.bandwidth)
-    total = rates.launch + (working**6 + ((a_bytes + b_bytes) * of_a_byte) ** 6) ** (1 / 6)
+    total: float = rates.launch + (working**6 + ((a_bytes + b_bytes) * of_a_byte) ** 6) ** (1 / 6)
     total += (waves + bool(grid.streamed_tiles)) * rates.finished_row * min(tile.rows, problem.m) * slabs
     total += rates.crowded * (sharers - 1)
     if grid.streamed_tiles:

@@ -97,7 +97,7 @@ class Variant(NamedTuple):
     def patch_rows(self) -> int:
         """Of the epilogue: the most that leave room for enough stages."""
         sizes = [rows for rows in (32, 16, 8) if self.tile.rows % rows == 0]
-        return max(sizes, key=lambda rows: min(self._stages_beside(rows), _ENOUGH_STAGES))
+        return max(sizes, key=lambda rows: min(self._stages_beside(rows), _ENOUGH_STAGES - self.tile.x // 10))
 
     @property
     def staging_bytes(self) -> int:
@@ -151,7 +151,7 @@ class Variant(NamedTuple):
             "RATIOS_AT": ratios_at,
             "ROW_SCALES_AT": scales_at,
             "READS_CODES_IN_PLACE": tile.in_place,
-            "EXPERIMENT": tile.x,
+            "EXPERIMENT": tile.x % 10,
             "STAGING_AT": self.stages * self.stage_bytes,
             "BARRIERS_AT": self.stages * self.stage_bytes + self.staging_bytes,
         }
