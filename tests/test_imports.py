@@ -24,6 +24,7 @@ LAYERS = [
     "_api",
     "formats",
     "_gradients",
+    "_loss",
     "_jax",
     "torch",
     "__init__",

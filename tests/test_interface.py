@@ -22,6 +22,8 @@ FUNCTIONS = {
     "linear": "(x, weight, bias=None, **keywords)",
     "linear_backward": "(dy, x, weight, *, needs=(True, True, True), out=None, accumulate=False, "
     "precision='ieee')",
+    "linear_cross_entropy": "(x, weight, target, bias=None, *, reduction='mean', ignore_index=-100, "
+    "label_smoothing=0.0, class_weight=None, temperature=1.0, softcap=None, z_loss=0.0)",
     "pack": "(b)",
     "quantize": "(b, format, /, *, block_size=None)",
     "plan": f"(a, b, offsets=None, /, *, engine=None, algorithm=None, tune=False, {KEYWORDS})",

@@ -1,5 +1,7 @@
 """One fused, fast matrix product for any array: `epilogue(alpha * (a @ b) + beta * c + bias)`."""
 
+import typing as _typing
+
 from . import formats, ops
 from ._api.epilogue import epilogue
 from ._api.grouped import grouped_matmul
@@ -23,6 +25,7 @@ __all__ = [
     "grouped_matmul",
     "linear",
     "linear_backward",
+    "linear_cross_entropy",
     "matmul",
     "ops",
     "pack",
@@ -30,3 +33,19 @@ __all__ = [
     "quantize",
     "set_num_threads",
 ]
+
+if _typing.TYPE_CHECKING:
+    from ._loss.function import linear_cross_entropy
+else:
+
+    def __getattr__(name: str) -> object:
+        """The loss is imported on first use, so that other programs do not wait for it."""
+        if name != "linear_cross_entropy":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._loss.function import linear_cross_entropy
+
+        globals()[name] = linear_cross_entropy
+        return linear_cross_entropy
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

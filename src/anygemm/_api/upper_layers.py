@@ -23,3 +23,14 @@ def while_compiling(*call: Any) -> Any:
     from ..torch._calls import compiling  # noqa: F401
 
     return registered["torch.compile"](*call)
+
+
+def loss_taker(framework: str) -> Callable[..., Any]:
+    """It takes the operands and the settings of `linear_cross_entropy`. `torch.compile` reads this too."""
+    if framework == "torch":
+        from ..torch._loss import handoff
+
+        return handoff.run
+    from .._jax import loss
+
+    return loss.run

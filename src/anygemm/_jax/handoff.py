@@ -27,7 +27,7 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     options = Options(*fields)
     given, transposed = by_name(operands, options)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in given.values())
-    given |= {name: _standard(x, name) for name, x in given.items() if not isinstance(x, jax.Array)}
+    given |= {name: standard_operand(x, name) for name, x in given.items() if not isinstance(x, jax.Array)}
     numbers = {name: x for name, x in given.items() if isinstance(x, int | float | complex)}
     if misplaced := {"a", "b"} & numbers.keys():
         raise ValueError(f"{min(misplaced)} must be an array with at least one axis, not a number or None")
@@ -38,7 +38,7 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
     b = given.get("b")
     packing = (b._layout, b._encoding) if isinstance(b, Packed) else None
     spec = CallSpec(tuple(given), options, dispatcher.choice, numbers.get("beta") == 0, transposed, packing)
-    held = {name: _as_array(x, name) for name, x in operands_by_name.items()}
+    held = {name: as_array(x, name) for name, x in operands_by_name.items()}
     held_types = {name: dtypes.parse(x.dtype, name) for name, x in held.items()}
     arrays = [
         held[name] if name in held else _number(x, name, held_types, options) for name, x in given.items()
@@ -56,15 +56,15 @@ def run(dispatcher: Dispatcher, operands: Operands, out: Any, fields: tuple[Any,
 registered["jax"] = run
 
 
-def _standard(operand: Any, name: str) -> Any:
-    """Lists, and offsets, take JAX's default types, since it may have no 64-bit ones."""
+def standard_operand(operand: Any, name: str) -> Any:
+    """Lists, offsets and a loss's targets take JAX's default types, since it may have no 64-bit ones."""
     if isinstance(operand, list | tuple):
         try:
             return jax.numpy.asarray(operand)
         except OverflowError:
             raise ValueError(f"{name} holds an integer too large for JAX's default type") from None
-    if name == "offsets" and isinstance(operand, np.ndarray) and operand.dtype == np.int64:
-        return operand.clip(0, 2**31 - 1).astype(np.int32)  # they are clamped anyway
+    if name in ("offsets", "target") and isinstance(operand, np.ndarray) and operand.dtype == np.int64:
+        return np.asarray(operand.clip(-(2**31), 2**31 - 1), np.int32)  # what is out of range stays so
     return standard(operand, name)
 
 
@@ -86,7 +86,7 @@ def _check_devices(given: dict[str, Any]) -> None:
         check_devices([(name, _device(given[name], name)) for name in ("a", *others)])
 
 
-def _as_array(operand: Any, name: str) -> Any:
+def as_array(operand: Any, name: str) -> Any:
     """Another framework's array is copied, since XLA may read it after the call has returned."""
     if isinstance(operand, jax.Array):
         return operand

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import jax
 
 from .._api.pack import Packed, geometry_of
+from .._arrays.jax import Transposed
 from .._core.errors import UnsupportedError
 from .._core.panels import Panels
 from .._core.problem import CPU
@@ -35,6 +36,16 @@ def unpacked(spec: CallSpec, memory: Any) -> Any:
     assert spec.packed is not None
     layout, encoding = spec.packed
     return geometry_of(encoding, layout.dtype).matrix(memory, layout.shape)
+
+
+def transposed(packed: Packed) -> Any:
+    """As a factor. Quantised weights stay as they are, and are not uploaded again."""
+    memory = memory_of(packed)
+    if not packed.format:
+        return Transposed(geometry_of(packed._encoding, packed._layout.dtype).matrix(memory, packed.shape))
+    twin = packed._transposed()
+    _uploaded[twin] = memory
+    return twin
 
 
 def is_readable(spec: CallSpec, arrays: Sequence[Any]) -> bool:

@@ -31,7 +31,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
     options = Options(*raw_options)
     outs = out if isinstance(out, tuple | list) else (out,)
     tensors = [x for x in (*operands, *outs) if isinstance(x, torch.Tensor)]
-    _refuse_what_cannot_follow(tensors)
+    refuse_what_cannot_follow(tensors)
     is_differentiated = needs_gradient(tensors)
     if dispatcher is not default_dispatcher:  # a plan, whose types are fixed
         if is_differentiated or any(map(adapter.is_abstract, tensors)):
@@ -42,7 +42,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
     if not options.is_map:
         operands = [*autocast(operands[:2], tensors[0].device.type), *operands[2:]]
     with torch._C._DisableAutocast():
-        if any(map(_is_distributed, tensors)):
+        if any(map(is_distributed, tensors)):
             from .sharding import run_sharded
 
             return run_sharded(operands, out, options)
@@ -52,7 +52,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
             is_transformed = any(map(adapter.is_transformed, tensors))
             raise TypeError("out cannot be given under torch.func" if is_transformed else NO_OUT)
         operands = [
-            _as_tensor(x, name) for x, name in zip(operands, operand_names(len(operands)), strict=True)
+            as_tensor(x, name) for x, name in zip(operands, operand_names(len(operands)), strict=True)
         ]
         results = differentiable(operands, options)
         if is_repeatable and not options.is_grouped:
@@ -103,7 +103,7 @@ library.impl("product", _product_with_autograd, "Autograd")
 registered["torch"] = run
 
 
-def _refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
+def refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
     if any(map(adapter.has_tangent, tensors)):
         raise TypeError("anygemm differentiates in reverse mode only, and a tensor has a forward tangent")
     if torch._C._is_tracing():
@@ -133,11 +133,11 @@ def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
     ]
 
 
-def _is_distributed(operand: Any) -> bool:
+def is_distributed(operand: Any) -> bool:
     return isinstance(operand, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def _as_tensor(operand: Any, name: str) -> Any:
+def as_tensor(operand: Any, name: str) -> Any:
     """Autograd saves only tensors, so another framework's array becomes one."""
     if operand is None or isinstance(operand, OPERAND_TYPES):
         return operand

@@ -1,0 +1,1 @@
+"""`linear_cross_entropy`, written once for every kind of array."""

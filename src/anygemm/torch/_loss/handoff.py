@@ -1,0 +1,60 @@
+"""Takes over a loss on tensors. `torch.compile` reads this code, down to the operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..._api.pack import Packed
+from ..._loss import value
+from ..._loss.call import NAMES, Call, Settings, check_shapes, check_types
+from .._calls import handoff
+from . import local
+
+
+def run(given: Sequence[Any], settings: Settings) -> Any:
+    operands = [_checked(x, name) for x, name in zip(given, NAMES, strict=True)]
+    if not torch.compiler.is_dynamo_compiling():
+        handoff.refuse_what_cannot_follow([x for x in operands if isinstance(x, torch.Tensor)])
+    check_shapes(operands)
+    if operands[4] is not None and operands[4].requires_grad and torch.is_grad_enabled():
+        raise TypeError("class_weight has no gradient: pass class_weight.detach()")
+    operands[:2] = _autocast(*operands[:2])
+    if any(handoff.is_distributed(x) for x in operands):
+        from . import sharding
+
+        return sharding.run(operands, settings)
+    if torch._C._are_functorch_transforms_active():  # they follow products and maps, but not the operator
+        call = Call._make([*operands, settings, None])
+        check_types(call)
+        return value.finished(settings.reduction, *value.loss_and_count(call))
+    return local.finished(settings.reduction, *local.loss_and_count(operands, settings))
+
+
+def _checked(operand: Any, name: str) -> Any:
+    if (
+        operand is None
+        or isinstance(operand, torch.Tensor)
+        or (name == "weight" and isinstance(operand, Packed))
+    ):
+        return operand
+    tensor = handoff.as_tensor(operand, name)
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be an array, not a {type(operand).__name__}")
+    return tensor
+
+
+def _autocast(x: Any, weight: Any) -> list[Any]:
+    """As for a product: beside a packed matrix of another type, rounding x would gain nothing."""
+    kind = x.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return [x, weight]
+    dtype = torch.get_autocast_dtype(kind)
+    if isinstance(weight, Packed):
+        follows = bool(weight.format) or f"torch.{weight.dtype}" == str(dtype)
+        return [x.to(dtype) if follows and x.dtype in handoff.AUTOCAST_TYPES else x, weight]
+    if x.dtype in handoff.AUTOCAST_TYPES and weight.dtype in handoff.AUTOCAST_TYPES:
+        return [x.to(dtype), weight.to(dtype)]
+    return [x, weight]

@@ -1,0 +1,137 @@
+"""The two passes of the loss as PyTorch's operators, which a compiler does not look into."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._api.pack import Packed
+from ..._loss import gradients, value
+from ..._loss.call import Call, Settings, Shard, check_targets, check_types
+from ..._loss.gradients import Route
+from .._autograd.slicing import TENSOR_BANDS
+from .._operator import packed
+from . import collectives
+
+# `text` describes a packed weight, whose bytes `weight` then holds. `shard` has the numbers of a `Shard`, and
+# `groups` the names of its process groups.
+_CALL = (
+    "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? class_weight, str text, str reduction, "
+    "int ignore_index, float label_smoothing, float temperature, float? softcap, float z_loss, "
+    "SymInt[] shard, str groups, bool[] needs"
+)
+_TENSORS = 5
+
+
+def _room(call: Call) -> Tensor:
+    shape, dtype = (call.x.shape[0], call.width), getattr(torch, call.logit_type.name)
+    return call.x.new_empty_strided(shape, (gradients.pitch(call, call.width), 1), dtype=dtype)
+
+
+def _transposed(matrix: Packed) -> Any:
+    return matrix._transposed() if matrix.format else packed.values_of(matrix).T
+
+
+_ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed)
+
+
+def _call_of(arguments: Sequence[Any]) -> tuple[Call, gradients.Needs]:
+    x, weight, target, bias, class_weight, text, *settings, numbers, groups, needs = arguments
+    weight, shard = packed.unflattened(weight, text) if text else weight, None
+    if groups:
+        across = (partial(each, groups.split()) for each in (collectives.summed, collectives.logsumexp))
+        shard = Shard._make([*numbers, *across])
+    return Call(x, weight, target, bias, class_weight, Settings(*settings), shard), tuple(needs)
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    call, needs = _call_of(arguments)
+    check_types(call)
+    with torch.no_grad(), torch.autocast(call.x.device.type, enabled=False):
+        if call.target.is_cpu:
+            check_targets(call)
+        loss, count, kept = gradients.forward(_ARRAYS, call, needs)
+    return [loss, count, *kept]
+
+
+def _empty_results(*arguments: Any) -> list[Tensor]:
+    call, needs = _call_of(arguments)
+    check_types(call)
+    empty = partial(call.x.new_empty, dtype=getattr(torch, call.sum_type.name))
+    results = [empty(call.target.shape if call.settings.reduction == "none" else ()) for _ in range(2)]
+    route = gradients.route_of(_ARRAYS, call) if any(needs) else Route.NOTHING
+    if route is Route.SLOPES:
+        results += [_room(call), empty(())] if gradients.has_a_unit(call) else [_room(call)]
+    elif route is Route.GRADIENTS:
+        results += [empty(x.shape) for x in _needed(call, needs)]
+    return results
+
+
+def _needed(call: Call, needs: gradients.Needs) -> list[Tensor]:
+    return [x for x, need in zip((call.x, call.weight, call.bias), needs, strict=True) if need]
+
+
+def _backward(cotangent: Tensor, kept: list[Tensor], *arguments: Any) -> list[Tensor]:
+    call, needs = _call_of(arguments)
+    with torch.no_grad(), torch.autocast(call.x.device.type, enabled=False):
+        return [x for x in gradients.backward(_ARRAYS, call, needs, kept, cotangent) if x is not None]
+
+
+def _empty_gradients(cotangent: Tensor, kept: list[Tensor], *arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in _needed(*_call_of(arguments))]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:_TENSORS], *output[2:])
+    ctx.others = inputs[_TENSORS:]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+    saved, needs = ctx.saved_tensors, ctx.others[-1]
+    arguments = (*saved[:_TENSORS], *ctx.others)
+    if cotangents[0] is None:
+        found: Sequence[Any] = [None] * sum(needs)
+    elif torch.is_grad_enabled():
+        found = _with_a_graph(*_call_of(arguments), cotangents[0])
+    else:
+        found = backward(cotangents[0], list(saved[_TENSORS:]), *arguments)
+    remaining = iter(found)
+    dx, dweight, dbias = (next(remaining) if need else None for need in needs)
+    return dx, dweight, None, dbias, None, *map(_no_gradient, ctx.others)
+
+
+def _no_gradient(argument: Any) -> Any:
+    """PyTorch takes an empty list for one of tensors, and wants a list back."""
+    return [] if isinstance(argument, list) and not argument else None
+
+
+def _with_a_graph(call: Call, needs: gradients.Needs, cotangent: Tensor) -> Sequence[Tensor]:
+    """For second derivatives, by the general rules for a product that is reduced."""
+    if call.shard:
+        raise TypeError("linear_cross_entropy has no second derivatives with a sharded vocabulary")
+    # Views, so that each gets only its own part where one tensor is both x and weight, or x comes from it.
+    names = [name for name, need in zip(("x", "weight", "bias"), needs, strict=True) if need]
+    call = call._replace(**{name: getattr(call, name)[...] for name in names})
+    with torch.autocast(call.x.device.type, enabled=False):
+        loss, _ = value.loss_and_count(call)
+        return list(torch.autograd.grad(loss, _needed(call, needs), cotangent, create_graph=True))
+
+
+forward = torch.library.custom_op(
+    "anygemm::cross_entropy", _forward, mutates_args=(), schema=f"({_CALL}) -> Tensor[]"
+)
+backward = torch.library.custom_op(
+    "anygemm::cross_entropy_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"(Tensor cotangent, Tensor[] kept, {_CALL}) -> Tensor[]",
+)
+forward.register_fake(_empty_results)
+backward.register_fake(_empty_gradients)
+forward.register_autograd(_differentiate, setup_context=_save)
