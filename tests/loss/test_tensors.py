@@ -169,7 +169,8 @@ def test_packed_weights(device, route, format, compiles):
     loss, dx, dbias = with_gradients(function, x, matrix, target, bias)
     expected = exact(x, weight, target, bias)
     torch.testing.assert_close(loss.double(), expected[0], rtol=2e-3, atol=0)
-    assert_near([expected[0], dx, dbias], [expected[0], expected[1], expected[3]], x.dtype)
+    for mine, known in ((dx, expected[1]), (dbias, expected[3])):  # these logits are rounded with no shift
+        torch.testing.assert_close(mine.double(), known, rtol=0, atol=0.04 * known.abs().max())
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -48,7 +48,7 @@ class Case(NamedTuple):
     on_tensors: bool = False  # on the CPU, everybody gets PyTorch's tensors
     vectors: str = ""  # which of "a" and "b" have one axis; M or N is then 1
     with_out: bool = False  # everybody writes into an array that is given
-    method: Literal["repeated", "fresh", "autograd"] = "repeated"  # how it is timed
+    method: Literal["repeated", "fresh", "autograd", "loss"] = "repeated"  # how it is timed
     format: str = ""  # in which b is quantised
 
     @property
@@ -67,13 +67,15 @@ class Case(NamedTuple):
             "out=": self.with_out,
             "tensors": self.on_tensors,
             "with backward": self.method == "autograd",
+            "loss with backward": self.method == "loss",
         }
         words += [word for word, applies in marks.items() if applies]
         return " ".join(words)
 
     @property
     def operations(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        products = 3 if self.method == "loss" else 1
+        return 2 * products * self.batch * self.m * self.n * self.k
 
     @property
     def input_bytes(self) -> int:

@@ -24,6 +24,11 @@ def duration(seconds: float) -> str:
     return f"{significant(seconds * scale)} {unit}"
 
 
+def size(byte_count: int) -> str:
+    scale, unit = (1 << 20, "MiB") if byte_count < 1 << 30 else (1 << 30, "GiB")
+    return f"{significant(byte_count / scale)} {unit}"
+
+
 def significant(value: float) -> str:
     """Three digits, or the whole number where that has more."""
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"

@@ -20,7 +20,15 @@ from .._loss.call import NAMES, Call, Settings, check_shapes, check_targets, che
 from . import handoff, meshes, packed
 from .slicing import ARRAY_BANDS
 
-_ARRAYS = gradients.Arrays(ARRAY_BANDS, room=None, transposed_packed=packed.transposed)
+
+def _with_targets(call: Call, slopes: Any, values: Any) -> Any:
+    columns = call.target.astype(int).clip(0, call.width - 1)
+    return slopes.at[jnp.arange(len(columns)), columns].set(
+        values[:, 0].astype(slopes.dtype), unique_indices=True
+    )
+
+
+_ARRAYS = gradients.Arrays(ARRAY_BANDS, None, packed.transposed, _with_targets)
 
 
 @jax.tree_util.register_static

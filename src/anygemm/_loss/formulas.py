@@ -130,8 +130,9 @@ def coefficients(
     smoothing: Any = None,
     z_loss: Any = None,
     coldness: Any = None,
+    inverse_cap: Any = None,
 ) -> tuple[Any, ...]:
-    """For each row: the keywords of `slopes` from `of_softmax` on, and a bound on that row's slopes."""
+    """For each row: `of_softmax` and `of_classes` for `slopes`, the target's slope, and a bound on them all."""
     of_target, of_classes = times(1.0, own_weight), 0.0
     terms = [of_target]
     if smoothing is not None:
@@ -141,7 +142,11 @@ def coefficients(
         terms.append(2 * z_loss * logsumexp)
     # The target's slope is a small difference when the model is right, so it comes from the unrounded logit.
     at_target = sum(terms) * ops.exp(picked - logsumexp) - of_target
-    found = (sum(terms), at_target, of_classes, sum(map(abs, terms)))
+    if smoothing is not None:
+        at_target = at_target - times(of_classes, own_weight)
+    if inverse_cap is not None:
+        at_target = at_target * (1 - (picked * inverse_cap) ** 2)
+    found = (sum(terms), of_classes, at_target, sum(map(abs, terms)))
     is_a_class = _is_a_class(target, classes)
     return tuple(
         where_counted(ops.where(is_a_class, times(x, coldness), math.nan), target, ignored) for x in found
@@ -150,23 +155,24 @@ def coefficients(
 
 def slopes(
     stored: Any,
-    column: Any,
     logsumexp: Any,
     of_softmax: Any,
-    at_target: Any,
     of_classes: Any = None,
     class_weight: Any = None,
     shift: Any = None,
     cap: Any = None,
     inverse_cap: Any = None,
 ) -> Any:
-    """The gradient of each token's loss with respect to its row of the product."""
+    """The gradient of each token's loss with respect to its row of the product, except at the target.
+
+    Reading each column's index to find the target would move more bytes than the logits do.
+    """
     logit, through_cap = stored if shift is None else stored + shift, None
     if cap is not None:
         squashed = ops.tanh(logit * inverse_cap)
         logit, through_cap = cap * squashed, 1 - squashed * squashed
     softmax = ops.exp(ops.minimum(logit - logsumexp, 0.0))  # a logit may have been rounded up
-    slope = ops.where(ops.indices(stored)[1] == column, at_target, of_softmax * softmax)
+    slope = of_softmax * softmax
     if of_classes is not None:
         slope = slope - times(of_classes, class_weight)
     return times(slope, through_cap)

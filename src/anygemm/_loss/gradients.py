@@ -36,6 +36,9 @@ class Arrays(NamedTuple):
     slicing: bands.Slicing
     room: Callable[[Call], Any] | None  # for the logits, with `pitch`; None where arrays are immutable
     transposed_packed: Callable[[Packed], Any]
+    # (call, slopes, a column of values): with each value at its row's target, perhaps in place. A target that
+    # is no class may be clamped, since its value is that of its whole row: zero or NaN.
+    with_targets: Callable[[Call, Any, Any], Any]
 
 
 class Route(Enum):
@@ -131,23 +134,25 @@ def _losses_and_slopes(arrays: Arrays, call: Call) -> tuple[Any, Any, Any, Any]:
     statistics = value.named_statistics(call, results)
     losses, counts = value.token_losses(call, statistics)
 
-    logsumexp, coldness, is_smoothed = (
-        statistics.pop("logsumexp"),
-        named.pop("coldness"),
-        named.pop("smoothing"),
-    )
+    logsumexp, cap, inverse_cap = statistics.pop("logsumexp"), named["cap"], named["inverse_cap"]
     statistics.pop("weighted_sum", None)
-    *rows, bounds = mapped(formulas.coefficients, logsumexp, coldness=coldness, **statistics)
+    statistics |= {"coldness": named["coldness"], "inverse_cap": inverse_cap}
+    *rows, bounds = mapped(formulas.coefficients, logsumexp, **statistics)
     unit = _unit(bounds) if has_a_unit(call) else None
-    of_softmax, at_target, of_classes = ((x if unit is None else x / unit)[:, None] for x in rows)
-    named |= {"of_classes": of_classes} if is_smoothed else {"class_weight": None}
-    named |= {
-        "logsumexp": logsumexp[:, None],
-        "of_softmax": of_softmax,
-        "at_target": at_target,
-        "shift": shift,
-    }
-    return losses, counts, mapped(formulas.slopes, logits, out=room, **named), unit
+    of_softmax, of_classes, at_target = ((x if unit is None else x / unit)[:, None] for x in rows)
+    smoothing = {"of_classes": of_classes, "class_weight": call.class_weight} if named["smoothing"] else {}
+    slopes = mapped(
+        formulas.slopes,
+        logits,
+        out=room,
+        logsumexp=logsumexp[:, None],
+        of_softmax=of_softmax,
+        shift=shift,
+        cap=cap,
+        inverse_cap=inverse_cap,
+        **smoothing,
+    )
+    return losses, counts, arrays.with_targets(call, slopes, at_target) if call.width else slopes, unit
 
 
 def _shift(call: Call, coldness: float | None) -> Any:
@@ -186,19 +191,15 @@ def _products(
         if is_by_row:  # x is far smaller than the slopes
             alpha = _unit(x, factor) if has_a_unit(call) and x.shape[1] else None
             scaled = factor if alpha is None else factor / alpha
-            x = mapped(formulas.times, _as_map_input(call, x), factor=scaled, out_dtype=call.logit_type.name)
+            x = mapped(
+                formulas.times, value.as_map_input(call, x), factor=scaled, out_dtype=call.logit_type.name
+            )
         out = earlier_dweight if arrays.room else None
         columns = transposed(slopes, "the slopes")
         dweight = matmul(columns, x, alpha=alpha, c=earlier_dweight, out=out, out_dtype=types[1])
     if types[2]:
         dbias = mapped(formulas.column_totals, slopes, factor=factor, out_dtype=types[2])
     return [dx, dweight, dbias]
-
-
-def _as_map_input(call: Call, x: Any) -> Any:
-    """A map works in the sums' type of its input, which is too narrow for x beside a float64 weight."""
-    is_narrow = call.sum_type is dtypes.FLOAT64 and type_of(x) is not dtypes.FLOAT64
-    return mapped(formulas.times, x, out_dtype="float64") if is_narrow else x
 
 
 def _in_bands(arrays: Arrays, call: Call, needs: Needs, cotangents: Any) -> list[Any]:

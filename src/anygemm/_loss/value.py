@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._api.matmul import linear
+from .._core.dtypes import FLOAT64
 from . import formulas
-from .call import Call
+from .call import Call, type_of
 from .formulas import bound, mapped
 
 
@@ -53,7 +54,9 @@ def named_statistics(call: Call, results: Sequence[Any]) -> dict[str, Any]:
     settings, shard = call.settings, call.shard
     found = dict(zip(statistic_names(call), results, strict=True))
     if settings.label_smoothing and call.class_weight is not None:
-        found["all_weights"] = mapped(formulas.total, call.class_weight, out_dtype=call.sum_type.name)
+        found["all_weights"] = mapped(
+            formulas.total, as_map_input(call, call.class_weight), out_dtype=call.sum_type.name
+        )
     if shard:
         found = {
             name: (shard.logsumexp if name == "logsumexp" else shard.summed)(x) for name, x in found.items()
@@ -74,6 +77,12 @@ def token_losses(call: Call, statistics: dict[str, Any]) -> tuple[Any, Any]:
     types = (call.sum_type.name,) * 2
     losses, counts = mapped(formulas.losses, statistics["logsumexp"], out_dtype=types, **others)
     return losses, counts
+
+
+def as_map_input(call: Call, array: Any) -> Any:
+    """A map works in the sums' type of its input, which may be too narrow for a loss in float64."""
+    is_narrow = call.sum_type is FLOAT64 and type_of(array) is not FLOAT64
+    return mapped(formulas.times, array, out_dtype="float64") if is_narrow else array
 
 
 def _as_column(target: Any) -> Any:

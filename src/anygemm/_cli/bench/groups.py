@@ -25,6 +25,7 @@ class Group(NamedTuple):
     widening_peers: bool = False  # see `contenders.peers`
     draw: Callable[[int], tuple[Case, ...]] | None = None  # makes the cases from a seed
     without_vnni: tuple[float, float] | None = None  # the target and the floor, where they are lower
+    shows_memory: bool = False  # each contender's peak, beside its time
 
 
 def _cube(size: int, dtype: str, layout: str = "nt", batch: int = 1) -> Case:
@@ -51,6 +52,11 @@ def _sweep(device: str) -> Group:
 def _autograd(target: float, dtype: str) -> Group:
     case = _cube(64, dtype, "nn")._replace(method="autograd")
     return Group(target, target, (case,), host_time=True, needs="torch")
+
+
+def _loss(target: float, dtype: str, *shapes: tuple[int, int, int]) -> Group:
+    cases = tuple(Case(*shape, dtype, method="loss") for shape in shapes)
+    return Group(target, 1.0, cases, needs="torch", shows_memory=True)
 
 
 F32, F64, BF16 = "float32", "float64", "bfloat16"
@@ -173,6 +179,7 @@ GROUPS = {
         "sweep": _sweep("cpu"),
         "int4": Group(1.6, 1.1, _CPU_INT4, needs="onnxruntime", without_vnni=(1.2, 0.95)),
         "int4-exact": Group(1.2, 0.9, _CPU_INT4_EXACT, needs="onnxruntime"),
+        "loss": _loss(1.15, F32, (1024, 32000, 512)),
     },
     "cuda": {
         "dense": Group(1.03, 0.97, _GPU_DENSE, headline=True),
@@ -201,6 +208,8 @@ GROUPS = {
         "formats": Group(2.2, 1.5, _GPU_FORMATS),
         "w4a8": Group(1.35, 1.2, _gpu_int4(2048, precision="fp8")),
         "fp8-blocks": Group(1.05, 0.92, _GPU_BLOCK_FLOAT8, needs="deep_gemm"),
+        "loss": _loss(1.05, BF16, (8192, 128256, 2048), (8192, 50257, 768)),
+        "loss-long": _loss(1.10, BF16, (65536, 128256, 2048)),
     },
 }
 

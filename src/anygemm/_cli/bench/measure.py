@@ -16,7 +16,7 @@ from ..._core.errors import UnsupportedError
 from ..._runtime import cache
 from ..case import Case
 from ..operands import Operands, gpu_torch, operand_sets
-from . import autograd, contenders, fresh, timing
+from . import autograd, contenders, fresh, loss, memory, timing
 from .check import FLOAT8_RELATIVE_ERROR, PEER_RELATIVE_ERROR, Reference, Verdict
 from .contender import Contender
 from .groups import Group
@@ -51,6 +51,8 @@ def measure(case: Case, group: Group, settings: Settings) -> Outcome:
         return fresh.measure(case, settings)
     if case.method == "autograd":
         return autograd.measure(case, settings)
+    if case.method == "loss":
+        return loss.measure(case, settings)
     if settings.device == "cpu":
         _peak_rate(case.dtype)
         return _Bench(case, group, settings).measure()
@@ -85,6 +87,7 @@ class _Bench:
 
     def __init__(self, case: Case, group: Group, settings: Settings) -> None:
         self._case, self._host_time, self._settings = case, group.host_time, settings
+        self._shows_memory = group.shows_memory
         self._pace, self._widening_peers = group.pace.with_rounds(settings.rounds), group.widening_peers
         count = 1 if group.host_time else _set_count(case, settings.device, self._pace)
         self._sets = operand_sets(case, settings.device, count)
@@ -128,6 +131,9 @@ class _Bench:
                 if error_of_ours > peer_error:
                     outcome.fault = outcome.fault or f"less accurate than {name}"
         outcome.set_times(ours.seconds, peer_times)
+        if self._shows_memory:
+            names = (mine.name, *peer_times)
+            outcome.set_peaks({name: memory.peak_bytes(entries[name], settings.device) for name in names})
 
     def _race_algorithms(self, algorithms: Sequence[str]) -> None:
         """The heat's winner meets the default afresh, since the least of many noisy times reads too low."""

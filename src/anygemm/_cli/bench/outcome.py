@@ -41,6 +41,13 @@ class Outcome:
     algorithm_seconds: dict[str, float] = field(default_factory=dict)  # roughly
     notes: list[str] = field(default_factory=list)
     first_of_range_seconds: float | None = None  # in `fresh`
+    peak_bytes: int | None = None  # where the group shows memory
+    peer_peak_bytes: dict[str, int] = field(default_factory=dict)
+
+    def set_peaks(self, peaks: dict[str, int | None]) -> None:
+        """From each contender's, with ours first."""
+        (_, self.peak_bytes), *others = peaks.items()
+        self.peer_peak_bytes = {name: peak for name, peak in others if peak is not None}
 
     def set_times(self, ours: list[float], peers: dict[str, list[float]]) -> None:
         """From each contender's seconds in each round."""

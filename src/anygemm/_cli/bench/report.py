@@ -10,7 +10,7 @@ from rich.console import Console
 
 from ... import __version__
 from ..case import Case
-from ..terminal import duration, significant
+from ..terminal import duration, significant, size
 from . import models
 from .groups import Group
 from .outcome import Outcome, Settings
@@ -63,6 +63,10 @@ class Report:
             self._output.print(line + " (exempt)" * is_exempt, style=style)
             if outcome.ratio and not is_exempt:
                 self._lines.append((outcome.ratio, line))
+        if outcome.seconds is not None and outcome.peak_bytes is not None:
+            each = [("anygemm", outcome.seconds, outcome.peak_bytes)]
+            each += [(peer, outcome.peer_seconds[peer], x) for peer, x in outcome.peer_peak_bytes.items()]
+            self._output.print("  " + "; ".join(f"{who} {duration(t)} in {size(x)}" for who, t, x in each))
         if outcome.fault:
             self.failures += 1
             self._output.print(f"{case.label}: FAILED: {outcome.fault}", style="bold red")

@@ -14,6 +14,7 @@ from ..operands import Operands, gpu_torch
 
 _SPIN_SECONDS = 0.15  # long enough for the last contender's idle threads to stop spinning
 _FEWEST_ROUNDS = 3
+_SHORT_SECONDS = 0.05  # of a call whose start on the host could show in its time
 _HOPELESS = 2.5  # a peer this many times slower than another leaves the race
 
 
@@ -133,6 +134,29 @@ def race_in_graphs(entries: list[Entry], pace: Pace) -> list[Timed]:
     for index, (start, end) in zip(order, itertools.pairwise(marks), strict=True):
         times[index].append(_elapsed(start, end) / captured[index].calls)
     return list(map(Timed, times, results))
+
+
+def race_by_events(entries: list[Entry], pace: Pace) -> list[list[float]]:
+    """Time long calls on a GPU with no graph, since some peers wait for the host. Ours is the first entry."""
+
+    def queued(index: int, is_short: bool) -> tuple[Any, Any]:
+        function, arguments = entries[index].function, entries[index].arguments[0]
+        if is_short:  # so that the timed call meets the queue that its own predecessor leaves, as in training
+            function(*arguments)
+        start = _mark()
+        function(*arguments)
+        return start, _mark()
+
+    first = [_elapsed(*queued(index, False)) for index in range(len(entries))]
+    best_peer = min(first[1:], default=0.0)
+    racing = [index for index, seconds in enumerate(first) if index == 0 or seconds < _HOPELESS * best_peer]
+    rounds = int(min(pace.rounds, max(_FEWEST_ROUNDS, pace.host_seconds / sum(first[i] for i in racing))))
+    order = [index for _ in range(rounds) for index in random.sample(racing, len(racing))]
+    marks = [(index, queued(index, first[index] < _SHORT_SECONDS)) for index in order]
+    return [
+        [_elapsed(*pair) for own, pair in marks if own == index] or [seconds]
+        for index, seconds in enumerate(first)
+    ]
 
 
 class _Captured(NamedTuple):

@@ -36,7 +36,16 @@ def _transposed(matrix: Packed) -> Any:
     return matrix._transposed() if matrix.format else packed.values_of(matrix).T
 
 
-_ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed)
+def _with_targets(call: Call, slopes: Tensor, values: Tensor) -> Tensor:
+    columns, values = call.target.long()[:, None], values.to(slopes.dtype)
+    columns = columns - call.shard.first if call.shard else columns
+    clamped = columns.clamp(0, call.width - 1)
+    if call.shard:  # the target may be another rank's
+        values = torch.where(clamped == columns, values, slopes.gather(1, clamped))
+    return slopes.scatter_(1, clamped, values)
+
+
+_ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed, _with_targets)
 
 
 def _call_of(arguments: Sequence[Any]) -> tuple[Call, gradients.Needs]:
