@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from anygemm import linear_cross_entropy, pack, quantize
+from anygemm._cli.bench.memory import peak_bytes
+from anygemm._cli.bench.timing import Entry
 from anygemm._loss import gradients
 
 from .support import (
@@ -130,6 +132,16 @@ def test_the_number_of_products(monkeypatch, route, reduction, count):
         monkeypatch.setattr(module, name, partial(counted, getattr(module, name)))
     check(*problem(classes=16)[:4], reduction=reduction)
     assert sum(sizes) == 21 * 16 * (count if route == "bands" else 3)
+
+
+def test_the_logits_are_held_once(device):
+    """They take 64 MiB, and the rest far less."""
+    x, weight, target, *_ = problem((4096,), 8191, 64, torch.bfloat16, device)
+    entry = Entry(partial(with_gradients, linear_cross_entropy), [(x, weight, target, None)])
+    entry.function(*entry.arguments[0])
+    if (peak := peak_bytes(entry, device)) is None:
+        pytest.skip("this system keeps no record of resident memory")
+    assert peak < 110 << 20
 
 
 @pytest.mark.parametrize("frozen", [0, 1])

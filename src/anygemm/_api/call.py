@@ -216,8 +216,10 @@ class Call:
         first_result = translation.results[0].slot
         result = translation.results[slot - first_result]
         other = translation.results[other_slot - first_result] if name == "out" else translation.inputs[name]
+        is_a_factor = name in ("a", "b") and "b" in translation.inputs  # a map's input is none
         if (
-            name not in ("a", "b", "offsets", "out")
+            not is_a_factor
+            and name not in ("offsets", "out")
             and pointers[slot] == pointers[other_slot]
             and translation.is_elementwise
         ):

@@ -132,7 +132,7 @@ def coefficients(
     coldness: Any = None,
     inverse_cap: Any = None,
 ) -> tuple[Any, ...]:
-    """For each row: `of_softmax` and `of_classes` for `slopes`, the target's slope, and a bound on them all."""
+    """For each row: `of_softmax` and `of_classes` for `slopes`, the target's slope, and a bound on all."""
     of_target, of_classes = times(1.0, own_weight), 0.0
     terms = [of_target]
     if smoothing is not None:
