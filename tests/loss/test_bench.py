@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from anygemm._cli import terminal
-from anygemm._cli.bench import loss, measure, results
+from anygemm._cli.bench import loss, measure, results, timing
 from anygemm._cli.bench.groups import GROUPS, Group
 from anygemm._cli.bench.outcome import Settings
 from anygemm._cli.bench.report import Report
@@ -37,6 +37,14 @@ def test_wrong_gradients_are_a_fault(monkeypatch):
 
     monkeypatch.setattr(loss, "linear_cross_entropy", without_one_class)
     assert "out of bounds" in loss.measure(SMALL, Settings("cpu", rounds=1)).fault
+
+
+def test_a_hopeless_peer_is_timed_once_on_a_gpu(monkeypatch):
+    calls = [0.0]
+    monkeypatch.setattr(timing, "_mark", lambda: sum(calls))
+    monkeypatch.setattr(timing, "_elapsed", lambda start, end: end - start)
+    entries = [timing.Entry(calls.append, [(seconds,)]) for seconds in (1 / 32, 1 / 8, 1.0)]
+    assert timing.race_by_events(entries, timing.Pace(4, 9.0, 0.0)) == [[1 / 32] * 4, [1 / 8] * 4, [1.0]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -37,12 +37,13 @@ def _transposed(matrix: Packed) -> Any:
 
 
 def _with_targets(call: Call, slopes: Tensor, values: Tensor) -> Tensor:
-    columns, values = call.target.long()[:, None], values.to(slopes.dtype)
+    """By indexing, since on the CPU `scatter_` copies a whole 16-bit matrix to float32."""
+    columns, values = call.target.long(), values[:, 0].to(slopes.dtype)
     columns = columns - call.shard.first if call.shard else columns
-    clamped = columns.clamp(0, call.width - 1)
+    rows, clamped = torch.arange(len(columns), device=slopes.device), columns.clamp(0, call.width - 1)
     if call.shard:  # the target may be another rank's
-        values = torch.where(clamped == columns, values, slopes.gather(1, clamped))
-    return slopes.scatter_(1, clamped, values)
+        values = torch.where(clamped == columns, values, slopes[rows, clamped])
+    return slopes.index_put_((rows, clamped), values)
 
 
 _ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed, _with_targets)
