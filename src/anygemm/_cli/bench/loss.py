@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.util
 import math
 from collections.abc import Callable
@@ -116,14 +115,16 @@ def _peers(case: Case, device: str, notes: list[str]) -> dict[str, Callable[[], 
 
 
 def _liger(**options: Any) -> Loss:
-    module = importlib.import_module("liger_kernel.transformers.functional")
-    return functools.partial(module.liger_fused_linear_cross_entropy, **options)
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return functools.partial(liger_fused_linear_cross_entropy, **options)
 
 
 def _cut_cross_entropy() -> Loss:
     """Without its filter, which drops the small terms of the gradients."""
-    module = importlib.import_module("cut_cross_entropy")
-    return functools.partial(module.linear_cross_entropy, filter_eps=None)
+    import cut_cross_entropy
+
+    return functools.partial(cut_cross_entropy.linear_cross_entropy, filter_eps=None)
 
 
 def _exact(x: Any, weight: Any, target: Any) -> tuple[Any, Any, Any]:
