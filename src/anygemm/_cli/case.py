@@ -50,6 +50,7 @@ class Case(NamedTuple):
     with_out: bool = False  # everybody writes into an array that is given
     method: Literal["repeated", "fresh", "autograd", "loss"] = "repeated"  # how it is timed
     format: str = ""  # in which b is quantised
+    neighbours: int = 0  # if any, the result is this many of the nearest columns of b to each row of a
 
     @property
     def label(self) -> str:
@@ -57,6 +58,8 @@ class Case(NamedTuple):
         words = [f"{rows}x{self.n}x{self.k}", self.layout, self.dtype]
         if self.format:
             words.append(f"by {self.format}")
+        if self.neighbours:
+            words.append("argmax" if self.neighbours == 1 else f"top {self.neighbours}")
         if self.batch > 1:
             words.insert(0, f"{self.batch} of")
         if self.groups:
@@ -96,4 +99,6 @@ class Case(NamedTuple):
     @property
     def moved_bytes(self) -> int:
         """Of `a`, `b` and the plain product, each moved once."""
+        if self.neighbours:
+            return self.input_bytes + 8 * self.m * self.neighbours
         return self.input_bytes + self.batch * self.m * self.n * dtypes.BY_NAME[self.result_dtype].size

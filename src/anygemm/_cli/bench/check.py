@@ -24,14 +24,14 @@ class Verdict(NamedTuple):
 
 class Reference:
     def __init__(self, case: Case, operands: Operands) -> None:
-        a, b, *extras = map(_widest, operands)
+        a, b, *extras = map(widest, operands)
         exact, magnitude = _exact_product(a, b[0] if case.groups else b)
         if case.groups:
             ends = [int(end) for end in extras.pop().tolist()]
             for begin, end, matrix in zip([0, *ends], ends, b, strict=False):
                 exact[begin:end], magnitude[begin:end] = _exact_product(a[begin:end], matrix)
         exact = _as_summed(exact, _accumulator(case))
-        self._outputs = FUSIONS[case.fusion].exact(exact, magnitude * _sum_error(case), *extras)
+        self._outputs = FUSIONS[case.fusion].exact(exact, magnitude * sum_error(case), *extras)
         if case.vectors:
             kept = tuple(0 if name in case.vectors else slice(None) for name in "ab")
             self._outputs = [(exact[(*kept, ...)], bound[(*kept, ...)]) for exact, bound in self._outputs]
@@ -47,7 +47,7 @@ class Reference:
             rounding = max(dtype.eps, 8 * dtypes.FLOAT32.eps * self._activated)
             underflow = 2.0**-24 if dtype is dtypes.FLOAT16 else 0.0
             bound = bound + rounding * abs(exact).clip(min=float(self._activated)) + underflow
-            difference = abs(_widest(result, on_host=isinstance(exact, np.ndarray)) - exact)
+            difference = abs(widest(result, on_host=isinstance(exact, np.ndarray)) - exact)
             wrong = int((~(difference <= bound)).sum())  # written so that NaN is wrong
             if wrong:
                 faults.append(f"{wrong} of {math.prod(exact.shape)} elements are out of bounds")
@@ -81,7 +81,7 @@ def _as_summed(exact: Any, accumulator: dtypes.DType) -> Any:
     return (exact - lowest) % span + lowest
 
 
-def _sum_error(case: Case) -> float:
+def sum_error(case: Case) -> float:
     """The error allowed in a sum, as a share of its terms' magnitudes."""
     # On random data errors grow as the root of K. The classical bound, K itself, would hide faults.
     share = (2 * math.sqrt(case.k) + 2) * _accumulator(case).eps
@@ -96,7 +96,7 @@ def _sum_error(case: Case) -> float:
     return share
 
 
-def _widest(array: Any, on_host: bool = False) -> Any:
+def widest(array: Any, on_host: bool = False) -> Any:
     """In float64 or complex128."""
     if isinstance(array, np.ndarray | np.generic):
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)

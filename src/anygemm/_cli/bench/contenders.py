@@ -14,12 +14,14 @@ from ..._core import dtypes
 from .. import quantised
 from ..case import Case
 from ..operands import Operands, call_keywords
-from . import quantised_peers
+from . import nearest, quantised_peers
 from .contender import Contender, unchanged
 
 
 def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[Contender, Plan]:
     """Our contender, and the plan of what it runs. It is the plain call, unless a choice is forced."""
+    if case.neighbours:
+        return nearest.ours(case, operands, algorithm)
     forced = bool(case.engine or algorithm)
     if case.format:
 
@@ -63,6 +65,8 @@ def ours(case: Case, operands: Operands, algorithm: str | None = None) -> tuple[
 
 def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> list[Contender]:
     """With `widening`, a product in a wider type joins wherever it may be a library's best way."""
+    if case.neighbours:
+        return nearest.peers(case, device)
     if case.on_cupy:
         import cupy
 

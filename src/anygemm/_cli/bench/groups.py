@@ -100,7 +100,17 @@ _CPU_INT4 = tuple(
     for name in ("int4-32", "int4-128")
     for case in _CPU_INT4_EXACT
 )
+_CPU_NEAREST = (
+    Case(100_000, 1024, 32, F32, neighbours=1),
+    Case(50_000, 1024, 128, F32, neighbours=1),
+    Case(1000, 100_000, 128, F32, neighbours=10),
+)
 
+_GPU_NEAREST = (
+    Case(1 << 20, 1024, 128, "float16", neighbours=1),
+    Case(131_072, 16384, 64, "float16", neighbours=1),
+    Case(4096, 1 << 20, 384, "float16", neighbours=10),
+)
 _GPU_DENSE = (
     _cube(8192, BF16),
     _cube(4096, BF16),
@@ -176,6 +186,7 @@ GROUPS = {
         "call": Group(1.0, 0.7, _CPU_CALL, host_time=True),
         "fresh": Group(0.9, 0.8, _CPU_FRESH, host_time=True),
         "autograd": _autograd(0.7, F32),
+        "nearest": Group(1.8, 1.3, _CPU_NEAREST),
         "sweep": _sweep("cpu"),
         "int4": Group(1.6, 1.1, _CPU_INT4, needs="onnxruntime", without_vnni=(1.2, 0.95)),
         "int4-exact": Group(1.2, 0.9, _CPU_INT4_EXACT, needs="onnxruntime"),
@@ -202,6 +213,7 @@ GROUPS = {
         "cupy": Group(1.0, 1.0, (_cube(64, F32, "nn")._replace(on_cupy=True),), host_time=True, needs="cupy"),
         "fresh": Group(2.0, 1.0, (Case(1024, 4096, 4096, BF16, method="fresh"),), host_time=True),
         "autograd": _autograd(0.9, BF16),
+        "nearest": Group(3.0, 2.0, _GPU_NEAREST),
         "sweep": _sweep("cuda"),
         "int4": Group(1.15, 0.97, _gpu_int4(1, 16, 64), needs="humming"),
         "int4-prefill": Group(1.00, 0.92, _gpu_int4(256, 2048), needs="humming"),

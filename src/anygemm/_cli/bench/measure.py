@@ -16,7 +16,7 @@ from ..._core.errors import UnsupportedError
 from ..._runtime import cache
 from ..case import Case
 from ..operands import Operands, gpu_torch, operand_sets
-from . import autograd, contenders, fresh, loss, memory, timing
+from . import autograd, contenders, fresh, loss, memory, nearest, timing
 from .check import FLOAT8_RELATIVE_ERROR, PEER_RELATIVE_ERROR, Reference, Verdict
 from .contender import Contender
 from .groups import Group
@@ -91,7 +91,7 @@ class _Bench:
         self._pace, self._widening_peers = group.pace.with_rounds(settings.rounds), group.widening_peers
         count = 1 if group.host_time else _set_count(case, settings.device, self._pace)
         self._sets = operand_sets(case, settings.device, count)
-        self._reference = Reference(case, self._sets[0])
+        self._reference = (nearest.Reference if case.neighbours else Reference)(case, self._sets[0])
         self._outcome = Outcome()
 
     def measure(self) -> Outcome:

@@ -14,7 +14,8 @@ from ..shapes import MAX_SIZE
 
 FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
-_ADDED = ("on_tensors", "vectors", "with_out", "method", "format")  # fields of a case that older files lack
+# Fields of a case that older files lack.
+_ADDED = ("on_tensors", "vectors", "with_out", "method", "format", "neighbours")
 
 
 class Point(NamedTuple):
