@@ -46,6 +46,7 @@ class Fuses(NamedTuple):
     reducers: tuple[str, ...] = ()
     groups: bool = False
     encodings: tuple[type, ...] = ()
+    map_reducers: tuple[str, ...] = ()  # in a map, where the planner would compose them
 
 
 class Copy(NamedTuple):

@@ -21,7 +21,8 @@ from .._runtime.host_arrays import array_at
 
 Array = NDArray[Any]
 
-FUSES = Fuses(reducers=("sum", "max", "min", "logsumexp"))
+_REDUCERS = ("sum", "max", "min", "logsumexp")
+FUSES = Fuses(reducers=_REDUCERS, map_reducers=_REDUCERS)
 
 _erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))
 

@@ -164,7 +164,7 @@ class Schedule:
             engine.build(product, algorithm, self)
 
         multiply = partial(split_k.run, self, split=needs.split, multiply=build) if needs.split else build
-        if lacks_a_reducer and engine.FUSES.reducers and not needs.unfused:
+        if problem.product and lacks_a_reducer and engine.FUSES.reducers and not needs.unfused:
             # The algorithm was made for the whole epilogue, so the bare product needs its own.
             multiply = partial(self._solve_band, algorithm.name)
         if cut := bands.cut(problem, stored_bytes):

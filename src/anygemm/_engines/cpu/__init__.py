@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from math import prod
 
 from ..._core import dtypes
 from ..._core.blocks import Blocks
@@ -15,16 +17,17 @@ from ..._runtime import llvm, threads
 from . import isa, rounding
 from .blocked import plan as blocked_plan
 from .codegen import units
-from .elementwise import maps, ranking, reductions
-from .kernel import CYCLES_PER_SECOND
+from .elementwise import maps, ranking, reductions, stretches
+from .kernel import CYCLES_PER_SECOND, L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE
 from .quantised import choice, gather
 from .small import dot, short, split, tiny
 
-FUSES = Fuses(encodings=(Panels, Blocks))
+FUSES = Fuses(reducers=stretches.REDUCERS, encodings=(Panels, Blocks))
 gather_step, merging_step = gather.step, ranking.step
 
 _MAX_ALGORITHMS = 6
 _MAP, _SPLIT = "cpu:map", "cpu:split-k"
+_OWN_PASS = "the epilogue has a reduction, which this kernel leaves to a pass of its own"
 
 _Option = tiny.Tiny | short.Short | dot.Dot | blocked_plan.Blocked
 
@@ -36,7 +39,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
         if reason := choice.refusal(isa.host(), problem, problem.encoding):
             return Declined(reason)
         if of_codes := choice.algorithm(isa.host(), problem, problem.encoding):
-            return [of_codes]
+            return [_with_reductions(problem, of_codes)]
     if problem.panels and problem.panels.scaled:
         rounded = rounding.in_integers(problem, _unplaced)
         extra = rounding.cycles(isa.host(), rounded.a) / CYCLES_PER_SECOND
@@ -49,12 +52,22 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     listed = [
         Algorithm(f"cpu:{kernel.name}", kernel.cycles / CYCLES_PER_SECOND, kernel) for kernel in kernels
     ]
-    if stretches := split.offered(isa.host(), problem):
-        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds, needs=Needs(split=stretches)))
+    if problem.reduces:
+        listed = sorted((_with_reductions(problem, each) for each in listed), key=lambda each: each.seconds)
+    if of_k := split.offered(isa.host(), problem):
+        needs = Needs(unfused=_OWN_PASS if problem.reduces else None, split=of_k)
+        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds, needs=needs))
     return listed[:_MAX_ALGORITHMS]
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
+    if problem.product and problem.reduces:
+        stretches.build(problem, schedule, partial(_build_kernel, algorithm=algorithm, schedule=schedule))
+    else:
+        _build_kernel(problem, algorithm, schedule)
+
+
+def _build_kernel(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
     if problem.panels and problem.panels.scaled:
         rounded = rounding.in_integers(problem, schedule.scratch)
         schedule.emit(rounding.step(isa.host(), rounded))
@@ -93,8 +106,26 @@ def _kernels(problem: Problem) -> list[_Option]:
     return sorted(found, key=lambda kernel: kernel.cycles)
 
 
+def _with_reductions(problem: Problem, algorithm: Algorithm) -> Algorithm:
+    """With the records that fusing them needs, or else the time to store the sums and read them back."""
+    if not problem.reduces:
+        return algorithm
+    kernel = algorithm.config
+    can_fuse = callable(kernel) or (
+        isinstance(kernel, dot.Dot | blocked_plan.Blocked) and kernel.can_reduce_rows
+    )
+    if not (reason := stretches.refusal(problem) or (None if can_fuse else _OWN_PASS)):
+        return algorithm._replace(needs=Needs(partial_bytes=stretches.record_bytes(problem)))
+    product = product_of(problem)
+    size = prod(problem.shape) * len(product.b) * product.accumulator.size
+    cycles = size / (L2_BYTES_PER_CYCLE if size <= isa.l2_bytes() else MEMORY_BYTES_PER_CYCLE)
+    return algorithm._replace(
+        seconds=algorithm.seconds + cycles / CYCLES_PER_SECOND, needs=Needs(unfused=reason)
+    )
+
+
 def _bare(problem: Problem) -> Problem:
-    """Stands for the product that the planner will unfuse, when choosing its kernel."""
+    """Stands for a product that is reduced, when choosing its kernel."""
     return problem.storing_sums([_unplaced(product_of(problem).accumulator.real, problem.shape)])
 
 

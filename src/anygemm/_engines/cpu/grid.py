@@ -33,6 +33,12 @@ class TaskGrid(NamedTuple):
     items: int
     rows: int
     columns: int
+    narrowed_to: int = 0  # if set, a task takes its columns this many at a time: see `narrowed`
+
+    @property
+    def width(self) -> int:
+        """The most columns that a kernel works on at once."""
+        return self.narrowed_to or self.columns
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -59,6 +65,17 @@ def blocks(f: Function, parameters: Parameters, task: Value) -> Iterator[Block]:
     first = group * items
     return (
         Block(item, row, column, rows, columns) for item in f.range(first, (first + items).at_most(total))
+    )
+
+
+def narrowed(f: Function, parameters: Parameters, task: Value) -> Iterator[Block]:
+    """As `blocks`, but each is cut from left to right by one more parameter, the grid's `width`."""
+    wide = blocks(f, parameters, task)
+    (width,) = parameters.words(1)
+    return (
+        block._replace(column=block.column + start, columns=(block.columns - start).at_most(width))
+        for block in wide
+        for start in f.range(0, block.columns, width)
     )
 
 

@@ -22,7 +22,8 @@ def reason(problem: Problem, fuses: Fuses, needs: Needs) -> str | None:
 
 
 def lacks_a_reducer(problem: Problem, fuses: Fuses) -> bool:
-    return any(reducer and reducer.name not in fuses.reducers for _, reducer in problem.outputs)
+    fused = fuses.reducers if problem.product else fuses.map_reducers
+    return any(reducer and reducer.name not in fused for _, reducer in problem.outputs)
 
 
 def has_too_many_parts(problem: Problem, most_parts: int | None) -> bool:

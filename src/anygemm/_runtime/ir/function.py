@@ -109,6 +109,11 @@ class Value:
         name = f"llvm.vector.reduce.or.{self.type.suffix}"
         return self.function.call(name, BOOL, self) if self.lanes else self
 
+    def bits(self) -> Value:
+        """This condition as an int64, with lane 0 in the lowest bit."""
+        packed = Type("uint", self.lanes)
+        return self.function.emit(packed, f"bitcast {self} to {packed}").to(I64)
+
     def where(self, chosen: Operand, otherwise: Operand) -> Value:
         """`chosen` where this condition holds. Two Python numbers give an int64."""
         typed = [value for value in (chosen, otherwise) if isinstance(value, Value)]

@@ -80,7 +80,7 @@ class Blocking:
     @property
     def stores_directly(self) -> bool:
         accumulator, views = self.unit.accumulator, [output.view for output in self.problem.outputs]
-        if not self.problem.graph.is_identity or len(self.product.b) > 1:
+        if not self.problem.graph.is_identity or len(self.product.b) > 1 or self.problem.reduces:
             return False
         if accumulator.kind == "complex":
             return len(views) == 2 and views[0].dtype is accumulator.real and epilogue.alternate(*views)
@@ -94,7 +94,7 @@ class Blocking:
     def sizes(self, cut: grid.TaskGrid, threads: int) -> tuple[Sizes[int], int]:
         """The kernel's sizes, and the bytes of workspace that they span."""
         design, unit, mr = self.design, self.unit, self.design.tile.rows
-        tiles = ceil_div(min(cut.columns, self.problem.n), design.nr)
+        tiles = ceil_div(min(cut.width, self.problem.n), design.nr)
         b_tile_stride = _odd_lines(self.kc * design.nr * unit.b.size)
         # Column-major a is packed many rows at a time, to use whole cache lines of it.
         a_rows = mr if design.a.order == "k" else round_up(96, mr)
@@ -130,8 +130,8 @@ class Blocking:
         b = terms.parts(self.product)[0]
         if self.product.summed or len(self.product.b) > 1:
             return 0
-        if cut.columns < self.problem.n:
-            return cut.columns * b.strides[-1] if threads == 1 else 0
+        if cut.width < self.problem.n:
+            return cut.width * b.strides[-1] if threads == 1 or cut.width < cut.columns else 0
         return b.strides[-3] if cut.items > 1 else 0
 
 

@@ -94,7 +94,7 @@ class _Nest:
         self.microkernels: dict[StripVariant, Function] = {}
         self.null = f.constant(POINTER, 0)
 
-        blocks = grid.blocks(f, self.parameters, task)
+        blocks = grid.narrowed(f, self.parameters, task)
         self.sizes = Sizes(*self.parameters.words(len(Sizes._fields)))
         self.terms = Terms(self.parameters, spec.terms)
         self.lookahead = Lookahead(design, self.terms)

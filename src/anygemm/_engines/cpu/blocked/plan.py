@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ...._core.problem import Problem
 from ...._core.sizes import round_up
 from ...._runtime.pool import CallersRows, Work
-from .. import grid, kernel
+from .. import kernel
 from ..codegen import terms, units
 from ..codegen.terms import TermsSpec
 from ..codegen.units import Unit
-from ..elementwise import epilogue
+from ..elementwise import stretches
 from ..isa import Isa, l2_bytes
 from ..kernel import CpuStep, Frame
 from . import cost, decoding, designs
@@ -36,23 +36,29 @@ class Blocked(NamedTuple):
         unit, feed = self.design.unit.name, self.design.feed
         return f"blocked,unit={unit},b={feed},kc={self.kc}{',transposed' * self.transposed}"
 
+    @property
+    def can_reduce_rows(self) -> bool:
+        """Rows of b that are read where they lie are best read whole, and not in stretches."""
+        return not self.transposed and self.design.feed != "rows"
+
     def step(self, problem: Problem) -> CpuStep:
         problem = kernel.batched(problem.transposed() if self.transposed else problem)
         design, frame = self.design, Frame(problem, *(view for x in problem.factors for view in x.side_views))
 
         def divide(threads: int) -> Work:
             blocking, multiples = Blocking(problem, design, self.kc), (design.tile.rows, design.nr)
-            cut = grid.divide(problem.shape, threads, blocking.limits, multiples, cost.costs(blocking))
+            cut = stretches.divide(problem, threads, blocking.limits, multiples, cost.costs(blocking))
             sizes, workspace_bytes = blocking.sizes(cut, threads)
             words = [
                 *cut.words,
+                cut.width,
                 *sizes,
                 *terms.words(problem, frame),
                 *frame.words([problem.outputs[0].view]),
                 *decoding.words(problem, frame),
             ]
             if blocking.calls_epilogue:
-                words += epilogue.call_words(design.isa, problem, frame)
+                words += stretches.call_words(design.isa, problem, frame)
             return Work(cut.tasks, words, workspace_bytes)
 
         description = f"cpu: blocked kernel ({design.isa.name}), {design.tile.rows} x {design.nr} tiles"

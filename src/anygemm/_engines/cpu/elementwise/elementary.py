@@ -62,6 +62,13 @@ def exp(x: Value) -> Value:
     return (excess + 1.0) * _two_to(half, x) * _two_to(power - half, x)
 
 
+def share_of_one(x: Value) -> Value:
+    """exp(x) for x up to 0, as a term of a sum that holds a 1. Tiny terms are raised above subnormals."""
+    power, excess = _reduce(x.at_least(-64.0))
+    scale = _two_to(power, x)
+    return excess.times_plus(scale, scale)
+
+
 def sigmoid(x: Value) -> Value:
     return 1.0 / (exp(-x) + 1.0)
 

@@ -49,7 +49,8 @@ class EpilogueSpec(NamedTuple):
         """How many elements go at once. A long chain of operations takes two vectors, to hide latency."""
         sizes = [node.dtype.size for node in self.graph.nodes if node.inputs or node.op != "number"]
         widest = max(2, *sizes, *(access.dtype.size for access in self.outputs))
-        chained = any(node.op in TRANSCENDENTAL for node in self.graph.nodes)
+        reduces = len(self.graph.results) > len(self.outputs)
+        chained = reduces or any(node.op in TRANSCENDENTAL for node in self.graph.nodes)
         return self.isa.vector_bytes // widest * (2 if chained else 1)
 
     @property
@@ -61,21 +62,28 @@ class EpilogueSpec(NamedTuple):
 
     def write(self) -> Module:
         module = Module()
-        f = module.function(kernel.ENTRY, POINTER, POINTER, POINTER, *[I64] * 7, exported=True)
-        position, frame, sums, row_stride, part_stride, *block = f.arguments
-
-        def load_sums(row: Value, column: Value) -> list[Value]:
-            first = sums + row * row_stride + column * self.sums[0].size
-            return [
-                (first + part_stride * part).load(storage(dtype, self.lanes))  # the rows are padded
-                for part, dtype in enumerate(self.sums)
-            ]
-
-        EpilogueWriter(f, self, Parameters(position, frame)).apply(Block(*block), load_sums)
+        f, parameters, block, load_sums = begin(module, self)
+        EpilogueWriter(f, self, parameters).apply(block, load_sums)
         return module
 
 
+SumsLoader = Callable[[Value, Value], Sequence[Value]]  # from a row and a column of a block
 SUMS_PADDING = 256  # the epilogue reads up to this many bytes past the end of a row of sums
+
+
+def begin(module: Module, spec: EpilogueSpec) -> tuple[Function, Parameters, Block, SumsLoader]:
+    """Start an epilogue as `call` calls it."""
+    f = module.function(kernel.ENTRY, POINTER, POINTER, POINTER, *[I64] * 7, exported=True)
+    position, frame, sums, row_stride, part_stride, *block = f.arguments
+
+    def load_sums(row: Value, column: Value) -> list[Value]:
+        first = sums + row * row_stride + column * spec.sums[0].size
+        return [
+            (first + part_stride * part).load(storage(dtype, spec.lanes))  # the rows are padded
+            for part, dtype in enumerate(spec.sums)
+        ]
+
+    return f, Parameters(position, frame), Block(*block), load_sums
 
 
 def alternate(first: View, second: View) -> bool:
@@ -116,7 +124,7 @@ class EpilogueWriter:
             (numbers + 8 * index).load(storage(dtype)) for index, dtype in enumerate(spec.numbers)
         ]
 
-    def apply(self, block: Block, load_sums: Callable[[Value, Value], Sequence[Value]]) -> None:
+    def apply(self, block: Block, load_sums: SumsLoader) -> None:
         """Writes the loops that finish a block. `load_sums(row, column)` counts from its corner."""
         f, lanes = self.f, self.spec.lanes
         corners = [view.at(*unravel(block.item, self.batch), block.row, block.column) for view in self.views]

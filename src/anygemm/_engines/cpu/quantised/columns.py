@@ -14,7 +14,7 @@ from ...._runtime.pool import CallersRows, Work
 from .. import grid, kernel
 from ..codegen import codes
 from ..codegen.codes import Columns
-from ..elementwise import epilogue
+from ..elementwise import epilogue, stretches
 from ..isa import Isa, l2_bytes
 from ..kernel import LINE, CpuStep, Frame, KernelSpec, unravel
 
@@ -71,7 +71,7 @@ class Strip(NamedTuple):
 def strips(module: Module, walk: Walk) -> Iterator[Strip]:
     """Writes a kernel, but for the body of its loop over strips."""
     f, parameters, workspace, task = kernel.begin(module)
-    blocks = grid.blocks(f, parameters, task)
+    blocks = grid.narrowed(f, parameters, task)
     *batch, k, size, block_count = parameters.words(walk.batch_rank + 3)
     a = parameters.view(walk.batch_rank + 2)
     parts = [[parameters.view(walk.batch_rank + 2) for _ in walk.encoding.names] for _ in range(walk.parts)]
@@ -114,9 +114,9 @@ def step(
 
     def divide(threads: int) -> Work:
         limits, multiples = (min(cached_rows, walk.most_rows), _MAX_COLUMNS), (walk.heights[0], walk.columns)
-        cut = grid.divide(problem.shape, threads, limits, multiples, costs)
-        words = [*cut.words, *problem.batch, product.k, encoding.size, block_count]
-        words += [*frame.words(views), *epilogue.call_words(walk.isa, problem, frame)]
+        cut = stretches.divide(problem, threads, limits, multiples, costs)
+        words = [*cut.words, cut.width, *problem.batch, product.k, encoding.size, block_count]
+        words += [*frame.words(views), *stretches.call_words(walk.isa, problem, frame)]
         return Work(cut.tasks, words, walk.sums_bytes + room)
 
     return CpuStep(description, spec, frame, divide, cycles, CallersRows(1, walk.heights[0]))

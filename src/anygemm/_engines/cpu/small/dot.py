@@ -23,7 +23,7 @@ from ..codegen.runs import Access
 from ..codegen.shuffles import fold, interleave
 from ..codegen.terms import Terms, TermsSpec
 from ..codegen.units import Unit
-from ..elementwise import epilogue
+from ..elementwise import epilogue, stretches
 from ..elementwise.epilogue import EpilogueSpec
 from ..isa import Isa, l2_bytes
 from ..kernel import L1_BYTES, L2_BYTES_PER_CYCLE, LINE, CpuStep, Frame
@@ -69,7 +69,7 @@ class DotSpec(NamedTuple):
         module = Module()
         tiles = {height: _TileWriter(module, self, height).f for height in self.heights}
         f, parameters, workspace, task = kernel.begin(module)
-        blocks = grid.blocks(f, parameters, task)
+        blocks = grid.narrowed(f, parameters, task)
         (k,) = parameters.words(1)
         factors, highest = Terms(parameters, self.terms), self.heights[0]
         strides = factors.a_row_stride, factors.a_k_stride, factors.b_column_stride, factors.b_k_stride
@@ -177,6 +177,10 @@ class Dot(NamedTuple):
     def name(self) -> str:
         return f"dot,unit={self.unit.name}{',transposed' * self.transposed}"
 
+    @property
+    def can_reduce_rows(self) -> bool:
+        return not self.transposed
+
     def step(self, problem: Problem) -> CpuStep:
         problem = kernel.batched(problem.transposed() if self.transposed else problem)
         spec, frame, product = _spec(self.isa, self.unit, problem), Frame(problem), problem.product
@@ -185,9 +189,9 @@ class Dot(NamedTuple):
 
         def divide(threads: int) -> Work:
             limits, multiples = (_MAX_ROWS, _MAX_COLUMNS), (spec.heights[0], spec.columns)
-            cut = grid.divide(problem.shape, threads, limits, multiples, self.costs)
-            words = [*cut.words, product.k, *terms.words(problem, frame)]
-            return Work(cut.tasks, [*words, *epilogue.call_words(self.isa, problem, frame)], workspace_bytes)
+            cut = stretches.divide(problem, threads, limits, multiples, self.costs)
+            words = [*cut.words, cut.width, product.k, *terms.words(problem, frame)]
+            return Work(cut.tasks, [*words, *stretches.call_words(self.isa, problem, frame)], workspace_bytes)
 
         rows = CallersRows(1, spec.heights[0])
         rows = CallersRows(2, spec.columns) if self.transposed else rows
