@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -16,6 +17,28 @@ def run(name):
 
 def test_the_numpy_network_learns():
     assert run("numpy_mlp")["accuracy"] > 0.98
+
+
+def squared_distances(x, y):
+    return ((x[:, None].astype(float) - y) ** 2).sum(-1)
+
+
+def test_k_means_ends_with_each_point_at_its_nearest_centre():
+    example = run("k_means")
+    points, centres, labels = (example[name] for name in ("points", "centres", "labels"))
+    distances = squared_distances(points, centres)
+    np.testing.assert_allclose(distances[np.arange(len(points)), labels], distances.min(1), atol=1e-3)
+    means = [points[labels == label].mean(0, dtype=float) for label in range(len(centres))]
+    np.testing.assert_allclose(centres, means, atol=1e-5)
+
+
+def test_the_search_finds_the_nearest_other_points():
+    example = run("nearest_neighbours")
+    distances = squared_distances(example["points"], example["points"])
+    np.fill_diagonal(distances, np.inf)
+    nearest = np.sort(distances)[:, :10]
+    np.testing.assert_allclose(np.take_along_axis(distances, example["neighbours"], 1), nearest, atol=1e-4)
+    np.testing.assert_allclose(example["distances"] ** 2, nearest, atol=1e-4)
 
 
 def test_the_pretrained_model_keeps_its_embeddings():
