@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...._core.dtypes import DType
 from ...._core.graph import Graph
 from ...._core.problem import Problem
-from ...._core.rankings import Merge
+from ...._core.rankings import NO_INDEX, Merge
 from ...._core.sizes import ceil_div
 from ...._runtime.ir import I64, Module, Value, Variable
 from ...._runtime.pool import Work
@@ -38,6 +38,9 @@ class MergeSpec(NamedTuple):
         for record in f.range(task * share, (task * share + share).at_most(records)):
             values, positions, best, indices, seen = (view.at(*unravel(record, sizes)) for view in views)
             first, last = seen.load(I64), best + (k - 1) * size
+            filled = Variable(f.index(0))
+            for place in f.range(k):
+                filled.value += (indices + place * 8).load(I64).differs(NO_INDEX).to(I64)
             for start in f.range(0, count, lanes):
                 may_enter = Variable(start + lanes > count)
                 with f.when(~may_enter.value):
@@ -51,7 +54,8 @@ class MergeSpec(NamedTuple):
                                 storage(self.positions)
                             )
                         with f.when((position >= 0) & self._may_beat(value, last.load(element))):
-                            self._insert(value, first + position.to(I64), best, indices, k)
+                            self._insert(value, first + position.to(I64), best, indices, k, filled.value)
+                            filled.value = (filled.value + 1).at_most(k)
             seen.store(first + length)
         return module
 
@@ -66,9 +70,11 @@ class MergeSpec(NamedTuple):
         low, high = (-float("inf"), float("inf")) if self.dtype.kind == "float" else self.dtype.limits
         return like.like(low if self.prefers_largest else high)
 
-    def _insert(self, value: Value, index: Value, best: Value, indices: Value, k: Value) -> None:
+    def _insert(
+        self, value: Value, index: Value, best: Value, indices: Value, k: Value, filled: Value
+    ) -> None:
         """Moves each candidate that it beats one place down."""
-        f, size, place = value.function, self.dtype.size, Variable(k)
+        f, size, place = value.function, self.dtype.size, Variable(filled)
 
         def keep(kept: Value, its_index: Value) -> None:
             with f.when(place.value < k):
