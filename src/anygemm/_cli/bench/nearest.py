@@ -80,7 +80,9 @@ def _torch_search(count: int, rows: int, a: Any, b: Any, bias: Any) -> Any:
 
 def _faiss_peer(count: int) -> Contender:
     def prepare(a: Any, b: Any) -> Operands:
-        index = importlib.import_module("faiss").IndexFlatL2(len(b))
+        import faiss
+
+        index = faiss.IndexFlatL2(len(b))
         index.add(np.ascontiguousarray(b.T))
         index.sync_l2norms()
         return a, index
@@ -92,13 +94,13 @@ def _scikit_learn_peer(count: int) -> Contender:
     """`KMeans.predict` stays in float32, and so is faster than `pairwise_distances_argmin`."""
 
     def prepare(a: Any, b: Any) -> Operands:
+        from sklearn import cluster, neighbors, set_config
+
         points = np.ascontiguousarray(b.T)
-        importlib.import_module("sklearn").set_config(assume_finite=True)
+        set_config(assume_finite=True)
         if count > 1:
-            neighbors = importlib.import_module("sklearn.neighbors")
             model = neighbors.NearestNeighbors(n_neighbors=count, algorithm="brute").fit(points)
             return a, functools.partial(model.kneighbors, return_distance=False)
-        cluster = importlib.import_module("sklearn.cluster")
         model = cluster.KMeans(len(points), init=points, n_init=1, max_iter=1).fit(points)
         model.cluster_centers_ = points
         return a, model.predict
