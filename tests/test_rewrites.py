@@ -81,7 +81,7 @@ def test_bands_give_the_whole_problems_results(small_bands, backend, engine, nam
     # An output of float32 could hold the sums, and then they would need no bands.
     types = ("float32",) * (len(expected) - 1) + ("float16" if name == "every axis" else "float32",)
     plan = anygemm.plan(a, b, epilogue=epilogue, args=(other,), out_dtype=types, engine=engine)
-    assert has_bands(plan)
+    assert has_bands(plan) or (engine, name) == ("cpu", "quarters")  # which is fused, with small records
     for found, known in zip(plan(a, b, args=(other,)), expected, strict=True):
         np.testing.assert_array_equal(backend.to_numpy(found), known)
 

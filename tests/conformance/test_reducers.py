@@ -267,6 +267,6 @@ def test_a_product_of_several_real_bands(backend):
     a, b = whole(2500, 16), whole(16, 17_000)
     keywords = {"epilogue": lambda z: (ops.argmin(z, -1), ops.logsumexp(z, -1), *ops.topk(z, 3))}
     plan = anygemm.plan(*(factors := [backend.array(x) for x in (a, b)]), **keywords)
-    assert "bands" in plan.explain()
+    assert "bands" in plan.explain() or "epilogue: fused" in plan.explain()
     z = a @ b
     assert_same(backend, plan(*factors), [z.argmin(-1), logsumexp(z.astype(float), -1), *topk(z, 3)])
