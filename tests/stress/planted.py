@@ -90,6 +90,13 @@ FAULTS = {
         "<= count.to(I32)",
         suits=_sums(-1),
     ),
+    "cpu-padding-fused": Fault(
+        "cpu",
+        "_engines/cpu/elementwise/reducing_epilogue.py",
+        "< rest.to(I32)",
+        "<= rest.to(I32)",
+        suits=_sums(-1),
+    ),
     "overlap-not-staged": Fault("cpu", "_api/call.py", "if self._overlaps_an_input(pointers):", "if False:"),
     "workspace-too-small": Fault(
         "cpu",
