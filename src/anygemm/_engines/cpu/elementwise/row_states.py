@@ -149,21 +149,35 @@ class _LogSumExp(_Buffered):
             visit.values.store(largest + elementary.log(total))
 
 
-class _Position(_Buffered):
-    """argmax or argmin. Only a block that holds a new best value is searched for it."""
+class _Position(_Extreme):
+    """argmax or argmin. Each lane notes the vector that held its best value, and that of its first NaN."""
+
+    def __init__(self, f: Function, layout: RecordLayout, lanes: int) -> None:
+        super().__init__(f, layout, lanes)
+        self.best_at, self.nan_at = (Variable(f.constant(I32[lanes], at)) for at in (0, MAX_COLUMNS))
+
+    def take(self, values: Value, column: Value) -> None:
+        running, here = self.running.value, column.to(I32).spread(self.lanes)
+        is_better = values > running if self.prefers_largest else values < running
+        self.best_at.value = is_better.where(here, self.best_at.value)
+        self.running.value = self.better_number(running, values)
+        self.nan_at.value = values.is_nan().where(self.nan_at.value.at_most(here), self.nan_at.value)
 
     def update(self, visit: Visit) -> None:
-        f, best = self.f, self.best()
-        with f.when(visit.is_first | self.beats(best, self.earlier(visit))):
-            column = Variable(f.index(-self.lanes))
-            with f.loop() as leave_if:
-                column.value += self.lanes
-                values = self.buffered(column.value, self.lanes)
-                matches = values.equals(best) | values.is_nan()
-                leave_if(matches.any())
-            found = column.value + _lowest(matches.bits())
-            visit.values.store(self.buffered(found))
-            visit.companions.store((visit.column + found).to(I32))
+        f, bests = self.f, self.running.value
+        is_best = bests.equals(fold(bests, self.better_number).lane(0))
+        starts, stored = Variable(is_best.where(self.best_at.value, MAX_COLUMNS)), f.stack(bests.type.size)
+        stored.store(bests)
+        if self.has_nan:
+            with f.when((self.nan_at.value < MAX_COLUMNS).any()):
+                starts.value = self.nan_at.value
+                stored.store(bests.like(math.nan))
+        column = fold(starts.value + f.vector(I32, range(self.lanes)), Value.at_most).lane(0)
+        # The winner's own lane has the right sign, if it is a zero.
+        best = (stored + column.to(I64) % self.lanes * self.element.size).load(self.element)
+        is_new = visit.is_first | self.beats(best, self.earlier(visit))
+        visit.values.store(is_new.where(best, self.earlier(visit)))
+        visit.companions.store(is_new.where(visit.column.to(I32) + column, visit.companions.load(I32)))
 
 
 class _TopK(_Buffered):
