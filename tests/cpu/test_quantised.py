@@ -108,9 +108,9 @@ def test_blocks_that_straddle_vectors_and_records(block_size, bits):
 @pytest.mark.parametrize("kind", ["symmetric", "zeros", "minimums", "blocks of 64"])
 def test_amx_gives_the_bits_that_vectors_give(level, kind):
     b = of_codes(45, 700, 64, table=E2M1) if kind == "blocks of 64" else quantised(NUMPY, kind, 700, 45)[0]
-    a, _ = draw(NUMPY, "float32", 43, 700)
-    assert "32 x 32 tiles" in check_on_a_grid(b, 43).explain()
-    whole, *others = (anygemm.plan(a[:m], b, precision="int8")(a[:m], b) for m in (43, 1, 6))
+    a, _ = draw(NUMPY, "float32", 75, 700)
+    assert "32 x 32 tiles" in check_on_a_grid(b, 75).explain()
+    whole, *others = (anygemm.plan(a[:m], b, precision="int8")(a[:m], b) for m in (75, 1, 6))
     assert all(rows.tobytes() == whole[: len(rows)].tobytes() for rows in others)
 
 
