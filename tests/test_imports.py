@@ -27,6 +27,7 @@ LAYERS = [
     "_loss",
     "_jax",
     "torch",
+    "huggingface",
     "__init__",
     "_cli",
     "__main__",
@@ -140,7 +141,7 @@ def test_engines_do_not_import_one_another():
 
 def test_only_adapters_and_the_command_line_import_a_framework():
     importers = {module[1] for module, target in imports() if target[0] in FRAMEWORKS}
-    assert importers == {"_arrays", "_jax", "torch", "_cli"}
+    assert importers == {"_arrays", "_jax", "torch", "huggingface", "_cli"}
 
 
 def test_the_core_depends_on_numpy_alone():

@@ -49,6 +49,7 @@ OPS = {
 TORCH = {
     "Linear": "(in_features, out_features, bias=True, device=None, dtype=None)",
     "accelerate": "(model, *, weights=None, invariant=False)",
+    "quantize": "(model, format, *, block_size=None, precision=None, skip=())",
     "report": "(model)",
     "restore": "(model)",
 }
@@ -100,7 +101,7 @@ def public(thing):
 def test_the_package():
     others = {"Packed", "Plan", "UnsupportedError", "formats", "ops"}
     assert set(anygemm.__all__) == {*FUNCTIONS, *others, "__version__"}
-    assert public(anygemm) - {"torch"} == {*FUNCTIONS, *others}
+    assert public(anygemm) - {"torch", "huggingface"} == {*FUNCTIONS, *others}
     assert signatures(anygemm, FUNCTIONS) == FUNCTIONS
     assert anygemm.UnsupportedError.__bases__ == (RuntimeError,)
     assert b"_core" not in pickle.dumps(anygemm.UnsupportedError())
@@ -146,6 +147,15 @@ def test_the_torch_package():
     import anygemm.torch
 
     assert signatures(anygemm.torch, public(anygemm.torch)) == TORCH
+
+
+def test_the_huggingface_package():
+    pytest.importorskip("transformers")
+    from anygemm import huggingface
+
+    assert signatures(huggingface, public(huggingface)) == {
+        "load": "(name_or_folder, format=None, **keywords)"
+    }
 
 
 def test_plans_and_packed_matrices():

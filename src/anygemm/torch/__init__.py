@@ -4,5 +4,6 @@ from .._arrays import torch as _adapter  # noqa: F401  (it refuses a PyTorch tha
 from ._accelerate import accelerate, restore
 from ._linear import Linear
 from ._models.report import report
+from ._quantised.quantize import quantize
 
-__all__ = ["Linear", "accelerate", "report", "restore"]
+__all__ = ["Linear", "accelerate", "quantize", "report", "restore"]

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from ._experts import interface as experts
 from ._layers import watching
 from ._layers.declined import forget_declined_sizes
 from ._linear import DECLINED_SIZES, SETTINGS, LayerSettings, Linear, is_parametrised
@@ -52,6 +53,8 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
         _take_layer(module, settings._replace(weights=None) if module in in_floats else settings)
     for module in model.modules():
         _switch_fast_path(module, is_on=not settings.has_options)
+        # Experts change their route with the size of the batch, which `invariant` must not add to a model.
+        (experts.give_back if invariant else experts.take)(module)
         for name in candidate_methods(module):
             if not is_patched(module, name) and FusedRecording(module, name, assume_eval=True).chains:
                 BlockMethod(module, name).install()
@@ -66,6 +69,7 @@ def restore(model: Model) -> Model:
     survey.check_model(model)
     for module in model.modules():
         _switch_fast_path(module, is_on=True)
+        experts.give_back(module)
         own = vars(module)
         original_class = own.pop(_ORIGINALS, {}).get("__class__", nn.Linear)
         own.pop(DECLINED_SIZES, None)

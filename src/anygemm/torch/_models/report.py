@@ -10,8 +10,10 @@ from torch import nn
 from ... import ops
 from ..._api.epilogue import trace_of
 from .. import _flags
+from .._experts.interface import is_taken
 from .._layers.stages import RESIDUAL
 from .._linear import settings_of
+from .._quantised.weight import quantised_weights
 from .._recording.fused import FusedRecording
 from .._recording.fusion import Layer
 from .._recording.nodes import Proxy, apply_layer, call_method, operands_of
@@ -34,7 +36,7 @@ def report(model: nn.Module) -> str:
     """
     survey.check_model(model)
     names = survey.names_in(model)
-    untouched = {x.module: x.reason for x in survey.untouched(model)}
+    untouched = {x.module: x.reason for x in survey.untouched(model) if not is_taken(x.module)}
     layers = {x: settings for x in names if (settings := settings_of(x)) and x not in untouched}
     if _flags.cpu_may_round_float32():
         why = "PyTorch may multiply its float32 as bfloat16, by set_float32_matmul_precision"
@@ -76,6 +78,16 @@ def report(model: nn.Module) -> str:
     sections = {
         "Fused": fused,
         "Fused with their bias only": alone,
+        "Quantised": [
+            f"{names[x]}: {name} in {weight.packed.format}"
+            for x in names
+            for name, weight in quantised_weights(x).items()
+        ],
+        "Experts": [
+            f"{name}: two grouped products, in calls where those are the faster"
+            for x, name in names.items()
+            if is_taken(x) and not quantised_weights(x)
+        ],
         "Kept in floats": [
             f"{names[x]}: rounding an output layer ruins some language models"
             for x, settings in layers.items()

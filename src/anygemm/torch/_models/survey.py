@@ -17,6 +17,7 @@ from .._calls.handoff import PLAIN_TYPES
 from .._layers.intercepts import interception
 from .._layers.routes import FLOAT_TYPES
 from .._linear import is_parametrised, settings_of
+from .._quantised.weight import quantised_weights
 from .._recording import bytecode
 from .._recording.recognition import is_transposed
 from .._recording.recorder import HOOKS
@@ -82,7 +83,7 @@ def untouched(model: nn.Module) -> list[Untouched]:
         if isinstance(module, torch.jit.ScriptModule):
             has_matrix = any(x.ndim > 1 for x in module.parameters(recurse=False))
             found += [Untouched(module, "TorchScript runs it; accelerate the model unscripted")] * has_matrix
-        elif module not in called:
+        elif module not in called or quantised_weights(module):
             continue
         elif is_transposed(module) is None:
             found += filter(None, [_other_product(module)])
@@ -113,8 +114,11 @@ def _why_not_ours(layer: nn.Module) -> str | None:
     if is_parametrised(layer):
         return "its weight is computed by a parametrisation; remove that, and call accelerate again"
     if not settings_of(layer):
-        return "accelerate has not been called on it"
-    weight = layer.weight
+        return _why_not_taken(layer.weight) or "accelerate has not been called on it"
+    return _why_not_taken(layer.weight, _has_hooks(layer)) or interception()
+
+
+def _why_not_taken(weight: Any, has_hooks: bool = False) -> str | None:
     if weight.dtype not in FLOAT_TYPES:
         return f"its weight is {weight.dtype}, and only real floats of 16 bits or more are taken"
     if weight.layout is not torch.strided or not (weight.ndim == 2 or nn.parameter.is_lazy(weight)):
@@ -123,10 +127,10 @@ def _why_not_ours(layer: nn.Module) -> str | None:
         return f"it is on {weight.device}, and anygemm drives CPUs, and NVIDIA and AMD GPUs"
     # FSDP gathers a weight for each call, and a lazy layer makes it in the first.
     kind = type(weight)
-    is_plain_when_called = kind.__name__ in ("DTensor", "UninitializedParameter") and _has_hooks(layer)
+    is_plain_when_called = kind.__name__ in ("DTensor", "UninitializedParameter") and has_hooks
     if kind not in PLAIN_TYPES and not is_plain_when_called:
         return f"its weight is a {kind.__name__}, for as long as it is not gathered into a plain tensor"
-    return interception()
+    return None
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -140,10 +144,19 @@ def _layers_not_called(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             "torch.backends.mha.set_fastpath_enabled(False) turns that off"
         )
         yield from ((layer, why) for layer in (module.linear1, module.linear2))
+    for child in _children_read_directly(module):
+        yield child, f"{type(module).__name__} multiplies by its weight without calling it"
+
+
+def layers_read_by_parents(model: nn.Module) -> set[nn.Module]:
+    return {child for module in model.modules() for child in _children_read_directly(module)}
+
+
+def _children_read_directly(module: nn.Module) -> Iterator[nn.Module]:
     code = _code_of(type(module))  # type: ignore[arg-type]
     for name, child in module.named_children():
         if name in code.only_weights_read and any(map(_PRODUCTS.fullmatch, code.names)):
-            yield child, f"{type(module).__name__} multiplies by its weight without calling it"
+            yield child
 
 
 def _has_a_fast_path(layer: nn.Module) -> bool:

@@ -1,0 +1,1 @@
+"""The experts of a mixture, in two grouped products."""

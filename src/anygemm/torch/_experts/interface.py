@@ -1,0 +1,106 @@
+"""Puts our experts behind transformers' `ExpertsInterface`. Pickled models name this file."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _flags
+from .._calls.handoff import PLAIN_TYPES
+from .._layers.routes import FLOAT_TYPES
+from .._quantised.weight import QuantisedWeight, quantised_weights
+from .forward import run_experts, weight_names
+
+_NAME = "anygemm"
+_PICKLE_VERSION = 1
+_STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")  # any other is a kernel that the user chose
+# Of a forward pass. With less, a GPU waits for the host, or a CPU for Python, and ours may take longer.
+LEAST_GPU_OPERATIONS, LEAST_CPU_OPERATIONS = 2e11, 0.0
+
+
+class ExpertsConfig:
+    """One module's view of its model's configuration, which names our implementation.
+
+    The configuration itself may be shared with other models, and `generate` changes it as it runs.
+    """
+
+    def __init__(self, shared: Any, version: int = _PICKLE_VERSION) -> None:
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+        if version != _PICKLE_VERSION:
+            raise ValueError(f"these experts have format {version!r}, which needs a newer anygemm")
+        ALL_EXPERTS_FUNCTIONS.register(_NAME, experts_forward)
+        self.shared, self.implementations, self._experts_implementation = shared, ALL_EXPERTS_FUNCTIONS, _NAME
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # such as `__deepcopy__`
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExpertsConfig, (self.shared, _PICKLE_VERSION)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether its forward looks its implementation up in transformers' table for float experts."""
+    forward = type(module).forward
+    if not ("has_gate" in vars(module) and inspect.isfunction(forward)):
+        return False
+    table = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    return type(table).__name__ == "ExpertsInterface"
+
+
+def is_taken(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("config"), ExpertsConfig)
+
+
+def take(module: nn.Module) -> None:
+    if is_experts(module) and not is_taken(module):
+        module.config = ExpertsConfig(module.config)
+
+
+def give_back(module: nn.Module) -> None:
+    """Quantised experts stay ours, as nothing else can run them."""
+    if is_taken(module) and not quantised_weights(module):
+        module.config = module.config.shared
+
+
+def experts_forward(module: nn.Module, *args: Tensor, **keywords: Tensor) -> Tensor:
+    """Each class of experts has its own names for the hidden states, the indices and the weights."""
+    theirs = type(module).forward.__wrapped__
+    if keywords:
+        args = inspect.signature(theirs).bind(module, *args, **keywords).args[1:]
+    weights = [getattr(module, name) for name in weight_names(module)]
+    if isinstance(weights[0], QuantisedWeight):
+        return run_experts(module, *args)
+    name = module.config.shared._experts_implementation
+    if name in _STOCK and _can_take(args[0], weights) and can_win(args[0], args[1], weights):
+        return run_experts(module, *args)
+    return module.config.implementations.get_interface(name, theirs)(module, *args)
+
+
+def _can_take(x: Tensor, weights: list[Tensor]) -> bool:
+    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
+        return False
+    if torch.jit.is_tracing() or not (x.is_cuda or x.is_cpu) or torch.is_autocast_enabled(x.device.type):
+        return False
+    is_plain = all(type(each) in PLAIN_TYPES and each.dtype is x.dtype for each in (x, *weights))
+    return is_plain and x.ndim == 2 and x.dtype in FLOAT_TYPES
+
+
+def can_win(x: Tensor, chosen: Tensor, weights: list[Tensor]) -> bool:
+    """It reads only sizes and types, so a checkpoint is recomputed as it was first run."""
+    operations = 2 * chosen.numel() * sum(each.shape[1] * each.shape[2] for each in weights)
+    if operations < (LEAST_GPU_OPERATIONS if x.is_cuda else LEAST_CPU_OPERATIONS):
+        return False
+    return bool(_is_timed(x.device, x.dtype))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_timed(device: torch.device, dtype: torch.dtype) -> bool:
+    if dtype is torch.float32 and device.type == "cpu" and _flags.cpu_may_round_float32():
+        return False
+    return _flags.was_timed(device) and (device.type == "cpu" or dtype.itemsize == 2)
