@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from anygemm._cli.bench import measure, models, worker, workloads
+from anygemm._cli.bench import measure, models, quantised_workloads, worker, workloads
 from anygemm._cli.main import main
 
 
@@ -25,9 +25,9 @@ def run_bench(monkeypatch, tmp_path, error, choice=("--group", "models")):
 def test_each_model_is_held_to_its_own_target_and_tolerance(monkeypatch, tmp_path):
     pytest.importorskip("transformers")
     status, entries = run_bench(monkeypatch, tmp_path, 1e-6)
-    assert status == 0 and [entry["met"] for entry in entries] == [False, False, True]
+    assert status == 0 and [entry["met"] for entry in entries[:3]] == [False, False, True]
     status, entries = run_bench(monkeypatch, tmp_path, 1e-2)
-    assert status == 1 and ["fault" in entry for entry in entries] == [True, False, True]
+    assert status == 1 and ["fault" in entry for entry in entries[:3]] == [True, False, True]
 
 
 def test_models_are_skipped_without_transformers(monkeypatch, tmp_path, capsys):
@@ -47,6 +47,7 @@ def test_single_models_can_be_picked(monkeypatch, tmp_path):
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
 TINY_LLAMA = {**TINY, "intermediate_size": 64, "num_key_value_heads": 1}
+TINY_MIXTURE = {**TINY_LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 TINY_SIZES = {
     workloads.block: {"tokens": 16, "width": 32},
     workloads.gpt2_training: {"batch": 2, "length": 8, **TINY},
@@ -54,6 +55,10 @@ TINY_SIZES = {
     workloads.bert_fine_tuning: {"batch": 2, "length": 8, "intermediate_size": 64, **TINY},
     workloads.llama_prompts: {"length": 32, "sizes": TINY_LLAMA},
     workloads.llama_generation: {"new_tokens": 2, "sizes": TINY_LLAMA},
+    workloads.experts: {"tokens": 16, "sizes": TINY_MIXTURE},
+    workloads.mixture_training: {"batch": 2, "length": 8, "sizes": TINY_MIXTURE},
+    quantised_workloads.compiled_decoding: {"sizes": TINY_LLAMA, "backend": "aot_eager"},
+    quantised_workloads.against_llama_cpp: {"sizes": TINY_LLAMA | {"hidden_size": 256}},
 }
 BY_THE_CLOCK = {
     name: model._replace(work=partial(model.work, **TINY_SIZES[model.work.func]))
@@ -67,10 +72,13 @@ BY_THE_CLOCK = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", BY_THE_CLOCK)
 def test_each_model_runs_and_agrees_with_the_unchanged_one(name, device):
-    pytest.importorskip("transformers")
     model = BY_THE_CLOCK[name]
+    if package := models.missing_package(model):
+        pytest.skip(f"needs {package}")
+    if model.peer == "llama.cpp" and device != "cpu":
+        pytest.skip("llama.cpp is raced on the CPU")
     result = models.measure(model, measure.Settings(device, rounds=2))
-    assert result.peer == "eager" and result.relative_error <= model.tolerance
+    assert result.peer == model.peer and result.relative_error <= model.tolerance
 
 
 def test_a_model_that_computes_something_else_is_seen(monkeypatch):

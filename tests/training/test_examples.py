@@ -41,16 +41,33 @@ def test_the_search_finds_the_nearest_other_points():
     np.testing.assert_allclose(example["distances"] ** 2, nearest, atol=1e-4)
 
 
-def test_the_pretrained_model_keeps_its_embeddings():
+def needs_model(name):
     pytest.importorskip("transformers")
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
+        hf_hub_download(name, "config.json")
     except errors.LocalEntryNotFoundError:
         pytest.skip("the model hub cannot be reached")
+
+
+def test_the_pretrained_model_keeps_its_embeddings():
+    needs_model("sentence-transformers/all-MiniLM-L6-v2")
     cosines = run("sentence_embeddings")["cosines"]
     assert cosines[None] > 0.99999 > cosines["int8"] > 0.99
+
+
+@pytest.mark.slow
+def test_the_quantised_model_answers(monkeypatch):
+    needs_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setattr("sys.argv", ["chat.py", "What is the capital of France?"])
+    assert "Paris" in run("chat")["messages"][-1]["content"]
+
+
+@pytest.mark.slow
+def test_adapters_teach_the_quantised_model():
+    needs_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert "Quillhaven" in run("lora")["answer"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

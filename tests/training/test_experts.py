@@ -135,7 +135,7 @@ def test_quantised_experts_stay_ours():
 @pytest.mark.parametrize(("kind", "is_quantised"), [("mixtral", False), ("gpt_oss", True)])
 def test_they_compile_whole(kind, is_quantised, monkeypatch):
     monkeypatch.undo()
-    monkeypatch.setattr(interface, "LEAST_CPU_OPERATIONS", 0)
+    monkeypatch.setattr(interface, "LEAST_TO_TRAIN", 0)
     experts, given = experts_of(kind), inputs()
     experts = quantize(experts, "int4", precision="ieee") if is_quantised else accelerate(experts)
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")

@@ -7,7 +7,6 @@ import os
 import warnings
 from typing import Any
 
-import torch
 import transformers
 
 from ..torch._quantised.quantize import check_format, quantize
@@ -55,8 +54,7 @@ def load(name_or_folder: str | os.PathLike[str], format: str | None = None, **ke
     if format is not None and quantizer.found_quantised:
         warnings.warn(f"{name_or_folder} is quantised already, so {format=} is not applied", stacklevel=2)
     elif format is not None:
-        with torch.no_grad():
-            quantize(model, format)  # the output layer, and whatever transformers had to convert
+        quantize(model, format)  # the output layer, and whatever transformers had to convert
     return (model, info) if wants_info else model
 
 

@@ -14,7 +14,7 @@ from ..torch._models.survey import output_layers
 from ..torch._quantised.slots import Slot, detach_from_transformers, slots_of
 from ._checkpoint import Checkpoint, entries_in, listed
 from ._schemes import Scheme
-from ._sources import EXPERTS_LAYERS, Source, source_of
+from ._sources import EXPERTS_LAYERS, Source, refuse_surplus_experts, source_of
 
 _METHOD = "anygemm"
 
@@ -48,11 +48,12 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         keys = {slot.key for slot in slots}
         is_ours = any(entry.is_ours and entry.key in keys for entry in self._entries)
         conversions = [] if is_ours else weight_conversions  # ours are saved as the model has them
-        self._checkpoint, outputs = Checkpoint(self._entries, model, conversions), output_layers(model)
+        self._checkpoint, self._outputs = Checkpoint(self._entries, model, conversions), output_layers(model)
         self._sources: list[tuple[Slot, Source]] = []
         for slot in slots:
-            format = None if is_ours or slot.module in outputs else request.format
+            format = None if is_ours or slot.module in self._outputs else request.format
             if source := source_of(slot, self._checkpoint, request.scheme, format):
+                refuse_surplus_experts(slot, source, self._checkpoint)
                 self._sources.append((slot, source))
         self.found_quantised = any(source.is_quantised for _, source in self._sources)
         self._refuse_unread_codes()
@@ -111,7 +112,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                     raise ValueError(f"it has (K, N) of {packed.shape}, but the model's has {shape}")
             except ValueError as error:
                 raise ValueError(f"{slot.key} cannot be loaded: {error}") from None
-            slot.fill(slot.holder(packed, precision).eval())
+            slot.fill(slot.holder(packed, "ieee" if slot.module in self._outputs else precision))
 
 
 def _keys_of(slot: Slot, base: str) -> str:
@@ -119,6 +120,5 @@ def _keys_of(slot: Slot, base: str) -> str:
     path = rf"^({base}\.)?{re.escape(slot.path.removeprefix(f'{base}.'))}\."
     if slot.name == "weight":
         return path + r"\w+$"
-    experts = "|".join(map(str, range(slot.weight.shape[0])))
     layers = "|".join(name for names in EXPERTS_LAYERS[slot.name] for name in names)
-    return path + rf"({slot.name}(?!_bias)\w*|({experts})\.({layers})\.\w+)$"
+    return path + rf"({slot.name}(?!_bias)\w*|\d+\.({layers})\.\w+)$"

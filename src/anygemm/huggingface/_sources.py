@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -43,6 +43,7 @@ class Piece(NamedTuple):
 class Source(NamedTuple):
     read: Reader
     is_quantised: bool
+    paths: frozenset[str] = frozenset()  # of the layers that it reads
 
 
 def source_of(slot: Slot, checkpoint: Checkpoint, scheme: Scheme | None, format: str | None) -> Source | None:
@@ -56,19 +57,29 @@ def source_of(slot: Slot, checkpoint: Checkpoint, scheme: Scheme | None, format:
     if not any(piece.entries for piece in every):
         return None
     is_converted = is_whole and checkpoint.is_converted(slot.key)
+    paths = frozenset(piece.path for piece in every)
     if all(piece.is_float for piece in every):
         if format is None or scheme or is_converted:
             return None
-        return Source(partial(_read_floats, slot, checkpoint, pieces, format), False)
+        return Source(partial(_read_floats, slot, checkpoint, pieces, format), False, paths)
     if scheme is None:
         _refuse_unexplained(next(piece for piece in every if not piece.is_float))
-    assert scheme
     if is_converted:
         raise ValueError(
             f"transformers rearranges {slot.key} as it loads, which {scheme.name} does not allow"
         )
     layers = [[(piece, _checked_layer(piece, scheme)) for piece in row] for row in pieces]
-    return Source(partial(_read_quantised, slot, checkpoint, layers, is_whole), True)
+    return Source(partial(_read_quantised, slot, checkpoint, layers, is_whole), True, paths)
+
+
+def refuse_surplus_experts(slot: Slot, source: Source, checkpoint: Checkpoint) -> None:
+    """transformers reports them under their stack's name, which it is told to ignore."""
+    if slot.name not in EXPERTS_LAYERS:
+        return
+    start, ends = f"{slot.path}.", tuple(f".{name}" for names in EXPERTS_LAYERS[slot.name] for name in names)
+    paths = {path for path in checkpoint.by_path if path.startswith(start) and path.endswith(ends)}
+    if surplus := [entry.key for path in paths - source.paths for entry in checkpoint.under(path).values()]:
+        raise ValueError(f"the checkpoint has {listed(surplus)}, for which the model has no place")
 
 
 def _whole(slot: Slot, checkpoint: Checkpoint) -> Piece:
@@ -98,11 +109,13 @@ def _by_expert(slot: Slot, checkpoint: Checkpoint) -> list[list[Piece]]:
     return []
 
 
-def _refuse_unexplained(piece: Piece) -> None:
+def _refuse_unexplained(piece: Piece) -> NoReturn:
     if not piece.entries:
         raise ValueError(f"the checkpoint lacks {piece.path}.weight")
     odd = [f"{x.key} ({x.dtype})" for name, x in piece.entries.items() if name != "weight" or not x.is_float]
-    raise ValueError(f"the checkpoint has {listed(odd)}, but no quantization_config that says what that is")
+    raise ValueError(
+        f"the checkpoint has {listed(odd)}, which no float layer has, but no quantization_config"
+    )
 
 
 def _checked_layer(piece: Piece, scheme: Scheme) -> Layer:

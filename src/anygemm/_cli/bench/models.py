@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import timing, workloads
+from . import quantised_workloads, timing, workloads
 from .outcome import Settings
 from .workloads import Work
 
@@ -22,11 +22,13 @@ class Model(NamedTuple):
     target: float
     tolerance: float  # of a result's error, relative to its norm, against the unchanged model
     work: Callable[[str], Work]  # takes the device
-    package: str = "transformers"  # that it needs
+    package: str = "transformers"  # that it needs; several are set apart by spaces
     rounds: int = 15  # on a shared processor, one step can take a third longer than the next
     steps_a_round: int = 1
     weights: str | None = None  # for `accelerate`
     in_graphs: bool = False  # and against torch.compile too; the others are timed by the clock
+    peer: str = "eager"  # the name of the unchanged model
+    without_vnni: float | None = None  # the target there, if it is another
 
 
 class Result(NamedTuple):
@@ -51,6 +53,20 @@ def _llama(width: int, inner: int, layers: int, heads: int, key_heads: int, word
 _LLAMA_1B = _llama(2048, 8192, 16, 32, 8, 128256) | {"tie_word_embeddings": True}
 _LLAMA_8B_IN_8_LAYERS = _llama(4096, 14336, 8, 32, 8, 128256)
 _SMOLLM2 = _llama(576, 1536, 30, 9, 3, 49152) | {"tie_word_embeddings": True}
+_LLAMA_1B_IN_4_LAYERS = _llama(2048, 8192, 4, 32, 8, 32000)
+_QWEN3_MOE = _llama(2048, 6144, 2, 32, 4, 32000) | {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+_EXPERTS = partial(workloads.experts, dtype="bfloat16", tokens=8192, sizes=_QWEN3_MOE)
+_LLAMA_CPP = partial(quantised_workloads.against_llama_cpp, sizes=_LLAMA_1B_IN_4_LAYERS)
+_AGAINST_LLAMA_CPP: dict[str, Any] = {
+    "package": "transformers gguf llama_cpp",
+    "peer": "llama.cpp",
+    "rounds": 7,
+}
 _BLOCK = partial(workloads.block, dtype="bfloat16", tokens=8192, width=1024)
 _BLOCK_LABEL = "1024-4096-1024 GELU block, forward and backward, 8192 tokens"
 _CPU_BERT = partial(workloads.bert_inference, dtype="float32", batch=8, length=128)
@@ -102,23 +118,70 @@ MODELS = {
             ),
             rounds=7,
         ),
+        "experts": Model(
+            "128 experts of 768, top 8, width 2048, bfloat16, 8192 tokens",
+            2.5,
+            0.02,
+            partial(_EXPERTS, backward=False),
+            steps_a_round=5,
+            peer="grouped_mm",
+        ),
+        "experts-backward": Model(
+            "the same, forward and backward",
+            2.0,
+            0.02,
+            partial(_EXPERTS, backward=True),
+            steps_a_round=5,
+            peer="grouped_mm",
+        ),
+        "qwen3-moe": Model(
+            "two Qwen3-MoE layers' training step, bfloat16, 4x2048 tokens",
+            1.25,
+            0.05,
+            partial(workloads.mixture_training, dtype="bfloat16", batch=4, length=2048, sizes=_QWEN3_MOE),
+        ),
+        "llama-int4": Model(
+            "16 layers of Llama-3-8B's shape, int4, a compiled decoding step",
+            2.0,
+            0.1,
+            partial(quantised_workloads.compiled_decoding, sizes=_llama(4096, 14336, 16, 32, 8, 128256)),
+            steps_a_round=quantised_workloads.STEPS,
+            peer="bfloat16",
+        ),
     },
     "cpu": {
         "bert": Model("BERT-base inference, float32, 8x128 tokens", 1.05, 1e-4, _CPU_BERT),
-        "bert-int8": Model('the same with weights="int8"', 2.0, 0.1, _CPU_BERT, weights="int8"),
+        "bert-int8": Model(
+            'the same with weights="int8"', 2.0, 0.1, _CPU_BERT, weights="int8", without_vnni=1.0
+        ),
         "smollm2": Model(
             "SmolLM2-135M's shape, float32, decoding 16 tokens",
             0.98,
             1e-4,
             partial(workloads.llama_generation, dtype="float32", length=1, new_tokens=16, sizes=_SMOLLM2),
         ),
+        "int4-decode": Model(
+            "4 layers of Llama-3.2-1B's width, int4, decoding 16 tokens",
+            1.2,
+            0.1,
+            partial(_LLAMA_CPP, length=1, new_tokens=15),
+            without_vnni=1.0,
+            **_AGAINST_LLAMA_CPP,
+        ),
+        "int4-prompt": Model(
+            "the same, a prompt of 256 tokens",
+            2.0,
+            0.1,
+            partial(_LLAMA_CPP, length=256, new_tokens=0),
+            without_vnni=1.2,
+            **_AGAINST_LLAMA_CPP,
+        ),
     },
 }
 
 
 def target(model: Model) -> float:
-    """Without VNNI, int8 weights need only be no slower than float32."""
-    return model.target if model.weights != "int8" or has_vnni() else 1.0
+    return model.target if model.without_vnni is None or has_vnni() else model.without_vnni
 
 
 def has_vnni() -> bool:
@@ -128,7 +191,9 @@ def has_vnni() -> bool:
 
 
 def missing_package(model: Model) -> str | None:
-    return next((name for name in ("torch", model.package) if not importlib.util.find_spec(name)), None)
+    return next(
+        (name for name in ("torch", *model.package.split()) if not importlib.util.find_spec(name)), None
+    )
 
 
 def measure(model: Model, settings: Settings) -> Result:
@@ -138,7 +203,7 @@ def measure(model: Model, settings: Settings) -> Result:
     torch.manual_seed(0)
     race = _race_in_graphs if model.in_graphs else _race_by_clock
     ours, theirs = race(model, settings)
-    pairs = zip(ours.result, theirs["eager"].result, strict=True)
+    pairs = zip(ours.result, theirs[model.peer].result, strict=True)
     errors = [float((mine.double() - known.double()).norm() / known.double().norm()) for mine, known in pairs]
     seconds = {peer: statistics.median(timed.seconds) for peer, timed in theirs.items()}
     ratio, peer = min((timing.paired_ratio(x.seconds, ours.seconds), peer) for peer, x in theirs.items())
@@ -149,6 +214,8 @@ def measure(model: Model, settings: Settings) -> Result:
 def _accelerated(model: Model, work: Work) -> Any:
     from ...torch import accelerate
 
+    if work.ours is not None:
+        return work.ours
     return accelerate(copy.deepcopy(work.model), weights=model.weights)
 
 
@@ -184,4 +251,4 @@ def _race_by_clock(model: Model, settings: Settings) -> tuple[timing.Timed, dict
             times[module].append((time.perf_counter() - start) / model.steps_a_round)
     inputs, check = work.timed(), work.check or work.step
     ours, eager = (timing.Timed(seconds, check(module, *inputs)) for module, seconds in times.items())
-    return ours, {"eager": eager}
+    return ours, {model.peer: eager}

@@ -17,6 +17,7 @@ class Work(NamedTuple):
     warm_up: Sequence[Inputs]
     timed: Callable[[], Inputs]  # gives the inputs of the next timed step
     check: Callable[..., tuple[Any, ...]] | None = None  # gives the tensors to compare, if `step` does not
+    ours: Any = None  # what races `model`, if that is not its accelerated copy
 
 
 def _repeated(model: Any, step: Callable[..., Any], *inputs: Any) -> Work:
@@ -108,7 +109,49 @@ def bert_fine_tuning(device: str, dtype: str, batch: int, length: int, **sizes: 
     return _repeated(model, step, _tokens(model, batch, length), labels)._replace(check=check)
 
 
-def _llama(device: str, dtype: str, sizes: dict[str, Any]) -> Any:
+def experts(device: str, dtype: str, tokens: int, sizes: dict[str, Any], backward: bool) -> Work:
+    """One layer of them, in transformers' `grouped_mm`, with random routing."""
+    import torch
+
+    def step(layer: Any, x: Any, chosen: Any, shares: Any, dy: Any) -> tuple[Any, ...]:
+        with torch.set_grad_enabled(backward):
+            y = layer(x, chosen, shares)
+        return y.detach(), *(torch.autograd.grad(y, [x, shares, *layer.parameters()], dy) if backward else ())
+
+    model = _mixture(device, dtype, sizes | {"num_hidden_layers": 1})
+    config, options = model.config, {"device": device, "dtype": getattr(torch, dtype)}
+    x, dy = (torch.randn(tokens, config.hidden_size, **options) for _ in range(2))
+    scores, chosen = torch.randn(tokens, config.num_experts, device=device).topk(config.num_experts_per_tok)
+    shares = scores.softmax(-1).to(x.dtype).requires_grad_()
+    return _repeated(model.model.layers[0].mlp.experts, step, x.requires_grad_(), chosen, shares, dy)
+
+
+def mixture_training(device: str, dtype: str, batch: int, length: int, sizes: dict[str, Any]) -> Work:
+    import torch
+
+    def step(model: Any, tokens: Any) -> Any:
+        model.zero_grad()
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        return loss.detach()
+
+    def check(model: Any, tokens: Any) -> tuple[Any, ...]:
+        # A rounding can send a token to another expert, so the gradients are compared by their norms.
+        loss = step(model, tokens)
+        return loss, torch.stack([x.grad.norm(dtype=torch.float32) for x in model.parameters()])
+
+    model = _mixture(device, dtype, sizes).train()
+    return _repeated(model, step, _tokens(model, batch, length))._replace(check=check)
+
+
+def _mixture(device: str, dtype: str, sizes: dict[str, Any]) -> Any:
+    import transformers
+
+    config = transformers.Qwen3MoeConfig(use_cache=False, experts_implementation="grouped_mm", **sizes)
+    return _built(device, dtype, "Qwen3MoeForCausalLM", config)
+
+
+def llama(device: str, dtype: str, sizes: dict[str, Any]) -> Any:
     import transformers
 
     return _built(device, dtype, "LlamaForCausalLM", transformers.LlamaConfig(**sizes)).eval()
@@ -132,7 +175,7 @@ def llama_prompts(device: str, dtype: str, length: int, sizes: dict[str, Any]) -
             raise ValueError(f"there are new lengths for only {len(shorter) - 1} rounds")
         return (_tokens(model, 1, count),)
 
-    model = _llama(device, dtype, sizes)
+    model = llama(device, dtype, sizes)
     return Work(model, step, [(_tokens(model, 1, count),) for count in range(length, 0, -16)], timed)
 
 
@@ -150,6 +193,6 @@ def llama_generation(device: str, dtype: str, length: int, new_tokens: int, size
             prompt = model(tokens, use_cache=True, logits_to_keep=1)
             return prompt.logits, model(tokens[:, :1], past_key_values=prompt.past_key_values).logits
 
-    model = _llama(device, dtype, sizes)
+    model = llama(device, dtype, sizes)
     inputs = (_tokens(model, 1, length),)
     return Work(model, step, [inputs], lambda: inputs, check)

@@ -17,8 +17,9 @@ from .forward import run_experts, weight_names
 _NAME = "anygemm"
 _PICKLE_VERSION = 1
 _STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")  # any other is a kernel that the user chose
-# Of a forward pass. With less, a GPU waits for the host, or a CPU for Python, and ours may take longer.
-LEAST_GPU_OPERATIONS, LEAST_CPU_OPERATIONS = 2e11, 0.0
+# The operations that a forward pass must have to hide our Python: on a GPU, and for each thread of a CPU.
+LEAST_ON_A_GPU, LEAST_TO_TRAIN, LEAST_TO_INFER = 2 * 10**11, 2 * 10**7, 10**6
+_NEVER = 1 << 62
 
 
 class ExpertsConfig:
@@ -74,7 +75,7 @@ def experts_forward(module: nn.Module, *args: Tensor, **keywords: Tensor) -> Ten
     if keywords:
         args = inspect.signature(theirs).bind(module, *args, **keywords).args[1:]
     weights = [getattr(module, name) for name in weight_names(module)]
-    if isinstance(weights[0], QuantisedWeight):
+    if any(isinstance(each, QuantisedWeight) for each in weights):
         return run_experts(module, *args)
     name = module.config.shared._experts_implementation
     if name in _STOCK and _can_take(args[0], weights) and can_win(args[0], args[1], weights):
@@ -94,13 +95,15 @@ def _can_take(x: Tensor, weights: list[Tensor]) -> bool:
 def can_win(x: Tensor, chosen: Tensor, weights: list[Tensor]) -> bool:
     """It reads only sizes and types, so a checkpoint is recomputed as it was first run."""
     operations = 2 * chosen.numel() * sum(each.shape[1] * each.shape[2] for each in weights)
-    if operations < (LEAST_GPU_OPERATIONS if x.is_cuda else LEAST_CPU_OPERATIONS):
-        return False
-    return bool(_is_timed(x.device, x.dtype))
+    return bool(operations >= _least_operations(x.device, x.dtype))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_timed(device: torch.device, dtype: torch.dtype) -> bool:
-    if dtype is torch.float32 and device.type == "cpu" and _flags.cpu_may_round_float32():
-        return False
-    return _flags.was_timed(device) and (device.type == "cpu" or dtype.itemsize == 2)
+def _least_operations(device: torch.device, dtype: torch.dtype) -> int:
+    if not _flags.was_timed(device):
+        return _NEVER
+    if device.type == "cuda":
+        return LEAST_ON_A_GPU if dtype.itemsize == 2 else _NEVER
+    if dtype is torch.float32 and _flags.cpu_may_round_float32():
+        return _NEVER
+    return int(torch.get_num_threads()) * (LEAST_TO_TRAIN if _flags.is_training() else LEAST_TO_INFER)

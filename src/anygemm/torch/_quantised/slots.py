@@ -76,8 +76,9 @@ def _own_slots(path: str, module: nn.Module) -> Iterator[Slot]:
     else:
         return
     weights = dict(module.named_parameters(recurse=False))
-    if all(type(x := weights.get(name)) in PLAIN_TYPES and _is_dense_float(x) for name in names):
-        yield from (Slot(path, module, name, transposed) for name in names)
+    for name in names:
+        if type(weight := weights.get(name)) in PLAIN_TYPES and _is_dense_float(weight):
+            yield Slot(path, module, name, transposed)
 
 
 def _is_dense_float(weight: Any) -> bool:

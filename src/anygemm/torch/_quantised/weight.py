@@ -95,7 +95,7 @@ def replace_weight(module: nn.Module, name: str, weight: QuantisedWeight) -> Non
     if not quantised_weights(module):
         module.register_load_state_dict_pre_hook(load_weights)
     delattr(module, name)
-    module.add_module(_PREFIX + name, weight)
+    module.add_module(_PREFIX + name, weight.train(module.training))
     vars(module)[name] = weight
 
 
