@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,20 @@ _PROMPT = 64
 
 
 def _exact_in_4_bits(device: str, dtype: str, sizes: dict[str, Any]) -> Any:
-    """Rounding loses nothing of these layers' weights, so the contenders can be held to the same results."""
+    """Rounding loses nothing of its weights, so the contenders can be held to the same results."""
 
     model = llama(device, dtype, sizes).requires_grad_(False)
-    for weight in model.model.layers.parameters():
+    for weight in model.model.parameters():
         if weight.ndim == 2:
             weight.random_(-7, 8)
             weight[:, ::32], weight[:, 1::32] = -8, 7  # each block spans all the codes
             weight.mul_(2**-8)
     return model
+
+
+def _cache_keyword(model: Any) -> str:
+    """transformers has renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 class _Decoder:
@@ -46,16 +52,17 @@ def compiled_decoding(device: str, sizes: dict[str, Any], backend: str = "induct
     def step(decoder: _Decoder, token: Any, position: Any) -> Any:
         with torch.no_grad():
             torch.compiler.cudagraph_mark_step_begin()
-            return decoder.compiled(token, position_ids=position, past_key_values=decoder.cache).logits
+            return decoder.compiled(token, position_ids=position, **{keyword: decoder.cache}).logits
 
     def restarted() -> Inputs:
         for decoder in decoders:
             decoder.cache.reset()
             with torch.no_grad():
-                decoder.model(prompt, past_key_values=decoder.cache, logits_to_keep=1)
+                decoder.model(prompt, logits_to_keep=1, **{keyword: decoder.cache})
         return inputs
 
     plain = _exact_in_4_bits(device, "bfloat16", sizes)
+    keyword = _cache_keyword(plain)
     decoders = [_Decoder(x, backend) for x in (plain, quantize(copy.deepcopy(plain), "int4"))]
     prompt = torch.randint(plain.config.vocab_size, (1, _PROMPT), device=device)
     inputs = prompt[:, :1].clone(), torch.full((1, 1), _PROMPT, device=device)
@@ -75,11 +82,12 @@ def against_llama_cpp(device: str, length: int, new_tokens: int, sizes: dict[str
         cache = None
         with torch.inference_mode():
             for piece in pieces:
-                result = model(torch.tensor([piece]), past_key_values=cache, logits_to_keep=1)
-                cache = result.past_key_values
+                result = model(torch.tensor([piece]), logits_to_keep=1, **{keyword: cache})
+                cache = result[keyword]
         return result.logits[0, 0]
 
     model = _exact_in_4_bits(device, "float32", sizes)
+    keyword = _cache_keyword(model)
     with tempfile.TemporaryDirectory() as folder:
         peer = LlamaCpp(model, Path(folder), torch.get_num_threads())
     quantize(model, "int4", block_size=32)

@@ -83,7 +83,7 @@ def _check_weight(slot: Slot) -> None:
 
 def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    modules, skipped = list(model.named_modules(remove_duplicate=False)), set()
+    modules, skipped = list(model.named_modules(remove_duplicate=False)), set[nn.Module]()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"skip must hold names and glob patterns, not {type(pattern).__name__}")

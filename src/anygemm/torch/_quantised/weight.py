@@ -23,7 +23,7 @@ def place_of(device: torch.device) -> Place:
     """With memory from PyTorch's allocator, which then counts it and reuses it."""
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"quantised weights must be on a CPU or a GPU, not on {device}")
-    return Place(adapter.our_device(device, "a quantised weight"), adapter)  # type: ignore[arg-type]
+    return Place(adapter.our_device(device, "a quantised weight"), adapter)
 
 
 class QuantisedWeight(nn.Module):  # type: ignore[misc]
