@@ -22,7 +22,7 @@ def products(monkeypatch):
     seen, grouped_matmul = [], forward.grouped_matmul
 
     def watched(*args, **keywords):
-        seen.append(keywords["epilogue"])
+        seen.append(keywords.get("epilogue"))
         return grouped_matmul(*args, **keywords)
 
     monkeypatch.setattr(interface, "can_win", lambda *_: True)
@@ -66,6 +66,14 @@ def test_results_and_gradients(kind, is_quantised, products):
     assert len(products) == 2 and products[0] is not None
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_epilogues_as_passes_of_their_own(kind, monkeypatch):
+    """As a GPU trains."""
+    monkeypatch.setattr(forward, "is_better_apart", lambda *_: True)
+    plain = experts_of(kind)
+    check(accelerate(copy.deepcopy(plain)), plain, *inputs(scale=8))
+
+
 @pytest.mark.parametrize(("activation", "is_fused"), [("gelu_pytorch_tanh", True), ("mish", False)])
 def test_other_activations(activation, is_fused, products):
     plain = experts_of("mixtral", hidden_act=activation)
@@ -89,8 +97,10 @@ def test_experts_with_no_gate_and_a_norm():
     assert_close(experts(x, chosen, shares), (y * (chosen * shares)[..., None]).sum(1))
 
 
+@pytest.mark.parametrize("is_apart", [False, True])
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
-def test_an_expert_on_another_device_adds_nothing(kind):
+def test_an_expert_on_another_device_adds_nothing(kind, is_apart, monkeypatch):
+    monkeypatch.setattr(forward, "is_better_apart", lambda *_: is_apart)
     experts, (x, chosen, shares) = accelerate(experts_of(kind)), inputs()
     elsewhere = chosen == 3
     ours = with_gradients(experts(x, chosen.masked_fill(elsewhere, 4), shares), [x, shares])
@@ -135,6 +145,8 @@ def test_quantised_experts_stay_ours():
 @pytest.mark.parametrize(("kind", "is_quantised"), [("mixtral", False), ("gpt_oss", True)])
 def test_they_compile_whole(kind, is_quantised, monkeypatch):
     monkeypatch.undo()
+    if not is_quantised:
+        monkeypatch.setattr(forward, "is_better_apart", lambda *_: True)
     monkeypatch.setattr(interface, "LEAST_TO_TRAIN", 0)
     experts, given = experts_of(kind), inputs()
     experts = quantize(experts, "int4", precision="ieee") if is_quantised else accelerate(experts)
@@ -150,6 +162,9 @@ def test_on_a_gpu_they_never_wait_and_repeat_their_bits(kind, is_quantised):
     ours = quantize(ours, "mxfp4") if is_quantised else accelerate(ours)
     x, chosen, shares = inputs(40, torch.bfloat16, "cuda")
     check(ours, twin(plain, ours), x, chosen, shares)
+    with torch.no_grad():
+        fused = ours(x, chosen, shares)
+    assert_close(fused, ours(x, chosen, shares).detach())
     seed, sources, results = torch.randn_like(x), [x, shares, *ours.parameters()], []
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -34,6 +34,7 @@ _FAST_PATH_SWITCHES = {
 def accelerate(model: Model, *, weights: str | None = None, invariant: bool = False) -> Model:
     """Run a model's linear layers on anygemm, with the activations, gates and residuals around them fused.
 
+    transformers' experts run as grouped products, where they are large enough to gain.
     The model is changed in place and returned. It keeps its parameters, their names, and its hooks.
     An option that cannot be applied to some layer gives a warning.
 

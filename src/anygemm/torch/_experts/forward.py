@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._api.epilogue import epilogue
 from ..._api.grouped import grouped_matmul
+from ..._api.maps import run_map
 from .._quantised.weight import QuantisedWeight
 from .gates import gate_of
 from .routing import collect, routed, spread
@@ -55,7 +57,20 @@ def _product(
 ) -> Tensor:
     weight, bias = getattr(module, name), getattr(module, name + "_bias") if module.has_bias else None
     if isinstance(weight, QuantisedWeight):
-        b, precision = weight.packed, weight.precision
+        b, precision, would_copy = weight.packed, weight.precision, False
     else:
         b, precision = weight if module.is_transposed else weight.mT, "ieee"
+        # Tensor cores cannot read every second column, where those are neighbours in memory.
+        would_copy = name == "gate_up_proj" and module.is_transposed and not module.is_concatenated
+    if function is not None and is_better_apart(rows, weight, bias, args, would_copy):
+        return run_map(grouped_matmul(rows, b, ends, bias=bias, precision=precision), function, args)
     return grouped_matmul(rows, b, ends, bias=bias, epilogue=function, args=args, precision=precision)
+
+
+def is_better_apart(rows: Tensor, weight: Any, bias: Any, args: tuple[Any, ...], would_copy: bool) -> bool:
+    """Whether an epilogue is quicker as a pass of its own.
+
+    A GPU runs the gradient of a grouped epilogue in many slow steps, and that of a plain pass in few.
+    """
+    is_trained = any(isinstance(x, Tensor) and x.requires_grad for x in (rows, weight, bias, *args))
+    return bool(rows.is_cuda and (would_copy or (is_trained and torch.is_grad_enabled())))

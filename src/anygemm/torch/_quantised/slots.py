@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..._api.pack import Packed
 from ..._api.quantize import quantize
 from ..._core.problem import Precision
+from ..._runtime.heap import return_freed_memory
 from .._accelerate import restore
 from .._calls.handoff import PLAIN_TYPES
 from .._experts import interface
@@ -56,6 +57,8 @@ class Slot(NamedTuple):
             module.__class__ = QuantisedLinear
             module.in_features, module.out_features = weight.packed.shape
         replace_weight(module, self.name, weight)
+        if weight.device.type == "cpu":
+            return_freed_memory()
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
