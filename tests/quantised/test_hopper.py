@@ -68,6 +68,21 @@ def test_every_tile_compiles_with_its_sums_in_registers(every_algorithm, kind, d
         assert step.shared_bytes <= H100.shared_bytes and algorithm.config.variant.stages >= 3
 
 
+def test_experts_in_four_parts_are_decoded():
+    def twice_gated(z):
+        return operator.mul(*ops.split(operator.mul(*ops.split(z, interleaved=True)), interleaved=True))
+
+    built = Schedule(problem_of("int4", 4096, 64, 256, "bfloat16", (3,), H100, twice_gated), Choice())
+    assert "b is decoded" in built.copies[0]
+
+
+def test_a_batch_too_tall_for_a_grid_is_not_rounded():
+    problem = problem_of("int4", 2, 256, 128, device=H100, precision="int8").with_leading_axis(70_000)
+    a, b = problem.factors
+    apart = a._replace(view=a.view._replace(strides=(4096, *a.view.strides[1:])))
+    assert "b is decoded" in Schedule(problem.with_factors([apart, b]), Choice()).copies[0]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [5, 40, 300])
 @pytest.mark.parametrize("kind", ["int4", "float8"])

@@ -197,6 +197,8 @@ def _runs_quantised(problem: Problem, choice: Choice) -> bool:
         return False
     if problem.groups and (problem.device.kind == "cpu" or 0 in (*problem.shape, product_of(problem).k)):
         return problem.groups.axis == "rows"
+    if groups.has_too_many_parts(problem):  # engines would get each part alone, and might decline it
+        return False
     try:
         for simple in simplified(problem):
             if simple.product:

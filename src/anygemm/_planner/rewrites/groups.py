@@ -13,6 +13,10 @@ from . import bands, compose, maps, unfuse
 _EVERY_ENGINE = Fuses(parts=2)  # what an engine that takes groups can be relied on for
 
 
+def has_too_many_parts(problem: Problem) -> bool:
+    return problem.groups is not None and unfuse.has_too_many_parts(problem, _EVERY_ENGINE.parts)
+
+
 def why_unfused(problem: Problem) -> str | None:
     if problem.groups and problem.reduces:
         return "a grouped product reduces in a pass of its own"
@@ -27,8 +31,7 @@ def cut(problem: Problem) -> bands.Cut | None:
     reduced_bytes = unfuse.bytes_for(problem, sum(dtype.size for output, dtype in pairs if output.reducer))
     if composed := compose.positions(problem):  # they may store their values again, masked or turned
         reduced_bytes += unfuse.bytes_for(problem, 1 + max(problem.result_types[i].size for i in composed))
-    has_many_parts = unfuse.has_too_many_parts(problem, _EVERY_ENGINE.parts)
-    return bands.cut(problem, reduced_bytes + unfuse.bytes_of_sums(problem) * has_many_parts)
+    return bands.cut(problem, reduced_bytes + unfuse.bytes_of_sums(problem) * has_too_many_parts(problem))
 
 
 def plain_cases(schedule: Schedule, problem: Problem) -> list[Problem]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import NamedTuple
 
 from ...._core.blocks import Blocks
@@ -13,6 +14,7 @@ from ...._runtime.cuda import codes
 from ...._runtime.gpus import HOPPER
 
 ROUNDED_BLOCK = 128  # terms of `a` that share a scale
+_MOST_ROUNDED_MATRICES = 65535  # the height of a grid
 _PART_COUNTS = (1, 2, 4)
 
 
@@ -68,6 +70,8 @@ def forms_of(problem: Problem, encoding: Blocks) -> list[Form] | Declined:
 def _rounded_type(problem: Problem, encoding: Blocks) -> DType | None:
     """That of the precision, if it holds the codes exactly."""
     if encoding.table is not None or product_of(problem).accumulator is not FLOAT32:
+        return None
+    if prod(product_of(problem).a.stored_shape[:-2]) > _MOST_ROUNDED_MATRICES:
         return None
     if problem.precision == "int8" and encoding.code_type is UINT8:
         return INT8
