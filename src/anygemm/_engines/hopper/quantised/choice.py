@@ -48,7 +48,8 @@ def name_of(config: Config) -> str:
 def _tiles(form: Form) -> Iterator[Tile]:
     if form.rounds:
         yield from (Tile(rows, ROUNDED_BLOCK) for rows in (32, 64, 128))
-        yield Tile(128, ROUNDED_BLOCK, slabs=2)
+        if form.encoding.bits == 4 or len(form.parts.segments) <= 2:  # or else it is short of registers
+            yield Tile(128, ROUNDED_BLOCK, slabs=2)
         return
     for rows in _ROWS:
         depth = min(256 if rows <= 32 else 128 if rows <= 128 else 64, 128 * form.encoding.codes_in_a_byte)

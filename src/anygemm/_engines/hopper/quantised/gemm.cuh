@@ -9,7 +9,6 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
   Ring ring = {__shfl_sync(~0u, shared_base(), 0)};
   lane = __shfl_sync(~0u, lane, lane) & 31;
   u32 turn = 0;
-  prepare(warp);
   for (Work work(p); work.advance();) {
     const Place place = work.place();
     wait_for_previous_kernel();

@@ -17,8 +17,6 @@ DEVICE void load_decoders(const Levels& levels, Columns columns, u32 stage, int 
   }
 }
 
-DEVICE void prepare(int) {}
-
 // A stage is released once its products are done. That also shows that the loads from it have arrived.
 DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, const Place&, int warp, int lane) {
   const float table_entry = work.p.levels.entry_of_lane();

@@ -7,7 +7,6 @@
 #include "stages.cuh"
 
 constexpr int SLICES = TILE_K / 32;
-constexpr int TURN_BARRIER = 3;  // one for each of the two warpgroups
 
 // Read as e4m3, a code of 4 bits is 2^-9 times itself.
 constexpr float CODE_UNIT = is_same<Term, e4m3> && HALVES == 2 ? 512 : 1;
@@ -53,20 +52,15 @@ struct Weights {
 
   DEVICE void hold() { if constexpr (!READS_CODES_IN_PLACE) pin(fragments); }
 
-  // Left to themselves, the warpgroups would multiply at the same time, and then leave the tensor cores idle together.
   template <class Products> DEVICE void multiply(Products& products, const Ring& ring, int group, int slab) const {
     const u32 first = ring.in_units(CODES_AT + Columns::of(4 * group, slab).line() * CODE_LINE);
-    if (EXPERIMENT) sync_threads(TURN_BARRIER + group, 256);
     wgmma_fence();
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       const u64 rows = ring.descriptor(slice);
       if constexpr (READS_CODES_IN_PLACE) wgmma(products, matrix_descriptor<128>(first + 2 * slice), rows, slice > 0);
       else wgmma(products, fragments[slice], rows, slice > 0);
-      if (slice + 1 == EXPERIMENT - 1) wgmma_commit();
     }
     wgmma_commit();
-    if (EXPERIMENT > 1) wgmma_wait<1>();
-    if (EXPERIMENT) signal_threads(TURN_BARRIER + 1 - group, 256);
   }
 };
 
@@ -84,10 +78,6 @@ DEVICE void add_offsets(Sums& sums, Offsets& offsets, const Ring& ring) {
   wgmma_wait<0>();
   pin(sums), pin(offsets);
   UNROLL for (int i = 0; i < SLABS * 4; i++) offsets[i / 4][i % 4] = 0;
-}
-
-DEVICE void prepare(int warp) {
-  if (EXPERIMENT && warp / 4 == 1) signal_threads(TURN_BARRIER, 256);
 }
 
 DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, const Place& place, int warp, int lane) {

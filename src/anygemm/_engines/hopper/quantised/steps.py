@@ -23,7 +23,6 @@ from .variants import STEPS_OF_TOTALS, Variant
 
 _LINE_BYTES = 128
 _RUN_TERMS, _MOST_THREADS = 16, 512  # of the kernel that rounds
-HELD = 2
 
 
 def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
@@ -118,11 +117,12 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
     for view in (ratios.transposed(), totals):
         fields += [Pointer(view), integers(*view.strides)]
     fields.append(integers(m, k, blocks))
+    held_runs = 2 if k <= 8192 else 4  # by each thread; more of them let more rows load at once
     constants: render.Constants = {
         "A": a.dtype,
         "Term": form.term,
         "HAS_OFFSETS": has_offsets,
-        "HELD": HELD,
+        "HELD": held_runs,
         "IS_RAGGED": k % _RUN_TERMS > 0,
     }
     generated = (("generated_constants.cuh", render.constants(constants)),)
@@ -133,7 +133,7 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
             CudaSource('#include "rounding.cuh"\n', Path(__file__).parent, generated),
             kernel_name("hopper", "rounding", (ROUNDED_BLOCK,), [a.dtype], [form.term]),
             (m, matrices),
-            min(round_up(ceil_div(k, HELD * _RUN_TERMS), WARP), _MOST_THREADS),
+            min(round_up(ceil_div(k, held_runs * _RUN_TERMS), WARP), _MOST_THREADS),
             0,
             fields,
             rows_at=[RowsField(len(fields) - 1, 0)],

@@ -19,7 +19,7 @@ STEPS_OF_TOTALS = 8  # as in rounded.cuh
 _REGISTERS = 65536
 _BLOCK_OVERHEAD = 1024  # bytes of shared memory that the system keeps for each block
 _BARRIER_BYTES = 16  # of a stage
-_ENOUGH_STAGES, _MOST_STAGES = 4, 12
+_ENOUGH_STAGES, _MOST_STAGES = 3, 12
 
 
 class Tile(NamedTuple):
@@ -28,8 +28,6 @@ class Tile(NamedTuple):
     warpgroups: int = 2
     slabs: int = 1  # of 64 columns, for each warpgroup
     resident: int = 1  # blocks that fit a multiprocessor
-    in_place: bool = False
-    x: int = 0
 
     @property
     def columns(self) -> int:
@@ -66,6 +64,12 @@ class Variant(NamedTuple):
         return max(self.tile.depth // span, 1)
 
     @property
+    def reads_codes_in_place(self) -> bool:
+        """It spares the registers that two slabs need. wgmma reads only bytes, of 64 neighbouring columns."""
+        is_direct = self.form.rounds and self.form.encoding.bits == 8 and len(self.form.parts.segments) <= 2
+        return is_direct and self.tile.slabs == 2
+
+    @property
     def row_numbers(self) -> int:
         return self.tile.rows + 4 * bool(self.form.problem.groups)  # as in stages.cuh
 
@@ -97,7 +101,7 @@ class Variant(NamedTuple):
     def patch_rows(self) -> int:
         """Of the epilogue: the most that leave room for enough stages."""
         sizes = [rows for rows in (32, 16, 8) if self.tile.rows % rows == 0]
-        return max(sizes, key=lambda rows: min(self._stages_beside(rows), _ENOUGH_STAGES - self.tile.x // 10))
+        return max(sizes, key=lambda rows: min(self._stages_beside(rows), _ENOUGH_STAGES))
 
     @property
     def staging_bytes(self) -> int:
@@ -150,15 +154,14 @@ class Variant(NamedTuple):
             "TOTALS_AT": totals_at,
             "RATIOS_AT": ratios_at,
             "ROW_SCALES_AT": scales_at,
-            "READS_CODES_IN_PLACE": tile.in_place,
-            "EXPERIMENT": tile.x % 10,
+            "READS_CODES_IN_PLACE": self.reads_codes_in_place,
             "STAGING_AT": self.stages * self.stage_bytes,
             "BARRIERS_AT": self.stages * self.stage_bytes + self.staging_bytes,
         }
         vector = min(elementwise.widest_vector(problem), 8)
         source = elementwise.source(problem, Path(__file__).with_name("gemm.cuh"), constants, vector)
         weights = UINT8 if term is INT8 else term
-        instruction = wgmma.wrapper(weights, term, tile.rows, not tile.in_place)
+        instruction = wgmma.wrapper(weights, term, tile.rows, not self.reads_codes_in_place)
         if self.form.rounds:
             instruction += "\n" + wgmma.wrapper(FLOAT32, FLOAT32, tile.rows, True, name="wgmma_tf32")
         loop = f'#include "loop_{"rounded" if self.form.rounds else "decoded"}.cuh"\n'
