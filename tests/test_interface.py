@@ -48,7 +48,7 @@ OPS = {
 }
 TORCH = {
     "Linear": "(in_features, out_features, bias=True, device=None, dtype=None)",
-    "accelerate": "(model, *, weights=None, invariant=False)",
+    "accelerate": "(model, *, weights=None, invariant=False, loss=False)",
     "quantize": "(model, format, *, block_size=None, precision=None, skip=())",
     "report": "(model)",
     "restore": "(model)",

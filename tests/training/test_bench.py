@@ -5,16 +5,18 @@ import json
 from functools import partial
 
 import pytest
+import torch
 
-from anygemm._cli.bench import measure, models, quantised_workloads, worker, workloads
+from anygemm._cli.bench import measure, models, quantised_workloads, training_workloads, worker, workloads
 from anygemm._cli.main import main
+from anygemm.torch._fused_loss import head
 
 
-def run_bench(monkeypatch, tmp_path, error, choice=("--group", "models")):
+def run_bench(monkeypatch, tmp_path, error, choice=("--group", "models"), peaks=()):
     def answer(self, function, *arguments, timeout):
         if function is measure.describe_machine:
             return "a processor"
-        return models.Result(1.0, {"eager": 0.99}, "eager", 0.99, error)
+        return models.Result(1.0, {"eager": 0.99}, "eager", 0.99, error, *peaks)
 
     monkeypatch.setattr(worker.Worker, "call", answer)
     path = tmp_path / "record.json"
@@ -64,7 +66,7 @@ BY_THE_CLOCK = {
     name: model._replace(work=partial(model.work, **TINY_SIZES[model.work.func]))
     for of_device in models.MODELS.values()
     for name, model in of_device.items()
-    if not model.in_graphs
+    if not model.in_graphs and model.work.func.__module__ != training_workloads.__name__
 }
 
 
@@ -79,6 +81,39 @@ def test_each_model_runs_and_agrees_with_the_unchanged_one(name, device):
         pytest.skip("llama.cpp is raced on the CPU")
     result = models.measure(model, measure.Settings(device, rounds=2))
     assert result.peer == model.peer and result.relative_error <= model.tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "device", "peers"),
+    [
+        ("gpt2-loss", "cpu", 3),
+        ("llama-loss", "cpu", 1),
+        ("llama-compiled", "cpu", 3),
+        pytest.param("llama-liger", "cuda", 3, marks=pytest.mark.gpu),
+    ],
+)
+def test_training_with_a_fused_loss(name, device, peers, monkeypatch):
+    model = models.MODELS["cuda"][name]
+    if package := models.missing_package(model):
+        pytest.skip(f"needs {package}")
+    monkeypatch.setattr(head, "LEAST_LOGITS", {device: 0})
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # compiling has tests of its own
+    sizes = TINY if name == "gpt2-loss" else {"sizes": TINY_LLAMA}
+    tiny = model._replace(work=partial(model.work, batch=2, length=8, **sizes))
+    result = models.measure(tiny, measure.Settings(device, rounds=1))
+    assert len(result.peer_seconds) == peers and result.relative_error <= model.tolerance
+    assert result.peak_bytes is None or list(result.peer_peak_bytes) == list(result.peer_seconds)
+
+
+@pytest.mark.parametrize(("peak", "met"), [(60, True), (70, False)])
+def test_a_model_can_be_held_to_a_share_of_memory(peak, met, monkeypatch, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.setitem(
+        models.MODELS["cpu"], "smollm2", models.MODELS["cpu"]["smollm2"]._replace(memory_target=0.65)
+    )
+    _, (entry,) = run_bench(monkeypatch, tmp_path, 0.0, ["--model", "smollm2"], (peak, {"eager": 100}))
+    assert entry["met"] is met and f"0.{peak} of eager's" in capsys.readouterr().out
 
 
 def test_a_model_that_computes_something_else_is_seen(monkeypatch):

@@ -62,6 +62,13 @@ def test_an_accelerated_model_compiles_as_ours_and_exports_as_pytorchs(device):
     assert_close(exported.module()(x), model(x))
 
 
+def test_a_layer_with_no_bias_compiles():
+    layer, x = torch.nn.Linear(4, 6, bias=False), torch.randn(2, 4)
+    expected = layer(x)
+    compiled = torch.compile(accelerate(layer), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), expected)
+
+
 def test_the_operators_pass_opcheck():
     from anygemm.torch._calls import compiling  # noqa: F401
     from anygemm.torch._operator import product

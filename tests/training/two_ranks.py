@@ -1,6 +1,7 @@
 """What each of two gloo ranks runs: python -m training.two_ranks RANK STORE_FILE"""
 
 import copy
+import importlib.util
 import itertools
 import sys
 
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 from anygemm import linear_backward, matmul, ops
 from anygemm.torch import accelerate
+from anygemm.torch._fused_loss import head
 
 from .support import as_tuple, assert_close, randn, with_gradients
 
@@ -104,6 +106,18 @@ def check_int8_under_fsdp(mesh):
                 parameter.mul_(-1.5)
 
 
+def check_fused_loss_under_fsdp(mesh):
+    from .causal_models import assert_same_step, pair, tiny
+
+    head.LEAST_LOGITS["cpu"] = 0
+    for groups in (lambda m: [], lambda m: [m.lm_head], lambda m: [[m.model.final_layernorm, m.lm_head]]):
+        plain, ours = pair(tiny("phi"))
+        for part in (*ours.model.layers, *groups(ours), ours):
+            fully_shard(part, mesh=mesh)
+        for _ in range(2):
+            assert_same_step(plain, ours)
+
+
 if __name__ == "__main__":
     own_rank = int(sys.argv[1])
     distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=own_rank, world_size=2)
@@ -113,5 +127,7 @@ if __name__ == "__main__":
     check_sharded_linear_backward(both)
     check_data_parallel(both, own_rank)
     check_int8_under_fsdp(both)
+    if importlib.util.find_spec("transformers"):
+        check_fused_loss_under_fsdp(both)
     distributed.barrier()
     distributed.destroy_process_group()

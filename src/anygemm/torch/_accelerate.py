@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from ._experts import interface as experts
+from ._fused_loss import method as fused_loss
 from ._layers import watching
 from ._layers.declined import forget_declined_sizes
 from ._linear import DECLINED_SIZES, SETTINGS, LayerSettings, Linear, is_parametrised
@@ -31,7 +32,9 @@ _FAST_PATH_SWITCHES = {
 }
 
 
-def accelerate(model: Model, *, weights: str | None = None, invariant: bool = False) -> Model:
+def accelerate(
+    model: Model, *, weights: str | None = None, invariant: bool = False, loss: bool = False
+) -> Model:
     """Run a model's linear layers on anygemm, with the activations, gates and residuals around them fused.
 
     transformers' experts run as grouped products, where they are large enough to gain.
@@ -42,12 +45,16 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
         weights: "int8" quantises weights by output channel and activations by row, for inference.
             A language model's output layer stays in floats.
         invariant: make the layers' bits for a row independent of the other rows.
+        loss: fuse a causal language model's output layer with its loss, in training calls that are given
+            labels. The logits that such a call returns may be None.
     """
     survey.check_model(model)
     if weights not in (None, "int8"):
         raise ValueError(f'weights must be None or "int8", not {weights!r}')
     if not isinstance(invariant, bool):
         raise TypeError(f"invariant must be True or False, not {invariant!r}")
+    if not isinstance(loss, bool):
+        raise TypeError(f"loss must be True or False, not {loss!r}")
     settings, in_floats = LayerSettings(weights, invariant), survey.output_layers(model) if weights else set()
     forget_declined_sizes()
     for module in survey.called_modules(model):
@@ -56,9 +63,13 @@ def accelerate(model: Model, *, weights: str | None = None, invariant: bool = Fa
         _switch_fast_path(module, is_on=not settings.has_options)
         # Experts change their route with the size of the batch, which `invariant` must not add to a model.
         (experts.give_back if invariant else experts.take)(module)
+        if not loss:
+            fused_loss.give_back(module)
         for name in candidate_methods(module):
             if not is_patched(module, name) and FusedRecording(module, name, assume_eval=True).chains:
                 BlockMethod(module, name).install()
+    if loss and (reason := fused_loss.take(model)):
+        warnings.warn(f"loss=True leaves this model's loss as it is, since {reason}", stacklevel=2)
     if settings.has_options and (missed := survey.beyond_options(model)):
         option = 'weights="int8"' if weights else "invariant=True"
         warnings.warn("\n".join([f"{option} does not reach all of this model:", *missed]), stacklevel=2)

@@ -39,6 +39,10 @@ def cpu_may_round_float32() -> bool:
     return _HAS_FLAGS_BY_BACKEND and bool(torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16")
 
 
+def may_round_float32(is_cuda: bool) -> bool:
+    return float32_precision(True) == "tf32" if is_cuda else cpu_may_round_float32()
+
+
 def is_training() -> bool:
     """Whether gradients are on, or this is the first pass of a reentrant checkpoint, which is repeated so."""
     return bool(

@@ -151,7 +151,8 @@ def _compiled_layer(module: nn.Module, x: Any, is_transposed: bool, invariant: b
     if precision is None:
         return None
     b = weight.t() if is_transposed else weight
-    return matmul(x, b, bias=bias, precision=precision, invariant=invariant)
+    # A fresh string, since the compiler fails when `matmul` asks for the type of a constant result.
+    return matmul(x, b, bias=bias, precision="tf32" if precision == "tf32" else "ieee", invariant=invariant)
 
 
 def is_parametrised(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import quantised_workloads, timing, workloads
+from . import memory, quantised_workloads, timing, training_workloads, workloads
 from .outcome import Settings
 from .workloads import Work
 
@@ -25,6 +25,7 @@ class Model(NamedTuple):
     package: str = "transformers"  # that it needs; several are set apart by spaces
     rounds: int = 15  # on a shared processor, one step can take a third longer than the next
     steps_a_round: int = 1
+    memory_target: float | None = None  # the most that our peak memory may be, as a share of the peer's
     weights: str | None = None  # for `accelerate`
     in_graphs: bool = False  # and against torch.compile too; the others are timed by the clock
     peer: str = "eager"  # the name of the unchanged model
@@ -37,6 +38,8 @@ class Result(NamedTuple):
     peer: str  # the fastest
     ratio: float
     relative_error: float
+    peak_bytes: int | None = None  # of one step, without the weights
+    peer_peak_bytes: dict[str, int] | None = None
 
 
 def _llama(width: int, inner: int, layers: int, heads: int, key_heads: int, words: int) -> dict[str, Any]:
@@ -68,6 +71,7 @@ _AGAINST_LLAMA_CPP: dict[str, Any] = {
     "rounds": 7,
 }
 _BLOCK = partial(workloads.block, dtype="bfloat16", tokens=8192, width=1024)
+_LLAMA_TRAINING: dict[str, Any] = {"dtype": "bfloat16", "batch": 4, "length": 2048, "sizes": _LLAMA_1B}
 _BLOCK_LABEL = "1024-4096-1024 GELU block, forward and backward, 8192 tokens"
 _CPU_BERT = partial(workloads.bert_inference, dtype="float32", batch=8, length=128)
 
@@ -78,6 +82,32 @@ MODELS = {
             1.45,
             0.05,
             partial(workloads.gpt2_training, dtype="bfloat16", batch=8, length=1024),
+        ),
+        "gpt2-loss": Model(
+            "GPT-2 small training step with loss=True, bfloat16, 8x1024 tokens",
+            1.0,
+            0.05,
+            partial(training_workloads.gpt2, dtype="bfloat16", batch=8, length=1024),
+        ),
+        "llama-loss": Model(
+            "Llama-3.2-1B's shape, a training step with loss=True, bfloat16, 4x2048 tokens",
+            1.10,
+            0.1,
+            partial(training_workloads.llama, **_LLAMA_TRAINING),
+            memory_target=0.65,
+        ),
+        "llama-liger": Model(
+            "that step with Liger's RMSNorm and RoPE",
+            1.10,
+            0.1,
+            partial(training_workloads.llama_with_liger, **_LLAMA_TRAINING),
+            "transformers liger_kernel",
+        ),
+        "llama-compiled": Model(
+            "that step, compiled by layer",
+            1.0,
+            0.1,
+            partial(training_workloads.llama_compiled, **_LLAMA_TRAINING),
         ),
         "block": Model(_BLOCK_LABEL, 1.10, 0.02, _BLOCK, "torch", timing.FULL.rounds, in_graphs=True),
         "block-clock": Model("the same, by the clock", 1.0, 0.02, _BLOCK, "torch", 31, steps_a_round=10),
@@ -208,7 +238,10 @@ def measure(model: Model, settings: Settings) -> Result:
     seconds = {peer: statistics.median(timed.seconds) for peer, timed in theirs.items()}
     ratio, peer = min((timing.paired_ratio(x.seconds, ours.seconds), peer) for peer, x in theirs.items())
     worst = float(torch.tensor(errors).max())  # NaN if any is
-    return Result(statistics.median(ours.seconds), seconds, peer, ratio, worst)
+    peaks = {peer: timed.peak_bytes for peer, timed in theirs.items() if timed.peak_bytes is not None}
+    return Result(
+        statistics.median(ours.seconds), seconds, peer, ratio, worst, ours.peak_bytes, peaks or None
+    )
 
 
 def _accelerated(model: Model, work: Work) -> Any:
@@ -236,7 +269,8 @@ def _race_by_clock(model: Model, settings: Settings) -> tuple[timing.Timed, dict
     """As an eager program runs, so that the host's time counts as well as the device's."""
     work = model.work(settings.device)
     drain = timing.drain_of(settings.device) or (lambda: None)
-    times: dict[Any, list[float]] = {_accelerated(model, work): [], work.model: []}
+    others = work.others or {}
+    times: dict[Any, list[float]] = {x: [] for x in (_accelerated(model, work), work.model, *others.values())}
     for module in times:
         for inputs in work.warm_up:
             work.step(module, *inputs)
@@ -250,5 +284,9 @@ def _race_by_clock(model: Model, settings: Settings) -> tuple[timing.Timed, dict
             drain()
             times[module].append((time.perf_counter() - start) / model.steps_a_round)
     inputs, check = work.timed(), work.check or work.step
-    ours, eager = (timing.Timed(seconds, check(module, *inputs)) for module, seconds in times.items())
-    return ours, {model.peer: eager}
+    found = []
+    for module, seconds in times.items():
+        step = timing.Entry(work.step, [(module, *inputs)])
+        peak = None if work.others is None else memory.peak_bytes(step, settings.device)
+        found.append(timing.Timed(seconds, check(module, *inputs), peak_bytes=peak))
+    return found[0], dict(zip([model.peer, *others], found[1:], strict=True))

@@ -122,12 +122,21 @@ class Report:
             return
         entry = self.record["devices"][self._device]
         target = models.target(model)
-        met = result.ratio >= target
+        peaks = result.peer_peak_bytes or {}
+        share = (
+            result.peak_bytes / peaks[result.peer] if result.peak_bytes and peaks.get(result.peer) else None
+        )
+        fits = model.memory_target is None or share is None or share <= model.memory_target
+        met = result.ratio >= target and fits
         entry["models"].append({"label": model.label, **result._asdict(), "target": target, "met": met})
         times = ", ".join(f"{peer} {duration(seconds)}" for peer, seconds in result.peer_seconds.items())
         verdict = f"ratio {result.ratio:.2f} (target {target:.2f}): {'met' if met else 'missed'}"
         line = f"{model.label}: anygemm {duration(result.seconds)}, {times}; {verdict}"
         self._output.print(line, style="green" if met else "yellow")
+        if share is not None and result.peak_bytes:
+            each = ", ".join(f"{who} {size(x)}" for who, x in {"anygemm": result.peak_bytes, **peaks}.items())
+            limit = f" (target {model.memory_target:.2f})" if model.memory_target else ""
+            self._output.print(f"  peak memory: {each}; {share:.2f} of {result.peer}'s{limit}")
 
     def fail_model(self, model: models.Model, fault: str) -> None:
         self.failures += 1

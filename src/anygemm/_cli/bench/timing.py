@@ -49,6 +49,7 @@ class Entry(NamedTuple):
 class Timed(NamedTuple):
     seconds: list[float]  # for one call, in each round
     result: Any  # of a call made as the timed ones were
+    peak_bytes: int | None = None
 
 
 def drain_of(device: str) -> Callable[[], None] | None:

@@ -18,6 +18,7 @@ class Work(NamedTuple):
     timed: Callable[[], Inputs]  # gives the inputs of the next timed step
     check: Callable[..., tuple[Any, ...]] | None = None  # gives the tensors to compare, if `step` does not
     ours: Any = None  # what races `model`, if that is not its accelerated copy
+    others: dict[str, Any] | None = None  # more peers, by name; peak memory is then measured too
 
 
 def _repeated(model: Any, step: Callable[..., Any], *inputs: Any) -> Work:

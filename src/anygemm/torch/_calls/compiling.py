@@ -22,6 +22,7 @@ from .packed_inputs import graph_input
 product.library.define("matmul" + product.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 product.library.impl("matmul", handoff.run_flattened, "CompositeImplicitAutograd")
 _described = torch.compiler.assume_constant_result(product.described)
+may_round_float32 = torch.compiler.assume_constant_result(_flags.may_round_float32)
 
 
 def _run_eagerly(operands: Sequence[Any], out: Any, options: Any) -> Any:

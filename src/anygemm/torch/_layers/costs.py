@@ -14,6 +14,7 @@ from ..._arrays import Layout
 from ..._arrays import torch as adapter
 from ..._core import dtypes
 from ..._core.problem import Device, Precision
+from ..._core.trace import IDENTITY
 from ..._core.view import VECTOR_ALIGNMENT
 from ..._planner.rewrites.simplify import simplified
 from ..._planner.select import Choice, engine_of, select
@@ -85,7 +86,8 @@ def estimate(
     operands: dict[str, Operand] = {"a": matrix(rows, k), "b": matrix(k, n, link.is_transposed)}
     if link.stage.has_other:
         operands["args[0]"] = matrix(rows, n)
-    options = Options(link.stage.recorded, None, (), precision, False)
+    recorded = IDENTITY if link.stage.splits and n % 2 else link.stage.recorded
+    options = Options(recorded, None, (), precision, False)
     problem = translate(Request(operands, (), options, False, adapter.RESULT_ALIGNMENT)).problem
     algorithm = select(simplified(problem)[0], Choice(is_tuned=False)).algorithm
     is_aligned = not (k * dtype.size % VECTOR_ALIGNMENT or n * dtype.size % VECTOR_ALIGNMENT)  # or we pad

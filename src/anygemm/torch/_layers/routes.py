@@ -58,7 +58,7 @@ def route_for(
     if dtype is None or (may_lose and not has_options):
         return UNSERVED
     if has_options:
-        route = _as_far_as_it_fits(x, dtype, links, tensors)
+        route = _as_far_as_it_fits(x, dtype, links, tensors, may_split=False)  # int8 panels have no halves
     else:
         route = _by_the_rule(x, dtype, links, tensors, has_tails)
     if all(tensor is None or is_ordinary(tensor) for tensor in tensors):
@@ -72,9 +72,11 @@ def _by_the_rule(
     weights, was_timed = tensors[::PER_LAYER], _flags.was_timed(x.device)
     if not x.numel():
         return UNSERVED
+    if links[0].stage.splits and _flags.is_training():
+        has_tails = ()  # as nothing will be fused
     if not ((any(has_tails) or was_timed) and costs.can_win(x, links, weights, any(has_tails))):
         return DECLINED
-    route = _as_far_as_it_fits(x, dtype, links, tensors)
+    route = _as_far_as_it_fits(x, dtype, links, tensors, may_split=not _flags.is_training())
     if not any(has_tails[: route.fused]):
         # Each new length of the tensor that a slice came from would take a new plan.
         is_usual = was_timed and x.is_contiguous()
@@ -85,14 +87,17 @@ def _by_the_rule(
     return route
 
 
-def _as_far_as_it_fits(x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any]) -> Route:
+def _as_far_as_it_fits(
+    x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any], may_split: bool
+) -> Route:
     """Where a gate or a residual would broadcast or promote, PyTorch does that step."""
     has_vector_biases = all(map(is_vector_or_absent, tensors[1::PER_LAYER]))
     for index, link in enumerate(links):
         weight, _, other = tensors[index * PER_LAYER : (index + 1) * PER_LAYER]
         shape = (*x.shape[:-1], weight.shape[0 if link.is_transposed else 1])
         fits = type(other) is Tensor and is_ordinary(other) and other.dtype is dtype and other.shape == shape
-        if link.stage.has_other and not fits:
+        cannot_split = link.stage.splits and (shape[-1] % 2 or not may_split)
+        if (link.stage.has_other and not fits) or cannot_split:
             return Route((*links[:index], link._replace(stage=stage(IDENTITY))), index, has_vector_biases)
     return Route(links, len(links), has_vector_biases)
 

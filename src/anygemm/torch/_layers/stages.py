@@ -60,6 +60,8 @@ class Stage:
         self.recorded = recorded
         self.is_linear = recorded in (IDENTITY, RESIDUAL)
         self.has_other = sum(op == "input" for op, _, _ in recorded.instructions) > 1
+        # It joins the halves of a merged layer. Slopes have the result's shape, so only inference can.
+        self.splits = any(op == "split" for op, _, _ in recorded.instructions)
         self.has_tame_slopes = recorded in _TAME
         self.has_relu = any(op == "maximum" for op, _, _ in recorded.instructions)
         self.inference = None if recorded == IDENTITY else Epilogue(lambda *inputs: replay(recorded, inputs))

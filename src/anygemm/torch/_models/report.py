@@ -11,12 +11,13 @@ from ... import ops
 from ..._api.epilogue import trace_of
 from .. import _flags
 from .._experts.interface import is_taken
+from .._fused_loss import method as fused_loss
 from .._layers.stages import RESIDUAL
 from .._linear import settings_of
 from .._quantised.weight import quantised_weights
 from .._recording.fused import FusedRecording
 from .._recording.fusion import Layer
-from .._recording.nodes import Proxy, apply_layer, call_method, operands_of
+from .._recording.nodes import Proxy, apply_layer, call_method, is_a_half, operands_of
 from .._recording.recorder import HOOKS
 from .._recording.replacement import installed
 from . import survey
@@ -77,6 +78,7 @@ def report(model: nn.Module) -> str:
     in_floats = survey.output_layers(model) if counts["in int8"] else ()
     sections = {
         "Fused": fused,
+        "Loss": [f"{name}: {text}" for x, name in names.items() if (text := fused_loss.described(x))],
         "Fused with their bias only": alone,
         "Quantised": [
             f"{names[x]}: {name} in {weight.packed.format}"
@@ -135,7 +137,7 @@ def _why_not_fused(
 
 def _described(layer: Layer, names: dict[nn.Module, str], owner: nn.Module) -> str:
     known = _NAMED.get(layer.link.stage.recorded)
-    steps = [known] if known else [_name(node.target, node) for node in layer.tail]
+    steps = [known] if known else [_name(x.target, x) for x in layer.tail if not is_a_half(x)]
     has_bias = layer.module.bias is not None
     return " + ".join([names[layer.module].removeprefix(f"{names[owner]}."), *["bias"] * has_bias, *steps])
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from ... import ops
-from .nodes import Proxy, call_method
+from .nodes import Proxy, call_method, is_a_half, is_halving
 
 _GELUS = {"none": ops.gelu, "tanh": ops.gelu_tanh}
 _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.imul: operator.mul}
@@ -43,6 +43,8 @@ _IN_PLACE_ARGUMENT = {functional.relu: 1, functional.silu: 1, functional.elu: 2,
 
 
 def is_elementwise(node: Proxy) -> bool:
+    if is_halving(node) or is_a_half(node):
+        return True
     if node.target is call_method:
         return node.args[1] in _BY_NAME and not node.keywords
     is_known = not isinstance(node.target, torch.nn.Module) and node.target in _FUNCTIONS
@@ -58,6 +60,10 @@ def changes_its_operand(node: Proxy) -> bool:
 
 def replayed(node: Proxy, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """The call on traced values. It raises TypeError, or KeyError, for options that an epilogue lacks."""
+    if is_halving(node):
+        return ops.split(args[0])
+    if is_a_half(node):
+        return args[0][args[1]]
     if node.target is call_method:
         return _BY_NAME[args[1]](args[0], *args[2:])
     return _FUNCTIONS[node.target](*args, **keywords)

@@ -11,7 +11,16 @@ from ..._core.trace import IDENTITY, Trace, trace
 from .._layers.chain import Link
 from .._layers.stages import stage
 from . import elementwise
-from .nodes import Proxy, apply_layer, nodes_in, operands_of, read_attribute, substituted
+from .nodes import (
+    Proxy,
+    apply_layer,
+    is_a_half,
+    is_halving,
+    nodes_in,
+    operands_of,
+    read_attribute,
+    substituted,
+)
 from .recognition import is_transposed
 
 
@@ -78,11 +87,19 @@ class _Graph:
             *inner, _ = members.values()
             if all(user in members for x in inner for user in self.users[id(x)]):
                 tail = [*inner[1:], node]
+                if any(map(is_halving, tail)) and not self._joins_halves(call, tail, other):
+                    continue
                 if (recorded := _traced(call, tail, other)) is None:
                     break
                 best = Layer(call, tail, other, Link(stage(recorded), transposed))
         self.taken.update(self.place[id(node)] for node in best.tail)
         return best
+
+    def _joins_halves(self, call: Proxy, tail: list[Proxy], other: Proxy | None) -> bool:
+        """Whether the tail ends in a function of both halves of the layer's result, and of nothing else."""
+        halves = {node.args[1] for node in tail if is_a_half(node)}
+        is_all_used = all(self.users[id(node)] for node in tail[:-1]) and not is_a_half(tail[-1])
+        return halves == {0, 1} and is_all_used and other is None and len(self.users[id(call)]) == 1
 
     def can_extend(self, chain: Chain, layer: Layer) -> bool:
         last, index = chain[-1], self.place[id(layer.call)]
@@ -101,7 +118,7 @@ class _Graph:
         if not elementwise.changes_its_operand(node):
             return True
         changed = node.args[0] if node.args else None
-        if not isinstance(changed, Proxy) or len(self.users[id(changed)]) != 1:
+        if not isinstance(changed, Proxy) or len(self.users[id(changed)]) != 1 or is_a_half(changed):
             return False
         return changed.target is apply_layer or (
             elementwise.is_elementwise(changed) and self._is_pure(changed)

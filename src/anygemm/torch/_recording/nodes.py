@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -25,8 +25,11 @@ class _Unknown:
     def _refuse(self, *_: Any) -> NoReturn:
         raise Unrecordable("it branches on, compares, unpacks or changes the result of a call")
 
+    def __iter__(self) -> Iterator[Proxy]:
+        self._refuse()
+
     # A lookup in a set, or a comparison of its text, would be a branch too.
-    __bool__ = __iter__ = __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = _refuse
+    __bool__ = __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = _refuse
 
 
 class Proxy(_Unknown):
@@ -48,6 +51,11 @@ class Proxy(_Unknown):
         if not callable(getattr(torch.Tensor, name, None)):
             raise Unrecordable(f"it reads a tensor's {name}")
         return _Method(self, name)
+
+    def __iter__(self) -> Iterator[Proxy]:
+        if not is_halving(self):  # of any other result, the length is not known
+            self._refuse()
+        return iter([self.recording.add(operator.getitem, self, index) for index in range(2)])
 
     def __call__(self, *args: Any, **keywords: Any) -> Proxy:
         recording: Recorder = self.recording
@@ -94,6 +102,21 @@ class Held:
 
 def apply_layer(held: Held, x: Any) -> Any:
     return held.module.forward(x)
+
+
+def is_halving(node: Proxy) -> bool:
+    """Whether it is `chunk(2, dim=-1)` of a layer's result, as after a merged gate and up layer."""
+    if node.target is not call_method or node.args[1] != "chunk" or node.args[0].target is not apply_layer:
+        return False
+    given = dict(zip(("chunks", "dim"), node.args[2:], strict=False)) | node.keywords
+    is_in_two = all(type(x) is int for x in given.values()) and given == {"chunks": 2, "dim": -1}
+    return is_in_two and min(node.args[0].args[0].module.weight.shape) > 1
+
+
+def is_a_half(node: Proxy) -> bool:
+    if node.target is not operator.getitem or type(node.args[1]) is not int:
+        return False
+    return node.args[1] in (0, 1) and is_halving(node.args[0])
 
 
 def read_attribute(held: Held, name: str) -> Any:

@@ -39,6 +39,13 @@ class Replacement:
         own[name] = types.MethodType(_function(getattr(type(self.module), name), name), self.module)
         return own[name]
 
+    def remove(self) -> None:
+        """A method that someone else has wrapped stays, and then calls the class's."""
+        own = vars(self.module)
+        del own[_PREFIX + self.name]
+        if not is_patched(self.module, self.name):
+            own.pop(self.name, None)
+
 
 @functools.lru_cache(maxsize=1024)
 def _function(original: Any, name: str) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""`accelerate(model, loss=True)`: a language model's output layer and its loss, as one call."""
