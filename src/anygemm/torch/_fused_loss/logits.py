@@ -56,6 +56,13 @@ class DeferredLogits:
             return self._after(self.divisor * divisor, None, "div", divisor)
         return self._after(self.divisor, self.cap / divisor, "div", divisor)
 
+    # Python falls back on the plain operators by itself, but the compiler of PyTorch 2.11 does not.
+    def __imul__(self, factor: Any) -> Any:
+        return self.__mul__(factor)
+
+    def __itruediv__(self, divisor: Any) -> Any:
+        return self.__truediv__(divisor)
+
     def tanh(self) -> Any:
         return self._after(self.divisor, 1.0, "tanh") if self.cap is None else self.computed().tanh()
 

@@ -36,6 +36,12 @@ template <class Reducer, class Value> struct Keys {
   }
 };
 
+template <class Value> DEVICE float one_if_equal(Value x, Value y) {
+  float result = x == y;
+  if constexpr (is_same<Value, float>) asm("set.eq.f32.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
+  return result;
+}
+
 // A column past N holds the worst value, so it loses to any true one by its position.
 ROW_PORT(BestOfRow) {
   Value best[SLABS][2];
@@ -46,10 +52,16 @@ ROW_PORT(BestOfRow) {
   }
   DEVICE void take(const Context& c, Patch patch, int half, const Value (&values)[ROW_VALUES]) {
     const Value found = this->joined(values), before = best[patch.slab][half];
-    int distance = 0;
-    UNROLL for (int j = ROW_VALUES - 1; j >= 0; j--) distance = values[j] == found ? this->distance(j) : distance;
+    // Each value that equals it adds 2^-distance, so the sum's exponent tells the first. A chain of selections would
+    // be slower, as they share a pipeline with the comparisons.
+    float marks[2] = {};
+    UNROLL for (int j = 0; j < ROW_VALUES; j++) {
+      marks[j % 2] = fmaf(one_if_equal(values[j], found), __uint_as_float(127 - this->distance(j) << 23), marks[j % 2]);
+    }
+    int distance = 127 - (__float_as_uint(marks[0] + marks[1]) >> 23);
     bool wins = Reducer::LARGEST ? found > before : found < before;
-    if (__builtin_expect(__any_sync(~0u, found != found), false)) {
+    if (__any_sync(~0u, found != found)) {
+      keep_as_a_branch();
       UNROLL for (int j = ROW_VALUES - 1; j >= 0; j--) distance = values[j] != values[j] ? this->distance(j) : distance;
       wins |= found != found && before == before;
     }

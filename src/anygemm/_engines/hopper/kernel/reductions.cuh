@@ -9,6 +9,9 @@ template <class Reducer, class T> DEVICE T across_lanes(T value, int first_bit, 
   return value;
 }
 
+// For a rare case, which the compiler would otherwise compute every time and then select.
+DEVICE void keep_as_a_branch() { asm volatile(""); }
+
 constexpr int ROW_VALUES = VALUES / 2;  // that a thread has of each of its two rows in a patch
 
 // What the ports that reduce rows share. `Own` has begin(c, slab, half), take(c, patch, half, values) and
@@ -33,6 +36,7 @@ template <class Own, class Reducer, class Value> struct RowPort : Port {
   DEVICE void put(const Context&, Patch, int i, Value value) { values[i / 2 % 2][i / 4 * 2 + i % 2] = value; }
   DEVICE void stage(const Context& c, Patch patch) {
     if (c.place.column + patch.column() + PATCH_N > c.p.n) {
+      keep_as_a_branch();
       const int left = c.p.n - c.column(patch, 0);
       UNROLL for (int i = 0; i < VALUES; i++) {
         if (distance(i / 2) >= left) values[i % 2][i / 2] = Reducer::start();
