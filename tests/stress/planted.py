@@ -144,8 +144,8 @@ FAULTS = {
     "hopper-padding-reduced": Fault(
         "hopper",
         "_engines/hopper/kernel/reductions.cuh",
-        "if (c.column(patch, i) < c.p.n) result",
-        "result",
+        "distance(i / 2) >= left",
+        "distance(i / 2) > left",
         suits=_sums(-1),
     ),
     "cuda-load-mask": Fault("cuda:tiled", "_engines/cuda/tiled.cuh", "term() < terms", "term() <= terms"),

@@ -40,31 +40,29 @@ DEVICE void insert(Candidate (&kept)[SLOTS], Candidate newcomer, int lane) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  const u64 record = (u64(blockIdx.x) * THREADS + threadIdx.x) / (BY_THREAD ? 1 : 32);
-  if (record >= p.records) return;
-  const int lane = threadIdx.x % 32, last_lane = (p.k - 1) % 32;
-  i64 at[RANK];
-  unravel<0, RANK>(record, p.sizes, at);
-  const Value* values = reinterpret_cast<const Value*>(p.values.at(at));
-  const Position* positions = reinterpret_cast<const Position*>(p.positions.at(at));
-  Value* best = reinterpret_cast<Value*>(p.best.at(at));
-  i64* indices = reinterpret_cast<i64*>(p.indices.at(at));
-  i64* seen = reinterpret_cast<i64*>(p.seen.at(at));
-  const i64 first = *seen;
+struct Record {
+  const Value* values;
+  const Position* positions;
+  Value* best;
+  i64 *indices, *seen;
+};
 
-  if (BY_THREAD) {
-    Candidate kept = {*best, *indices};
-    for (i64 column = 0; column < p.count; ++column) {
-      const i64 position = HAS_POSITIONS ? i64(positions[column]) : column;
-      const Candidate own = {values[column], first + position};
-      if (position >= 0 && own.beats(kept)) kept = own;
-    }
-    *best = kept.value, *indices = kept.index, *seen = first + p.length;
-    return;
+DEVICE void merge_by_thread(const Parameters& p, Record record) {
+  const auto [values, positions, best, indices, seen] = record;
+  const i64 first = *seen;
+  Candidate kept = {*best, *indices};
+  for (i64 column = 0; column < p.count; ++column) {
+    const i64 position = HAS_POSITIONS ? i64(positions[column]) : column;
+    const Candidate own = {values[column], first + position};
+    if (position >= 0 && own.beats(kept)) kept = own;
   }
+  *best = kept.value, *indices = kept.index, *seen = first + p.length;
+}
+
+DEVICE void merge_by_warp(const Parameters& p, Record record) {
+  const auto [values, positions, best, indices, seen] = record;
+  const int lane = threadIdx.x % 32, last_lane = (p.k - 1) % 32;
+  const i64 first = *seen;
 
   // Places past k repeat the last, and are never stored.
   Candidate kept[SLOTS];
@@ -98,4 +96,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_c
     if (place < p.k) best[place] = kept[slot].value, indices[place] = kept[slot].index;
   }
   if (lane == 0) *seen = first + p.length;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const u64 number = (u64(blockIdx.x) * THREADS + threadIdx.x) / (BY_THREAD ? 1 : 32);
+  if (number >= p.records) return;
+  i64 at[RANK];
+  unravel<0, RANK>(number, p.sizes, at);
+  const Record record = {reinterpret_cast<const Value*>(p.values.at(at)), reinterpret_cast<const Position*>(p.positions.at(at)),
+                         reinterpret_cast<Value*>(p.best.at(at)), reinterpret_cast<i64*>(p.indices.at(at)),
+                         reinterpret_cast<i64*>(p.seen.at(at))};
+  if constexpr (BY_THREAD) merge_by_thread(p, record);
+  else merge_by_warp(p, record);
 }

@@ -47,8 +47,7 @@ class ExpertsConfig:
 
 def is_experts(module: nn.Module) -> bool:
     """Whether its forward looks its implementation up in transformers' table for float experts."""
-    forward = type(module).forward
-    if not ("has_gate" in vars(module) and inspect.isfunction(forward)):
+    if not ("has_gate" in vars(module) and inspect.isfunction(forward := type(module).forward)):
         return False
     table = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
     return type(table).__name__ == "ExpertsInterface"

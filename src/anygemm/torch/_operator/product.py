@@ -27,9 +27,10 @@ def compute(operands: Sequence[Any], out: Any, options: Options, wants_shortcut:
     abstract = next((x for x in operands if isinstance(x, torch.Tensor) and adapter.is_abstract(x)), None)
     if abstract is None and not adapter.dispatch_modes():
         return default_dispatcher.run(operands, out, options, wants_shortcut)
-    if not fits_the_operator(operands):
+    is_meta = abstract is not None and abstract.is_meta  # a packed matrix is never on that device
+    if not fits_the_operator(operands) or (is_meta and any(isinstance(x, Packed) for x in operands)):
         if abstract is not None:
-            kind = "meta tensor" if abstract.is_meta else type(abstract).__name__
+            kind = "meta tensor" if is_meta else type(abstract).__name__
             raise TypeError(f"beside a {kind}, which has no memory, operands must be tensors or numbers")
         with _disable_current_modes():
             return default_dispatcher.run(operands, out, options)
