@@ -96,10 +96,11 @@ def _int4_choices(x: Array) -> tuple[_Fit, _Fit]:
     low, high = _ends(x)
     step = (high - low) / 15
     fits = []
-    # Levels that stop short of both ends lie closer together, which usually more than pays for the ends.
-    for scales in (_cut_to_bfloat16(step), _cut_to_bfloat16(step * 0.96)):
-        centred = low + (step - scales) * 7.5
-        minimums = centred.astype(dtypes.BFLOAT16.numpy).astype(np.float32)
+    # Levels that stop short of one end lie closer together, which usually more than pays for that end.
+    # The end that is further from zero keeps its level, since a model suffers most when that one shrinks.
+    for scales in (_cut_to_bfloat16(step), _cut_to_bfloat16(step * 0.975)):
+        anchored = xp.where(-low > high, low, high - 15 * scales)
+        minimums = anchored.astype(dtypes.BFLOAT16.numpy).astype(np.float32)
         fits.append(_fit_int4(x, scales, minimums, limit=step / 2))
     return _fit_int4(x, step, low), _better(*fits)
 
