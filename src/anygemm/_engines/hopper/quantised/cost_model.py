@@ -31,7 +31,7 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 # For the rounded loop, by the kind of number that it sums: each row of a slice, and the rest of it.
-_ROUNDED_SLICE = {"float": (0.2, 5.0), "int": (0.33, 5.0)}
+_ROUNDED_SLICE = {"float": (0.15, 5.0), "int": (0.27, 5.0)}
 
 
 def seconds_of(config: Config, rates: Rates = RATES) -> float:
@@ -65,4 +65,4 @@ def seconds_of(config: Config, rates: Rates = RATES) -> float:
         others = ceil_div(grid.steps, grid.stream_share) - 1
         total += rates.sharing + others * rates.collected_row * tile.rows * slabs
         total += rates.second_tile * bool(grid.steps % grid.stream_share)
-    return 1e-9 * (total + form.rounds * (rates.launch + 1.5 * a_bytes * of_a_byte))
+    return 1e-9 * (total + form.rounds * (3 * rates.launch + 1.5 * a_bytes * of_a_byte))
