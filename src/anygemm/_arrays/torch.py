@@ -254,4 +254,5 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 
 
 def from_host(array: NDArray[Any], device: Device) -> torch.Tensor:
-    return torch.from_numpy(array).to(_torch_device(device))
+    writable = array if array.flags.writeable else array.copy()  # PyTorch warns of any other
+    return torch.from_numpy(writable).to(_torch_device(device))
