@@ -176,19 +176,14 @@ class Packed:
     def _copied(self, place: Place) -> Packed:
         if not isinstance(self._encoding, Blocks) or place.device.kind != self._layout.device.kind:
             return Packed(self._matrix(), place)  # each kind of device has its own layout
-        twin = object.__new__(Packed)
-        vars(twin).update(vars(self))
-        twin._memory, twin._address = _upload(self._content(), place)
-        twin._describe(self._layout._replace(device=place.device), self._encoding)
-        return twin
+        described = self._layout._replace(device=place.device)
+        return packed_over(*_upload(self._content(), place), described, self._encoding, self._format)
 
     def _transposed(self) -> Packed:
         """The same quantised memory, for the products of a backward pass alone."""
         assert isinstance(self._encoding, Blocks)
-        twin = object.__new__(Packed)
-        vars(twin).update(vars(self))
-        twin._describe(self._layout.transposed(), self._encoding.transposed())
-        return twin
+        described, encoding = self._layout.transposed(), self._encoding.transposed()
+        return packed_over(self._memory, self._address, described, encoding, self._format)
 
     def _content(self) -> NDArray[np.uint8]:
         return on_host(self._memory, "a packed matrix")[0]

@@ -11,6 +11,7 @@ from .dtypes import DType
 from .graph import Graph, passthrough
 from .panels import Panels
 from .reducers import Reducer
+from .sizes import ceil_div
 from .view import View
 
 Precision = Literal["ieee", "split", "tf32", "int8", "fp8"]
@@ -172,6 +173,11 @@ class Problem(NamedTuple):
     @property
     def n(self) -> int:
         return self.shape[-1]
+
+    @property
+    def typical_rows(self) -> int:
+        """M, or a group's even share of it, as the true sizes of groups are not known to a plan."""
+        return ceil_div(self.m, self.shape[0]) if self.groups else self.m
 
     @property
     def factors(self) -> tuple[Factor, ...]:

@@ -28,7 +28,7 @@ def algorithms(problem: Problem, encoding: Blocks) -> list[Algorithm] | Declined
     product = product_of(problem)
     if problem.device.capability < (8, 0) or product.a.dtype not in (FLOAT16, BFLOAT16):
         return Declined("it decodes weights in registers only to 16 bits, and from sm_80")
-    if _typical_rows(problem) > _MOST_ROWS or problem.invariant:  # a larger M would sum in another order
+    if problem.typical_rows > _MOST_ROWS or problem.invariant:  # a larger M would sum in another order
         return Declined(
             f"it decodes weights in registers for at most {_MOST_ROWS} rows, and never if invariant"
         )
@@ -37,7 +37,7 @@ def algorithms(problem: Problem, encoding: Blocks) -> list[Algorithm] | Declined
     if not encoding.is_for_tensor_cores or product.k % SLICE or max(problem.m, product.k) >= codes.WHOLE_ROW:
         return Declined(f"it decodes weights in registers only if K and the blocks are multiples of {SLICE}")
     weight_bytes = prod(problem.batch) * len(product.b) * problem.n * product.k * encoding.bits / 8
-    rows_bytes = weight_bytes * 16 / encoding.bits * _typical_rows(problem) / _COLUMNS  # read from L2
+    rows_bytes = weight_bytes * 16 / encoding.bits * problem.typical_rows / _COLUMNS  # read from L2
     seconds = 2 * LAUNCH_SECONDS + memory_seconds(problem.device, 1.3 * weight_bytes + rows_bytes / 2)
     is_aligned = aligned_width(product.a, -1) * product.a.dtype.size == VECTOR_BYTES
     copies = [] if is_aligned else [Copy("a is not aligned along K"), *[None] * len(product.b)]
@@ -46,14 +46,10 @@ def algorithms(problem: Problem, encoding: Blocks) -> list[Algorithm] | Declined
     ]
 
 
-def _typical_rows(problem: Problem) -> int:
-    return ceil_div(problem.m, problem.shape[0]) if problem.groups else problem.m
-
-
 def _step(problem: Problem, schedule: Schedule) -> CudaStep:
     product, encoding = product_of(problem), problem.encoding
     assert isinstance(encoding, Blocks)
-    row_tiles = power_of_two(ceil_div(_typical_rows(problem), _TILE_ROWS))
+    row_tiles = power_of_two(ceil_div(problem.typical_rows, _TILE_ROWS))
     constants = {
         **factors.constants(problem),
         **codes.constants(encoding, product.k, product.a.dtype),

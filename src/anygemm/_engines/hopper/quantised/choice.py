@@ -11,7 +11,7 @@ from .. import tma
 from ..heuristics.grid import STREAM
 from .cost_model import seconds_of
 from .forms import ROUNDED_BLOCK, Form, forms_of
-from .grid import Config, Grid, grid_of, typical_rows
+from .grid import Config, Grid, grid_of
 from .variants import Tile, Variant
 
 _ROWS = (8, 16, 32, 64, 96, 128, 192, 256)
@@ -64,7 +64,7 @@ def _tiles(form: Form) -> Iterator[Tile]:
 def _configs(form: Form) -> Iterator[Config]:
     problem = form.problem
     splits = (1,) if problem.groups or problem.invariant else _SPLITS
-    rows = typical_rows(problem)
+    rows = problem.typical_rows
     for tile in _tiles(form):
         if (tile.rows > 2 * rows + 16 or 4 * tile.rows < min(rows, 256)) and not form.rounds:
             continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod, sqrt
 from typing import NamedTuple
 
-from ...._core.problem import Problem, product_of
+from ...._core.problem import product_of
 from ...._core.sizes import ceil_div
 from ..heuristics.grid import deal, resident_clusters
 from .variants import Variant
@@ -57,7 +57,7 @@ def grid_of(config: Config) -> Grid:
             / (rows * tile.depth * variant.form.term.size)
         )
     )
-    is_read_once = typical_rows(problem) <= tile.rows and (
+    is_read_once = problem.typical_rows <= tile.rows and (
         not problem.batch or any(product_of(problem).b[0].strides[:-2])
     )
     prefetch_steps = ceil_div(_PREFETCH_BYTES, tile.columns * variant.code_line) * is_read_once
@@ -65,7 +65,3 @@ def grid_of(config: Config) -> Grid:
     return Grid(
         tiles_m, tiles_n, tiles, steps, *dealt, min(max(band, 1), tiles_m), is_read_once, prefetch_steps
     )
-
-
-def typical_rows(problem: Problem) -> int:
-    return ceil_div(problem.m, problem.shape[0]) if problem.groups else problem.m
