@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +52,22 @@ def run(script, **variables):
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert (ended.returncode, ended.stderr) == (0, ""), ended.stdout + ended.stderr
     return ended.stdout.strip()
+
+
+def run_two_ranks(module, tmp_path):
+    """Runs a module of the tests in two processes, which meet through a file. Both must end well."""
+    search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    variables = {"PYTHONPATH": search_path, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", module]
+    ranks = [
+        subprocess.Popen([*command, rank, tmp_path / "store"], env=os.environ | variables) for rank in "01"
+    ]
+    try:
+        assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 class Product:

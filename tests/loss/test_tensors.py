@@ -1,13 +1,10 @@
 """`linear_cross_entropy` on tensors, against PyTorch in float64."""
 
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
+from load.support import run_two_ranks
 
 from anygemm import linear_cross_entropy, pack, quantize
 from anygemm._cli.bench.memory import peak_bytes
@@ -241,15 +238,4 @@ def test_errors_that_only_tensors_have():
 
 @pytest.mark.slow
 def test_dtensors_on_two_ranks(tmp_path):
-    search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    variables = {"PYTHONPATH": search_path, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "loss.two_ranks"]
-    ranks = [
-        subprocess.Popen([*command, rank, tmp_path / "store"], env=os.environ | variables) for rank in "01"
-    ]
-    try:
-        assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("loss.two_ranks", tmp_path)
