@@ -7,6 +7,9 @@ from hopper.offline import problem
 from quantised.support import problem_of
 
 from anygemm import ops
+from anygemm._core.dtypes import BFLOAT16
+from anygemm._core.view import View
+from anygemm._engines.cuda import row_sums, steep_rows
 from anygemm._runtime import cache
 from anygemm._runtime.cuda import nvrtc
 
@@ -31,6 +34,8 @@ PLANS = [
     (problem_of("zeros", 4, 64, 256, "bfloat16", device=H100), "hopper", None),
     (problem_of("zeros", 64, 64, 256, "float32", device=H100, precision="fp8"), "hopper", None),
 ]
+ROWS = View(0, BFLOAT16, (4, 8), (16, 2))
+PASSES = [row_sums.step(H100, ROWS, ROWS, ROWS), steep_rows.step(H100, ROWS, ROWS, 40)]
 
 
 def included(headers, text):
@@ -45,7 +50,7 @@ def included(headers, text):
 
 def test_every_file_compiles_alone():
     compiled, existing = set(), set()
-    for step in (step for plan in PLANS for step in kernel(*plan).steps):
+    for step in (*(step for plan in PLANS for step in kernel(*plan).steps), *PASSES):
         source, headers = step.source, step.source.headers()
         existing |= {(source.folder, name) for name in headers if (source.folder / name).exists()}
         for name in included(headers, source.text):

@@ -5,7 +5,7 @@ from hopper.offline import array
 
 from anygemm._api.epilogue import trace_of
 from anygemm._api.request import MAP, USUAL, Request, translate
-from anygemm._loss import formulas
+from anygemm._loss import exponentials, formulas
 from anygemm._planner.rewrites.simplify import simplified
 from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
@@ -22,8 +22,9 @@ def schedule(operands, outs=(), options=USUAL, epilogue=None, args=()):
     return Schedule(problem, Choice())
 
 
-def test_the_forward_product_is_fused():
-    epilogue = formulas.bound(formulas.logits_and_statistics, shift=ROWS, column=array((TOKENS, 1), "int64"))
+@pytest.mark.parametrize("formula", [formulas.logits_and_statistics, exponentials.with_statistics])
+def test_the_forward_product_is_fused(formula):
+    epilogue = formulas.bound(formula, shift=ROWS, column=array((TOKENS, 1), "int64"))
     found = schedule({"a": X, "b": WEIGHT.transposed()}, (LOGITS, None, None), **epilogue)
     assert not found.copies and not found.unfused and found.workspace_bytes < 16 << 20
 

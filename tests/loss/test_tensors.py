@@ -108,6 +108,30 @@ def test_logits_with_a_large_common_part(device):
     assert_near(found, expected, torch.bfloat16)
 
 
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_stored_exponentials(device, route, reduction):
+    x, weight, target, _, class_weight = problem(classes=301, dtype=torch.bfloat16, device=device)
+    class_weight[target[0, 0]] = 0
+    check(x, weight, target, None, reduction=reduction, class_weight=class_weight, temperature=0.7)
+
+
+@pytest.mark.parametrize("height", [20, 39.5, 40.5, 41.5, 44, 100, 3000])
+def test_logits_far_above_the_sampled_ones(device, route, height):
+    """Three classes stand out in every second row. Their exponentials would soon overflow."""
+    x, weight, target, *_ = problem((21,), 301, dtype=torch.bfloat16, device=device)
+    x[:, :2], weight[:, :2], weight[:128] = 0, 0, 0
+    x[::2, :2] = torch.tensor([height, 1.0])
+    weight[[150, 151, 300]] = 0
+    weight[[150, 151, 300], 0] = 1
+    if height < 50:  # beyond that, 16 bits cannot tell them apart
+        weight[151, 1], weight[300, 1] = -1, -2.5
+    target[0], target[4] = 150, 300
+    found = with_gradients(linear_cross_entropy, x, weight, target, None, reduction="none")
+    if height < 3000:
+        assert_near(found, exact(x, weight, target, None, reduction="none"), torch.bfloat16)
+    assert all(each.isfinite().all() for each in found)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_second_backward_pass_gives_the_same(route, reduction):
     x, weight, target, *_ = problem()

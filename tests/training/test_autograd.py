@@ -192,6 +192,27 @@ def test_groups_of_rows(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_experts_get_their_gradient_in_their_own_layout(device, compiles):
+    """Or autograd would copy it, which takes longer than the product."""
+    offsets, dtype = torch.tensor(ENDS, device=device), torch.bfloat16 if device == "cuda" else torch.float64
+    a, weight = (randn(*shape, dtype=dtype, device=device) for shape in ((40, 16), (4, 24, 16)))
+
+    def ours(a, weight):
+        return grouped_matmul(a, weight.mT, offsets)
+
+    def reference(a, weight):
+        return F.pad(
+            torch.cat([a[low:high] @ weight[g].T for g, (low, high) in enumerate(SPANS)]), (0, 0, 0, 3)
+        )
+
+    torch.compiler.reset()
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager", disable=not compiles)
+    check_against(ours, reference, a, weight)
+    assert torch.autograd.grad(ours(a, weight).sum(), weight)[0].is_contiguous()
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_groups_of_k(device):
     offsets, dtype = torch.tensor(ENDS, device=device), torch.bfloat16 if device == "cuda" else torch.float64
     check_against(

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from anygemm.torch import accelerate, quantize, report, restore
-from anygemm.torch._experts import forward, interface
+from anygemm.torch._experts import forward, interface, routing
 
 from .language_models import MIXTURES, logits, tiny, tokens, twin
 from .support import assert_close, with_gradients
@@ -111,6 +111,26 @@ def test_no_tokens_and_keywords():
     experts, (x, chosen, shares) = quantize(experts_of("mixtral"), "int4"), inputs()
     assert experts(*inputs(0)).shape == (0, 64)
     assert torch.equal(experts(x, top_k_weights=shares, top_k_index=chosen), experts(x, chosen, shares))
+
+
+def test_shapes_that_disagree():
+    experts, (x, chosen, shares) = accelerate(experts_of("mixtral")), inputs()
+    with pytest.raises(ValueError, match=r"the shapes are \(9, 64\), \(10, 2\), \(10, 2\)"):
+        experts(x[1:], chosen, shares)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("width", "choices"), [(8, 1), (2888, 4), (64, 6), (20, 9)])
+def test_moving_rows(device, dtype, width, choices):
+    """Small whole numbers, whose sums are exact."""
+    moves = routing.routed(torch.rand(37, 11, device=device).topk(choices).indices, 11)
+    x, y = (torch.randint(-9, 10, (count, width)).to(device, dtype) for count in (37, 37 * choices))
+    spread = routing.spread(x.requires_grad_(), moves.tokens, moves.rows)
+    sums = routing.collect(y.requires_grad_(), moves.tokens, moves.rows)
+    assert torch.equal(spread, x[moves.tokens]) and torch.equal(sums.double(), y.double()[moves.rows].sum(1))
+    (dx,) = torch.autograd.grad(spread, x, y, create_graph=True)
+    assert torch.equal(dx, sums) and torch.equal(torch.autograd.grad(dx, y, x)[0], spread)
 
 
 def test_transformers_runs_what_is_too_small_or_transformed(monkeypatch, products):

@@ -58,7 +58,7 @@ def mean(loss: Any, count: Any) -> Any:
     return ops.where(count == 0, math.nan, loss / count)
 
 
-def _is_a_class(target: Any, classes: Any) -> Any:
+def is_a_class(target: Any, classes: Any) -> Any:
     return (target >= 0) & (target < classes)
 
 
@@ -111,7 +111,7 @@ def losses(
         loss = (1 - smoothing) * loss + smoothing / classes * (all_weights * logsumexp - weighted_sum)
     if z_loss is not None:
         loss = loss + z_loss * logsumexp * logsumexp
-    loss = ops.where(_is_a_class(target, classes), loss, math.nan)
+    loss = ops.where(is_a_class(target, classes), loss, math.nan)
     return where_counted(loss, target, ignored), where_counted(times(1.0, own_weight), target, ignored)
 
 
@@ -147,9 +147,9 @@ def coefficients(
     if inverse_cap is not None:
         at_target = at_target * (1 - (picked * inverse_cap) ** 2)
     found = (sum(terms), of_classes, at_target, sum(map(abs, terms)))
-    is_a_class = _is_a_class(target, classes)
+    is_valid = is_a_class(target, classes)
     return tuple(
-        where_counted(ops.where(is_a_class, times(x, coldness), math.nan), target, ignored) for x in found
+        where_counted(ops.where(is_valid, times(x, coldness), math.nan), target, ignored) for x in found
     )
 
 

@@ -1,8 +1,8 @@
 """The loss with its gradients, in three products where that can be done.
 
 The forward product stores the logits, and one map turns them into their slopes: the gradient of each token's
-own loss. Cotangents are applied later, by the two other products. So the backward pass changes nothing that
-was kept, and can be repeated.
+own loss. `exponentials` saves that map where it can. Cotangents are applied later, by the two other products.
+So the backward pass changes nothing that was kept, and can be repeated.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from .._arrays import transposed
 from .._core import dtypes
 from .._core.sizes import ceil_div
 from .._gradients import bands
-from . import formulas, value
+from . import exponentials, formulas, value
 from .call import Call, type_of
 from .formulas import bound, mapped
 
@@ -39,12 +39,14 @@ class Arrays(NamedTuple):
     # (call, slopes, a column of values): with each value at its row's target, perhaps in place. A target that
     # is no class may be clamped, since its value is that of its whole row: zero or NaN.
     with_targets: Callable[[Call, Any, Any], Any]
+    # Gives a function (stored, excess) that turns steep rows into their softmax in place, or None.
+    steep_row_pass: Callable[[Call], Callable[[Any, Any], None] | None] = lambda call: None
 
 
 class Route(Enum):
     """What the forward pass keeps for the backward pass."""
 
-    SLOPES = auto()  # and for float16 their unit
+    SLOPES = auto()  # and perhaps a factor that they still lack
     GRADIENTS = auto()  # in the sums' type, for a cotangent of 1
     NOTHING = auto()  # as each token has a cotangent of its own; this takes a fourth product
 
@@ -57,6 +59,10 @@ def pitch(call: Call, width: int) -> int:
 
 def has_a_unit(call: Call) -> bool:
     return call.logit_type is dtypes.FLOAT16 and call.x.shape[0] != 0 and call.width != 0
+
+
+def stores_exponentials(arrays: Arrays, call: Call) -> bool:
+    return exponentials.suit(call) and arrays.steep_row_pass(call) is not None
 
 
 def _most_rows(arrays: Arrays, call: Call) -> int:
@@ -94,7 +100,7 @@ def backward(arrays: Arrays, call: Call, needs: Needs, kept: Sequence[Any], cota
         ignored = call.settings.ignore_index
         cotangent = mapped(formulas.where_counted, cotangent, target=call.target, ignored=ignored)[:, None]
     if route is Route.SLOPES:
-        factor = cotangent * kept[1] if has_a_unit(call) else cotangent
+        factor = cotangent * kept[1] if len(kept) > 1 else cotangent
         found = _products(arrays, call, _weight_by_rows(arrays, call, needs), kept[0], factor, types)
     else:
         if route is Route.NOTHING:
@@ -121,18 +127,28 @@ def _weight_by_rows(arrays: Arrays, call: Call, needs: Needs) -> Any:
 
 
 def _losses_and_slopes(arrays: Arrays, call: Call) -> tuple[Any, Any, Any, Any]:
-    """Each token's loss and count, the slopes, and the unit that they are in or None."""
+    """Each token's loss and count, the slopes, and a factor that they lack: a column, a 0-d array or None."""
     named, wide = value.logit_arguments(call), call.sum_type.name
     shift, count = _shift(call, named["coldness"]), len(value.statistic_names(call))
     room = arrays.room(call) if arrays.room else None
+    mend = arrays.steep_row_pass(call) if exponentials.suit(call) else None
     logits, *results = linear(
         *_inputs(call),
-        **bound(formulas.logits_and_statistics, shift=shift, **named),
+        **bound(
+            exponentials.with_statistics if mend else formulas.logits_and_statistics, shift=shift, **named
+        ),
         out=None if room is None else (room, *[None] * count),
         out_dtype=(call.logit_type.name, *[wide] * count),
     )
     statistics = value.named_statistics(call, results)
     losses, counts = value.token_losses(call, statistics)
+    if mend:
+        logsumexp = statistics.pop("logsumexp")
+        excess, factor, at_target = mapped(
+            exponentials.coefficients, logsumexp, shift=shift[:, 0], coldness=named["coldness"], **statistics
+        )
+        mend(logits, excess)
+        return losses, counts, arrays.with_targets(call, logits, at_target[:, None]), factor[:, None]
 
     logsumexp, cap, inverse_cap = statistics.pop("logsumexp"), named["cap"], named["inverse_cap"]
     statistics.pop("weighted_sum", None)

@@ -112,8 +112,8 @@ class Form:
             tuple(needs),
             (
                 # Only b can be packed, and the transposed gradient would have it first.
-                _is_stored_by_columns(operands[A], options) and type(operands[B]) is not Packed,
-                _is_stored_by_columns(operands[B], options),
+                _is_stored_by_columns(operands[A]) and type(operands[B]) is not Packed,
+                _is_stored_by_columns(operands[B]),
             ),
         )
         self._derived: dict[tuple[Any, ...], Derivation] = {}  # by the cotangents' types
@@ -138,10 +138,9 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
     Form(options, operands, ctx.needs_input_grad[1:]).save(ctx, operands, results)
 
 
-def _is_stored_by_columns(x: Any, options: Options) -> bool:
+def _is_stored_by_columns(x: Any) -> bool:
     """As `weight.T` is. Its gradient should be too, or autograd copies it."""
-    is_matrix = isinstance(x, Tensor) and x.ndim > 1 and not options.is_grouped
-    return is_matrix and bool(x.stride(-2) == 1 != x.stride(-1))
+    return isinstance(x, Tensor) and x.ndim > 1 and bool(x.stride(-2) == 1 != x.stride(-1))
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

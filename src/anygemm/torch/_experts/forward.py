@@ -26,6 +26,9 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
 
 def run_experts(module: nn.Module, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     """`x` is (tokens, width). `chosen` and `shares` give each token's experts and their routing weights."""
+    if len(x) != len(chosen) or chosen.shape != shares.shape:
+        shapes = ", ".join(str(tuple(each.shape)) for each in (x, chosen, shares))
+        raise ValueError(f"each token needs a row of experts and one of weights, but the shapes are {shapes}")
     up, down = weight_names(module)
     count = getattr(module, down).shape[0]
     routing = routed(chosen, count)

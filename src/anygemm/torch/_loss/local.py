@@ -36,8 +36,9 @@ def loss_and_count(
         torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias)
     ]
     rows, targets = x.reshape(target.numel(), x.shape[-1]), target.reshape(target.numel())
+    tensors = rows, weight, targets, bias, class_weight
     loss, count, *_ = operators.forward(
-        rows, weight, targets, bias, class_weight, text, *settings, list(shard), groups, needs
+        *tensors, text, *settings, list(shard), groups, operators.VERSION, needs
     )
     return loss.view(target.shape) if settings.reduction == "none" else loss, count
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._api.pack import Packed
-from ..._loss import gradients, value
+from ..._engines.cuda import steep_rows
+from ..._loss import exponentials, gradients, value
 from ..._loss.call import Call, Settings, Shard, check_targets, check_types
 from ..._loss.gradients import Route
 from .._autograd.slicing import TENSOR_BANDS
+from .._calls import passes
 from .._operator import packed
 from . import collectives
 
@@ -22,9 +24,11 @@ from . import collectives
 _CALL = (
     "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? class_weight, str text, str reduction, "
     "int ignore_index, float label_smoothing, float temperature, float? softcap, float z_loss, "
-    "SymInt[] shard, str groups, bool[] needs"
+    "SymInt[] shard, str groups, int version, bool[] needs"
 )
 _TENSORS = 5
+# Raise it when the forward pass keeps other tensors. A compiler's disk cache would replay the old ones.
+VERSION = 2
 
 
 def _room(call: Call) -> Tensor:
@@ -46,11 +50,18 @@ def _with_targets(call: Call, slopes: Tensor, values: Tensor) -> Tensor:
     return slopes.index_put_((rows, clamped), values)
 
 
-_ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed, _with_targets)
+def _steep_row_pass(call: Call) -> Callable[[Tensor, Tensor], None] | None:
+    """A GPU is never waited for, so there a kernel finds the steep rows."""
+    if passes.has_passes(call.x.device):
+        return partial(passes.run_pass, steep_rows.step, settings=(exponentials.STEEP,))
+    return exponentials.mend_if_steep if call.x.is_cpu else None
+
+
+_ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed, _with_targets, _steep_row_pass)
 
 
 def _call_of(arguments: Sequence[Any]) -> tuple[Call, gradients.Needs]:
-    x, weight, target, bias, class_weight, text, *settings, numbers, groups, needs = arguments
+    x, weight, target, bias, class_weight, text, *settings, numbers, groups, _, needs = arguments
     weight, shard = packed.unflattened(weight, text) if text else weight, None
     if groups:
         across = (partial(each, groups.split()) for each in (collectives.summed, collectives.logsumexp))
@@ -75,7 +86,11 @@ def _empty_results(*arguments: Any) -> list[Tensor]:
     results = [empty(call.target.shape if call.settings.reduction == "none" else ()) for _ in range(2)]
     route = gradients.route_of(_ARRAYS, call) if any(needs) else Route.NOTHING
     if route is Route.SLOPES:
-        results += [_room(call), empty(())] if gradients.has_a_unit(call) else [_room(call)]
+        results.append(_room(call))
+        if gradients.has_a_unit(call):
+            results.append(empty(()))
+        elif gradients.stores_exponentials(_ARRAYS, call):
+            results.append(empty(call.target.shape)[:, None])
     elif route is Route.GRADIENTS:
         results += [empty(x.shape) for x in _needed(call, needs)]
     return results
