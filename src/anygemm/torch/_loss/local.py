@@ -37,7 +37,7 @@ def loss_and_count(
     ]
     rows, targets = x.reshape(target.numel(), x.shape[-1]), target.reshape(target.numel())
     tensors = rows, weight, targets, bias, class_weight
-    loss, count, *_ = operators.forward(
+    loss, count = operators.loss_and_count(
         *tensors, text, *settings, list(shard), groups, operators.VERSION, needs
     )
     return loss.view(target.shape) if settings.reduction == "none" else loss, count

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from ..._api.pack import Packed
+from ..._arrays import torch as adapter
 from ..._engines.cuda import steep_rows
 from ..._loss import exponentials, gradients, value
 from ..._loss.call import Call, Settings, Shard, check_targets, check_types
 from ..._loss.gradients import Route
 from .._autograd.slicing import TENSOR_BANDS
 from .._calls import passes
+from .._calls.handoff import is_ordinary
 from .._operator import packed
 from . import collectives
 
@@ -117,7 +119,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    """The gradients of the call's tensors."""
     saved, needs = ctx.saved_tensors, ctx.others[-1]
     arguments = (*saved[:_TENSORS], *ctx.others)
     if cotangents[0] is None:
@@ -125,10 +128,15 @@ def _differentiate(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
     elif torch.is_grad_enabled():
         found = _with_a_graph(*_call_of(arguments), cotangents[0])
     else:
-        found = backward(cotangents[0], list(saved[_TENSORS:]), *arguments)
+        run = _backward if _can_bypass(cotangents[:1]) else backward
+        found = run(cotangents[0], list(saved[_TENSORS:]), *arguments)
     remaining = iter(found)
     dx, dweight, dbias = (next(remaining) if need else None for need in needs)
-    return dx, dweight, None, dbias, None, *map(_no_gradient, ctx.others)
+    return dx, dweight, None, dbias, None
+
+
+def _differentiate_operator(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+    return *_differentiate(ctx, cotangents), *map(_no_gradient, ctx.others)
 
 
 def _no_gradient(argument: Any) -> Any:
@@ -148,6 +156,30 @@ def _with_a_graph(call: Call, needs: gradients.Needs, cotangent: Tensor) -> Sequ
         return list(torch.autograd.grad(loss, _needed(call, needs), cotangent, create_graph=True))
 
 
+def loss_and_count(*arguments: Any) -> Sequence[Tensor]:
+    """Takes the arguments of the operator `forward`."""
+    results: Sequence[Tensor] = (_Eager.apply if _can_bypass(arguments[:_TENSORS]) else forward)(*arguments)
+    return results[:2]
+
+
+def _can_bypass(tensors: Sequence[Any]) -> bool:
+    """Whether nothing needs to see the operators, whose dispatch takes as long as all our own Python."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or adapter.dispatch_modes():
+        return False
+    return all(x is None or is_ordinary(x) for x in tensors)
+
+
+class _Eager(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        _save(ctx, arguments, results := _forward(*arguments))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        return *_differentiate(ctx, cotangents), *[None] * len(ctx.others)
+
+
 forward = torch.library.custom_op(
     "anygemm::cross_entropy", _forward, mutates_args=(), schema=f"({_CALL}) -> Tensor[]"
 )
@@ -159,4 +191,4 @@ backward = torch.library.custom_op(
 )
 forward.register_fake(_empty_results)
 backward.register_fake(_empty_gradients)
-forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_autograd(_differentiate_operator, setup_context=_save)
