@@ -50,7 +50,7 @@ def test_fitted_polynomials():
 @pytest.mark.parametrize("dtype", [dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16], ids=str)
 def test_whole_range(dtype, monkeypatch):
     # The approximations for a narrow output, stored as float32 so that rounding hides nothing.
-    monkeypatch.setattr(render, "output_eps", lambda problem: dtype.eps)
+    monkeypatch.setattr(render, "node_eps", lambda problem: [dtype.eps] * len(problem.graph.nodes))
     sizes = np.concatenate([np.linspace(0, 20, 20001), np.geomspace(1e-44, 3e38, 4000), [np.inf, np.nan]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
     builder = GraphBuilder()

@@ -3,6 +3,7 @@
 import pytest
 from hopper.offline import array
 
+from anygemm import ops
 from anygemm._api.epilogue import trace_of
 from anygemm._api.request import MAP, USUAL, Request, translate
 from anygemm._loss import exponentials, formulas
@@ -39,3 +40,13 @@ def test_the_map_moves_whole_vectors():
 def test_the_backward_products_copy_nothing(a, b):
     found = schedule({"a": a, "b": b, "alpha": array((), "float32")})
     assert not found.copies and not found.unfused
+
+
+def test_an_exponential_is_only_as_fine_as_the_output_that_it_feeds():
+    found = schedule({"a": X, "b": WEIGHT.transposed()}, (LOGITS, array((TOKENS,), "float32")), epilogue=_two)
+    epilogue = found.steps[0].source.headers()["generated_epilogue.cuh"]
+    assert "exp<op::COARSE>" in epilogue and "tanh<op::FINE>" in epilogue
+
+
+def _two(z):
+    return ops.exp(ops.tanh(z)), ops.sum(ops.tanh(z), -1)

@@ -112,7 +112,7 @@ def _epilogue(problem: Problem) -> str:
             value = f"sums[{node.value}]"
         return f"convert<{render.C_TYPES[node.dtype]}>({value})"
 
-    statements, results = render.render(problem.graph, leaf, render.output_eps(problem))
+    statements, results = render.render(problem.graph, leaf, render.node_eps(problem))
     stores = [
         f"result(Port<{port}>{{}}, {name});" for port, name in enumerate(results, len(problem.operands))
     ]

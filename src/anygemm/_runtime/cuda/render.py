@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -55,25 +55,31 @@ def constants(values: Constants) -> str:
     return "\n".join(['#include "elements.cuh"', *(declaration(*item) for item in values.items()), ""])
 
 
-def output_eps(problem: Problem) -> float:
-    """The finest precision that any output keeps, which is all that activations need to deliver."""
-    # The coarsest approximations are biased enough to show in a long sum.
-    return min(min(out.view.dtype.eps, FLOAT16.eps if out.reducer else 1.0) for out in problem.outputs)
+def node_eps(problem: Problem) -> tuple[float, ...]:
+    """For each node, the finest precision that an output made from it keeps. It need deliver no more."""
+    graph = problem.graph
+    needed = [1.0] * len(graph.nodes)
+    for result, out in zip(graph.results, problem.outputs, strict=True):
+        # The coarsest approximations are biased enough to show in a long sum.
+        needed[result] = min(needed[result], out.view.dtype.eps, FLOAT16.eps if out.reducer else 1.0)
+    for index in reversed(range(len(needed))):
+        for source in graph.nodes[index].inputs:
+            needed[source] = min(needed[source], needed[index])
+    return tuple(needed)
 
 
-def render(graph: Graph, leaf: Callable[[Node], str], output_eps: float) -> tuple[list[str], list[str]]:
+def render(graph: Graph, leaf: Callable[[Node], str], eps: Sequence[float]) -> tuple[list[str], list[str]]:
     """Statements that define `v0`, `v1`, ..., and the name of each result, which has its node's type.
 
     `leaf` gives the expression of an acc, operand or number node, in that node's type. Which products
     fuse with a sum is settled here and not by the compiler, so a graph gives the same bits in any kernel.
     """
-    accuracy = "COARSE" if output_eps >= BFLOAT16.eps else "MEDIUM" if output_eps >= FLOAT16.eps else "FINE"
     uses = Counter([*graph.results, *(source for node in graph.nodes for source in node.inputs)])
 
     def is_fusible(index: int) -> bool:
         return graph.nodes[index].op == "mul" and uses[index] == 1
 
-    def expression(node: Node) -> str:
+    def expression(node: Node, eps: float) -> str:
         inputs = [f"v{source}" for source in node.inputs]
         if node.op == "const":
             return _literal(node)
@@ -88,11 +94,12 @@ def render(graph: Graph, leaf: Callable[[Node], str], output_eps: float) -> tupl
             side = 0 if is_fusible(node.inputs[0]) else 1
             x, y = graph.nodes[node.inputs[side]].inputs
             return f"op::multiply_add({signs[side]}v{x}, v{y}, {signs[1 - side]}{inputs[1 - side]})"
+        accuracy = "COARSE" if eps >= BFLOAT16.eps else "MEDIUM" if eps >= FLOAT16.eps else "FINE"
         grade = f"<op::{accuracy}>" if node.op in FLOAT_ONLY and node.dtype is FLOAT32 else ""
         return f"op::{node.op}{grade}({', '.join(inputs)})"
 
     statements = [
-        f"[[maybe_unused]] const {C_TYPES[node.dtype]} v{index} = {expression(node)};"
+        f"[[maybe_unused]] const {C_TYPES[node.dtype]} v{index} = {expression(node, eps[index])};"
         for index, node in enumerate(graph.nodes)
     ]
     return statements, [f"v{result}" for result in graph.results]
@@ -100,7 +107,8 @@ def render(graph: Graph, leaf: Callable[[Node], str], output_eps: float) -> tupl
 
 def reducer_struct(name: str, reducer: Reducer, dtype: DType) -> str:
     """A function object that joins two states, and knows the state to start from."""
-    statements, (result,) = render(reducer.combine(dtype), lambda state: "xy"[state.value], 0.0)
+    graph = reducer.combine(dtype)
+    statements, (result,) = render(graph, lambda state: "xy"[state.value], [0.0] * len(graph.nodes))
     value = C_TYPES[dtype]
     ranking = f"static constexpr int K = {reducer.k}, LARGEST = {int(reducer.prefers_largest)};"
     return f"""struct {name} {{{ranking * bool(reducer.k)}

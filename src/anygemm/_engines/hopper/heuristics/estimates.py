@@ -20,6 +20,7 @@ _PASS_EFFICIENCY = 0.85  # of the nominal bandwidth
 _BYTE_TRANSPOSITION = 3.4  # how many times as long as its traffic
 _SCATTER_SECONDS = 1.2e-12  # for an element of an output that TMA cannot store
 _HIDING_K = 256  # from about here the main loop hides that
+_LONG_STEPS = 1024  # of a tile
 _SPLIT_TRAFFIC = 10  # bytes an element: a float32 read, and three bfloat16 written
 
 
@@ -76,6 +77,7 @@ class Rates(NamedTuple):
     stage_energy: float = 8.08e-06
     fetch_energy: float = 1.98e-09
     epilogue_energy: float = 0.458
+    long_ping_pong_energy: float = 0.04  # the share more that ping-pong tiles take over a very long K
 
 
 RATES = Rates()
@@ -188,13 +190,15 @@ def _epilogue(x: Demand, rates: Rates) -> float:
 
 
 def _energy(x: Demand, epilogue: float, rates: Rates) -> float:
-    return x.mean_steps * (
+    of_a_step = (
         rates.cycle_energy * x.math_cycles * (1 + rates.filled_energy * x.filled_share)
         + rates.operand_energy * x.operand_bytes
         + rates.stage_energy * x.stage_bytes
         + rates.fetch_energy * x.fetched_bytes / x.busy_share
         + rates.epilogue_energy * epilogue / x.steps
     )
+    is_long_ping_pong = x.is_ping_pong * (x.steps > _LONG_STEPS)
+    return x.mean_steps * of_a_step * (1 + rates.long_ping_pong_energy * is_long_ping_pong)
 
 
 def _slowdown(kernel: KernelVariant) -> float:

@@ -94,7 +94,7 @@ def _epilogue(kernel: KernelVariant) -> str:
         bits = f"c.p.numbers[{node.value}]"
         return f"__longlong_as_double({bits})" if node.dtype.kind == "float" else bits
 
-    statements, results = render(family.graph, leaf, family.output_eps)
+    statements, results = render(family.graph, leaf, family.node_eps)
     statements += [
         f"port{index}.put(c, patch, i, {result});" for index, result in enumerate(results, family.operands)
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...._core.dtypes import BFLOAT16, DType
 from ...._core.graph import Graph
 from ...._runtime.cuda import groups
-from ...._runtime.cuda.render import output_eps
+from ...._runtime.cuda.render import node_eps
 from ..forms import Form, MainLoop
 from .ports import Port, Staging, choose_ports, lay_out
 
@@ -101,7 +101,7 @@ class Family(NamedTuple):
     ports: tuple[Port, ...]
     operands: int  # how many of the ports
     numbers: int
-    output_eps: float
+    node_eps: tuple[float, ...]
     instructions: float  # roughly, for one element of the result
 
     @property
@@ -111,7 +111,7 @@ class Family(NamedTuple):
 
 def family_of(form: Form) -> Family:
     problem, product = form.problem, form.product
-    ports, eps = choose_ports(problem), output_eps(problem)
+    ports, eps = choose_ports(problem), node_eps(problem)
     return Family(
         a=form.a.dtype,
         b=form.b.dtype,
@@ -128,14 +128,14 @@ def family_of(form: Form) -> Family:
         ports=ports,
         operands=len(problem.operands),
         numbers=len(problem.numbers),
-        output_eps=eps,
+        node_eps=eps,
         instructions=_instructions(problem.graph, eps) + sum(port.instructions for port in ports),
     )
 
 
-def _instructions(graph: Graph, eps: float) -> float:
-    counts = (_INSTRUCTIONS.get(node.op, (1, 1))[eps < BFLOAT16.eps] for node in graph.nodes if node.inputs)
-    return sum(counts)
+def _instructions(graph: Graph, node_eps: tuple[float, ...]) -> float:
+    nodes = zip(graph.nodes, node_eps, strict=True)
+    return sum(_INSTRUCTIONS.get(node.op, (1, 1))[eps < BFLOAT16.eps] for node, eps in nodes if node.inputs)
 
 
 class KernelVariant(NamedTuple):
