@@ -184,9 +184,13 @@ def test_the_gain_of_tuning_is_the_final_race_and_nothing_is_stored(monkeypatch,
     assert outcome.tuning_gain == 1.25 and not (own_cache / "tuning.json").exists()
 
 
-def test_a_long_group_ends_with_its_worst_tenth(capsys):
+@pytest.mark.parametrize(
+    ("shows_targets", "ending"),
+    [(True, "lowest 0.100 (floor 0.25), 2 of 20 below it: missed"), (False, "long: mean 0.83, lowest 0.10")],
+)
+def test_a_long_group_ends_with_its_worst_tenth(capsys, shows_targets, ending):
     cases = [Case(m, 8, 8, "float32") for m in range(1, 21)]
-    report = Report(terminal.console())
+    report = Report(terminal.console(), shows_targets)
     report.start_device(measure.Settings("cpu"), "a processor")
     report.start_group("long", Group(0.1, 0.25, cases))
     for case in cases:
@@ -195,7 +199,7 @@ def test_a_long_group_ends_with_its_worst_tenth(capsys):
     report.finish_group("long")
     *worst, verdict = capsys.readouterr().out.split("worst tenth:\n")[1].splitlines()
     assert [line.split()[0] for line in worst] == ["20x8x8", "19x8x8"]
-    assert verdict.endswith("lowest 0.100 (floor 0.25), 2 of 20 below it: missed")
+    assert verdict.endswith(ending) and ("!" in worst[0]) == shows_targets
 
 
 def test_a_worker_is_replaced_when_it_dies_or_hangs():

@@ -60,6 +60,7 @@ COMMANDS = {  # each option, with its default
         **dict.fromkeys(["--device", "--shapes", "--dtype", "--max-operations", "--rounds"]),
         **dict.fromkeys(["--json", "--plot", "--from-json", "--seed"]),
         **{"--group": [], "--model": [], "--threads": 1, "--against-tuned": False, "--torch-compile": False},
+        "--targets": False,
     },
     "tune": {**CALL, "--shapes": None, "--budget": 300, "--again": False},
     "explain": {

@@ -119,6 +119,7 @@ def _bench_options(command: ArgumentParser) -> None:
         action="store_true",
         help="race torch.compile too in fused GPU cases (a minute each)",
     )
+    add("--targets", action="store_true", help="show the project's speed targets, and whether each is met")
     add("--json", metavar="FILE", help="write every figure to this file")
     add(
         "--plot",

@@ -72,7 +72,7 @@ def _measure(options: Namespace, output: Console) -> Report:
         )
     chosen = {device: _chosen_groups(options, device) for device in devices}
 
-    report = Report(output)
+    report = Report(output, options.targets)
     with contextlib.ExitStack() as stack:
         if options.json:
             # Opened first, so that a bad path costs no run; written last, so that Ctrl-C keeps what is done.

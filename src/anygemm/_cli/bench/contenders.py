@@ -71,7 +71,7 @@ def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> li
         import cupy
 
         return [Contender("cupy.matmul", cupy.matmul, _as_cupy_arrays)]
-    if case.format:
+    if case.format and (device != "cpu" or case.format in quantised_peers.ONNX_FORMATS):
         return quantised_peers.peers(case, device)
     if device != "cpu":
         eager = [*_torch_peers(case, device), *(_widening_torch_peers(case) if widening else ())]

@@ -59,6 +59,15 @@ def _loss(target: float, dtype: str, *shapes: tuple[int, int, int]) -> Group:
     return Group(target, 1.0, cases, needs="torch", shows_memory=True)
 
 
+def _against_floats(n: int, dtype: str, *rows: int) -> Group:
+    """What 4-bit weights gain over unquantised ones. It needs no rival's package."""
+    return Group(1.0, 1.0, tuple(Case(m, n, 4096, dtype, format="q4_0") for m in rows), headline=True)
+
+
+def _search(case: Case) -> Group:
+    return Group(1.0, 1.0, (case._replace(neighbours=10),), headline=True, shows_memory=True)
+
+
 F32, F64, BF16 = "float32", "float64", "bfloat16"
 
 _CPU_DENSE = (
@@ -178,6 +187,8 @@ GROUPS = {
     "cpu": {
         "dense": Group(1.05, 0.95, _CPU_DENSE, headline=True),
         "fused": Group(1.05, 0.97, _CPU_FUSED, headline=True),
+        "quantised": _against_floats(4096, F32, 1, 8),
+        "search": _search(Case(1000, 20_000, 128, F32)),
         "low": Group(1.03, 0.95, _CPU_LOW),
         "slow": Group(3.0, 1.2, (_linear("float16"), _cube(512, "int32", "nn"), _cube(512, "int64", "nn"))),
         "decode": Group(1.35, 0.97, _CPU_DECODE),
@@ -199,6 +210,8 @@ GROUPS = {
             0.85, 0.70, tuple(case._replace(engine="triton") for case in _GPU_DENSE), needs="triton"
         ),
         "fused": Group(1.35, 1.03, _GPU_FUSED, headline=True),
+        "quantised": _against_floats(14336, BF16, 1, 16),
+        "search": _search(Case(4096, 131_072, 128, "float16")),
         "odd": Group(3.0, 1.5, _GPU_ODD),
         "decode": Group(1.10, 0.98, _GPU_DECODE),
         "tiny": Group(8, 2, _GPU_TINY),

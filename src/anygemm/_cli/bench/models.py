@@ -97,20 +97,22 @@ MODELS = {
             memory_target=0.65,
         ),
         "llama-liger": Model(
-            "that step with Liger's RMSNorm and RoPE",
+            "Llama-3.2-1B's shape, a training step with loss=True and Liger's RMSNorm and RoPE",
             1.10,
             0.1,
             partial(training_workloads.llama_with_liger, **_LLAMA_TRAINING),
             "transformers liger_kernel",
         ),
         "llama-compiled": Model(
-            "that step, compiled by layer",
+            "Llama-3.2-1B's shape, a training step with loss=True, compiled by layer",
             1.0,
             0.1,
             partial(training_workloads.llama_compiled, **_LLAMA_TRAINING),
         ),
-        "block": Model(_BLOCK_LABEL, 1.10, 0.02, _BLOCK, "torch", timing.FULL.rounds, in_graphs=True),
-        "block-clock": Model("the same, by the clock", 1.0, 0.02, _BLOCK, "torch", 31, steps_a_round=10),
+        "block": Model(
+            f"{_BLOCK_LABEL}, in CUDA graphs", 1.10, 0.02, _BLOCK, "torch", timing.FULL.rounds, in_graphs=True
+        ),
+        "block-clock": Model(_BLOCK_LABEL, 1.0, 0.02, _BLOCK, "torch", 31, steps_a_round=10),
         **{
             f"bert-{batch}": Model(
                 f"BERT-base inference, bfloat16, {batch}x128 tokens",
@@ -157,7 +159,7 @@ MODELS = {
             peer="grouped_mm",
         ),
         "experts-backward": Model(
-            "the same, forward and backward",
+            "128 experts of 768, top 8, width 2048, bfloat16, 8192 tokens, with backward",
             2.0,
             0.02,
             partial(_EXPERTS, backward=True),
@@ -182,7 +184,12 @@ MODELS = {
     "cpu": {
         "bert": Model("BERT-base inference, float32, 8x128 tokens", 1.05, 1e-4, _CPU_BERT),
         "bert-int8": Model(
-            'the same with weights="int8"', 2.0, 0.1, _CPU_BERT, weights="int8", without_vnni=1.0
+            'BERT-base inference, weights="int8", 8x128 tokens',
+            2.0,
+            0.1,
+            _CPU_BERT,
+            weights="int8",
+            without_vnni=1.0,
         ),
         "smollm2": Model(
             "SmolLM2-135M's shape, float32, decoding 16 tokens",
@@ -199,7 +206,7 @@ MODELS = {
             **_AGAINST_LLAMA_CPP,
         ),
         "int4-prompt": Model(
-            "the same, a prompt of 256 tokens",
+            "4 layers of Llama-3.2-1B's width, int4, a prompt of 256 tokens",
             2.0,
             0.1,
             partial(_LLAMA_CPP, length=256, new_tokens=0),

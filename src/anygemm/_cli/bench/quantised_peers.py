@@ -14,6 +14,7 @@ from ..case import Case
 from ..operands import Operands
 from .contender import Contender
 
+ONNX_FORMATS = ("int4-32", "int4-128")  # on a CPU, any other races the same weights as floats
 _BLOCK = 128
 _E4M3_MAX = 448.0
 

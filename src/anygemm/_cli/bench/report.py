@@ -21,8 +21,8 @@ _LONG_GROUP = 20  # cases, from which the worst tenth are listed again
 
 
 class Report:
-    def __init__(self, output: Console) -> None:
-        self._output = output
+    def __init__(self, output: Console, shows_targets: bool = False) -> None:
+        self._output, self._shows_targets = output, shows_targets
         self._device = ""
         self._label_width = 0
         self._lines: list[tuple[float, str]] = []  # of this group, with their ratios
@@ -55,7 +55,7 @@ class Report:
         self._groups[name]["cases"].append(
             {"label": case.label, **case._asdict(), **dataclasses.asdict(outcome)}
         )
-        floor = self._groups[name]["floor"]
+        floor = self._groups[name]["floor"] if self._shows_targets else 1.0
         is_exempt = case.dtype in self._groups[name]["exempt_types"]
         if outcome.seconds is not None:
             style = "yellow" if outcome.ratio is not None and outcome.ratio < floor else None
@@ -105,12 +105,24 @@ class Report:
         below = sum(ratio < floor for ratio in ratios)
         met = not failed and mean >= target and (len(ratios) - below) / len(ratios) >= share
         group.update(mean=mean, lowest=lowest, met=met)
-        scope = f" for {share:.0%} of cases" if share < 1 else ""
-        figures = f"mean {mean:.3f} (target {target:.2f}), lowest {lowest:.3f} (floor {floor:.2f}{scope})"
-        if below:
-            figures += f", {below} of {len(ratios)} below it"
-        verdict = f"{failed} FAILED" if failed else "met" if met else "missed"
-        self._output.print(f"{name}: {figures}: {verdict}", style="green" if met else "yellow")
+        if self._shows_targets:
+            scope = f" for {share:.0%} of cases" if share < 1 else ""
+            figures = f"mean {mean:.3f} (target {target:.2f}), lowest {lowest:.3f} (floor {floor:.2f}{scope})"
+            figures += f", {below} of {len(ratios)} below it" * bool(below)
+        else:
+            figures = f"mean {mean:.2f}, lowest {lowest:.2f}"
+        if failed:
+            self._output.print(f"{name}: {figures}: {failed} FAILED", style="bold red")
+        else:
+            self._print_judged(f"{name}: {figures}", met)
+
+    def _print_judged(self, line: str, met: bool, target: str = "") -> None:
+        if self._shows_targets:
+            self._output.print(
+                f"{line}{target}: {'met' if met else 'missed'}", style="green" if met else "yellow"
+            )
+        else:
+            self._output.print(line)
 
     def start_models(self) -> None:
         self.record["devices"][self._device]["models"] = []
@@ -130,12 +142,13 @@ class Report:
         met = result.ratio >= target and fits
         entry["models"].append({"label": model.label, **result._asdict(), "target": target, "met": met})
         times = ", ".join(f"{peer} {duration(seconds)}" for peer, seconds in result.peer_seconds.items())
-        verdict = f"ratio {result.ratio:.2f} (target {target:.2f}): {'met' if met else 'missed'}"
-        line = f"{model.label}: anygemm {duration(result.seconds)}, {times}; {verdict}"
-        self._output.print(line, style="green" if met else "yellow")
+        line = f"{model.label}: anygemm {duration(result.seconds)}, {times}; ratio {result.ratio:.2f}"
+        self._print_judged(line, met, f" (target {target:.2f})")
         if share is not None and result.peak_bytes:
             each = ", ".join(f"{who} {size(x)}" for who, x in {"anygemm": result.peak_bytes, **peaks}.items())
-            limit = f" (target {model.memory_target:.2f})" if model.memory_target else ""
+            limit = (
+                f" (target {model.memory_target:.2f})" if model.memory_target and self._shows_targets else ""
+            )
             self._output.print(f"  peak memory: {each}; {share:.2f} of {result.peer}'s{limit}")
 
     def fail_model(self, model: models.Model, fault: str) -> None:
@@ -155,11 +168,8 @@ class Report:
             self.failures += 1
             self._output.print(f"{reading.what}: FAILED: {reading.fault}", style="bold red")
             return
-        met = reading.value <= reading.limit
-        figure = (
-            f"{reading.value:6.3g} {reading.unit} (limit {reading.limit:g}): {'met' if met else 'missed'}"
-        )
-        self._output.print(f"{reading.what:<34} {figure}", style=None if met else "yellow")
+        line = f"{reading.what:<34} {reading.value:6.3g} {reading.unit}"
+        self._print_judged(line, reading.value <= reading.limit, f" (limit {reading.limit:g})")
 
     @property
     def _groups(self) -> dict[str, Any]:
@@ -174,7 +184,7 @@ class Report:
         peer_time, ratio = "-", "- "
         if outcome.peer and outcome.ratio:
             peer_time = duration(outcome.peer_seconds[outcome.peer])
-            ratio = f"{outcome.ratio:.2f}{'!' if outcome.ratio < floor else ' '}"
+            ratio = f"{outcome.ratio:.2f}{'!' if outcome.ratio < floor and self._shows_targets else ' '}"
         figures = f"{duration(seconds):>8} {rate:>7} {peer_time:>8} {ratio:>7}"
         algorithm = outcome.algorithm
         if outcome.best_algorithm not in (None, algorithm):
