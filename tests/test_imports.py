@@ -25,6 +25,7 @@ LAYERS = [
     "formats",
     "_gradients",
     "_loss",
+    "_einsum",
     "_jax",
     "torch",
     "huggingface",

@@ -24,6 +24,8 @@ FUNCTIONS = {
     "precision='ieee')",
     "linear_cross_entropy": "(x, weight, target, bias=None, *, reduction='mean', ignore_index=-100, "
     "label_smoothing=0.0, class_weight=None, temperature=1.0, softcap=None, z_loss=0.0)",
+    "einsum": "(subscripts, /, *operands, out=None, out_dtype=None, precision='ieee')",
+    "tensordot": "(a, b, axes=2)",
     "pack": "(b)",
     "quantize": "(b, format, /, *, block_size=None)",
     "plan": f"(a, b, offsets=None, /, *, engine=None, algorithm=None, tune=False, {KEYWORDS})",
@@ -78,8 +80,8 @@ CHOICES = {
     "float16 bfloat16 float32 float64 complex64 complex128",
 }
 BENCH_GROUPS = {
-    "cpu": "dense fused low slow decode packed tiny call fresh autograd nearest sweep int4 int4-exact loss",
-    "cuda": "dense hopper triton fused odd decode tiny batched int8 fp8 wide split "
+    "cpu": "dense fused low slow decode packed tiny contract call fresh autograd nearest sweep int4 int4-exact loss",
+    "cuda": "dense hopper triton fused odd decode tiny batched contract int8 fp8 wide split "
     "grouped invariant call cupy fresh autograd nearest sweep int4 int4-prefill formats w4a8 fp8-blocks "
     "loss loss-long",
 }

@@ -19,6 +19,7 @@ __all__ = [
     "Plan",
     "UnsupportedError",
     "__version__",
+    "einsum",
     "epilogue",
     "formats",
     "get_num_threads",
@@ -32,20 +33,30 @@ __all__ = [
     "plan",
     "quantize",
     "set_num_threads",
+    "tensordot",
 ]
 
 if _typing.TYPE_CHECKING:
+    from ._einsum.functions import einsum, tensordot
     from ._loss.function import linear_cross_entropy
 else:
 
     def __getattr__(name: str) -> object:
-        """The loss is imported on first use, so that other programs do not wait for it."""
-        if name != "linear_cross_entropy":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._loss.function import linear_cross_entropy
+        """These are imported on first use, so that other programs do not wait for them."""
+        if name == "linear_cross_entropy":
+            from ._loss.function import linear_cross_entropy as found
+        elif name == "einsum":
+            from ._einsum.functions import einsum as found
+        elif name == "tensordot":
+            from ._einsum.functions import tensordot as found
+        elif name == "transpose":  # for opt_einsum alone, whose own stand-in fails on tensors
+            from ._einsum.views import permuted
 
-        globals()[name] = linear_cross_entropy
-        return linear_cross_entropy
+            return permuted
+        else:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = found
+        return found
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -34,3 +34,9 @@ def loss_taker(framework: str) -> Callable[..., Any]:
     from .._jax import loss
 
     return loss.run
+
+
+def einsum_while_compiling(*call: Any) -> Any:
+    from ..torch._calls import einsum
+
+    return einsum.run(*call)

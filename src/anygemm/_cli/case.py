@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Literal, NamedTuple
 
 from .._core import dtypes
@@ -51,11 +52,29 @@ class Case(NamedTuple):
     method: Literal["repeated", "fresh", "autograd", "loss"] = "repeated"  # how it is timed
     format: str = ""  # in which b is quantised
     neighbours: int = 0  # if any, the result is this many of the nearest columns of b to each row of a
+    subscripts: str = ""  # if any, it is this `einsum`, and M, N and K each count several indices
+    sizes: tuple[int, ...] = ()  # of those indices, in alphabetical order
+
+    @staticmethod
+    def contraction(subscripts: str, sizes: tuple[int, ...], dtype: str) -> Case:
+        case = Case(1, 1, 1, dtype, "nn", subscripts=subscripts, sizes=sizes)
+        a, b, result = map(set, case.terms)
+        m, n, k = (prod(case.index_sizes[index] for index in own) for own in (a & result, b & result, a & b))
+        return case._replace(m=m, n=n, k=k)
+
+    @property
+    def terms(self) -> list[str]:
+        """The indices of `a`, of `b` and of the result."""
+        return self.subscripts.replace("->", ",").split(",")
+
+    @property
+    def index_sizes(self) -> dict[str, int]:
+        return dict(zip(sorted(set("".join(self.terms))), self.sizes, strict=True))
 
     @property
     def label(self) -> str:
         rows = f"(1..{self.m})" if self.method == "fresh" else self.m
-        words = [f"{rows}x{self.n}x{self.k}", self.layout, self.dtype]
+        words = [f"{rows}x{self.n}x{self.k}", self.subscripts or self.layout, self.dtype]
         if self.format:
             words.append(f"by {self.format}")
         if self.neighbours:

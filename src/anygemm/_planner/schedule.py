@@ -22,6 +22,7 @@ from . import ranges
 from .rewrites import (
     bands,
     compose,
+    contract,
     counting,
     decode,
     groups,
@@ -113,6 +114,23 @@ class Schedule:
 
     def _solve_call(self, choice: Choice, problem: Problem) -> None:
         """The rewrites that every engine needs, and then the caller's choice of one."""
+        if contraction := contract.contraction_of(problem):
+            self._solve_contraction(choice, contraction)
+        else:
+            self._solve_matrices(choice, problem)
+
+    def _solve_contraction(self, choice: Choice, contraction: contract.Contraction) -> None:
+        untuned = self._helper_choice._replace(is_tuned=False)
+        seconds, copied = contract.best_copies(contraction, partial(_estimate, untuned))
+        before, product, after = contract.arranged(contraction, copied, self.scratch)
+        self.copies += ["the axes of an array are reordered, so that they merge"] * sum(copied)
+        for copy in before:
+            self.solve(copy)
+        self._solve_matrices(choice, product)
+        for copy in after:
+            self.solve(copy)
+
+    def _solve_matrices(self, choice: Choice, problem: Problem) -> None:
         problem = decode.with_a_permuted(self, problem)
         must_decode = isinstance(problem.encoding, Blocks) and not _runs_quantised(problem, choice)
         if (
@@ -189,6 +207,10 @@ class Schedule:
         except UnsupportedError:
             selection = select(simple, self._helper_choice)
         self._run(simple, selection.algorithm)
+
+
+def _estimate(choice: Choice, problem: Problem) -> float:
+    return sum(select(simple, choice).algorithm.seconds for simple in simplified(problem))
 
 
 def _runs_quantised(problem: Problem, choice: Choice) -> bool:

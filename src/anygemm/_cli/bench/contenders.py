@@ -14,7 +14,7 @@ from ..._core import dtypes
 from .. import quantised
 from ..case import Case
 from ..operands import Operands, call_keywords
-from . import nearest, quantised_peers
+from . import contract, nearest, quantised_peers
 from .contender import Contender, unchanged
 
 
@@ -67,6 +67,8 @@ def peers(case: Case, device: str, compiled: bool, widening: bool = False) -> li
     """With `widening`, a product in a wider type joins wherever it may be a library's best way."""
     if case.neighbours:
         return nearest.peers(case, device)
+    if case.subscripts:
+        return contract.peers(case, device)
     if case.on_cupy:
         import cupy
 

@@ -59,6 +59,22 @@ def _loss(target: float, dtype: str, *shapes: tuple[int, int, int]) -> Group:
     return Group(target, 1.0, cases, needs="torch", shows_memory=True)
 
 
+def _contractions(dtype: str) -> tuple[Case, ...]:
+    """From the TCCG benchmark, scaled so that the largest tensor has 10 to 80 MB in float32 and bfloat16."""
+    sizes = {
+        "dabfe,fc->edcba": (48, 16, 24, 16, 48, 32),
+        "afbce,df->edcba": (48, 12, 12, 24, 48, 48),
+        "aebd,ce->dcba": (72, 48, 24, 72, 72),
+        "adb,cd->cba": (264, 264, 24, 264),
+        "aged,cbfg->fedcba": (24, 12, 12, 24, 16, 12, 24),
+        "be,dcea->dcba": (72, 72, 48, 48, 72),
+        "ceda,dbe->cba": (72, 72, 48, 48, 72),
+        "dac,bcd->ba": (216, 208, 216, 216),
+        "fbea,cedf->dcba": (48, 48, 48, 48, 48, 48),
+    }
+    return tuple(Case.contraction(*each, dtype) for each in sizes.items())
+
+
 F32, F64, BF16 = "float32", "float64", "bfloat16"
 
 _CPU_DENSE = (
@@ -183,6 +199,7 @@ GROUPS = {
         "decode": Group(1.35, 0.97, _CPU_DECODE),
         "packed": Group(1.20, 0.97, _CPU_PACKED),
         "tiny": Group(1.8, 1.0, _CPU_TINY, headline=True),
+        "contract": Group(1.8, 1.0, _contractions(F32)),
         "call": Group(1.0, 0.7, _CPU_CALL, host_time=True),
         "fresh": Group(0.9, 0.8, _CPU_FRESH, host_time=True),
         "autograd": _autograd(0.7, F32),
@@ -203,6 +220,7 @@ GROUPS = {
         "decode": Group(1.10, 0.98, _GPU_DECODE),
         "tiny": Group(8, 2, _GPU_TINY),
         "batched": Group(1.02, 0.97, _GPU_BATCHED),
+        "contract": Group(1.2, 0.9, _contractions(BF16)),
         "int8": Group(3.0, 1.3, (_cube(4096, "int8"), _cube(4096, "int8", "nn"))),
         "fp8": Group(1.00, 0.97, (_cube(4096, "float8_e4m3fn")._replace(fusion="scaled"),)),
         "wide": Group(0.99, 0.97, _GPU_WIDE),

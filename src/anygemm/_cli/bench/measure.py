@@ -16,7 +16,7 @@ from ..._core.errors import UnsupportedError
 from ..._runtime import cache
 from ..case import Case
 from ..operands import Operands, gpu_torch, operand_sets
-from . import autograd, contenders, fresh, loss, memory, nearest, timing
+from . import autograd, contenders, contract, fresh, loss, memory, nearest, timing
 from .check import FLOAT8_RELATIVE_ERROR, PEER_RELATIVE_ERROR, Reference, Verdict
 from .contender import Contender
 from .groups import Group
@@ -40,9 +40,13 @@ def compile_kernels(case: Case, settings: Settings) -> bool:
     _trim_gpu_memory()
     before = cache.compiled.total()
     (operands,) = operand_sets(case, settings.device)
-    _, planned = contenders.ours(case, operands)
-    if settings.against_tuned:
-        _forced_contenders(case, operands, planned.algorithms)
+    if case.subscripts:
+        mine = contract.ours(case)
+        mine.function(*mine.prepare(*operands))
+    else:
+        _, planned = contenders.ours(case, operands)
+        if settings.against_tuned:
+            _forced_contenders(case, operands, planned.algorithms)
     return cache.compiled.total() > before
 
 
@@ -91,16 +95,21 @@ class _Bench:
         self._pace, self._widening_peers = group.pace.with_rounds(settings.rounds), group.widening_peers
         count = 1 if group.host_time else _set_count(case, settings.device, self._pace)
         self._sets = operand_sets(case, settings.device, count)
-        self._reference = (nearest.Reference if case.neighbours else Reference)(case, self._sets[0])
+        kind = contract.Reference if case.subscripts else nearest.Reference if case.neighbours else Reference
+        self._reference = kind(case, self._sets[0])
         self._outcome = Outcome()
 
     def measure(self) -> Outcome:
         case, settings, outcome = self._case, self._settings, self._outcome
-        mine, planned = contenders.ours(case, self._sets[0])
-        outcome.algorithm = planned.algorithm
-        self._race_peers(mine)
-        if settings.against_tuned and not case.invariant:
-            self._race_algorithms(planned.algorithms)
+        if case.subscripts:  # which has no plan
+            outcome.algorithm = "einsum"
+            self._race_peers(contract.ours(case))
+        else:
+            mine, planned = contenders.ours(case, self._sets[0])
+            outcome.algorithm = planned.algorithm
+            self._race_peers(mine)
+            if settings.against_tuned and not case.invariant:
+                self._race_algorithms(planned.algorithms)
         if settings.device == "cpu" and outcome.seconds and (peak := _peak_rate(case.dtype)):
             outcome.share_of_peak = case.operations / outcome.seconds / (peak * settings.threads)
         return outcome

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._core.graph import Node
 from ..._core.problem import Output, Problem
 from ..._core.protocols import Schedule
-from . import pointwise, reduce
+from . import permute, pointwise, reduce
 
 
 def build(problem: Problem, schedule: Schedule) -> None:
@@ -19,6 +19,8 @@ def build(problem: Problem, schedule: Schedule) -> None:
         part = only_outputs(problem, positions)
         if part.reduces:
             reduce.build(part, schedule)
+        elif copy := permute.suited(part):
+            schedule.emit(permute.step(part.device, copy))
         else:
             schedule.emit(pointwise.step(part))
 

@@ -1,0 +1,1 @@
+"""`einsum` and `tensordot`, as calls of `matmul` and maps on views of their operands."""

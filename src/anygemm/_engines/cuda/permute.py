@@ -1,0 +1,94 @@
+"""Copies that reorder many axes, or short ones."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+from pathlib import Path
+
+from ..._core import dtypes
+from ..._core.axes import Axis
+from ..._core.permutations import SOURCE, TARGET, Permutation, box_of, permutation_of
+from ..._core.problem import Device, Problem
+from ..._core.sizes import ceil_div, round_up
+from ..._core.view import VECTOR_BYTES
+from ..._runtime.cuda import render
+from ..._runtime.cuda.launch import Constant, CudaStep, Pointer
+from ..._runtime.cuda.nvrtc import CudaSource
+from ..._runtime.cuda.sizes import WARP
+from ..._runtime.kernel_names import kernel_name
+
+THREADS = 256  # at most
+_THREAD_BYTES, _MOST_DEPTH = 64, 8  # what a thread has in flight, unless one square is more
+_MOST_SIDE = 8
+_MOST_SPAN = 1 << 31  # offsets have 32 bits
+_BLOCKS = 32  # for each multiprocessor; beyond that, blocks take several boxes
+_LONG_RUN = 256  # bytes
+
+
+def suited(problem: Problem) -> Permutation | None:
+    """The copy, unless the other maps do it as well: they take the innermost two axes, at any alignment."""
+    copy = permutation_of(problem)
+    if copy is None or len(copy.axes) < 3:
+        return None
+    if max(high - low for low, high in (copy.source.extent, copy.target.extent)) >= _MOST_SPAN:
+        return None
+    inner = {copy.inner_first(side)[0] for side in (SOURCE, TARGET)}
+    is_long = all(copy.axes[axis].size * copy.word >= _LONG_RUN for axis in inner)
+    is_reordered = copy.inner_first(SOURCE) != copy.inner_first(TARGET)
+    return copy if is_reordered and not (is_long and (len(inner) == 1 or _side(copy) == 1)) else None
+
+
+def step(device: Device, copy: Permutation) -> CudaStep:
+    side, reading, writing = _side(copy), copy.inner_first(SOURCE), copy.inner_first(TARGET)
+    row_strides = copy.axes[writing[0]].strides[SOURCE], copy.axes[reading[0]].strides[TARGET]
+    axes = list(copy.axes)
+    for at in {reading[0], writing[0]}:  # these count squares
+        axes[at] = Axis(axes[at].size // side, tuple(stride * side for stride in axes[at].strides))
+    unit_bytes = side * side * copy.word
+    depth = min(max(_THREAD_BYTES // unit_bytes, 1), _MOST_DEPTH)
+    sides = box_of([axis.size for axis in axes], (writing, reading), THREADS * depth)
+    counts = [ceil_div(axis.size, own) for axis, own in zip(axes, sides, strict=True)]
+    places = {axis: prod(sides[x] for x in reading[:at]) for at, axis in enumerate(reading)}
+    inner = [
+        (*_count(sides[axis]), axes[axis].strides[port], places[axis])
+        for port, order in ((SOURCE, reading), (TARGET, writing))
+        for axis in order
+        if sides[axis] > 1
+    ]
+    outer = [
+        (*_count(counts[axis]), sides[axis], axes[axis].size - sides[axis], *axes[axis].strides)
+        for axis in writing
+        if counts[axis] > 1
+    ] or [(*_count(1), 0, 0, 0, 0)]
+    word = dtypes.BY_NAME[f"uint{8 * min(copy.word, 8)}"]
+    shape = {"SIDE": side, "DEPTH": depth, "INNER": len(inner) // 2, "OUTER": len(outer), "THREADS": THREADS}
+    constants = render.constants({**shape, "Word": word, "WORDS": copy.word // word.size})
+    numbers = (*(x for level in inner + outer for x in level), *row_strides, prod(sides), prod(counts))
+    threads = round_up(ceil_div(prod(sides), depth), WARP)
+    turns = ceil_div(prod(counts), _BLOCKS * device.multiprocessors)
+    return CudaStep(
+        f"permuting copy, {side * copy.word} bytes an access",
+        device,
+        CudaSource(
+            '#include "permute.cuh"\n', Path(__file__).parent, (("generated_constants.cuh", constants),)
+        ),
+        kernel_name("cuda", "permute", (side, side), [word], [word]),
+        grid=ceil_div(prod(counts), turns),
+        block=threads,
+        shared_bytes=threads * depth * unit_bytes,
+        fields=[Pointer(copy.source), Pointer(copy.target), Constant("I", numbers)],
+    )
+
+
+def _side(copy: Permutation) -> int:
+    """Of the largest squares whose rows are aligned on both sides."""
+    if not copy.transposes:
+        return 1
+    sizes = (copy.axes[copy.inner_first(side)[0]].size for side in (SOURCE, TARGET))
+    return gcd(_MOST_SIDE, gcd(VECTOR_BYTES, copy.alignment) // copy.word, *sizes)
+
+
+def _count(size: int) -> tuple[int, int, int]:
+    """The kernel's `Count`."""
+    shift = (size - 1).bit_length()
+    return size, ((1 << shift) - size << 32) // size + 1, shift
