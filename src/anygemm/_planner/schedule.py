@@ -120,10 +120,16 @@ class Schedule:
             self._solve_matrices(choice, problem)
 
     def _solve_contraction(self, choice: Choice, contraction: contract.Contraction) -> None:
-        untuned = self._helper_choice._replace(is_tuned=False)
-        seconds, copied = contract.best_copies(contraction, partial(_estimate, untuned))
+        takes_maps = not choice.named_engine or (choice.algorithm or "").endswith(":map")
+        if takes_maps and (elementwise := contract.as_map(contraction)):
+            self._solve_matrices(choice, elementwise)
+            return
+        copied = contract.best_copies(contraction, partial(_estimate, self._helper_choice))
+        if cut := contract.cut(contraction, copied):
+            bands.run(self, *cut, partial(self._solve_call, choice))
+            return
         before, product, after = contract.arranged(contraction, copied, self.scratch)
-        self.copies += ["the axes of an array are reordered, so that they merge"] * sum(copied)
+        self.copies += ["an array's axes are reordered, so that they merge"] * sum(copied)
         for copy in before:
             self.solve(copy)
         self._solve_matrices(choice, product)
@@ -210,7 +216,8 @@ class Schedule:
 
 
 def _estimate(choice: Choice, problem: Problem) -> float:
-    return sum(select(simple, choice).algorithm.seconds for simple in simplified(problem))
+    untuned = choice._replace(is_tuned=False)
+    return sum(select(simple, untuned).algorithm.seconds for simple in simplified(problem))
 
 
 def _runs_quantised(problem: Problem, choice: Choice) -> bool:

@@ -17,7 +17,7 @@ from ..._runtime import llvm, threads
 from . import isa, rounding
 from .blocked import plan as blocked_plan
 from .codegen import units
-from .elementwise import maps, ranking, reductions, stretches
+from .elementwise import maps, permute, ranking, reductions, stretches
 from .kernel import CYCLES_PER_SECOND, L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE
 from .quantised import choice, gather
 from .small import dot, short, split, tiny
@@ -34,7 +34,9 @@ _Option = tiny.Tiny | short.Short | dot.Dot | blocked_plan.Blocked
 
 def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if problem.product is None:
-        return [Algorithm(_MAP, maps.cycles(isa.host(), problem) / CYCLES_PER_SECOND)]
+        copy = permute.suited(problem)
+        cycles = permute.cycles(isa.host(), copy) if copy else maps.cycles(isa.host(), problem)
+        return [Algorithm(_MAP, cycles / CYCLES_PER_SECOND)]
     if isinstance(problem.encoding, Blocks):
         if reason := choice.refusal(isa.host(), problem, problem.encoding):
             return Declined(reason)
@@ -74,6 +76,8 @@ def _build_kernel(problem: Problem, algorithm: Algorithm, schedule: Schedule) ->
         problem = rounded.problem
     if callable(algorithm.config):
         algorithm.config(isa.host(), problem, problem.encoding, schedule)
+    elif algorithm.name == _MAP and (copy := permute.suited(problem)):
+        schedule.emit(permute.step(isa.host(), problem, copy))
     elif algorithm.name == _MAP:
         reductions.build(isa.host(), problem, schedule)
     else:  # the stretches of a split K get the best kernel for their own shape

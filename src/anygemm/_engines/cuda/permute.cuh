@@ -52,7 +52,7 @@ DEVICE Row column(const Row (&square)[SIDE], int index) {
   return gathered;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL_NAME(const __grid_constant__ Parameters p) {
   let_next_kernel_start();
   extern __shared__ __align__(16) char staged[];
   const u32 plane_bytes = blockDim.x * DEPTH * ROW_BYTES;  // a plane holds one row of every square

@@ -15,11 +15,12 @@ from ..._core import dtypes
 from ..._core.axes import Axis, in_memory_order, merged
 from ..._core.dtypes import DType
 from ..._core.graph import GraphBuilder, Node
-from ..._core.permutations import are_components
+from ..._core.permutations import are_components, even_side
 from ..._core.problem import Factor, Output, Problem, Product, product_of
 from ..._core.reducers import SUM
+from ..._core.sizes import round_up
 from ..._core.view import VECTOR_BYTES, WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
-from . import maps
+from . import bands, maps
 
 A, B, OUT = ARRAYS = range(3)
 Role = Literal["batch", "m", "n", "k"]
@@ -29,7 +30,12 @@ Estimate = Callable[[Problem], float]  # in seconds
 
 _MATRIX: tuple[tuple[Role, Role], ...] = (("m", "k"), ("k", "n"), ("m", "n"))  # of each array
 _SCATTERED_PASSES = 3  # what it costs to use only one element of each cache line at a time
+_COPY_WEIGHT = 1.25  # a copy also takes fresh memory, and evicts what the cache held
 _FEW_TERMS = 4096  # in all: so little work is not worth a second kernel
+# Of a band's copies. On a CPU they then stay in the cache; on a GPU more launches would cost what that saves.
+_CPU_BAND_BYTES, _GPU_BAND_BYTES = 6 << 20, 256 << 20
+_BAND_MULTIPLE = 16
+_SHORTEST_RUN = 1024  # bytes that follow one another, in a band of each array
 
 
 class Contraction(NamedTuple):
@@ -108,25 +114,45 @@ def as_map(contraction: Contraction) -> Problem | None:
     )
 
 
-def best_copies(contraction: Contraction, estimate: Estimate) -> tuple[float, Copied]:
-    """The least time, and the arrays that are copied for it. It is 0 where there is nothing to choose."""
+def best_copies(contraction: Contraction, estimate: Estimate) -> Copied:
     none = (False,) * len(ARRAYS)
     as_it_lies = _matrix_axes(contraction, none)
     is_plain = all(axis in as_it_lies[role_of(axis)] for axis in contraction.axes if role_of(axis) != "batch")
     is_small = prod(axis.size for axis in contraction.axes) <= _FEW_TERMS
     if is_small or (is_plain and not _scattered(contraction, none)):
-        return 0.0, none
-    return min((seconds_with(contraction, copied, estimate), copied) for copied in choices(contraction))
-
-
-def choices(contraction: Contraction) -> list[Copied]:
+        return none
     can_copy = ([False, True] if contraction.inner_axis(array) else [False] for array in ARRAYS)
-    return list(itertools.product(*can_copy))
+    return min(itertools.product(*can_copy), key=lambda copied: _seconds(contraction, copied, estimate))
 
 
-def seconds_with(contraction: Contraction, copied: Copied, estimate: Estimate) -> float:
+def cut(contraction: Contraction, copied: Copied) -> tuple[Problem, bands.Cut] | None:
+    """Bands of the result whose copies are small, if one axis gives them without spoiling the matrices."""
+    problem, sizes = contraction.problem, [contraction.view(array).stored_bytes for array in ARRAYS]
+    limit = _CPU_BAND_BYTES if problem.device.kind == "cpu" else _GPU_BAND_BYTES
+    if (needed := sum(itertools.compress(sizes, copied))) <= limit:
+        return None
+    axes = sorted(contraction.axes, key=lambda axis: role_of(axis) == "k")
+    offers = []
+    for at, axis in enumerate(axes):
+        # An array that lacks the axis is read, and perhaps copied, for every band.
+        repeated = sum(size for size, stride in zip(sizes, axis.strides, strict=True) if not stride)
+        side = even_side(axis.size, max(axis.size * limit // needed, 1))
+        side = round_up(side, _BAND_MULTIPLE if side > _BAND_MULTIPLE else 1)
+        run = side * min(abs(stride) for stride in axis.strides if stride) if axis.strides[OUT] else 0
+        if repeated <= limit // 8 and run >= _SHORTEST_RUN and side < axis.size:
+            offers.append((run, at, side))
+    if not offers:
+        return None
+    _, at, side = max(offers)
+    units, kept = [Axis(1, (0, 0, 0))] * 2, [axis for axis in axes if role_of(axis) != "k"]
+    a, b = (_view(contraction.arrays[array], axes + units, array) for array in (A, B))
+    whole = _product(problem, a, b, _view(contraction.arrays[OUT], kept + units, OUT))
+    return whole, bands.Cut(at - len(whole.shape), side)
+
+
+def _seconds(contraction: Contraction, copied: Copied, estimate: Estimate) -> float:
     before, product, after = arranged(contraction, copied, _unplaced)
-    seconds = sum(map(estimate, [*before, product, *after]))
+    seconds = estimate(product) + _COPY_WEIGHT * sum(map(estimate, before + after))
     for array in _scattered(contraction, copied):  # the engines count only the bytes that they use
         view = contraction.view(array)
         seconds += _SCATTERED_PASSES * estimate(maps.copy(product.device, view, view))
@@ -157,11 +183,14 @@ def arranged(contraction: Contraction, copied: Copied, scratch: Scratch) -> Arra
             view = room
         matrix = [_as_one(view.axes[len(outer) :][: len(rows)]), _as_one(view.axes[len(outer) + len(rows) :])]
         views.append(view.with_axes([*view.axes[: len(outer)], *matrix]))
-    a, b, result = views
-    summed = tuple(axis.size for axis in others if role_of(axis) == "k")
-    product = Product((Factor(a), Factor(b)), product_of(problem).accumulator, summed)
-    outputs = tuple(map(Output, result.components))
-    return Arrangement(before, problem._replace(shape=result.shape, product=product, outputs=outputs), after)
+    return Arrangement(before, _product(problem, *views), after)
+
+
+def _product(like: Problem, a: View, b: View, result: View) -> Problem:
+    product = Product(
+        (Factor(a), Factor(b)), product_of(like).accumulator, a.shape[len(result.shape) - 2 : -2]
+    )
+    return like._replace(shape=result.shape, product=product, outputs=tuple(map(Output, result.components)))
 
 
 def _matrix_axes(contraction: Contraction, copied: Copied) -> dict[Role, list[Axis]]:
