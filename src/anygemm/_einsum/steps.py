@@ -14,9 +14,11 @@ from .._api.request import USUAL
 from .._core.limits import MAX_RANK
 from .._core.problem import Precision
 from .subscripts import Shape
-from .views import UNIT, Alignment, without_matrix_axes
+from .views import UNIT, Alignment, viewable, without_matrix_axes
 
 Step = Callable[..., Any]  # of its arrays, and then `out`
+
+_SHORTEST_SUMMED_ROW = 12
 
 
 class Term(NamedTuple):
@@ -35,17 +37,33 @@ def _unchanged(z: Any, x: Any) -> Any:
 
 
 def single(x: Term, result: Term, out_dtype: str) -> Step:
-    summed = "".join(index for index in dict.fromkeys(x.indices) if index not in result.indices)
+    sizes = dict(zip(x.indices, x.shape, strict=True))
+    summed = "".join(index for index in sizes if index not in result.indices)
     if not summed:
         ordered = x.aligned(result.indices)
-        return lambda array, out: run_map(
-            view := ordered(array), _unchanged, (view,), out=out, out_dtype=out_dtype
-        )
-    # Its last axis stays last, since a map is fastest along that.
-    wanted = result.indices + summed if x.indices[-1] in summed else summed + result.indices
+        return lambda array, out: _copy(ordered(array), out, out_dtype)
+    # A map is fastest along its last axis, if that is contiguous and not very short.
+    last = x.indices[-1]
+    if last in summed and sizes[last] >= _SHORTEST_SUMMED_ROW:
+        wanted = result.indices + summed
+    else:
+        wanted = summed + "".join(sorted(result.indices, key=lambda index: index == last))
     align, axes = x.aligned(wanted), tuple(map(wanted.index, summed))
     total = epilogue(lambda z: ops.sum(z, axes))
-    return lambda array, out: run_map(align(array), total, out=out, out_dtype=out_dtype)
+    if result.indices in wanted:
+        return lambda array, out: run_map(align(array), total, out=out, out_dtype=out_dtype)
+    kept = wanted[len(summed) :]
+    ordered = Term(kept, tuple(sizes[index] for index in kept)).aligned(result.indices)
+
+    def run(array: Any, out: Any) -> Any:
+        sums = viewable(run_map(align(array), total, out_dtype=out_dtype), "the sums")
+        return _copy(ordered(sums), out, out_dtype)
+
+    return run
+
+
+def _copy(view: Any, out: Any, out_dtype: Any) -> Any:
+    return run_map(view, _unchanged, (view,), out=out, out_dtype=out_dtype)
 
 
 def product(a: Term, b: Term, result: Term, out_dtype: str | None, precision: Precision) -> Step:
@@ -101,8 +119,7 @@ def _through_matrices(
 
     def run(x: Any, y: Any, out: Any) -> Any:
         x, y = of_a(x).reshape(count, rows, terms), of_b(y).reshape(count, terms, columns)
-        stored_type = out_dtype if out is None else out.dtype
-        view = ordered(matmul(x, y, out_dtype=stored_type, precision=precision).reshape(found.shape))
-        return run_map(view, _unchanged, (view,), out=out, out_dtype=out_dtype or view.dtype)
+        view = ordered(matmul(x, y, out_dtype=out_dtype, precision=precision).reshape(found.shape))
+        return _copy(view, out, view.dtype)
 
     return run
