@@ -215,3 +215,23 @@ X = np.ones((2, 3))
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call()
+
+
+@every_backend
+@pytest.mark.parametrize("subscripts", ["ij,jk", "ij,jk->ki", "ij,ji", "ij->ji", "ij->j", "ii", "ii,ij->ji"])
+def test_a_repeated_call_takes_a_shortcut_that_suits_only_its_layouts(backend, subscripts, monkeypatch):
+    rng, sizes = np.random.default_rng(0), dict.fromkeys("ijk", 4)
+
+    def call(dtype, layout):
+        operands = operands_for(rng, subscripts, sizes, dtype)
+        result = einsum(subscripts, *(backend.array(x, layout=layout) for x in operands))
+        expected = np.einsum(subscripts, *operands)
+        assert not backend.has_negative_strides or type(result) is type(expected)
+        np.testing.assert_array_equal(backend.to_numpy(result), expected, strict=True)
+
+    forms = [("float32", Layout()), ("float32", Layout("columns")), ("int32", Layout())]
+    for form in forms * 2:
+        call(*form)
+    monkeypatch.delattr("anygemm._einsum.functions.run")
+    for form in forms:
+        call(*form)

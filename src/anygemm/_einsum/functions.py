@@ -8,8 +8,7 @@ from collections.abc import Hashable, Sequence
 from string import ascii_letters
 from typing import Any
 
-from numpy import ndarray
-
+from .._api.matmul import default_dispatcher
 from .._api.options import plain_options
 from .._api.upper_layers import einsum_while_compiling
 from .._arrays import KINDS, adapter_for, dlpack
@@ -24,6 +23,7 @@ from .views import type_of, viewable
 _MAX_PROGRAMS = 4096
 _MORE_LETTERS = 0x4E00  # where thousands follow one another in Unicode
 _programs: dict[Hashable, Program] = {}
+_shortcuts = default_dispatcher.shortcuts
 
 
 def einsum(
@@ -47,10 +47,20 @@ def einsum(
     """
     if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
         return einsum_while_compiling(subscripts, operands, out, out_dtype, precision)
-    return run(subscripts, operands, out, out_dtype, precision)
+    is_bare = out is out_dtype is None and type(subscripts) is type(precision) is str and precision == "ieee"
+    if is_bare and (result := _shortcuts.find(subscripts, *operands)) is not None:
+        return result
+    return run(subscripts, operands, out, out_dtype, precision, wants_shortcut=is_bare)
 
 
-def run(subscripts: str, operands: Sequence[Any], out: Any, out_dtype: Any, precision: Precision) -> Any:
+def run(
+    subscripts: str,
+    operands: Sequence[Any],
+    out: Any,
+    out_dtype: Any,
+    precision: Precision,
+    wants_shortcut: bool = False,
+) -> Any:
     if type(precision) is not str or out_dtype is not None:
         _, out_dtype, _, precision, _ = plain_options(IDENTITY, out_dtype, (), precision, False)
     target = out
@@ -58,23 +68,25 @@ def run(subscripts: str, operands: Sequence[Any], out: Any, out_dtype: Any, prec
         target = _writable(out)
         out_dtype = out_dtype or dtypes.parse(type_of(target), "out").name
     key: list[Any] = [subscripts, out_dtype, precision]
-    arrays = []
+    arrays: list[Any] = []
     for operand in operands:
-        if type(operand) is ndarray:
-            key += operand.shape, operand.dtype
-        else:
-            operand = viewable(operand, f"operand {len(arrays)}")
-            key += operand.shape, str(type_of(operand))
-        arrays.append(operand)
+        arrays.append(array := viewable(operand, f"operand {len(arrays)}"))
+        dtype = type_of(array)
+        key += array.shape, type(dtype), dtype  # so that no two frameworks' types are ever compared
     try:
-        program = _programs[tuple(key)]
-    except KeyError:
-        make_room(_programs, _MAX_PROGRAMS)
-        program = _programs[tuple(key)] = _planned(subscripts, arrays, out_dtype, precision)
+        program = _programs.get(tuple(key))
     except TypeError:  # a size is a compiler's symbol
-        program = _planned(subscripts, arrays, out_dtype, precision)
+        program, key = None, []
+    if program is None:
+        program, wants_shortcut = _planned(subscripts, arrays, out_dtype, precision), False
+        if key:
+            make_room(_programs, _MAX_PROGRAMS)
+            _programs[tuple(key)] = program
     if out is None:
-        return program.run(arrays, None)
+        result = program.run(arrays, None)
+        if wants_shortcut and all(map(operator.is_, arrays, operands)):
+            program.remember(subscripts, arrays)
+        return result
     if tuple(target.shape) != program.shape:
         raise ValueError(f"out has shape {tuple(target.shape)}, but the result has shape {program.shape}")
     program.run(arrays, target)

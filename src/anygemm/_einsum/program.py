@@ -17,22 +17,30 @@ from .subscripts import Shape, Subscripts
 from .views import viewable
 
 _MOST_FOR_THE_BEST_ORDER = 5  # operands; NumPy's search for it takes factorial time
+_MOST_SHORTCUTS = 8  # tries: one serves one set of strides, in one state of the framework
 
 
-class Program(NamedTuple):
-    """Each step takes some arrays off a list, which starts as the operands, and appends its result."""
+class Program:
+    """Each step takes some arrays of a list, which starts as the operands, and appends its result."""
 
-    steps: tuple[tuple[Step, tuple[int, ...]], ...]
-    shape: Shape
+    def __init__(self, steps: Sequence[tuple[Step, tuple[int, ...]]], shape: Shape) -> None:
+        *self._earlier, (self._last, self._taken_last) = steps
+        self.shape = shape
+        self._shortcuts_left = _MOST_SHORTCUTS
 
     def run(self, operands: Sequence[Any], out: Any) -> Any:
         arrays: list[Any] = list(operands)
-        *earlier, (last, positions) = self.steps
-        for step, taken in earlier:
-            arrays.append(viewable(step(*[arrays[at] for at in taken], None), "a partial result"))
+        for step, taken in self._earlier:
+            arrays.append(viewable(step([arrays[at] for at in taken], None), "a partial result"))
             for at in taken:
                 arrays[at] = None  # frees a partial result
-        return last(*[arrays[at] for at in positions], out)
+        return self._last([arrays[at] for at in self._taken_last], out)
+
+    def remember(self, tag: str, operands: Sequence[Any]) -> None:
+        """After a repeated run with no `out`."""
+        if self._shortcuts_left > 0 and not self._earlier and isinstance(self._last, steps.Direct):
+            self._shortcuts_left -= 1
+            self._last.remember(tag, operands)
 
 
 class _Value(NamedTuple):
@@ -54,7 +62,7 @@ def program_of(
     result = builder.term(subscripts.result)
     if len(values) == 1:
         builder.single(values[0], result, out_dtype)
-        return Program(tuple(builder.steps), result.shape)
+        return Program(builder.steps, result.shape)
 
     values = [builder.without_broadcasts(value) for value in values]
     kept = [builder.needed(value.term.indices, [x for x in values if x is not value]) for value in values]
@@ -78,7 +86,7 @@ def program_of(
             else:
                 builder.product(first, second, result, out_dtype, is_last=True)
         values.append(first)
-    return Program(tuple(builder.steps), result.shape)
+    return Program(builder.steps, result.shape)
 
 
 class _Builder:
@@ -108,7 +116,7 @@ class _Builder:
             return value
         term = self.term("".join(own))
         align = value.term.aligned(term.indices)
-        return self._add(lambda array, out: align(array), [value], term, value.dtype)
+        return self._add(lambda arrays, out: align(arrays[0]), [value], term, value.dtype)
 
     def converted(self, value: _Value, dtype: DType) -> _Value:
         if value.dtype is dtype:

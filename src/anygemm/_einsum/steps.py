@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 from .. import ops
-from .._api.epilogue import epilogue
-from .._api.maps import run_map
 from .._api.matmul import default_dispatcher, matmul
-from .._api.request import USUAL
+from .._api.request import MAP, USUAL, Options
+from .._core import dtypes
 from .._core.limits import MAX_RANK
 from .._core.problem import Precision
+from .._core.trace import trace
 from .subscripts import Shape
 from .views import UNIT, Alignment, viewable, without_matrix_axes
 
-Step = Callable[..., Any]  # of its arrays, and then `out`
+Step = Callable[[Sequence[Any], Any], Any]  # of its arrays and `out`
 
 _SHORTEST_SUMMED_ROW = 12
+_COPY = trace(lambda z, x: x, 1)  # a map's `z` is its input too, but for the sign of a zero
 
 
 class Term(NamedTuple):
@@ -31,65 +33,87 @@ class Term(NamedTuple):
         return Alignment.of(self.indices, self.shape, wanted)
 
 
-@epilogue
-def _unchanged(z: Any, x: Any) -> Any:
-    return x  # `z` is the same, but for the sign of a zero
+@dataclass(frozen=True)
+class Direct:
+    """One product or map, on views of the arrays. If `of_out` is set, its result has two more axes."""
+
+    alignments: tuple[Alignment, ...]
+    options: Options
+    shape: Shape
+    of_out: Alignment | None = None
+
+    def operands(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        first = self.alignments[0](arrays[0])
+        if self.options.is_map:
+            return first, None, None, None, None, None, *[first] * (self.options.epilogue is _COPY)
+        return first, self.alignments[1](arrays[1]), None, None, None, None
+
+    def __call__(self, arrays: Sequence[Any], out: Any) -> Any:
+        operands, target = self.operands(arrays), self.of_out(out) if self.of_out and out is not None else out
+        if self.options == USUAL:
+            found = matmul(operands[0], operands[1], out=target)
+        else:
+            found = default_dispatcher.run_by_shortcut(operands, target, self.options)
+        return without_matrix_axes(found, self.shape) if self.of_out and out is None else found
+
+    def remember(self, tag: str, arrays: Sequence[Any]) -> None:
+        """Gives the call that has just run a shortcut from the arrays, which start where their views do."""
+        from .._runtime.shortcuts import repeat
+
+        operands = self.operands(arrays)
+        call = default_dispatcher.prepared(operands, self.options)
+        given = [arrays[0], arrays[-1]][: sum(x is not None for x in operands)]
+        if call is None or not (checks := call.checks(given)):
+            return
+        dtype, device = call.translation.results[0].dtype, call.translation.problem.device
+        steps = call.steps(has_out=False)
+        steps = steps._replace(
+            allocators=[call.adapter.allocator(self.shape, dtype, device), *steps.allocators[1:]],
+            finish=None if self.shape else getattr(call.adapter, "finish", None),
+        )
+        attempt = repeat(checks, steps)
+        twice = len(given) > len(arrays)
+        default_dispatcher.shortcuts.add(tag, arrays, (lambda x: attempt(x, x)) if twice else attempt)
 
 
 def single(x: Term, result: Term, out_dtype: str) -> Step:
     sizes = dict(zip(x.indices, x.shape, strict=True))
     summed = "".join(index for index in sizes if index not in result.indices)
     if not summed:
-        ordered = x.aligned(result.indices)
-        return lambda array, out: _copy(ordered(array), out, out_dtype)
+        return _copy(x, result, out_dtype)
     # A map is fastest along its last axis, if that is contiguous and not very short.
     last = x.indices[-1]
     if last in summed and sizes[last] >= _SHORTEST_SUMMED_ROW:
         wanted = result.indices + summed
     else:
         wanted = summed + "".join(sorted(result.indices, key=lambda index: index == last))
-    align, axes = x.aligned(wanted), tuple(map(wanted.index, summed))
-    total = epilogue(lambda z: ops.sum(z, axes))
-    if result.indices in wanted:
-        return lambda array, out: run_map(align(array), total, out=out, out_dtype=out_dtype)
-    kept = wanted[len(summed) :]
-    ordered = Term(kept, tuple(sizes[index] for index in kept)).aligned(result.indices)
-
-    def run(array: Any, out: Any) -> Any:
-        sums = viewable(run_map(align(array), total, out_dtype=out_dtype), "the sums")
-        return _copy(ordered(sums), out, out_dtype)
-
-    return run
+    axes, kept = tuple(map(wanted.index, summed)), wanted.replace(summed, "")
+    sums = Term(kept, tuple(sizes[index] for index in kept))
+    options = MAP._replace(epilogue=trace(lambda z: ops.sum(z, axes), 0), out_dtype=out_dtype)
+    add_up = Direct((x.aligned(wanted),), options, sums.shape)
+    if kept == result.indices:
+        return add_up
+    reorder = _copy(sums, result, out_dtype)
+    return lambda arrays, out: reorder([viewable(add_up(arrays, None), "the sums")], out)
 
 
-def _copy(view: Any, out: Any, out_dtype: Any) -> Any:
-    return run_map(view, _unchanged, (view,), out=out, out_dtype=out_dtype)
+def _copy(x: Term, result: Term, out_dtype: str) -> Direct:
+    return Direct(
+        (x.aligned(result.indices),), MAP._replace(epilogue=_COPY, out_dtype=out_dtype), result.shape
+    )
 
 
 def product(a: Term, b: Term, result: Term, out_dtype: str | None, precision: Precision) -> Step:
     summed = "".join(index for index in dict.fromkeys(a.indices + b.indices) if index not in result.indices)
+    options = USUAL._replace(out_dtype=out_dtype, precision=precision)
     if wanted := _as_matrices(a.indices, b.indices, result.indices, summed):
-        of_a, of_b = a.aligned(wanted[0]), b.aligned(wanted[1])
-        return lambda x, y, out: matmul(of_a(x), of_b(y), out=out, out_dtype=out_dtype, precision=precision)
+        return Direct((a.aligned(wanted[0]), b.aligned(wanted[1])), options, result.shape)
     if len(result.indices + summed) + 2 > MAX_RANK:
-        return _through_matrices(a, b, result, summed, out_dtype, precision)
-
+        return _through_matrices(a, b, result, summed, options)
     # Each index is a batch axis of 1 by 1 matrices, and the planner finds the best matrices among them.
-    of_a, of_b = (x.aligned(result.indices + summed + 2 * UNIT) for x in (a, b))
-    of_out, shape = result.aligned(result.indices + 2 * UNIT), result.shape
-    sum_batch = tuple(range(len(shape), len(shape) + len(summed)))
-    options = USUAL._replace(out_dtype=out_dtype, sum_batch=sum_batch, precision=precision)
-    is_bare = options == USUAL
-
-    def run(x: Any, y: Any, out: Any) -> Any:
-        x, y, target = of_a(x), of_b(y), None if out is None else of_out(out)
-        if is_bare:
-            found = matmul(x, y, out=target)
-        else:
-            found = default_dispatcher.run_by_shortcut((x, y, None, None, None, None), target, options)
-        return without_matrix_axes(found, shape) if out is None else out
-
-    return run
+    alignments = tuple(x.aligned(result.indices + summed + 2 * UNIT) for x in (a, b))
+    options = options._replace(sum_batch=tuple(range(len(result.shape), len(result.shape) + len(summed))))
+    return Direct(alignments, options, result.shape, result.aligned(result.indices + 2 * UNIT))
 
 
 def _as_matrices(a: str, b: str, result: str, summed: str) -> tuple[str, str] | None:
@@ -105,9 +129,7 @@ def _as_matrices(a: str, b: str, result: str, summed: str) -> tuple[str, str] | 
     return a[:-2] + m + summed, b[:-2] + summed + n
 
 
-def _through_matrices(
-    a: Term, b: Term, result: Term, summed: str, out_dtype: str | None, precision: Precision
-) -> Step:
+def _through_matrices(a: Term, b: Term, result: Term, summed: str, options: Options) -> Step:
     """For more indices than `matmul` has axes. The framework merges them, which may take a copy."""
     batch = "".join(x for x in result.indices if x in a.indices and x in b.indices)
     m, n = ("".join(x for x in result.indices if x in own.indices and x not in batch) for own in (a, b))
@@ -115,11 +137,10 @@ def _through_matrices(
     of_a, of_b = a.aligned(batch + m + summed), b.aligned(batch + summed + n)
     count, rows, columns, terms = (prod(sizes[x] for x in group) for group in (batch, m, n, summed))
     found = Term(batch + m + n, tuple(sizes[x] for x in batch + m + n))
-    ordered = found.aligned(result.indices)
 
-    def run(x: Any, y: Any, out: Any) -> Any:
-        x, y = of_a(x).reshape(count, rows, terms), of_b(y).reshape(count, terms, columns)
-        view = ordered(matmul(x, y, out_dtype=out_dtype, precision=precision).reshape(found.shape))
-        return _copy(view, out, view.dtype)
+    def run(arrays: Sequence[Any], out: Any) -> Any:
+        x, y = of_a(arrays[0]).reshape(count, rows, terms), of_b(arrays[1]).reshape(count, terms, columns)
+        sums = matmul(x, y, out_dtype=options.out_dtype, precision=options.precision).reshape(found.shape)
+        return _copy(found, result, dtypes.parse(sums.dtype, "the result").name)([sums], out)
 
     return run

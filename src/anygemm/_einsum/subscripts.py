@@ -28,7 +28,7 @@ def parse(text: str, shapes: Sequence[Shape]) -> Subscripts:
     for term in (*terms, output):
         if stray := [character for character in term.replace("...", "", 1) if not character.isalpha()]:
             raise ValueError(
-                f"the subscripts {text!r} have a stray {stray[0]!r}: a term has letters, and perhaps one '...'"
+                f"the subscripts {text!r} have a stray {stray[0]!r}: a term has only letters and one '...'"
             )
     counts = [
         _unnamed_axes(term, shape, at) for at, (term, shape) in enumerate(zip(terms, shapes, strict=True))

@@ -16,12 +16,14 @@ UNIT = "1"  # the index of an axis of size 1 that no array has
 
 def viewable(operand: Any, name: str) -> Any:
     """An array that has `shape`, and that an `Alignment` takes."""
+    if type(operand) is np.ndarray:
+        return operand
     adapter = adapter_for(operand)
     if isinstance(operand, np.ndarray | np.generic | int | float | complex):
         return np.asarray(operand)
     if isinstance(operand, Packed):
         raise TypeError(f"{name} is a packed matrix, which only matmul and its siblings take")
-    return to_array(operand, name)[0] if adapter in (None, dlpack) else operand
+    return to_array(operand, name)[0] if adapter is None or adapter is dlpack else operand
 
 
 def type_of(array: Any) -> Any:

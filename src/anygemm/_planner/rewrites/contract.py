@@ -7,6 +7,7 @@ its gradients. The strides tell which axes are rows, columns and terms.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Literal, NamedTuple
@@ -29,9 +30,8 @@ Scratch = Callable[[DType, Sequence[int], int], View]
 Estimate = Callable[[Problem], float]  # in seconds
 
 _MATRIX: tuple[tuple[Role, Role], ...] = (("m", "k"), ("k", "n"), ("m", "n"))  # of each array
-_SCATTERED_PASSES = 3  # what it costs to use only one element of each cache line at a time
 _COPY_WEIGHT = 1.25  # a copy also takes fresh memory, and evicts what the cache held
-_FEW_TERMS = 4096  # in all: so little work is not worth a second kernel
+_FEW_TERMS = 1 << 14  # in all: so little work is not worth a second kernel
 # Of a band's copies. On a CPU they then stay in the cache; on a GPU more launches would cost what that saves.
 _CPU_BAND_BYTES, _GPU_BAND_BYTES = 6 << 20, 256 << 20
 _BAND_MULTIPLE = 16
@@ -115,14 +115,23 @@ def as_map(contraction: Contraction) -> Problem | None:
 
 
 def best_copies(contraction: Contraction, estimate: Estimate) -> Copied:
-    none = (False,) * len(ARRAYS)
-    as_it_lies = _matrix_axes(contraction, none)
-    is_plain = all(axis in as_it_lies[role_of(axis)] for axis in contraction.axes if role_of(axis) != "batch")
-    is_small = prod(axis.size for axis in contraction.axes) <= _FEW_TERMS
-    if is_small or (is_plain and not _scattered(contraction, none)):
-        return none
-    can_copy = ([False, True] if contraction.inner_axis(array) else [False] for array in ARRAYS)
-    return min(itertools.product(*can_copy), key=lambda copied: _seconds(contraction, copied, estimate))
+    if prod(axis.size for axis in contraction.axes) <= _FEW_TERMS:
+        return (False,) * len(ARRAYS)
+    best, *others = _worthwhile_copies(contraction)
+    return min(best, *others, key=lambda copied: _seconds(contraction, copied, estimate)) if others else best
+
+
+def _worthwhile_copies(contraction: Contraction) -> list[Copied]:
+    """Those that leave no array scattered, and in which each copy makes some matrix larger or contiguous."""
+    found: dict[Copied, list[int]] = {}
+    for copied in itertools.product((False, True), repeat=len(ARRAYS)):  # each follows those that it contains
+        matrix_axes = _matrix_axes(contraction, copied)
+        if any(_is_scattered(contraction, matrix_axes, array) for array in ARRAYS if not copied[array]):
+            continue
+        sizes = [prod(axis.size for axis in own) for own in matrix_axes.values()]
+        if not any(sizes == own and all(map(operator.le, fewer, copied)) for fewer, own in found.items()):
+            found[copied] = sizes
+    return list(found)
 
 
 def cut(contraction: Contraction, copied: Copied) -> tuple[Problem, bands.Cut] | None:
@@ -152,11 +161,7 @@ def cut(contraction: Contraction, copied: Copied) -> tuple[Problem, bands.Cut] |
 
 def _seconds(contraction: Contraction, copied: Copied, estimate: Estimate) -> float:
     before, product, after = arranged(contraction, copied, _unplaced)
-    seconds = estimate(product) + _COPY_WEIGHT * sum(map(estimate, before + after))
-    for array in _scattered(contraction, copied):  # the engines count only the bytes that they use
-        view = contraction.view(array)
-        seconds += _SCATTERED_PASSES * estimate(maps.copy(product.device, view, view))
-    return seconds
+    return estimate(product) + _COPY_WEIGHT * sum(map(estimate, before + after))
 
 
 def arranged(contraction: Contraction, copied: Copied, scratch: Scratch) -> Arrangement:
@@ -216,11 +221,13 @@ def _follows(outer: Axis, inner: Axis, array: int, is_copied: bool) -> bool:
     return outer.strides[array] == inner.strides[array] * inner.size
 
 
-def _scattered(contraction: Contraction, copied: Copied) -> list[int]:
-    """The arrays that stay in place, though their innermost axis is none of their matrices'."""
-    matrix_axes = _matrix_axes(contraction, copied)
-    inner_axes = ((array, contraction.inner_axis(array)) for array in ARRAYS if not copied[array])
-    return [array for array, axis in inner_axes if axis and axis not in matrix_axes.get(role_of(axis), ())]
+def _is_scattered(contraction: Contraction, matrix_axes: dict[Role, list[Axis]], array: int) -> bool:
+    """Whether its matrices lack its innermost axis, so that each of their elements takes a cache line."""
+    own, inner = (
+        [axis for role in _MATRIX[array] for axis in matrix_axes[role]],
+        contraction.inner_axis(array),
+    )
+    return inner is not None and bool(own) and inner not in own
 
 
 def _wants_k_inner(problem: Problem, dtype: DType) -> bool:
@@ -237,7 +244,8 @@ def _room(like: View, rows: int, columns: int, is_turned: bool, scratch: Scratch
     if is_turned:
         middle, inner = inner, middle
     shapes = [[like.stored_shape[axis] for axis in group] for group in (outer + middle, inner)]
-    room = scratch(like.dtype, (*shapes[0], prod(shapes[1])), VECTOR_BYTES)
+    is_padded = prod(shapes[1]) * like.dtype.size > 2 * VECTOR_BYTES  # for a GPU's wide loads
+    room = scratch(like.dtype, (*shapes[0], prod(shapes[1])), VECTOR_BYTES if is_padded else 1)
     in_order = (*room.strides[:-1], *dense_strides(shapes[1], like.dtype.size))
     strides = dict(zip(outer + middle + inner, in_order, strict=True))
     return room.with_axes([(size, strides[axis]) for axis, size in enumerate(like.shape)])
