@@ -212,7 +212,7 @@ def test_a_worker_is_replaced_when_it_dies_or_hangs():
 
 def shrunk_cases(device):
     cases = (case for group in GROUPS[device].values() for case in group.cases if not case.on_cupy)
-    cases = (case for case in cases if case.method == "repeated" and not case.neighbours)
+    cases = (case for case in cases if case.method == "repeated" and not (case.neighbours or case.sizes))
     small = (
         case._replace(m=48, n=32, k=256 if case.format else 64, batch=min(case.batch, 3), engine=None)
         for case in cases

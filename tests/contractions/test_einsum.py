@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from conformance.backends import SENTINEL, Placed, every_backend, every_device
 from conformance.scenario import Layout, numpy_dtype
+from numpy.lib.stride_tricks import sliding_window_view
 
 import anygemm
 from anygemm import einsum, tensordot
@@ -90,9 +91,10 @@ def test_strided_operands_and_out(backend):
 
 
 @every_backend
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
 @pytest.mark.parametrize("subscripts", ["ijk,kl->lji", "ijk,kl->ijl", "ijk,kl,kl->kij", "ijk->kji"])
-def test_out_may_be_an_operand(backend, subscripts):
-    operands = operands_for(np.random.default_rng(0), subscripts, dict.fromkeys("ijkl", 20))
+def test_out_may_be_an_operand(backend, subscripts, dtype):
+    operands = operands_for(np.random.default_rng(0), subscripts, dict.fromkeys("ijkl", 20), dtype)
     arrays = [backend.array(x) for x in operands]
     einsum(subscripts, *arrays, out=arrays[0])
     np.testing.assert_array_equal(backend.to_numpy(arrays[0]), exact(subscripts, *operands))
@@ -235,3 +237,13 @@ def test_a_repeated_call_takes_a_shortcut_that_suits_only_its_layouts(backend, s
     monkeypatch.delattr("anygemm._einsum.functions.run")
     for form in forms:
         call(*form)
+
+
+def test_sliding_windows_and_broadcast_operands():
+    rng = np.random.default_rng(0)
+    a, b = (sliding_window_view(sliding_window_view(whole_numbers(rng, 90), 9), 9, 0) for _ in range(2))
+    np.testing.assert_array_equal(einsum("ijk,ljk->li", a, b), exact("ijk,ljk->li", a, b))
+    np.testing.assert_array_equal(einsum("ijk,ijk", a, b), exact("ijk,ijk", a, b))
+    for shape in ((1, 9, 9), (74, 1, 9), (74, 9, 1), (1, 1, 1)):
+        c = np.broadcast_to(whole_numbers(rng, shape), a.shape)
+        np.testing.assert_array_equal(einsum("ijk,lkj->li", c, b), exact("ijk,lkj->li", c, b))

@@ -25,6 +25,11 @@ def transpose(device):
     return copy_problem(device, dense(0, "int8", 512, 256).transposed(), dense(1, "int8", 256, 512))
 
 
+def permutation(device, dtype="float16"):
+    source = dense(0, dtype, 24, 5, 700, 40).permuted((3, 1, 2, 0))
+    return copy_problem(device, source, dense(1, dtype, *source.shape))
+
+
 def column_sum(device):
     total = Output(dense(1, "float32", 4096).broadcast((512, 4096)), SUM)
     graph = passthrough("operand", [dtypes.FLOAT32])
@@ -47,6 +52,7 @@ def every_function_and_store(device):
 CASES = {
     "padding copy": (padding_copy, None),
     "transpose": (transpose, None),
+    "permutation": (permutation, None),
     "column sum": (column_sum, None),
     "every function and store": (every_function_and_store, None),
     "decode": (lambda device: product(1, 4096, 4096, "bfloat16", device=device), "cuda:skinny"),

@@ -14,13 +14,14 @@ from anygemm._runtime import cache
 from anygemm._runtime.cuda import nvrtc
 
 from .support import H100, kernel, product
-from .test_compiling import column_sum, padding_copy, transpose
+from .test_compiling import column_sum, padding_copy, permutation, transpose
 
 pytest.importorskip("cuda.pathfinder")
 
 PLANS = [
     (padding_copy(H100), "cuda", None),
     (transpose(H100), "cuda", None),
+    (permutation(H100), "cuda", None),
     (column_sum(H100), "cuda", None),
     (product(1, 512, 512, "float32"), "cuda", "cuda:skinny"),
     (product(8, 8, 8, "float32"), "cuda", "cuda:tiny"),

@@ -17,7 +17,7 @@ from anygemm._engines.hopper.quantised.grid import grid_of as quantised_grid_of
 from anygemm._runtime.cuda import fields, nvrtc
 
 from .support import H100, kernel
-from .test_compiling import column_sum, padding_copy, transpose
+from .test_compiling import column_sum, padding_copy, permutation, transpose
 
 pytest.importorskip("cuda.pathfinder")
 
@@ -193,6 +193,23 @@ def test_hopper_with_quantised_experts_and_a_rounded():
         "b_is_batched": True,
     }
     check(product, "Arguments", expected | elementwise(port(3, 500 * 160, 0, 160, 4)) | LEVELS | ends(2))
+
+
+def test_permutation():
+    (step,) = kernel(permutation(H100)).steps  # of 5 x 3500 x 3 squares, in boxes of 5 x 17 x 3
+
+    def count(size):
+        shift = (size - 1).bit_length()
+        return {"size": size, "multiplier": 2 ** (32 + shift) // size + 1 - 2**32, "shift": shift}
+
+    def inner(*axes):
+        return [{"side": count(side), "stride": stride, "place": place} for side, stride, place in axes]
+
+    outer = {"boxes": count(206), "side": 17, "last": 3483, "source_stride": 80, "target_stride": 48}
+    expected = {"source": address(0), "target": address(1), "outer": [outer], "units": 255, "boxes": 206}
+    expected |= {"reading": inner((5, 16, 1), (17, 80, 5), (3, 8 * 280000, 85))}
+    expected |= {"writing": inner((3, 16, 85), (17, 48, 5), (5, 8 * 168000, 1))}
+    check(step, "Parameters", expected | {"source_row_stride": 280000, "target_row_stride": 168000})
 
 
 def test_skinny_with_k_split():

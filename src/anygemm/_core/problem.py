@@ -175,6 +175,12 @@ class Problem(NamedTuple):
         return self.shape[-1]
 
     @property
+    def is_contraction(self) -> bool:
+        """Whether it is a batch of 1 by 1 matrices, whose true rows and columns are among the batch axes."""
+        a = self.product.a.shape if self.product else ()
+        return a[-2:] == (1, 1) and self.n == 1 and 0 not in a
+
+    @property
     def typical_rows(self) -> int:
         """M, or a group's even share of it, as the true sizes of groups are not known to a plan."""
         return ceil_div(self.m, self.shape[0]) if self.groups else self.m

@@ -22,7 +22,6 @@ from . import ranges
 from .rewrites import (
     bands,
     compose,
-    contract,
     counting,
     decode,
     groups,
@@ -114,27 +113,18 @@ class Schedule:
 
     def _solve_call(self, choice: Choice, problem: Problem) -> None:
         """The rewrites that every engine needs, and then the caller's choice of one."""
-        if contraction := contract.contraction_of(problem):
-            self._solve_contraction(choice, contraction)
-        else:
-            self._solve_matrices(choice, problem)
+        if problem.is_contraction and choice.named_engine != "reference":
+            from .rewrites import contract  # not at the top, where it would slow `import anygemm`
 
-    def _solve_contraction(self, choice: Choice, contraction: contract.Contraction) -> None:
-        takes_maps = not choice.named_engine or (choice.algorithm or "").endswith(":map")
-        if takes_maps and (elementwise := contract.as_map(contraction)):
-            self._solve_matrices(choice, elementwise)
-            return
-        copied = contract.best_copies(contraction, partial(_estimate, self._helper_choice))
-        if cut := contract.cut(contraction, copied):
-            bands.run(self, *cut, partial(self._solve_call, choice))
-            return
-        before, product, after = contract.arranged(contraction, copied, self.scratch)
-        self.copies += ["an array's axes are reordered, so that they merge"] * sum(copied)
-        for copy in before:
-            self.solve(copy)
-        self._solve_matrices(choice, product)
-        for copy in after:
-            self.solve(copy)
+            if contraction := contract.contraction_of(problem):
+                estimate, multiply = (
+                    partial(_estimate, self._helper_choice),
+                    partial(self._solve_matrices, choice),
+                )
+                may_be_a_map = not choice.named_engine or (choice.algorithm or "").endswith(":map")
+                contract.run(self, contraction, estimate, multiply, may_be_a_map, self.copies)
+                return
+        self._solve_matrices(choice, problem)
 
     def _solve_matrices(self, choice: Choice, problem: Problem) -> None:
         problem = decode.with_a_permuted(self, problem)

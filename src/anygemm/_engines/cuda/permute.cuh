@@ -54,8 +54,7 @@ DEVICE Row column(const Row (&square)[SIDE], int index) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL_NAME(const __grid_constant__ Parameters p) {
   let_next_kernel_start();
-  extern __shared__ __align__(16) char staged[];
-  const u32 plane_bytes = blockDim.x * DEPTH * ROW_BYTES;  // a plane holds one row of every square
+  __shared__ alignas(16) char staged[SIDE][THREADS * DEPTH * ROW_BYTES];  // for each row of the squares
 
   // Threads past the box's end repeat its last unit, but store nothing to global memory.
   u32 from[DEPTH], to[DEPTH], staged_at[DEPTH], taken_at[DEPTH];
@@ -87,13 +86,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) KERNEL_NAME(const __gri
     __syncthreads();  // the box before has been taken
     UNROLL for (int d = 0; d < DEPTH; ++d) {
       UNROLL for (int row = 0; row < SIDE; ++row) {
-        column(squares[d], row).store(staged + staged_at[d] + row * plane_bytes);
+        column(squares[d], row).store(staged[row] + staged_at[d]);
       }
     }
     __syncthreads();
     UNROLL for (int d = 0; d < DEPTH; ++d) {
       UNROLL for (int row = 0; row < SIDE; ++row) {
-        squares[d][row] = Row::load(staged + taken_at[d] + row * plane_bytes);
+        squares[d][row] = Row::load(staged[row] + taken_at[d]);
       }
     }
     UNROLL for (int d = 0; d < DEPTH; ++d) {

@@ -64,7 +64,6 @@ def step(device: Device, copy: Permutation) -> CudaStep:
     shape = {"SIDE": side, "DEPTH": depth, "INNER": len(inner) // 2, "OUTER": len(outer), "THREADS": THREADS}
     constants = render.constants({**shape, "Word": word, "WORDS": copy.word // word.size})
     numbers = (*(x for level in inner + outer for x in level), *row_strides, prod(sides), prod(counts))
-    threads = round_up(ceil_div(prod(sides), depth), WARP)
     turns = ceil_div(prod(counts), _BLOCKS * device.multiprocessors)
     return CudaStep(
         f"permuting copy, {side * copy.word} bytes an access",
@@ -74,8 +73,8 @@ def step(device: Device, copy: Permutation) -> CudaStep:
         ),
         kernel_name("cuda", "permute", (side, side), [word], [word]),
         grid=ceil_div(prod(counts), turns),
-        block=threads,
-        shared_bytes=threads * depth * unit_bytes,
+        block=round_up(ceil_div(prod(sides), depth), WARP),
+        shared_bytes=0,
         fields=[Pointer(copy.source), Pointer(copy.target), Constant("I", numbers)],
     )
 

@@ -1,0 +1,106 @@
+"""Finds the matrices in a contraction, and the copies that make them large.
+
+A contraction arrives as a batch of 1 by 1 matrices, with a batch axis or a summed axis for each index. So do
+its gradients.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from math import prod
+
+from ...._core.axes import Axis
+from ...._core.dtypes import DType
+from ...._core.permutations import even_side
+from ...._core.problem import Problem
+from ...._core.protocols import Schedule
+from ...._core.sizes import round_up
+from ...._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
+from .. import bands
+from .contraction import ARRAYS, OUT, A, B, Contraction, product_like, role_of, view_of
+from .contraction import contraction_of as contraction_of
+from .elementwise import as_map
+from .matrices import Copied, arranged, worthwhile_copies
+
+Estimate = Callable[[Problem], float]  # in seconds
+
+_COPY_WEIGHT = 1.25  # a copy also takes fresh memory, and evicts what the cache held
+_FEW_TERMS = 1 << 14  # in all: so little work is not worth a second kernel
+# Of a band's copies. On a CPU they then stay in the cache; on a GPU more launches would cost what that saves.
+_CPU_BAND_BYTES, _GPU_BAND_BYTES = 6 << 20, 256 << 20
+_BAND_MULTIPLE = 16
+_SHORTEST_RUN = 1024  # bytes that follow one another, in a band of each array
+
+
+def run(
+    schedule: Schedule,
+    contraction: Contraction,
+    estimate: Estimate,
+    multiply: Callable[[Problem], None],
+    may_be_a_map: bool,
+    copy_reasons: list[str],
+) -> None:
+    """`multiply` emits the steps of an ordinary product."""
+    arrangement = as_map(contraction, schedule.scratch) if may_be_a_map else None
+    if arrangement is None:
+        copied = best_copies(contraction, estimate)
+        if in_bands := _cut(contraction, copied):
+
+            def solve(band: Problem) -> None:
+                own = contraction_of(band)
+                assert own
+                run(schedule, own, estimate, multiply, may_be_a_map, copy_reasons)
+
+            bands.run(schedule, *in_bands, solve)
+            return
+        arrangement = arranged(contraction, copied, schedule.scratch)
+    before, product, after = arrangement
+    copy_reasons += ["an array's axes are reordered, to make larger matrices"] * len(before + after)
+    for copy in before:
+        schedule.solve(copy)
+    multiply(product)
+    for copy in after:
+        schedule.solve(copy)
+
+
+def best_copies(contraction: Contraction, estimate: Estimate) -> Copied:
+    if prod(axis.size for axis in contraction.axes) <= _FEW_TERMS:
+        return (False,) * len(ARRAYS)
+    best, *others = worthwhile_copies(contraction)
+    return min(best, *others, key=lambda copied: _seconds(contraction, copied, estimate)) if others else best
+
+
+def _seconds(contraction: Contraction, copied: Copied, estimate: Estimate) -> float:
+    before, product, after = arranged(contraction, copied, _unplaced)
+    return estimate(product) + _COPY_WEIGHT * sum(map(estimate, before + after))
+
+
+def _unplaced(dtype: DType, shape: Sequence[int], row_alignment: int) -> View:
+    strides = dense_strides(shape, dtype.size, row_alignment)
+    return View(WORKSPACE, dtype, tuple(shape), strides, 0, WORKSPACE_ALIGNMENT)
+
+
+def _cut(contraction: Contraction, copied: Copied) -> tuple[Problem, bands.Cut] | None:
+    """Bands of the result whose copies are small, if one axis gives them without spoiling the matrices."""
+    problem, sizes = contraction.problem, [contraction.bytes_of(array) for array in ARRAYS]
+    limit = _CPU_BAND_BYTES if problem.device.kind == "cpu" else _GPU_BAND_BYTES
+    if (needed := sum(itertools.compress(sizes, copied))) <= limit:
+        return None
+    axes = sorted(contraction.axes, key=lambda axis: role_of(axis) == "k")
+    offers = []
+    for at, axis in enumerate(axes):
+        # An array that lacks the axis is read, and perhaps copied, for every band.
+        repeated = sum(size for size, stride in zip(sizes, axis.strides, strict=True) if not stride)
+        side = even_side(axis.size, max(axis.size * limit // needed, 1))
+        side = round_up(side, _BAND_MULTIPLE if side > _BAND_MULTIPLE else 1)
+        run = side * min(abs(stride) for stride in axis.strides if stride) if axis.strides[OUT] else 0
+        if repeated <= limit // 8 and run >= _SHORTEST_RUN and side < axis.size:
+            offers.append((run, at, side))
+    if not offers:
+        return None
+    _, at, side = max(offers)
+    units, kept = [Axis(1, (0, 0, 0))] * 2, [axis for axis in axes if role_of(axis) != "k"]
+    a, b = (view_of(contraction.arrays[array], axes + units, array) for array in (A, B))
+    whole = product_like(problem, a, b, view_of(contraction.arrays[OUT], kept + units, OUT))
+    return whole, bands.Cut(at - len(whole.shape), side)
