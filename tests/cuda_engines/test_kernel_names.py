@@ -53,7 +53,7 @@ def test_every_step_of_a_product_is_named(engine):
 def test_the_cuda_engines_kernels_have_different_names():
     found = [names(kernel(make(H100), algorithm=algorithm))[0] for make, algorithm in CASES.values()]
     assert len(set(found)) == len(found)
-    kinds = {"pointwise", "transpose", "reduce", "skinny", "tiny", "tiled"}
+    kinds = {"permute", "pointwise", "transpose", "reduce", "skinny", "tiny", "tiled"}
     assert {name.removeprefix("anygemm_cuda_").partition("_")[0] for name in found} == kinds
 
 
