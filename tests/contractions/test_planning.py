@@ -54,6 +54,15 @@ def test_workspace_does_not_grow_with_an_outer_index(device, limit):
     assert 0 < planned("dabfe,fc->edcba", sizes, device).workspace_bytes <= limit
 
 
+def test_the_library_gets_no_long_batch_of_small_matrices_where_a_copy_avoids_it():
+    sizes = {"a": 48, "b": 16, "c": 24, "d": 16, "e": 48, "f": 32}
+    assert planned("dabfe,fc->edcba", sizes, H100, dtypes.BFLOAT16).selection.problem.shape == (768, 24, 768)
+    shape = planned(
+        "dfae,cebf->dcba", dict.fromkeys("abcdef", 40), H100, dtypes.BFLOAT16
+    ).selection.problem.shape
+    assert shape == (1600, 1600)
+
+
 def test_every_drawn_contraction_is_planned_for_a_gpu():
     for seed in range(12):
         subscripts, sizes = drawn_pair(seed, 1e9)

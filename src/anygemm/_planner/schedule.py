@@ -117,12 +117,10 @@ class Schedule:
             from .rewrites import contract  # not at the top, where it would slow `import anygemm`
 
             if contraction := contract.contraction_of(problem):
-                estimate, multiply = (
-                    partial(_estimate, self._helper_choice),
-                    partial(self._solve_matrices, choice),
-                )
+                untuned = self._helper_choice._replace(is_tuned=False)
+                multiply = partial(self._solve_matrices, choice)
                 may_be_a_map = not choice.named_engine or (choice.algorithm or "").endswith(":map")
-                contract.run(self, contraction, estimate, multiply, may_be_a_map, self.copies)
+                contract.run(self, contraction, untuned, multiply, may_be_a_map, self.copies)
                 return
         self._solve_matrices(choice, problem)
 
@@ -203,11 +201,6 @@ class Schedule:
         except UnsupportedError:
             selection = select(simple, self._helper_choice)
         self._run(simple, selection.algorithm)
-
-
-def _estimate(choice: Choice, problem: Problem) -> float:
-    untuned = choice._replace(is_tuned=False)
-    return sum(select(simple, untuned).algorithm.seconds for simple in simplified(problem))
 
 
 def _runs_quantised(problem: Problem, choice: Choice) -> bool:

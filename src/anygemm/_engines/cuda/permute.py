@@ -22,7 +22,9 @@ _THREAD_BYTES, _MOST_DEPTH = 64, 8  # what a thread has in flight, unless one sq
 _MOST_SIDE = 8
 _MOST_SPAN = 1 << 31  # offsets have 32 bits
 _BLOCKS = 32  # for each multiprocessor; beyond that, blocks take several boxes
-_LONG_RUN = 256  # bytes
+_LINE = 128  # bytes: the side of a transposing map's tile
+_WELL_FILLED = 0.8  # of such tiles
+_SMALL_BYTES = 2 << 20
 
 
 def suited(problem: Problem) -> Permutation | None:
@@ -32,10 +34,15 @@ def suited(problem: Problem) -> Permutation | None:
         return None
     if max(high - low for low, high in (copy.source.extent, copy.target.extent)) >= _MOST_SPAN:
         return None
-    inner = {copy.inner_first(side)[0] for side in (SOURCE, TARGET)}
-    is_long = all(copy.axes[axis].size * copy.word >= _LONG_RUN for axis in inner)
-    is_reordered = copy.inner_first(SOURCE) != copy.inner_first(TARGET)
-    return copy if is_reordered and not (is_long and (len(inner) == 1 or _side(copy) == 1)) else None
+    reading, writing = copy.inner_first(SOURCE), copy.inner_first(TARGET)
+    is_a_batch_of_matrices = len(copy.axes) == 3 and reading[-1] == writing[-1]
+    if is_a_batch_of_matrices and (_side(copy) == 1 or copy.target.stored_bytes < _SMALL_BYTES):
+        return None
+    runs = [copy.axes[order[0]].size * copy.word for order in (reading, writing)]
+    if reading[0] == writing[0]:
+        return copy if reading != writing and runs[0] < 2 * _LINE else None
+    filled = prod(run / round_up(run, _LINE) for run in runs)
+    return None if filled >= _WELL_FILLED and copy.word == copy.source.dtype.size else copy
 
 
 def step(device: Device, copy: Permutation) -> CudaStep:

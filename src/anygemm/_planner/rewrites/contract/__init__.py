@@ -13,44 +13,45 @@ from math import prod
 from ...._core.axes import Axis
 from ...._core.dtypes import DType
 from ...._core.permutations import even_side
-from ...._core.problem import Problem
+from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
 from ...._core.sizes import round_up
 from ...._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
+from ...select import Choice, engine_of, select
 from .. import bands
+from ..simplify import simplified
 from .contraction import ARRAYS, OUT, A, B, Contraction, product_like, role_of, view_of
 from .contraction import contraction_of as contraction_of
 from .elementwise import as_map
 from .matrices import Copied, arranged, worthwhile_copies
-
-Estimate = Callable[[Problem], float]  # in seconds
 
 _COPY_WEIGHT = 1.25  # a copy also takes fresh memory, and evicts what the cache held
 _FEW_TERMS = 1 << 14  # in all: so little work is not worth a second kernel
 # Of a band's copies. On a CPU they then stay in the cache; on a GPU more launches would cost what that saves.
 _CPU_BAND_BYTES, _GPU_BAND_BYTES = 6 << 20, 256 << 20
 _BAND_MULTIPLE = 16
+_BLOCK_SECONDS, _L2_SPEED = 1.2e-6, 1.25  # on a GPU; the speed is relative to memory's
 _SHORTEST_RUN = 1024  # bytes that follow one another, in a band of each array
 
 
 def run(
     schedule: Schedule,
     contraction: Contraction,
-    estimate: Estimate,
+    choice: Choice,
     multiply: Callable[[Problem], None],
     may_be_a_map: bool,
     copy_reasons: list[str],
 ) -> None:
-    """`multiply` emits the steps of an ordinary product."""
+    """`multiply` emits the steps of an ordinary product. `choice` is only for estimates."""
     arrangement = as_map(contraction, schedule.scratch) if may_be_a_map else None
     if arrangement is None:
-        copied = best_copies(contraction, estimate)
+        copied = best_copies(contraction, choice)
         if in_bands := _cut(contraction, copied):
 
             def solve(band: Problem) -> None:
                 own = contraction_of(band)
                 assert own
-                run(schedule, own, estimate, multiply, may_be_a_map, copy_reasons)
+                run(schedule, own, choice, multiply, may_be_a_map, copy_reasons)
 
             bands.run(schedule, *in_bands, solve)
             return
@@ -64,16 +65,27 @@ def run(
         schedule.solve(copy)
 
 
-def best_copies(contraction: Contraction, estimate: Estimate) -> Copied:
+def best_copies(contraction: Contraction, choice: Choice) -> Copied:
     if prod(axis.size for axis in contraction.axes) <= _FEW_TERMS:
         return (False,) * len(ARRAYS)
     best, *others = worthwhile_copies(contraction)
-    return min(best, *others, key=lambda copied: _seconds(contraction, copied, estimate)) if others else best
+    return min(best, *others, key=lambda copied: _seconds(contraction, copied, choice)) if others else best
 
 
-def _seconds(contraction: Contraction, copied: Copied, estimate: Estimate) -> float:
+def _seconds(contraction: Contraction, copied: Copied, choice: Choice) -> float:
     before, product, after = arranged(contraction, copied, _unplaced)
-    return estimate(product) + _COPY_WEIGHT * sum(map(estimate, before + after))
+    chosen, *copies = (select(simplified(each)[0], choice) for each in (product, *before, *after))
+    seconds = chosen.algorithm.seconds
+    if engine_of(chosen.algorithm.name) == "cublaslt":
+        seconds = max(seconds, _least_library_seconds(chosen.problem))
+    return seconds + _COPY_WEIGHT * sum(copy.algorithm.seconds for copy in copies)
+
+
+def _least_library_seconds(problem: Problem) -> float:
+    """Its own estimate misses that each matrix of a batch takes a block, which reads both factors anew."""
+    product, device, count = product_of(problem), problem.device, prod(problem.batch)
+    read = product.k * (problem.m * product.a.dtype.size + problem.n * product.b[0].dtype.size)
+    return count * max(_BLOCK_SECONDS / device.multiprocessors, read / (_L2_SPEED * device.bandwidth))
 
 
 def _unplaced(dtype: DType, shape: Sequence[int], row_alignment: int) -> View:
