@@ -113,6 +113,18 @@ class Schedule:
 
     def _solve_call(self, choice: Choice, problem: Problem) -> None:
         """The rewrites that every engine needs, and then the caller's choice of one."""
+        if problem.is_contraction and choice.named_engine != "reference":
+            from .rewrites import contract  # not at the top, where it would slow `import anygemm`
+
+            if contraction := contract.contraction_of(problem):
+                untuned = self._helper_choice._replace(is_tuned=False)
+                multiply = partial(self._solve_matrices, choice)
+                may_be_a_map = not choice.named_engine or (choice.algorithm or "").endswith(":map")
+                contract.run(self, contraction, untuned, multiply, may_be_a_map, self.copies)
+                return
+        self._solve_matrices(choice, problem)
+
+    def _solve_matrices(self, choice: Choice, problem: Problem) -> None:
         problem = decode.with_a_permuted(self, problem)
         must_decode = isinstance(problem.encoding, Blocks) and not _runs_quantised(problem, choice)
         if (
