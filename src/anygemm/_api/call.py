@@ -77,6 +77,7 @@ class Call:
         self.program, self.resize = self._load(stage_outputs=False)
         self._staged: Executable | None = None
         self._extent_pairs = _extent_pairs(translation) if request.outs else []
+        self.has_one_address = None if request.options.is_map else request.has_one_address
         self.several = request.options.epilogue.several
         self.allocators = self._allocators(arrays[0], [view.shape for view in translation.results])
         self.has_rank_zero = any(not view.shape for view in translation.results)
@@ -184,6 +185,7 @@ class Call:
             has_out=has_out,
             before_writing=getattr(self.adapter, "note_writing", None) if has_out else None,
             clashes=[pair[:4] for pair in self._extent_pairs],
+            has_one_address=self.has_one_address,
         )
 
     def _load(self, stage_outputs: bool) -> tuple[Executable, Resizer | None]:

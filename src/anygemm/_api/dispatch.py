@@ -68,6 +68,7 @@ class Dispatcher:
                 numbers.append(operand)
             else:
                 return self._run_unfamiliar(operands, out, options)
+        key.append(len(pointers) > 1 and pointers[0] == pointers[1])  # as in a symmetric product
         outs: Sequence[tuple[Any, Adapter] | None] = ()
         if out is not None:
             outs = _adapted_outs(out, options[_EPILOGUE].several)
@@ -87,7 +88,9 @@ class Dispatcher:
         """The call that has just run with no `out`, if it is for these very operands, and has no numbers."""
         if not all(x is None or type(x) in _inspectors for x in operands):
             return None
-        return self.calls.get((options, *[x if x is None else _inspectors[type(x)](x)[0] for x in operands]))
+        inspected = [x if x is None else _inspectors[type(x)](x) for x in operands]
+        first, *others = [entry[1] for entry in inspected if entry]
+        return self.calls.get((options, *[entry and entry[0] for entry in inspected], others[:1] == [first]))
 
     def _run_unfamiliar(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
         """Some operand is of a type that is new, or that cannot be read as it is."""
@@ -128,10 +131,10 @@ class Dispatcher:
         pointers: list[int],
         numbers: list[Any],
     ) -> Any:
-        keys, arrays = key[1:], operands
+        keys, has_one_address, arrays = key[1 : 1 + len(operands)], key[1 + len(operands)], operands
         if outs:
-            keys, arrays = [*keys[:-1], *keys[-1][1:]], [*operands, *(entry and entry[0] for entry in outs)]
-        member = member_of(keys, arrays, options.is_grouped)
+            keys, arrays = [*keys, *key[-1][1:]], [*operands, *(entry and entry[0] for entry in outs)]
+        member = member_of(keys, arrays, options.is_grouped, has_one_address)
         sibling = member and self._families.get((options, member.family))
         # A sibling has passed all the checks below, as this call would.
         if member and sibling and prod(member.leading) == 1:
@@ -250,7 +253,14 @@ def describe(operands: Operands, out: Any, options: Options) -> Request:
         beta_is_zero=type(beta) in _NUMBER_TYPES and beta == 0,
         result_alignment=adapter.RESULT_ALIGNMENT if adapter else 1,
         encoding=b._encoding if isinstance(b, Packed) else None,
+        has_one_address=0 != _address(operands[0]) == _address(b),
     )
+
+
+def _address(operand: Any) -> int:
+    """0 for anything but an array that has memory."""
+    adapter = adapter_for(operand)
+    return adapter.inspect(operand)[1] if adapter else 0
 
 
 def _adapted_outs(out: Any, several: bool) -> list[tuple[Any, Adapter] | None]:

@@ -17,7 +17,9 @@ class Member(NamedTuple):
     leading: tuple[int, ...]  # all axes of `a` but K
 
 
-def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = False) -> Member | None:
+def member_of(
+    keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = False, has_one_address: bool = False
+) -> Member | None:
     """`keys` has what the call cache keys each operand by. An array's starts with its shape and strides."""
     if object in map(type, keys):  # the key of an array that cannot be read, and may not even have a shape
         return None
@@ -25,6 +27,8 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = F
         return None
     leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)
     if type(rows := prod(leading)) is not int or rows <= is_grouped:  # a tracer's sizes are not
+        return None
+    if has_one_address and leading[-1:] == tuple(operands[B].shape[-1:]):  # it may be symmetric
         return None
     for position, operand in enumerate(operands):
         if operand is None or position == B or (is_grouped and position == BIAS):  # its rows are groups
@@ -43,7 +47,8 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = F
             return None
         family[position] = len(own), shape[-1], stride, key[1][-1], key[2:]
     is_cpu = isinstance(operands[A], ndarray) or getattr(operands[A], "is_cpu", False)
-    return Member((0 if is_grouped else top_of(rows, is_cpu), *family), leading)  # groups serve any M
+    top = 0 if is_grouped else top_of(rows, is_cpu)  # groups serve any M
+    return Member((top, has_one_address, *family), leading)
 
 
 def _row_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:

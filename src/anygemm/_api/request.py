@@ -75,6 +75,7 @@ class Request(NamedTuple):
     beta_is_zero: bool
     result_alignment: int
     encoding: Encoding | None = None  # of b
+    has_one_address: bool = False  # whether `a` and b start at the same place
 
 
 class Translation(NamedTuple):
@@ -156,12 +157,26 @@ def translate(request: Request) -> Translation:
     )  # fmt: skip
     if geometry.swapped and len(parts) == 1:
         problem = problem.transposed()
+    if request.has_one_address:
+        problem = _recognised(problem)
     if request.beta_is_zero:
         views.pop("c", None)
     is_elementwise = not whole.moves_columns
     if problem.grouped_axis == "rows" and "bias" in views and len(views["bias"].shape) == 2:
         is_elementwise = False  # its rows are groups, even if it has the result's shape
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
+
+
+def _recognised(problem: Problem) -> Problem:
+    """With b read through the pointer of `a`, if that shows the product to be symmetric.
+
+    A triangle would change the order of a row's sums, and gains a reduction nothing.
+    """
+    if problem.product is None or problem.invariant or problem.reduces or problem.n < 2:
+        return problem
+    a, *parts = problem.factors
+    shared = problem.with_factors([a, *(x._replace(view=x.view._replace(slot=a.view.slot)) for x in parts)])
+    return shared if shared.is_symmetric else problem
 
 
 def _indices(window: ColumnWindow, geometry: CallGeometry, lowered: Lowered, typing: Typing) -> View:

@@ -64,15 +64,17 @@ class Shortcuts:
 
     def remember_range(self, operands: Sequence[Any], options: Options, call: Call) -> None:
         """For NumPy, where a product can take less time than Python needs to find a sibling's call."""
-        a, _, *rest = operands
+        a, b, *rest = operands
         if type(a) is not np.ndarray or not call.resize or options.is_grouped or options.epilogue.several:
             return
         result, *_ = call.translation.results
         if a.ndim != 2 or len(result.shape) != 2 or any(getattr(x, "ndim", 0) > 1 for x in rest):
             return
+        top = top_of(len(a), is_cpu=True)
+        if call.has_one_address and bottom_of(top) <= b.shape[-1] <= top:  # one M may be symmetric
+            return
         tag, given = self.form(operands, None, options)
         if (checks := call.checks(given)) and not (steps := call.steps(False)).has_workspace:
-            top = top_of(len(a), is_cpu=True)
             rows = _native().Rows(bottom_of(top), top, result.shape[1], result.dtype.numpy, call.resize)
             self.add(tag, given, _native().repeat(checks, steps, rows), for_any_rows=True)
 

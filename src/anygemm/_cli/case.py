@@ -51,6 +51,7 @@ class Case(NamedTuple):
     method: Literal["repeated", "fresh", "autograd", "loss"] = "repeated"  # how it is timed
     format: str = ""  # in which b is quantised
     neighbours: int = 0  # if any, the result is this many of the nearest columns of b to each row of a
+    symmetric: bool = False  # b is the transpose of `a`, in the same memory
 
     @property
     def label(self) -> str:
@@ -67,6 +68,7 @@ class Case(NamedTuple):
         words += [word for word in (self.fusion, self.precision) if word not in ("none", "ieee")]
         marks = {
             "vectors" if self.vectors == "ab" else f"vector {self.vectors}": self.vectors,
+            "symmetric": self.symmetric,
             "out=": self.with_out,
             "tensors": self.on_tensors,
             "with backward": self.method == "autograd",
@@ -77,6 +79,8 @@ class Case(NamedTuple):
 
     @property
     def operations(self) -> int:
+        if self.symmetric:
+            return self.batch * self.m * (self.n + 1) * self.k
         products = 3 if self.method == "loss" else 1
         return 2 * products * self.batch * self.m * self.n * self.k
 
@@ -84,6 +88,8 @@ class Case(NamedTuple):
     def input_bytes(self) -> int:
         """Quantised weights count as their codes alone."""
         size = dtypes.BY_NAME[self.dtype].size
+        if self.symmetric:
+            return self.batch * self.m * self.k * size
         weight_size = (
             size if not self.format else 1 if self.format in ("q6_k", "q8_0", "int8", "fp8") else 0.5
         )

@@ -34,6 +34,9 @@ def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
     copies = _host_copies if device == "cpu" else _tensor_copies
     columns = []
     for seed, stored in enumerate(_storage(case)):
+        if case.symmetric and seed == 1:
+            columns.append([a.swapaxes(-1, -2) for a in columns[0]])
+            continue
         if case.format and seed == 1:  # the check reads these values of b, and the contenders the codes
             arrays = _quantised_values(case, device, count)
         else:

@@ -161,6 +161,7 @@ class Problem(NamedTuple):
     precision: Precision = "ieee"
     invariant: bool = False
     groups: Groups | None = None
+    upper_is_unread: bool = False  # of a symmetric product: outputs may hold anything above their diagonal
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -210,6 +211,19 @@ class Problem(NamedTuple):
         return any(output.reducer for output in self.outputs)
 
     @property
+    def is_symmetric(self) -> bool:
+        """Whether b is the transpose of `a`, in the very same memory."""
+        if len(self.factors) != 2 or self.groups:
+            return False
+        a, b = self.factors
+        return b == Factor(a.view.transposed()) and a == Factor(a.view)
+
+    @property
+    def may_skip_upper(self) -> bool:
+        """A band or a copy is no longer symmetric, and so is computed whole."""
+        return self.upper_is_unread and self.is_symmetric
+
+    @property
     def flops(self) -> int:
         if self.product is None:
             return 0
@@ -256,7 +270,7 @@ class Problem(NamedTuple):
     def transposed(self) -> Problem:
         """The same work as `b.T @ a.T`. The product, if any, must have one part and no encoding."""
         turned = self.map_views(lambda view, _: view.transposed())
-        return turned.with_factors(turned.factors[::-1])
+        return turned.with_factors(turned.factors[::-1])._replace(upper_is_unread=False)
 
     def with_factors(self, factors: Sequence[Factor]) -> Problem:
         return self._replace(product=self.product and self.product._replace(factors=tuple(factors)))

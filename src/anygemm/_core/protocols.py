@@ -88,6 +88,8 @@ class Algorithm(NamedTuple):
     seconds: float  # the cost model's estimate, with the copies and further passes that it needs
     config: Any = None  # the engine's own
     needs: Needs = Needs()
+    # Whether all elements are summed alike, so that a symmetric product's (i, j) has the bits of its (j, i).
+    keeps_symmetry: bool = False
 
 
 class Declined(NamedTuple):

@@ -35,6 +35,8 @@ def as_one_matrix(problem: Problem) -> Problem | None:
     """The simplified problem, if its rows follow one another in memory and can be dropped from the end."""
     if problem.product is None or problem.groups or problem.reduces or 0 in problem.shape:
         return None
+    if problem.is_symmetric:  # its N changes with M
+        return None
     if problem.product.summed:  # even if they merge away, its rows are not all the leading axes of `a`
         return None
     (simple,) = simplified(problem)

@@ -145,8 +145,23 @@ class Schedule:
             typical = Schedule(typical_group(problem), choice).selection  # it may be decoded first
             assert typical
             return typical
+        if problem.is_symmetric and choice.named_engine != "reference":
+            return self._build_symmetric(problem, choice)
         selection = select(problem, choice)
         self._run(problem, selection.algorithm)
+        return selection
+
+    def _build_symmetric(self, problem: Problem, choice: Choice) -> Selection:
+        from .rewrites import symmetric  # not at the top, where it would slow `import anygemm`
+
+        selection = select(problem, choice, symmetric.amended)
+        if isinstance(triangle := selection.algorithm.config, symmetric.Triangle):
+            for piece in triangle.pieces:  # each reuses the workspace of the one before
+                steps = self.steps_of(partial(symmetric.run, self, piece, self._solve_band, self._count))
+                self.steps += steps
+                self.unfused += filter(None, [symmetric.why_unfused(piece)])
+        else:
+            self._run(problem, selection.algorithm)
         return selection
 
     def _run(self, problem: Problem, algorithm: Algorithm) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .. import _engines
@@ -45,7 +45,12 @@ def engine_of(algorithm: str) -> str:
     return algorithm.partition(":")[0]
 
 
-def select(problem: Problem, choice: Choice) -> Selection:
+def select(
+    problem: Problem,
+    choice: Choice,
+    amend: Callable[[Problem, Choice, list[Algorithm]], list[Algorithm]] | None = None,
+) -> Selection:
+    """`amend` changes the engines' offers, which it gets and gives best first."""
     named = choice.named_engine
     candidates: list[Algorithm] = []
     declined, failed = {}, dict(choice.failed)
@@ -64,6 +69,7 @@ def select(problem: Problem, choice: Choice) -> Selection:
     if not candidates:
         refusals = (f"engine {name!r} declined: {why}" for name, why in declined.items())
         raise UnsupportedError("; ".join(refusals))
+    candidates = amend(problem, choice, candidates) if amend else candidates
     trusted = [] if named else _trusted(problem, candidates)
     candidates = trusted + [candidate for candidate in candidates if candidate not in trusted]
     for candidate in candidates:

@@ -141,6 +141,8 @@ def key(problem: Problem, engine: str | None) -> str:
     ]
     if problem.groups:
         words.append(f"groups={problem.groups.axis}")
+    if problem.is_symmetric:
+        words.append("symmetric")
     if product.summed:
         words.append(f"summed={bucket(math.prod(product.summed))}")
     if problem.reduces or not problem.graph.is_identity:

@@ -190,6 +190,7 @@ GROUPS = {
         "sweep": _sweep("cpu"),
         "int4": Group(1.6, 1.1, _CPU_INT4, needs="onnxruntime", without_vnni=(1.2, 0.95)),
         "int4-exact": Group(1.2, 0.9, _CPU_INT4_EXACT, needs="onnxruntime"),
+        "gram": Group(1.0, 1.0, (Case(1000, 1000, 4000, F32, "tn", symmetric=True),)),
         "loss": _loss(1.15, F32, (1024, 32000, 512)),
     },
     "cuda": {
@@ -208,6 +209,7 @@ GROUPS = {
         "wide": Group(0.99, 0.97, _GPU_WIDE),
         "split": Group(2.0, 2.0, (_cube(4096, F32)._replace(precision="split"),)),
         "grouped": Group(1.10, 1.00, _GPU_GROUPED),
+        "gram": Group(1.6, 1.6, (_cube(8192, BF16)._replace(symmetric=True),)),
         "invariant": Group(0.95, 0.85, _GPU_INVARIANT),
         "call": Group(2.0, 1.4, _GPU_CALL, host_time=True),
         "cupy": Group(1.0, 1.0, (_cube(64, F32, "nn")._replace(on_cupy=True),), host_time=True, needs="cupy"),

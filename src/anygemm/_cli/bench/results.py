@@ -15,7 +15,7 @@ from ..shapes import MAX_SIZE
 FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
 # Fields of a case that older files lack.
-_ADDED = ("on_tensors", "vectors", "with_out", "method", "format", "neighbours")
+_ADDED = ("on_tensors", "vectors", "with_out", "method", "format", "neighbours", "symmetric")
 
 
 class Point(NamedTuple):

@@ -50,13 +50,14 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if not kernels:
         return Declined("b is packed for a product of other types")
     listed = [
-        Algorithm(f"cpu:{kernel.name}", kernel.cycles / CYCLES_PER_SECOND, kernel) for kernel in kernels
+        Algorithm(f"cpu:{x.name}", x.cycles / CYCLES_PER_SECOND, x, keeps_symmetry=_keeps_symmetry(problem, x))
+        for x in kernels
     ]
     if problem.reduces:
         listed = sorted((_with_reductions(problem, each) for each in listed), key=lambda each: each.seconds)
     if of_k := split.offered(isa.host(), problem):
         needs = Needs(unfused=_OWN_PASS if problem.reduces else None, split=of_k)
-        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds, needs=needs))
+        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds, None, needs, all(x.keeps_symmetry for x in listed)))
     return listed[:_MAX_ALGORITHMS]
 
 
@@ -104,6 +105,14 @@ def _kernels(problem: Problem) -> list[_Option]:
         )
     found += blocked_plan.candidates(host, problem)
     return sorted(found, key=lambda kernel: kernel.cycles)
+
+
+def _keeps_symmetry(problem: Problem, kernel: _Option) -> bool:
+    """The small kernels' complex terms, and AMX's pieces, meet in an order that tells `a` from b."""
+    if isinstance(kernel, blocked_plan.Blocked):
+        return kernel.design.unit.arrangements == 1
+    has_lone_row = isinstance(kernel, dot.Dot) and problem.m % 4 == 1  # which is summed in two sets
+    return product_of(problem).accumulator.kind != "complex" and not has_lone_row
 
 
 def _with_reductions(problem: Problem, algorithm: Algorithm) -> Algorithm:

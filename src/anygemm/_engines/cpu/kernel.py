@@ -50,7 +50,9 @@ class Frame:
 
     def __init__(self, problem: Problem, *others: View) -> None:
         factors = (problem.product.a, *problem.product.b) if problem.product else ()
-        self.slots = sorted({view.slot for view in (*factors, *problem.elementwise_views, *others)})
+        slots = {view.slot for view in (*factors, *problem.elementwise_views, *others)}
+        # A symmetric product ignores b's own pointer, but a frame with no gap has a quicker shortcut.
+        self.slots = sorted(slots | {1} if problem.is_symmetric else slots)
         self.number_codes = "".join("d" if dtype.kind == "float" else "q" for dtype in problem.numbers)
         self.numbers_offset = 8 * len(self.slots)
 

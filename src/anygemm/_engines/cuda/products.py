@@ -34,6 +34,6 @@ def algorithms(problem: Problem) -> list[Algorithm]:
         traffic = 2 * sums_bytes * offer.splits if passes else 0
         seconds = runs * offer.seconds + passes * LAUNCH_SECONDS + memory_seconds(problem.device, traffic)
         needs = Needs(unfused=unfused, split=SplitK(offer.splits, "reduction") if is_split else None)
-        return Algorithm(f"cuda:{offer.name}", seconds, offer, needs)
+        return Algorithm(f"cuda:{offer.name}", seconds, offer, needs, product.accumulator.kind != "complex")
 
     return sorted(map(algorithm, offers), key=lambda algorithm: algorithm.seconds)

@@ -45,7 +45,9 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
             chosen = Algorithm(name_of(form, config), preparation + seconds, needs=Needs(unfused=unfused))
             if not unfused:
                 chosen = chosen._replace(
-                    config=(form, config), needs=Needs(partial_bytes=steps.partial_bytes(form, config))
+                    config=(form, config),
+                    needs=Needs(partial_bytes=steps.partial_bytes(form, config)),
+                    keeps_symmetry=config.split == 1 and not form.is_split,
                 )
             offered.append(chosen)
     if not offered:

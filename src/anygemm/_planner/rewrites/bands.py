@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..._core.dtypes import FLOAT64, INT64
 from ..._core.graph import GraphBuilder, Node, constant, passthrough
-from ..._core.problem import Axes, Output, Problem
+from ..._core.problem import Axes, Device, Output, Problem
 from ..._core.protocols import Launch, Schedule, Step
 from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
@@ -28,14 +28,18 @@ class Cut(NamedTuple):
     size: int  # of a band
 
 
+def limit(device: Device) -> int:
+    """The most bytes that a band's sums may take."""
+    return _CPU_BYTES if device.kind == "cpu" else _GPU_BYTES
+
+
 def cut(problem: Problem, needed_bytes: int, along: Literal["rows", "columns"] | None = None) -> Cut | None:
     """How to cut a problem whose workspace grows with its size, or None if it fits or cannot be cut."""
-    limit = _CPU_BYTES if problem.device.kind == "cpu" else _GPU_BYTES
-    if needed_bytes <= limit:
+    if needed_bytes <= limit(problem.device):
         return None
 
     def share(axis: int) -> int:
-        return max(problem.shape[axis] * limit // needed_bytes, 1)
+        return max(problem.shape[axis] * limit(problem.device) // needed_bytes, 1)
 
     shape = problem.shape
     batch = [] if problem.groups else [axis for axis in range(-len(shape), -2) if shape[axis] > 1]

@@ -54,6 +54,7 @@ class Steps(NamedTuple):
     has_out: bool = False
     before_writing: Callable[[Any], object] | None = None  # takes a tuple of the tensor that is `out`
     clashes: Sequence[tuple[int, int, int, int]] = ()  # two slots, and bounds on the distances that overlap
+    has_one_address: bool | None = None  # whether the first two arrays must start at one place, or must not
 
 
 class Rows(NamedTuple):
@@ -117,6 +118,7 @@ def repeat(checks: Checks, steps: Steps, rows: Rows | None = None) -> Attempt:
         arrays = sum(x.kind in (Kind.ARRAY, Kind.TENSOR, Kind.PACKED) for x in checks.operands)
         direct = direct_job(steps.launches[0], arrays + len(steps.allocators))
     words += (direct.function, direct.rows) if direct else (0, 0)
+    words.append(-1 if steps.has_one_address is None else steps.has_one_address)
     words += [len(steps.clashes), *(word for clash in steps.clashes for word in clash)]
     work = tuple(steps.launches), tuple(steps.allocators), steps.stream, steps.finish, steps.before_writing
     job, for_rows = struct.pack(f"{len(words)}q", *words), (rows.resize, rows.dtype) if rows else (None, None)

@@ -64,8 +64,9 @@ class Job(IntEnum):
     COLUMNS = 40
     RUN_CPU_JOB = 48  # a C function that stands for the one launch, or null
     CPU_JOB_ROWS = 56  # what that is given if M is fixed
-    CLASH_COUNT = 64
-    CLASHES = 72  # of four words each
+    HAS_ONE_ADDRESS = 64  # 1 if `a` and b must start at one place, 0 if they must not, and -1 for a map
+    CLASH_COUNT = 72
+    CLASHES = 80  # of four words each
 
 
 def write(module: Module) -> None:
@@ -149,6 +150,8 @@ def _repeat(module: Module, matches: Function) -> None:
         _decline_if(f, (rows.value < word(job, Job.FEWEST_ROWS)) | (rows.value > word(job, Job.MOST_ROWS)))
     _require_match(f, matches)
     addresses, numbers = _read_operands(f, checks, operands, count)
+    with f.when((expected := word(job, Job.HAS_ONE_ADDRESS)) >= 0):
+        _decline_if(f, word(addresses.start, 0).equals(word(addresses.start, 8)).where(1, 0).differs(expected))
     run = _Run(f, bound, job, pointer(checks, 0), pointer(operands, (count - 1) * 8), rows.value)
     with f.when(run.has_out):
         _check_out(f, job, run.readers, run.out, addresses)

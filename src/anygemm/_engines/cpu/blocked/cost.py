@@ -33,8 +33,11 @@ def cycles(blocking: Blocking) -> float:
     (*batch, m, n), (mc, nc), each = blocking.problem.shape, blocking.limits, costs(blocking)
     # A few rows stay in some cache from one block to the next.
     across = 1 if m <= FEW and not blocking.packs_a else ceil_div(n, nc)
+    elements, rows = float(m * n), float(m * across)
+    if (design := blocking.design).skips_upper:
+        elements, rows = m * min(n, (n + design.unit.width + design.tile.rows) / 2), m * (across + 1) / 2
     return prod(batch) * (
-        each.element * m * n + each.row * m * across + each.column * n * ceil_div(m, mc) + 200
+        each.element * elements + each.row * rows + each.column * n * ceil_div(m, mc) + 200
     )
 
 

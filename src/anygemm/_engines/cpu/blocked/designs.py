@@ -39,9 +39,10 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
     streaming_rows = FEW if unit.name == "amx" else 4 * FEW
     for feed in _feeds(isa, unit, problem, b):
         tile = _tile(isa, unit, feed, problem, transposed)
-        fits_edge = tile.rows > 2 and not transposed
+        skips_upper = feed == "packed" and problem.may_skip_upper
+        fits_edge = tile.rows > 2 and not (transposed or skips_upper)
         edge_vectors = max(1, ceil_div(problem.n % (tile.vectors * unit.width), unit.width) * fits_edge)
-        design = Design(isa, unit, a, b, feed, tile, edge_vectors)
+        design = Design(isa, unit, a, b, feed, tile, edge_vectors, skips_upper=skips_upper)
         if problem.m <= tile.rows and feed != "packed":
             # One strip reads b as it arrives, and leaves no time to fetch the next block in.
             if reads_many_rows(design, product):

@@ -60,6 +60,7 @@ class _Strip(NamedTuple):
 
     row: Value
     rows: Value
+    columns: Value
     a: Value  # packed or in place
     a_stride: Value
     a_k_stride: Value
@@ -102,14 +103,28 @@ class _Nest:
         self.decoder = design.b.blocks and decoding.Decoder(self.module, design, self.parameters, self.terms)
         if self.unit.name == "amx":
             instructions.configure_tiles(f)
-        for block in blocks:
+        for block in self.lower_parts(blocks) if design.skips_upper else blocks:
             for this in self.passes(block):
                 for strip in self.strips(block, this):
-                    self.multiply_strip(block, this, strip)
-                    with f.when(this.is_last & this.is_last_part & (strip.direct < block.columns)):
+                    self.multiply_strip(this, strip)
+                    with f.when(this.is_last & this.is_last_part & (strip.direct < strip.columns)):
                         self.finish_strip(block, strip)
         if self.unit.name == "amx":
             instructions.release_tiles(f)
+
+    def lower_parts(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """Each block without the rows and columns that lie wholly above the diagonal."""
+        for block in blocks:
+            above = (block.column - block.row).at_least(0)
+            with self.f.when(above < block.rows):
+                columns = self.columns_for(block, block.rows)
+                yield block._replace(row=block.row + above, rows=block.rows - above, columns=columns)
+
+    def columns_for(self, block: Block, rows: Value) -> Value:
+        """How many of a block's columns are computed for its first rows."""
+        if not self.design.skips_upper:
+            return block.columns
+        return (block.row + rows - block.column).rounded_up(self.unit.width).at_most(block.columns)
 
     def passes(self, block: Block) -> Iterator[_Pass]:
         f, sizes, terms = self.f, self.sizes, self.terms
@@ -148,9 +163,6 @@ class _Nest:
         f, sizes, mr = self.f, self.sizes, self.design.tile.rows
         row_stride, packed = self.terms.a_row_stride, self.workspace + sizes.a_offset
         out = self.out.at(*unravel(block.item, self.terms.batch), block.row, block.column)
-        # Tiles that end inside a vector cannot be stored directly.
-        ragged = (block.columns % self.unit.width).differs(0).where(block.columns % self.design.nr, 0)
-        direct = (this.is_last & sizes.stores_directly.differs(0)).where(block.columns - ragged, 0)
         packed_row = Variable(sizes.a_rows)
         following, lent = Variable(f.index(0)), self.design.lent_rows
         for _ in f.range(0, block.rows, mr):
@@ -158,6 +170,10 @@ class _Nest:
             a, rest = this.a + row * row_stride, block.rows - row
             rows = ((rest > mr) & (rest <= mr + lent)).where(mr - lent, rest.at_most(mr))
             following.value += rows
+            columns = self.columns_for(block, row + rows)
+            # Tiles that end inside a vector cannot be stored directly.
+            ragged = (columns % self.unit.width).differs(0).where(columns % self.design.nr, 0)
+            direct = (this.is_last & sizes.stores_directly.differs(0)).where(columns - ragged, 0)
             # AMX reads and writes whole tiles, so a partial one goes through workspace.
             is_partial = (rows % (AMX_WORDS if self.unit.name == "amx" else 1)).differs(0)
             packs = (sizes.packs_a | a.view(I64) & sizes.a_misalignment).differs(0) | is_partial
@@ -170,6 +186,7 @@ class _Nest:
             yield _Strip(
                 row=row,
                 rows=rows,
+                columns=columns,
                 a=packs.where(packed + packed_row.value * sizes.a_stride, a),
                 a_stride=packs.where(sizes.a_stride, row_stride),
                 a_k_stride=packs.where(self.unit.a.size, this.a_k_stride),
@@ -180,7 +197,7 @@ class _Nest:
             )
             packed_row.value += packs.where(rows, 0)
 
-    def multiply_strip(self, block: Block, this: _Pass, strip: _Strip) -> None:
+    def multiply_strip(self, this: _Pass, strip: _Strip) -> None:
         design, sizes, (out_stride, out_step) = self.design, self.sizes, self.out.strides[-2:]
         is_short = this.ks * design.a.dtype.size < _LONG_RUN_BYTES
         next_stride = is_short.where(self.terms.a_row_stride, 0) if design.a.order == "k" else self.f.index(0)
@@ -189,7 +206,7 @@ class _Nest:
             is_in_place = sizes.packs_a.equals(0)
             next_a += is_in_place.where(self.terms.a.strides[-3], 0)
         sum_size, has_rows = self.unit.accumulator.size, (out_step > 0) & (out_step <= 16)
-        for span in self.spans(this.b, block.columns, strip.direct > 0):
+        for span in self.spans(this.b, strip.columns, strip.direct > 0):
             sums = this.sums + strip.sums_offset + span.column * sum_size
             out, goes_out = strip.out + span.column * out_step, span.column < strip.direct
             written = this.is_last.where(has_rows.where(out, self.null), this.is_first.where(sums, self.null))
@@ -224,7 +241,7 @@ class _Nest:
         sums = (
             self.workspace + sizes.sums_offset + strip.sums_offset + strip.direct * self.unit.accumulator.size
         )
-        rest = Block(block.item, row, column, strip.rows, block.columns - strip.direct)
+        rest = Block(block.item, row, column, strip.rows, strip.columns - strip.direct)
         epilogue.call(self.parameters, rest, sums, sizes.sums_stride, sizes.sums_part_stride)
 
     def corrections(self, block: Block, b: Value, b_k_stride: Value, ks: Value) -> Value:

@@ -21,6 +21,7 @@ from .nest import BlockedSpec
 from .spec import FEW, Design
 
 _MAX_KC = 8192
+_SHARES_OF_A_TRIANGLE = 3  # for each thread, as nearly half of the blocks are empty and some are half so
 # Pieces make four times the terms. AMX adds them in runs of 16, so from here a sum rounds fewer than K times.
 _MIN_K_IN_PIECES = 64
 
@@ -47,7 +48,8 @@ class Blocked(NamedTuple):
 
         def divide(threads: int) -> Work:
             blocking, multiples = Blocking(problem, design, self.kc), (design.tile.rows, design.nr)
-            cut = stretches.divide(problem, threads, blocking.limits, multiples, cost.costs(blocking))
+            shares = threads * (_SHARES_OF_A_TRIANGLE if design.skips_upper and threads > 1 else 1)
+            cut = stretches.divide(problem, shares, blocking.limits, multiples, cost.costs(blocking))
             sizes, workspace_bytes = blocking.sizes(cut, threads)
             words = [
                 *cut.words,
@@ -62,6 +64,7 @@ class Blocked(NamedTuple):
             return Work(cut.tasks, words, workspace_bytes)
 
         description = f"cpu: blocked kernel ({design.isa.name}), {design.tile.rows} x {design.nr} tiles"
+        description += ", up to the diagonal" * design.skips_upper
         spec = BlockedSpec(design.isa, design, TermsSpec.of(problem))
         return CpuStep(description, spec, frame, divide, self.cycles, self._callers_rows(problem))
 
@@ -117,6 +120,8 @@ def _k_blocks(design: Design, problem: Problem) -> list[int]:
         kc //= unit.arrangements  # as large a strip of `a` as for bfloat16
     if problem.invariant:
         return [kc]
+    if design.skips_upper and design.a.order == "lines" and unit.depth == unit.arrangements == 1:
+        return [kc // 3, kc]  # shallow blocks are wide, so fewer of them transpose the same rows of `a`
     if design.spreads:
         return [8, 16]  # each row of b is a stream for the hardware to prefetch, and it follows only so many
     if designs.reads_many_rows(design, product):

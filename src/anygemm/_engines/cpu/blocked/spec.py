@@ -67,6 +67,7 @@ class Design(NamedTuple):
     a_prefetches: int = (
         0  # rows of a's next strip for each tile, where there are tiles enough to do without it
     )
+    skips_upper: bool = False  # whether it leaves out the vectors of sums that lie above the diagonal
 
     @property
     def nr(self) -> int:
