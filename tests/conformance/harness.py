@@ -44,6 +44,9 @@ def operand_values(scenario):
             "a": make(scenario.a, whole=scenario.whole, scale=a_scale, specials=not_finite),
             "b": make(scenario.b, whole=scenario.whole, specials=not_finite),
         }
+    if scenario.symmetric:  # which is scaled on both sides
+        a = make(scenario.a, whole=scenario.whole, scale=a_scale**0.5, specials=not_finite)
+        factors = {"a": a, "b": a.mT}
     return {
         **factors,
         "args": tuple(make(operand, specials=extremes) for operand in scenario.args),
@@ -79,6 +82,8 @@ class Call:
         self.a = self._place(scenario.a, values["a"])
         if scenario.quantised:
             self.b = packed_beside(backend.array(np.ones(1), "float32"), values["weights"])
+        elif scenario.symmetric:
+            self.b = self.a.swapaxes(-1, -2)
         else:
             self.b = self._place(scenario.b, values["b"])
         if scenario.packed:

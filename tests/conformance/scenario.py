@@ -71,6 +71,7 @@ class Scenario(Compact):
     packed: bool = False
     quantised: str | None = None  # one of `weights.KINDS`; `b` then gives the shape, and its type is uint8
     block_size: int | None = None  # if not the kind's own
+    symmetric: bool = False  # `b` is the transpose of `a` itself, and gives only its shape and type
     whole: bool = False  # small whole numbers in `a` and `b`, whose sum is exact in any order
     special: bool = False  # a few NaNs, infinities and other extremes in each float array
     seed: int = 0

@@ -30,6 +30,7 @@ class Recipe(Compact):
     packed: bool = False
     quantised: str | None = None  # one of `weights.KINDS`
     block_size: int | None = None
+    symmetric: bool = False
 
 
 _NO_EPILOGUE = Epilogue(None, rank=0)
@@ -91,6 +92,7 @@ def scenario(recipe, random, forms=None, most_elements=math.inf):
         packed=recipe.packed,
         quantised=recipe.quantised,
         block_size=recipe.block_size,
+        symmetric=recipe.symmetric,
         # Over a long K the classical bound would hide a lost term.
         whole=kind_of(accumulator) in ("float", "complex")
         and (a_shape[-1] > 1100 or random.random() < whole_share),
@@ -120,6 +122,9 @@ def _shapes(recipe, epilogue, random, most_elements):
         if len(b) > 1:
             b = (*b[:-1], max(b[-1], epilogue.columns))
             b = (*b[:-1], b[-1] + -b[-1] % multiple)
+        if recipe.symmetric:
+            batch, n = np.broadcast_shapes(a[:-2], b[:-2]), b[-1] if len(b) > 1 else multiple
+            a, b = (*batch, n, a[-1]), (*batch, a[-1], n)
         batch = np.broadcast_shapes(a[:-2], b[:-2])
         batch = tuple(size for axis, size in enumerate(batch) if not {axis, axis - len(batch)} & set(summed))
         z = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))

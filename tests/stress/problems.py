@@ -20,6 +20,7 @@ _FAMILIES = (
     *("small", "vectors", "tiles") * 3,
     *("ranks", "ranks", "aligned", "skinny", "decode", "narrow", "long", "tiny", "many"),
 )
+_SYMMETRIC_SHARE = 0.15
 _FORMS = 3  # the sets of layouts that a seed's problems take in turn
 
 
@@ -112,6 +113,9 @@ def problem(recipe, seed, index, scale=1):
     most_elements = random.choices([8_000, 20_000, 150_000, 1_000_000, 5_000_000], [500, 380, 110, 9, 1])[0]
     if most_elements > 1_000_000:
         recipe = replace(recipe, shapes=("waves",))
+    may_be_symmetric = recipe.a == recipe.b and not (recipe.groups or recipe.packed or recipe.quantised)
+    if may_be_symmetric and Random(f"symmetry {seed} {index}").random() < _SYMMETRIC_SHARE:
+        recipe = replace(recipe, symmetric=True)
     drawn = scenario(recipe, random, Random(f"forms {seed} {index % _FORMS}"), scale * most_elements)
     drawn = replace(drawn, special=random.random() < 0.2)
     return _overlapping(drawn, random) if isinstance(drawn.out, Layout) and random.random() < 0.2 else drawn
@@ -119,7 +123,7 @@ def problem(recipe, seed, index, scale=1):
 
 def _overlapping(drawn, random):
     """The first output lies over an input: somewhere, or in the input's own place and layout."""
-    b = None if drawn.quantised else drawn.b
+    b = None if drawn.quantised or drawn.symmetric else drawn.b
     inputs = (drawn.a, b, drawn.bias, drawn.alpha, drawn.beta, drawn.c, *drawn.args, drawn.offsets)
     position, host = random.choice(list(enumerate(x for x in inputs if isinstance(x, Array))))
     if random.random() < 0.5 and 0 not in host.layout.steps:

@@ -14,6 +14,7 @@ from conformance.backends import CUDA
 from conformance.frameworks import CUPY
 from conformance.harness import Call, operand_values
 from conformance.oracle import expectations
+from conformance.triangles import triangles
 from cpu import emulation
 
 import anygemm
@@ -98,7 +99,10 @@ class Worker:
             random = Random(f"run {seed} {index}")
             backend = self._backend(scenario, random)
             try:
-                with _on_part_of_the_gpu() if options.gpu and index % 2 else contextlib.nullcontext():
+                with (
+                    _on_part_of_the_gpu() if options.gpu and index % 2 else contextlib.nullcontext(),
+                    triangles(cut=index % 3 == 0) if scenario.symmetric and index % 4 else contextlib.nullcontext(),
+                ):
                     report = self._check(scenario, backend, _named_engine(seed, options), random, counts)
             except Exception as error:
                 report = [f"{type(error).__name__}: {error}"[:1500]]

@@ -121,7 +121,7 @@ def _k_blocks(design: Design, problem: Problem) -> list[int]:
     if problem.invariant:
         return [kc]
     if design.skips_upper and design.a.order == "lines" and unit.depth == unit.arrangements == 1:
-        return [kc // 3, kc]  # shallow blocks are wide, so fewer of them transpose the same rows of `a`
+        return [128, kc]  # shallow blocks are wide, so fewer of them transpose the same rows of `a`
     if design.spreads:
         return [8, 16]  # each row of b is a stream for the hardware to prefetch, and it follows only so many
     if designs.reads_many_rows(design, product):
