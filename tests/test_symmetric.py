@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from conformance.backends import CUDA, NUMPY, TORCH, every_backend, every_device
-from conformance.harness import check, every_algorithm
+from conformance.harness import Call, check, every_algorithm, operand_values
+from conformance.oracle import expectations
 from conformance.scenario import COLUMNS, ROWS, Array, Layout, product
 from conformance.triangles import triangles
 from hopper import offline
@@ -37,10 +38,16 @@ def random(backend, dtype, *shape, layout=ROWS):
 
 
 def is_triangle(plan):
-    return plan.algorithm.endswith(":triangle")
+    return plan.algorithm.endswith("triangle")
 
 
 FULL = Array((152, 152), "float32")
+MASKED = """
+def function(ops, z):
+    row, column = ops.indices(z)
+    return ops.where(row > column, z, 1.0), ops.relu(z)
+epilogue = Epilogue(function, outputs=2)
+"""
 SCENARIOS = {
     "plain": gram(152, 70, "float32", "t"),
     "16 bits": gram(192, 72, "bfloat16", batch=(2, 2)),
@@ -51,12 +58,7 @@ SCENARIOS = {
     "in place": gram(152, 70, "float32", c=FULL, beta=0.5, bias=Array((152,), "float32"), out="c"),
     "over a": gram(152, 152, "float32", "t", overlap=(0, 0), special=True),
     "reversed": replace(gram(140, 30, "float32"), a=Array((140, 30), "float32", Layout(steps=(-1, 2)))),
-    "indices and two results": gram(
-        152,
-        70,
-        "float16",
-        epilogue="lambda ops, z: (ops.where(ops.indices(z)[0] > ops.indices(z)[1], z, 1.0), ops.relu(z))",
-    ),
+    "indices and two results": gram(152, 70, "float16", epilogue=MASKED),
 }
 
 
@@ -70,14 +72,13 @@ def test_every_element(backend, name, cut):
 
 @every_device
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
-def test_a_plain_result_is_exactly_symmetric_on_every_algorithm(backend, dtype):
-    sizes = [(3, 7), (5, 300), (30, 300), (40, 9), (100, 20000), (392, 2048)]
+@pytest.mark.parametrize(("n", "k"), [(3, 7), (5, 300), (30, 300), (40, 9), (100, 20000), (392, 2048)])
+def test_a_plain_result_is_exactly_symmetric_on_every_algorithm(backend, dtype, n, k):
+    x = random(backend, dtype, n, k, layout=COLUMNS if n in (40, 100) else ROWS)
     wide = "float32" if dtype == "bfloat16" else None  # rounding would hide a difference
-    for (n, k), layout in zip(sizes, [ROWS, ROWS, ROWS, COLUMNS, COLUMNS, ROWS], strict=True):
-        x = random(backend, dtype, n, k, layout=layout)
-        for plan in every_algorithm(x, x.T, most=3, out_dtype=wide):
-            result = backend.to_numpy(plan(x, x.T))
-            assert np.array_equal(result, result.T), (n, k, plan.algorithm)
+    for plan in every_algorithm(x, x.T, most=3, out_dtype=wide):
+        result = backend.to_numpy(plan(x, x.T))
+        assert np.array_equal(result, result.T), plan.algorithm
 
 
 @every_backend
@@ -205,6 +206,29 @@ def test_jax_gives_the_same_values():
         assert np.array_equal(jax.jit(function)(x), values @ values.T)
 
 
+HALF = Array((712, 712), "bfloat16")
+ON_HOPPER = {
+    "odd count of squares": gram(600, 520, "bfloat16"),
+    "unaligned batch": gram(389, 100, "float16", "t", batch=(3,), out=COLUMNS, out_dtype="float32"),
+    "in place": gram(712, 1024, "bfloat16", c=HALF, beta=0.5, bias=Array((712,), "bfloat16"), out="c"),
+    "float8": gram(520, 512, "float8_e4m3fn", out_dtype="bfloat16"),
+    "split": gram(264, 512, "float32", "t", precision="split"),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ON_HOPPER)
+def test_each_of_hoppers_triangles(name):
+    if CUDA.torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    scenario = ON_HOPPER[name]
+    values = operand_values(scenario)
+    call = Call(scenario, values, expectations(scenario, values, True), CUDA)
+    names = [name for name in call.plan(engine="hopper").algorithms if name.endswith("triangle")]
+    assert names
+    assert {name: fault for name in names if (fault := call.fault(algorithm=name))} == {}
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_of_both_kinds():
     torch = CUDA.torch
@@ -235,10 +259,12 @@ def test_a_cuda_graph_of_both_kinds():
 )
 def test_an_h100_does_about_half_the_work(shape, dtype, with_bias):
     a = offline.array(shape, dtype)
-    operands = {"a": a, "b": a.transposed()} | ({"bias": offline.array(shape[-2:-1], dtype)} if with_bias else {})
+    operands = {"a": a, "b": a.transposed()} | (
+        {"bias": offline.array(shape[-2:-1], dtype)} if with_bias else {}
+    )
     options = USUAL._replace(epilogue=trace_of(ops.gelu, 0)) if with_bias else USUAL
     problem = translate(Request(operands, (), options, False, 16, has_one_address=True)).problem
     schedule = Schedule(problem, Choice())
-    pieces = schedule.selection.algorithm.config.pieces
-    assert sum(piece.problem.flops for piece in pieces) <= 0.63 * problem.flops
+    whole = Schedule(translate(Request(operands, (), options, False, 16)).problem, Choice())
+    assert schedule.selection.algorithm.seconds < 0.7 * whole.selection.algorithm.seconds
     assert schedule.workspace_bytes <= 64 << 20

@@ -11,7 +11,8 @@ from anygemm._planner.rewrites import symmetric
 @contextlib.contextmanager
 def triangles(cut):
     """With `cut`, every square is cut for as long as it can be."""
-    settings = {"_MARGIN": 0, "_LEAST_STEPS": 0, "_HOPELESS": math.inf if cut else 0, "_ALIGNED": 16}
+    settings = {"_MARGIN": 0, "_LEAST_STEPS": 0, "_HOPELESS": math.inf if cut else 0}
+    settings |= {"_HALVABLE": 128}
     forget_prepared_calls()
     try:
         with mock.patch.multiple(symmetric, **settings):

@@ -40,7 +40,8 @@ def problem(m, n, k, a="bfloat16", b=None, layout="nt", batch=(), epilogue=None,
         keywords.get("invariant", False),
         bool(groups),
     )
-    (simple,) = simplified(translate(Request(operands, (), options, False, 16)).problem)
+    request = Request(operands, (), options, False, 16, has_one_address=keywords.get("symmetric", False))
+    (simple,) = simplified(translate(request).problem)
     return simple
 
 

@@ -38,6 +38,8 @@ HOT = {
     "int8 weights": problem(16, N, K, "bfloat16", "int8"),
     "grouped rows": problem(M, N, K, groups=16, bias=array((16, N))),
     "grouped K": problem(M, N, K, layout="tn", groups=16, out_dtype="float32"),
+    "symmetric": problem(M, N, K, symmetric=True),
+    "symmetric with an epilogue": problem(M, N, K, symmetric=True, bias=array((N,)), epilogue=ops.gelu),
     "tf32": problem(M, N, K, "float32", precision="tf32"),
     "split": problem(M, N, K, "float32", precision="split"),
 }

@@ -101,7 +101,9 @@ class Worker:
             try:
                 with (
                     _on_part_of_the_gpu() if options.gpu and index % 2 else contextlib.nullcontext(),
-                    triangles(cut=index % 3 == 0) if scenario.symmetric and index % 4 else contextlib.nullcontext(),
+                    triangles(cut=index % 3 == 0)
+                    if scenario.symmetric and index % 4
+                    else contextlib.nullcontext(),
                 ):
                     report = self._check(scenario, backend, _named_engine(seed, options), random, counts)
             except Exception as error:

@@ -103,5 +103,13 @@ class GraphBuilder:
         dtype = BOOL if op in COMPARISONS else self.nodes[inputs[-1]].dtype
         return self.add(Node(op, dtype, inputs))
 
+    def include(self, graph: Graph, add_leaf: Callable[[Node], int]) -> list[int]:
+        """Adds a graph, with whatever `add_leaf` adds for each of its leaves, and gives its results."""
+        moved: list[int] = []
+        for node in graph.nodes:
+            inputs = tuple(moved[source] for source in node.inputs)
+            moved.append(self.add(node._replace(inputs=inputs)) if inputs else add_leaf(node))
+        return [moved[result] for result in graph.results]
+
     def finish(self, results: Sequence[int]) -> Graph:
         return Graph(tuple(self.nodes), tuple(results))

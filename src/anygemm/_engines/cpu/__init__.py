@@ -50,14 +50,18 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
     if not kernels:
         return Declined("b is packed for a product of other types")
     listed = [
-        Algorithm(f"cpu:{x.name}", x.cycles / CYCLES_PER_SECOND, x, keeps_symmetry=_keeps_symmetry(problem, x))
+        Algorithm(
+            f"cpu:{x.name}", x.cycles / CYCLES_PER_SECOND, x, keeps_symmetry=_keeps_symmetry(problem, x)
+        )
         for x in kernels
     ]
     if problem.reduces:
         listed = sorted((_with_reductions(problem, each) for each in listed), key=lambda each: each.seconds)
     if of_k := split.offered(isa.host(), problem):
         needs = Needs(unfused=_OWN_PASS if problem.reduces else None, split=of_k)
-        listed.insert(0, Algorithm(_SPLIT, listed[0].seconds, None, needs, all(x.keeps_symmetry for x in listed)))
+        listed.insert(
+            0, Algorithm(_SPLIT, listed[0].seconds, None, needs, all(x.keeps_symmetry for x in listed))
+        )
     return listed[:_MAX_ALGORITHMS]
 
 

@@ -47,7 +47,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
                 chosen = chosen._replace(
                     config=(form, config),
                     needs=Needs(partial_bytes=steps.partial_bytes(form, config)),
-                    keeps_symmetry=config.split == 1 and not form.is_split,
+                    keeps_symmetry=(config.split == 1 or form.folds) and not form.is_split,
                 )
             offered.append(chosen)
     if not offered:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from ..._core.mirroring import with_mirror_image
 from ..._core.problem import Problem, Product, product_of
 from ..._core.protocols import Declined
 from ..._core.view import View
@@ -15,6 +16,7 @@ MAX_PARTS = 4
 SPLIT_PRODUCTS = 6  # of the nine products of three pieces, those above float32's rounding
 _MIN_SPLIT_TERMS = 256  # in a shorter sum, the tensor cores' truncation outweighs float32's rounding
 _MOST_OPTIONAL_COPY = 16 << 20  # bytes of workspace
+_SMALLEST_SQUARE = 64  # that a cluster's tiles can make
 _LINE = 64  # elements of a 16-bit factor in a line of a box
 
 MainLoop = Literal["direct", "promoted", "converted"]
@@ -37,6 +39,7 @@ class Form(NamedTuple):
     is_split: bool  # float32 as bfloat16 pieces
     label: str | None  # tells it from the problem's other forms
     is_transposed: bool
+    folds: bool = False  # it takes one triangle's tiles, and the second half of its outputs lie in the other
 
 
 def forms_of(problem: Problem) -> list[Form] | Declined:
@@ -72,7 +75,16 @@ def forms_of(problem: Problem) -> list[Form] | Declined:
             found.append(_form(problem.transposed(), b, a, True, is_split))
         elif a.size <= b.size:
             found.append(_form(problem, a, b, False, is_split))
-    return found + [widened for form in found for widened in _without_short_lines(form)]
+    return found + [other for form in found for other in (*_without_short_lines(form), *_folded(form))]
+
+
+def _folded(form: Form) -> list[Form]:
+    """The form of a symmetric product that stores each tile below the diagonal on both sides."""
+    problem = form.problem
+    if not problem.is_symmetric or problem.n <= _SMALLEST_SQUARE:
+        return []
+    both = with_mirror_image(problem, problem.transposed())
+    return [form._replace(problem=both, label="triangle", folds=True)] if both else []
 
 
 def _without_short_lines(form: Form) -> list[Form]:

@@ -6,6 +6,7 @@ struct Place {
   int outer[3];
   int end_row;
   bool is_past_the_groups;
+  bool is_on_the_diagonal;  // of a folded product, by its cluster's square
 };
 
 // Visits this cluster's items: its share of the streamed tiles, then whole tiles in turn.
@@ -89,8 +90,17 @@ struct Work {
     }
     const u32 band = index / (p.band * p.tiles_n), within = index - band * p.band * p.tiles_n;
     const u32 height = min(p.band, tiles_m - band * p.band), across = within / height;
-    const u32 column = band & 1 ? p.tiles_n - 1 - across : across;  // turn round at the end of each band
-    place.row = ((band * p.band + within - across * height) * p.cluster_m + rank_m()) * TILE_M;
+    u32 row = band * p.band + within - across * height;
+    u32 column = band & 1 ? p.tiles_n - 1 - across : across;  // turn round at the end of each band
+    if constexpr (FOLDS) {
+      // The grid is the bottom half of the lower triangle, with the top half turned round to fill each row up.
+      row += p.tiles_n / 2;
+      const bool is_turned = column > row;
+      row = is_turned ? p.tiles_n - 2 - row : row;
+      column = is_turned ? p.tiles_n - 1 - column : column;
+      place.is_on_the_diagonal = row == column;
+    }
+    place.row = (row * p.cluster_m + rank_m()) * TILE_M;
     if constexpr (GROUPING == GROUPED_ROWS) place.row += begin;
     place.column = (column * p.cluster_n + rank_n()) * WIDTH;
     return place;

@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 
 from ..._core.dtypes import INT32, DType
 from ..._core.errors import UnsupportedError
-from ..._core.graph import Graph, GraphBuilder, Node
-from ..._core.limits import MAX_OPERATIONS
+from ..._core.graph import GraphBuilder, Node
+from ..._core.mirroring import has_symmetric_result, with_mirror_image
 from ..._core.problem import Axes, Problem, product_of
 from ..._core.protocols import Algorithm, Needs, Schedule
 from ..._core.sizes import ceil_div
@@ -29,8 +29,8 @@ _LEAST_STEPS = 12  # a product that takes less time than so many launches is lef
 _MARGIN = 1.1  # the estimates are not good enough to act on a smaller gain
 _RIVAL = 1.5  # an engine that is this many times slower than the best is not asked for a triangle
 _HOPELESS = 0.45  # of a square's time: if the block below the diagonal takes more, a cut cannot gain
-_ALIGNED = 32  # elements, to which every block's corner is aligned
-_MOST_DOUBLED_VIEWS = 16
+_HALVABLE = 256  # a side that cannot be halved is first cut to a multiple of this
+_LEAST_HALVED = 64
 _PADDING_BYTES = 128
 _UNFUSED = "the sums are mirrored first"
 
@@ -65,7 +65,9 @@ def amended(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> li
             own = Choice(engine, is_tuned=False, failed=choice.failed)
             if triangle := _fastest(problem, own, may_stay_whole=False):
                 offer = Algorithm(name, _MARGIN * triangle.seconds, triangle, Needs(unfused=_UNFUSED))
-                kept.insert(next((i for i, x in enumerate(kept) if x.seconds > offer.seconds), len(kept)), offer)
+                kept.insert(
+                    next((i for i, x in enumerate(kept) if x.seconds > offer.seconds), len(kept)), offer
+                )
     return kept
 
 
@@ -89,20 +91,16 @@ def why_unfused(piece: Piece) -> str | None:
     return _UNFUSED if piece.mirrors == "sums" and not piece.problem.graph.is_identity else None
 
 
-def _has_symmetric_result(problem: Problem) -> bool:
-    return all(view == view.transposed() for view in problem.operands)
-
-
 def _is_sound(problem: Problem, algorithm: Algorithm) -> bool:
     is_exact = product_of(problem).accumulator.kind in ("bool", "int")
-    return algorithm.keeps_symmetry or is_exact or not _has_symmetric_result(problem)
+    return algorithm.keeps_symmetry or is_exact or not has_symmetric_result(problem)
 
 
 def _fastest(square: Problem, choice: Choice, may_stay_whole: bool = True) -> Triangle | None:
     (square,) = simplified(square)
     pieces = [_whole(square, choice) if may_stay_whole else None, _through_sums(square, choice)]
     best = min((Triangle((piece,)) for piece in pieces if piece), key=lambda x: x.seconds, default=None)
-    seconds, size = best.seconds if best else inf, _first_square(square.n)
+    seconds, size = best.seconds if best else inf, _first_square(square)
     below = _below(square, size, choice) if size and seconds > _LEAST_STEPS * _STEP_SECONDS else None
     if below is None or below.seconds > _HOPELESS * seconds:
         return best
@@ -111,9 +109,11 @@ def _fastest(square: Problem, choice: Choice, may_stay_whole: bool = True) -> Tr
     return cut if all(found) and _MARGIN * cut.seconds < seconds else best
 
 
-def _first_square(n: int) -> int:
+def _first_square(square: Problem) -> int:
     """Half of the side, or else as much as can be halved several times. It is 0 if there is no such cut."""
-    return n // 2 if n % (2 * _ALIGNED) == 0 else n - n % (8 * _ALIGNED)
+    n, views = square.n, (product_of(square).a, *(output.view for output in square.outputs))
+    is_aligned = all(n * view.dtype.size % (2 * VECTOR_BYTES) == 0 for view in views)
+    return n // 2 if is_aligned and n >= _LEAST_HALVED else n - n % _HALVABLE
 
 
 def _squares(problem: Problem, size: int) -> list[Problem]:
@@ -156,38 +156,16 @@ def _below(problem: Problem, size: int, choice: Choice) -> Piece | None:
     rest = problem.n - size
     lower = problem.band(-2, size, rest).band(-1, 0, size)
     upper = problem.band(-2, 0, size).band(-1, size, rest).transposed()
-    if _has_symmetric_result(problem):
+    if has_symmetric_result(problem):
         targets = tuple(output.view for output in upper.outputs)
         piece = _piece(lower, _copies(lower, targets), choice)
         return piece and piece._replace(mirrors="outputs", targets=targets)
-    if len(problem.elementwise_views) > _MOST_DOUBLED_VIEWS or 2 * len(problem.graph.nodes) > MAX_OPERATIONS:
-        return None
-    return _piece(_with_both_epilogues(lower, upper), [], choice)
+    both = with_mirror_image(lower, upper)
+    return both and _piece(both, [], choice)
 
 
 def _copies(problem: Problem, targets: Sequence[View]) -> list[Problem]:
     return [maps.copy(problem.device, x.view, y) for x, y in zip(problem.outputs, targets, strict=False)]
-
-
-def _with_both_epilogues(first: Problem, second: Problem) -> Problem:
-    """Of two problems that differ only in their operands and outputs."""
-    builder, count = GraphBuilder(), len(first.operands)
-
-    def of_second(leaf: Node) -> int:
-        return builder.add(leaf._replace(value=count + leaf.value) if leaf.op == "operand" else leaf)
-
-    results = [*_added(builder, first.graph, builder.add), *_added(builder, first.graph, of_second)]
-    operands, outputs = first.operands + second.operands, first.outputs + second.outputs
-    return first._replace(graph=builder.finish(results), operands=operands, outputs=outputs)
-
-
-def _added(builder: GraphBuilder, graph: Graph, add_leaf: Callable[[Node], int]) -> list[int]:
-    """Copies a graph into the builder, and gives its results."""
-    moved: list[int] = []
-    for node in graph.nodes:
-        inputs = tuple(moved[source] for source in node.inputs)
-        moved.append(builder.add(node._replace(inputs=inputs)) if inputs else add_leaf(node))
-    return [moved[result] for result in graph.results]
 
 
 def _through_sums(square: Problem, choice: Choice) -> Piece | None:
@@ -219,7 +197,7 @@ def _in_two(square: Problem, scratch: Callable[[DType, Sequence[int], int], View
         own, other = (builder.add(leaf._replace(op="operand", value=position)) for position in positions)
         return builder.apply("where", builder.apply("le", column, row), own, other)
 
-    graph = builder.finish(_added(builder, square.graph, add_leaf))
+    graph = builder.finish(builder.include(square.graph, add_leaf))
     bare = square.storing_sums(sums)._replace(upper_is_unread=True)
     return bare, square._replace(product=None, graph=graph, operands=operands)
 

@@ -151,7 +151,9 @@ def _repeat(module: Module, matches: Function) -> None:
     _require_match(f, matches)
     addresses, numbers = _read_operands(f, checks, operands, count)
     with f.when((expected := word(job, Job.HAS_ONE_ADDRESS)) >= 0):
-        _decline_if(f, word(addresses.start, 0).equals(word(addresses.start, 8)).where(1, 0).differs(expected))
+        _decline_if(
+            f, word(addresses.start, 0).equals(word(addresses.start, 8)).where(1, 0).differs(expected)
+        )
     run = _Run(f, bound, job, pointer(checks, 0), pointer(operands, (count - 1) * 8), rows.value)
     with f.when(run.has_out):
         _check_out(f, job, run.readers, run.out, addresses)

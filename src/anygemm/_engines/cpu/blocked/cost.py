@@ -36,9 +36,7 @@ def cycles(blocking: Blocking) -> float:
     elements, rows = float(m * n), float(m * across)
     if (design := blocking.design).skips_upper:
         elements, rows = m * min(n, (n + design.unit.width + design.tile.rows) / 2), m * (across + 1) / 2
-    return prod(batch) * (
-        each.element * elements + each.row * rows + each.column * n * ceil_div(m, mc) + 200
-    )
+    return prod(batch) * (each.element * elements + each.row * rows + each.column * n * ceil_div(m, mc) + 200)
 
 
 def costs(blocking: Blocking) -> grid.Costs:

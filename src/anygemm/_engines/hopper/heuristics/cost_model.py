@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...._core.sizes import ceil_div
 from ..kernel.variants import LINE_BYTES, KernelVariant
-from .grid import Config, TileGrid, read_once
+from .grid import Config, TileGrid, read_once, tile_counts
 from .workload import Workload
 
 _CACHED_BYTES = 16e6  # L2 keeps about half of a factor of this size from one wave of tiles to the next
@@ -63,8 +63,9 @@ def demand_of(work: Workload, config: Config, grid: TileGrid) -> Demand:
     whole_tiles = ceil_div(grid.tiles - grid.streamed_tiles, grid.clusters)
     a_bytes, b_bytes = kernel.a_bytes(grid.a_rows), kernel.b_bytes
     # TMA fetches nothing for the part of a tile that overhangs.
-    rows = work.m / (grid.tiles_m * cluster_m)
-    filled_columns = work.n / (grid.tiles_n * cluster_n * kernel.width)
+    down, across = tile_counts(work, config)
+    rows = work.m / (down * cluster_m)
+    filled_columns = work.n / (across * cluster_n * kernel.width)
     of_a = min(rows, tile.m) * kernel.tile_k * family.a.size / cluster_n
     of_b = b_bytes * filled_columns / cluster_m
     # Tiles are dealt out down a band, so neighbours have the same b; in a single row of tiles, the same a.

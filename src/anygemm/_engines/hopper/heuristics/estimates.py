@@ -114,6 +114,7 @@ def preparation_seconds(form: Form) -> float:
         traffic += elements * (copied_size + form.is_split * _SPLIT_TRAFFIC)
     scattered = sum(not (reducer or tma.can_address(view)) for view, reducer in problem.outputs)
     storing = scattered * prod(problem.shape) * _SCATTER_SECONDS / (1 + form.product.k / _HIDING_K)
+    storing /= 1 + form.folds
     return passes * _PASS_SECONDS + traffic / (_PASS_EFFICIENCY * problem.device.bandwidth) + storing
 
 
@@ -133,6 +134,7 @@ def least_seconds(work: Workload, kernel: KernelVariant) -> float:
     if work.grouped_axis:
         return 0.0
     tiles = ceil_div(work.m, kernel.tile.m) * ceil_div(work.n, kernel.width) * work.matrices
+    tiles //= 1 + work.family.folds
     steps = tiles * ceil_div(work.k, kernel.tile_k) * work.passes / work.device.multiprocessors
     return 1e-6 * RATES.cycle * steps * math_cycles(kernel) * _slowdown(kernel)
 

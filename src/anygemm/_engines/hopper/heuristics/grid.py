@@ -65,10 +65,18 @@ def deal(tiles: int, steps: int, resident: int, split: int) -> tuple[int, int, i
     return clusters, streamed, share
 
 
+def tile_counts(work: Workload, config: Config) -> tuple[int, int]:
+    """How many clusters' tiles cover M, and N."""
+    kernel, (cluster_m, cluster_n), _ = config
+    return ceil_div(work.m, kernel.tile.m * cluster_m), ceil_div(work.n, kernel.width * cluster_n)
+
+
 def grid_of(work: Workload, config: Config) -> TileGrid:
     kernel, (cluster_m, cluster_n), split = config
     tile = kernel.tile
-    tiles_m, tiles_n = ceil_div(work.m, tile.m * cluster_m), ceil_div(work.n, kernel.width * cluster_n)
+    tiles_m, tiles_n = tile_counts(work, config)
+    if kernel.family.folds:  # a rectangle of as many tiles as the triangle has: see work.cuh
+        tiles_m, tiles_n = ceil_div(tiles_n, 2), tiles_n | 1
     tiles = tiles_m * tiles_n * work.matrices
     steps_per_term = ceil_div(work.k, kernel.tile_k)
     # Only the device knows the groups. These are estimates, for groups that end anywhere in a tile.

@@ -94,6 +94,7 @@ def _clusters(work: Workload, kernel: KernelVariant) -> list[tuple[int, int]]:
         (along_m, along_n)
         for along_m, along_n in _CLUSTERS
         if (along_m == 1 or work.m > kernel.tile.m) and (along_n == 1 or work.n > kernel.width)
+        if not work.family.folds or kernel.tile.m * along_m == kernel.width * along_n
         if resident_clusters(work.device.multiprocessors, along_m * along_n)  # a share of a GPU may hold none
     ]
 

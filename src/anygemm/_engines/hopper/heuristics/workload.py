@@ -66,8 +66,8 @@ def workload_of(form: Form) -> Workload:
         straddling=(_straddling(form.a, product.a), _straddling(form.b, product.b[0])),
         b_bytes=sum(part.stored_bytes for part in product.b),
         a_bytes=row_bytes([product.a]),
-        operand_bytes=row_bytes(problem.operands),
-        output_bytes=row_bytes(output.view for output in problem.outputs),
+        operand_bytes=row_bytes(problem.operands) // (1 + form.folds),
+        output_bytes=row_bytes(output.view for output in problem.outputs) // (1 + form.folds),
     )
 
 

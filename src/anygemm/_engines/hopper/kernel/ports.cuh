@@ -31,6 +31,9 @@ struct Context {
   DEVICE int row(Patch patch, int i) const { return warp_row(patch.slab) + row_in_patch(i); }
   DEVICE int column(Patch patch, int i) const { return place.column + patch.column() + column_in_patch(i); }
 
+  // A square on the diagonal is its own mirror image, and is stored only once.
+  DEVICE bool skips(int memory) const { return FOLDS && memory >= FIRST_MIRRORED && place.is_on_the_diagonal; }
+
   DEVICE u32 group_memory() const { return shared_base() + GROUP_MEMORY + warp / 4 * GROUP_BYTES; }
   DEVICE u32 warp_memory() const { return shared_base() + WARP_MEMORY + warp * WARP_BYTES; }
   DEVICE u32 load_buffer(Patch patch) const {
@@ -162,6 +165,7 @@ template <class T, class Value, int OFFSET> struct Staged : Port {
 
 PORT struct TmaStore : Staged<T, Value, OFFSET> {
   DEVICE void send(const Context& c, Patch patch) {
+    if (c.skips(MEMORY)) return;
     Coordinates corner = c.corner(MEMORY, patch);
     if constexpr (GROUPING == GROUPED_ROWS) corner = clipped(corner.at[0], corner.at[1], c.place.end_row);
     constexpr int RANK = GROUPING == GROUPED_ROWS ? CLIPPED_RANK : 2 + BATCH_AXES;
@@ -173,6 +177,7 @@ PORT struct TmaStore : Staged<T, Value, OFFSET> {
 template <class T, class Value, int MEMORY, int OFFSET, bool ALONG_ROWS> struct Scatter : Staged<T, Value, OFFSET> {
   DEVICE void copy_out(const Context& c, Patch patch) {
     constexpr int LANES_ACROSS = !ALONG_ROWS ? 2 : PATCH_N < 32 ? PATCH_N : 32, LANES_DOWN = 32 / LANES_ACROSS;
+    if (c.skips(MEMORY)) return;
     const int lane_row = ALONG_ROWS ? c.lane / LANES_ACROSS : c.lane % LANES_DOWN;
     const int lane_column = ALONG_ROWS ? c.lane % LANES_ACROSS : c.lane / LANES_DOWN;
     const int first_row = c.warp_row(patch.slab) + lane_row;

@@ -42,6 +42,8 @@ def _constants(kernel: KernelVariant) -> str:
             "BATCH_AXES": family.batch_axes,
             "HAS_SUMMED_AXIS": family.has_summed_axis,
             "GROUPING": family.grouping,
+            "FOLDS": family.folds,
+            "FIRST_MIRRORED": _FACTOR_MEMORIES + (family.operands + len(ports)) // 2 if family.folds else 0,
             "TILE_M": kernel.tile.m,
             "TILE_N": kernel.tile.n,
             "TILE_K": kernel.tile_k,

@@ -97,6 +97,7 @@ class Family(NamedTuple):
     batch_axes: int
     has_summed_axis: bool
     grouping: int
+    folds: bool
     graph: Graph
     ports: tuple[Port, ...]
     operands: int  # how many of the ports
@@ -124,6 +125,7 @@ def family_of(form: Form) -> Family:
         batch_axes=len(problem.batch),
         has_summed_axis=bool(product.summed) or form.is_split,
         grouping=groups.grouping(problem.groups),
+        folds=form.folds,
         graph=problem.graph,
         ports=ports,
         operands=len(problem.operands),

@@ -139,6 +139,7 @@ class Variant(NamedTuple):
             "PART_PLACES": sum(start << 2 * i for i, start in enumerate(parts.starts)) * (parts.spacing > 1),
             "BATCH_AXES": len(problem.batch),
             "GROUPING": groups.grouping(problem.groups),
+            "FOLDS": False,
             "TILE_M": tile.rows,
             "TILE_K": tile.depth,
             "WARPGROUPS": tile.warpgroups,
