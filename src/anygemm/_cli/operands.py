@@ -32,7 +32,7 @@ class _Stored(NamedTuple):
 def operand_sets(case: Case, device: str, count: int = 1) -> list[Operands]:
     """`count` sets with the same values, each in memory of its own."""
     copies = _host_copies if device == "cpu" else _tensor_copies
-    columns = []
+    columns: list[list[Any]] = []
     for seed, stored in enumerate(_storage(case)):
         if case.symmetric and seed == 1:
             columns.append([a.swapaxes(-1, -2) for a in columns[0]])

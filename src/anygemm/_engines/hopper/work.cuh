@@ -90,8 +90,8 @@ struct Work {
     }
     const u32 band = index / (p.band * p.tiles_n), within = index - band * p.band * p.tiles_n;
     const u32 height = min(p.band, tiles_m - band * p.band), across = within / height;
-    u32 row = band * p.band + within - across * height;
     u32 column = band & 1 ? p.tiles_n - 1 - across : across;  // turn round at the end of each band
+    u32 row = band * p.band + within - across * height;
     if constexpr (FOLDS) {
       // The grid is the bottom half of the lower triangle, with the top half turned round to fill each row up.
       row += p.tiles_n / 2;

@@ -21,7 +21,7 @@ def algorithms(problem: Problem) -> list[Algorithm]:
         one = problem.with_factors([a, min(parts, key=lambda part: part.view.alignment)])
         return [
             Algorithm(name, each * len(parts), tile, needs._replace(copies=[copy_a, *[copy_b] * len(parts)]))
-            for name, each, tile, needs in _ranked(one, is_transposed=False)
+            for name, each, tile, needs, _ in _ranked(one, is_transposed=False)
             for copy_a, copy_b in [needs.copies]
         ]
     view = problem.outputs[0].view

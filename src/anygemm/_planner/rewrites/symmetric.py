@@ -8,7 +8,6 @@ their lower sums go to workspace, and a map mirrors them as it applies the epilo
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from math import inf, prod
 from typing import Literal, NamedTuple
 
