@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 
 from ..._api.pack import Packed
-from ..._loss import gradients, value
+from ..._arrays import torch as adapter
+from ..._engines.cuda import steep_rows
+from ..._loss import exponentials, gradients, value
 from ..._loss.call import Call, Settings, Shard, check_targets, check_types
 from ..._loss.gradients import Route
 from .._autograd.slicing import TENSOR_BANDS
+from .._calls import passes
+from .._calls.handoff import is_ordinary
 from .._operator import packed
 from . import collectives
 
@@ -22,9 +26,11 @@ from . import collectives
 _CALL = (
     "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? class_weight, str text, str reduction, "
     "int ignore_index, float label_smoothing, float temperature, float? softcap, float z_loss, "
-    "SymInt[] shard, str groups, bool[] needs"
+    "SymInt[] shard, str groups, int version, bool[] needs"
 )
 _TENSORS = 5
+# Raise it when the forward pass keeps other tensors. A compiler's disk cache would replay the old ones.
+VERSION = 2
 
 
 def _room(call: Call) -> Tensor:
@@ -46,11 +52,18 @@ def _with_targets(call: Call, slopes: Tensor, values: Tensor) -> Tensor:
     return slopes.index_put_((rows, clamped), values)
 
 
-_ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed, _with_targets)
+def _steep_row_pass(call: Call) -> Callable[[Tensor, Tensor], None] | None:
+    """A GPU is never waited for, so there a kernel finds the steep rows."""
+    if passes.has_passes(call.x.device):
+        return partial(passes.run_pass, steep_rows.step, settings=(exponentials.STEEP,))
+    return exponentials.mend_if_steep if call.x.is_cpu else None
+
+
+_ARRAYS = gradients.Arrays(TENSOR_BANDS, _room, _transposed, _with_targets, _steep_row_pass)
 
 
 def _call_of(arguments: Sequence[Any]) -> tuple[Call, gradients.Needs]:
-    x, weight, target, bias, class_weight, text, *settings, numbers, groups, needs = arguments
+    x, weight, target, bias, class_weight, text, *settings, numbers, groups, _, needs = arguments
     weight, shard = packed.unflattened(weight, text) if text else weight, None
     if groups:
         across = (partial(each, groups.split()) for each in (collectives.summed, collectives.logsumexp))
@@ -75,7 +88,11 @@ def _empty_results(*arguments: Any) -> list[Tensor]:
     results = [empty(call.target.shape if call.settings.reduction == "none" else ()) for _ in range(2)]
     route = gradients.route_of(_ARRAYS, call) if any(needs) else Route.NOTHING
     if route is Route.SLOPES:
-        results += [_room(call), empty(())] if gradients.has_a_unit(call) else [_room(call)]
+        results.append(_room(call))
+        if gradients.has_a_unit(call):
+            results.append(empty(()))
+        elif gradients.stores_exponentials(_ARRAYS, call):
+            results.append(empty(call.target.shape)[:, None])
     elif route is Route.GRADIENTS:
         results += [empty(x.shape) for x in _needed(call, needs)]
     return results
@@ -102,7 +119,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    """The gradients of the call's tensors."""
     saved, needs = ctx.saved_tensors, ctx.others[-1]
     arguments = (*saved[:_TENSORS], *ctx.others)
     if cotangents[0] is None:
@@ -110,10 +128,15 @@ def _differentiate(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
     elif torch.is_grad_enabled():
         found = _with_a_graph(*_call_of(arguments), cotangents[0])
     else:
-        found = backward(cotangents[0], list(saved[_TENSORS:]), *arguments)
+        run = _backward if _can_bypass(cotangents[:1]) else backward
+        found = run(cotangents[0], list(saved[_TENSORS:]), *arguments)
     remaining = iter(found)
     dx, dweight, dbias = (next(remaining) if need else None for need in needs)
-    return dx, dweight, None, dbias, None, *map(_no_gradient, ctx.others)
+    return dx, dweight, None, dbias, None
+
+
+def _differentiate_operator(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+    return *_differentiate(ctx, cotangents), *map(_no_gradient, ctx.others)
 
 
 def _no_gradient(argument: Any) -> Any:
@@ -133,6 +156,30 @@ def _with_a_graph(call: Call, needs: gradients.Needs, cotangent: Tensor) -> Sequ
         return list(torch.autograd.grad(loss, _needed(call, needs), cotangent, create_graph=True))
 
 
+def loss_and_count(*arguments: Any) -> Sequence[Tensor]:
+    """Takes the arguments of the operator `forward`."""
+    results: Sequence[Tensor] = (_Eager.apply if _can_bypass(arguments[:_TENSORS]) else forward)(*arguments)
+    return results[:2]
+
+
+def _can_bypass(tensors: Sequence[Any]) -> bool:
+    """Whether nothing needs to see the operators, whose dispatch takes as long as all our own Python."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or adapter.dispatch_modes():
+        return False
+    return all(x is None or is_ordinary(x) for x in tensors)
+
+
+class _Eager(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        _save(ctx, arguments, results := _forward(*arguments))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        return *_differentiate(ctx, cotangents), *[None] * len(ctx.others)
+
+
 forward = torch.library.custom_op(
     "anygemm::cross_entropy", _forward, mutates_args=(), schema=f"({_CALL}) -> Tensor[]"
 )
@@ -144,4 +191,4 @@ backward = torch.library.custom_op(
 )
 forward.register_fake(_empty_results)
 backward.register_fake(_empty_gradients)
-forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_autograd(_differentiate_operator, setup_context=_save)
