@@ -39,7 +39,7 @@ class Machine:
         slots, number_codes = step.frame.slots, step.frame.number_codes
         data, places = bytearray(4096), []
         for slot in slots:
-            low, high = step.frame.extents[slot]
+            low, high = step.frame.extents.get(slot, (0, 0))  # a symmetric product has no view of b's
             places.append((pointers[slot] + low, len(data), high - low, DATA + len(data) - low))
             data += ctypes.string_at(pointers[slot] + low, high - low) + bytes(-(high - low) % 64)
         frame = struct.pack(

@@ -71,6 +71,25 @@ def test_a_column_major_b_whose_k_ends_inside_a_word_or_a_square(level, dtype):
         check_product((70, 77, k), dtype, dtype, "CFC", limit=1)
 
 
+@pytest.mark.parametrize(
+    ("level", "dtype"),
+    [
+        ("amx", "bfloat16"),
+        ("amx", "float16"),
+        ("avx512-vnni", "int8"),
+        ("avx2", "float32"),
+        ("neon", "float64"),
+    ],
+    indirect=["level"],
+)
+def test_one_triangle_of_a_symmetric_product(level, dtype):
+    x = guarded(draw((107, 135), dtype), "F")
+    expected = exact_product(x, x.T)
+    plan = anygemm.plan(x, x.T, algorithm="cpu:triangle", out_dtype=expected.dtype)
+    assert "up to the diagonal" in plan.explain()
+    assert np.array_equal(plan(x, x.T), expected)
+
+
 @pytest.mark.parametrize("level", ["avx512", "avx2", "sse2", "neon"], indirect=True)
 @pytest.mark.parametrize("out_type", ["bfloat16", "float16", "int8"])
 def test_epilogues(level, out_type):

@@ -113,7 +113,9 @@ def problem(recipe, seed, index, scale=1):
     most_elements = random.choices([8_000, 20_000, 150_000, 1_000_000, 5_000_000], [500, 380, 110, 9, 1])[0]
     if most_elements > 1_000_000:
         recipe = replace(recipe, shapes=("waves",))
-    may_be_symmetric = recipe.a == recipe.b and not (recipe.groups or recipe.packed or recipe.quantised)
+    may_be_symmetric = recipe.a == recipe.b and not (
+        recipe.groups or recipe.packed or recipe.quantised or recipe.invariant
+    )
     if may_be_symmetric and Random(f"symmetry {seed} {index}").random() < _SYMMETRIC_SHARE:
         recipe = replace(recipe, symmetric=True)
     drawn = scenario(recipe, random, Random(f"forms {seed} {index % _FORMS}"), scale * most_elements)

@@ -28,8 +28,6 @@ def member_of(
     leading, family = tuple(getattr(operands[A], "shape", ())[:-1]), list(keys)
     if type(rows := prod(leading)) is not int or rows <= is_grouped:  # a tracer's sizes are not
         return None
-    if has_one_address and leading[-1:] == tuple(operands[B].shape[-1:]):  # it may be symmetric
-        return None
     for position, operand in enumerate(operands):
         if operand is None or position == B or (is_grouped and position == BIAS):  # its rows are groups
             continue
@@ -46,6 +44,8 @@ def member_of(
         if (stride := key[1][0] if len(own) == 1 else _row_stride(shape, key[1])) is None:
             return None
         family[position] = len(own), shape[-1], stride, key[1][-1], key[2:]
+    if has_one_address and leading[-1] == operands[B].shape[-1] and keys[A] != keys[B]:  # it may be symmetric
+        return None
     is_cpu = isinstance(operands[A], ndarray) or getattr(operands[A], "is_cpu", False)
     top = 0 if is_grouped else top_of(rows, is_cpu)  # groups serve any M
     return Member((top, has_one_address, *family), leading)

@@ -71,7 +71,8 @@ class Shortcuts:
         if a.ndim != 2 or len(result.shape) != 2 or any(getattr(x, "ndim", 0) > 1 for x in rest):
             return
         top = top_of(len(a), is_cpu=True)
-        if call.has_one_address and bottom_of(top) <= b.shape[-1] <= top:  # one M may be symmetric
+        is_mirrored = call.has_one_address and a.strides[::-1] == getattr(b, "strides", None)
+        if is_mirrored and bottom_of(top) <= b.shape[-1] <= top:  # one M of the range is symmetric
             return
         tag, given = self.form(operands, None, options)
         if (checks := call.checks(given)) and not (steps := call.steps(False)).has_workspace:

@@ -115,8 +115,7 @@ def _keeps_symmetry(problem: Problem, kernel: _Option) -> bool:
     """The small kernels' complex terms, and AMX's pieces, meet in an order that tells `a` from b."""
     if isinstance(kernel, blocked_plan.Blocked):
         return kernel.design.unit.arrangements == 1
-    has_lone_row = isinstance(kernel, dot.Dot) and problem.m % 4 == 1  # which is summed in two sets
-    return product_of(problem).accumulator.kind != "complex" and not has_lone_row
+    return product_of(problem).accumulator.kind != "complex"
 
 
 def _with_reductions(problem: Problem, algorithm: Algorithm) -> Algorithm:

@@ -205,6 +205,8 @@ def _spec(isa: Isa, unit: Unit, problem: Problem) -> DotSpec:
     is_low = isa.registers <= 16 and problem.m * unit.states <= 2
     columns = 1 if problem.n == 1 else 4 if isa.registers > 16 or is_low else 3 - unit.temporaries
     heights = tuple(height // unit.states for height in (4, 2, 1)[is_low:] if height >= unit.states)
+    if problem.is_symmetric and unit.states == 1:  # a lone row's sums would be added in another order
+        heights = heights[:-1]
     return DotSpec(isa, unit, a, b, TermsSpec.of(problem), columns, heights)
 
 
