@@ -44,8 +44,10 @@ def member_of(
         if (stride := key[1][0] if len(own) == 1 else _row_stride(shape, key[1])) is None:
             return None
         family[position] = len(own), shape[-1], stride, key[1][-1], key[2:]
-    if has_one_address and leading[-1] == operands[B].shape[-1] and keys[A] != keys[B]:  # it may be symmetric
-        return None
+    if has_one_address and rows > 1 and leading[-1] == operands[B].shape[-1]:
+        is_plain_square = keys[A] == keys[B] and len(set(keys[A][1])) > 1  # as in x @ x
+        if not is_plain_square:  # it may be symmetric, and is then planned for its own M
+            return None
     is_cpu = isinstance(operands[A], ndarray) or getattr(operands[A], "is_cpu", False)
     top = 0 if is_grouped else top_of(rows, is_cpu)  # groups serve any M
     return Member((top, has_one_address, *family), leading)

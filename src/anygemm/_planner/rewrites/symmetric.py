@@ -7,6 +7,7 @@ their lower sums go to workspace, and a map mirrors them as it applies the epilo
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Sequence
 from math import inf, prod
 from typing import Literal, NamedTuple
@@ -64,10 +65,8 @@ def amended(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> li
             own = Choice(engine, is_tuned=False, failed=choice.failed)
             if triangle := _fastest(problem, own, may_stay_whole=False):
                 offer = Algorithm(name, _MARGIN * triangle.seconds, triangle, Needs(unfused=_UNFUSED))
-                kept.insert(
-                    next((i for i, x in enumerate(kept) if x.seconds > offer.seconds), len(kept)), offer
-                )
-    return kept
+                kept = list(heapq.merge(kept, [offer], key=lambda each: each.seconds))
+    return kept or candidates
 
 
 def run(schedule: Schedule, piece: Piece, multiply: Multiply, count: Callable[[View], None]) -> None:
