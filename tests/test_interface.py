@@ -78,9 +78,10 @@ CHOICES = {
     "float16 bfloat16 float32 float64 complex64 complex128",
 }
 BENCH_GROUPS = {
-    "cpu": "dense fused low slow decode packed tiny call fresh autograd nearest sweep int4 int4-exact loss",
+    "cpu": "dense fused low slow decode packed tiny call fresh autograd nearest sweep int4 int4-exact "
+    "gram loss",
     "cuda": "dense hopper triton fused odd decode tiny batched int8 fp8 wide split "
-    "grouped invariant call cupy fresh autograd nearest sweep int4 int4-prefill formats w4a8 fp8-blocks "
+    "grouped gram invariant call cupy fresh autograd nearest sweep int4 int4-prefill formats w4a8 fp8-blocks "
     "loss loss-long",
 }
 

@@ -159,7 +159,7 @@ class Schedule:
             for piece in triangle.pieces:  # each reuses the workspace of the one before
                 steps = self.steps_of(partial(symmetric.run, self, piece, self._solve_band, self._count))
                 self.steps += steps
-                self.unfused += filter(None, [symmetric.why_unfused(piece)])
+                self.unfused += [symmetric.UNFUSED] * (piece.stores_sums and not problem.graph.is_identity)
         else:
             self._run(problem, selection.algorithm)
         return selection

@@ -1,8 +1,8 @@
 """Multiplies one triangle of a product whose b is the transpose of `a`, and mirrors it.
 
-The square is cut into a block below the diagonal, which is stored on both sides, and two smaller squares.
-Those are cut again for as long as the estimates gain by it. The last squares are multiplied whole, or else
-their lower sums go to workspace, and a map mirrors them as it applies the epilogue.
+The square is cut into a block below the diagonal, which gives the results on both sides, and two smaller
+squares. Those are cut again for as long as the estimates gain by it. The last squares are multiplied whole,
+or else only their lower sums are read, by a map that mirrors them as it applies the epilogue.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Sequence
 from math import inf, prod
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..._core.dtypes import INT32, DType
 from ..._core.errors import UnsupportedError
@@ -24,6 +24,8 @@ from ..select import Choice, engine_of, select
 from . import bands, counting, maps, unfuse
 from .simplify import simplified
 
+UNFUSED = "maps mirror the sums of one triangle"
+
 _STEP_SECONDS = 2e-6  # what one more launch costs, beyond its own estimate
 _LEAST_STEPS = 12  # a product that takes less time than so many launches is left whole
 _MARGIN = 1.1  # the estimates are not good enough to act on a smaller gain
@@ -32,17 +34,20 @@ _HOPELESS = 0.45  # of a square's time: if the block below the diagonal takes mo
 _HALVABLE = 256  # a side that cannot be halved is first cut to a multiple of this
 _LEAST_HALVED = 64
 _PADDING_BYTES = 128
-_UNFUSED = "the sums are mirrored first"
 
-Multiply = Callable[[str, Problem], None]  # emits a product, by the algorithm of that name
+Scratch = Callable[[DType, Sequence[int], int], View]
+Stages = Callable[[Problem, Scratch], list[Problem]]  # gives a product, and then the maps that finish it
 
 
 class Piece(NamedTuple):
     problem: Problem
-    algorithm: str
+    stages: Stages
+    algorithm: str  # of its product
     seconds: float
-    mirrors: Literal["nothing", "outputs", "sums"] = "nothing"
-    targets: tuple[View, ...] = ()  # which get copies of the outputs
+
+    @property
+    def stores_sums(self) -> bool:
+        return self.stages in (_square_by_sums, _block_by_sums)
 
 
 class Triangle(NamedTuple):
@@ -64,29 +69,25 @@ def amended(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> li
         if name == choice.algorithm or (may_gain and best.seconds <= _RIVAL * candidates[0].seconds):
             own = Choice(engine, is_tuned=False, failed=choice.failed)
             if triangle := _fastest(problem, own, may_stay_whole=False):
-                offer = Algorithm(name, _MARGIN * triangle.seconds, triangle, Needs(unfused=_UNFUSED))
+                offer = Algorithm(name, _MARGIN * triangle.seconds, triangle, Needs(unfused=UNFUSED))
                 kept = list(heapq.merge(kept, [offer], key=lambda each: each.seconds))
     return kept or candidates
 
 
-def run(schedule: Schedule, piece: Piece, multiply: Multiply, count: Callable[[View], None]) -> None:
-    """`count` emits the step that fills a vector with 0, 1, 2 and so on."""
-    problem = piece.problem
-    if piece.mirrors != "sums":
-        multiply(piece.algorithm, problem)
-        for copy in _copies(problem, piece.targets):
-            schedule.solve(copy)
-    elif cut := _batch_cut(problem):
-        bands.run(schedule, problem, cut, lambda x: run(schedule, piece._replace(problem=x), multiply, count))
-    else:
-        bare, mirror = _in_two(problem, schedule.scratch)
-        mirror = counting.with_counts(schedule, mirror, count)
-        multiply(piece.algorithm, bare)
-        schedule.solve(mirror)
-
-
-def why_unfused(piece: Piece) -> str | None:
-    return _UNFUSED if piece.mirrors == "sums" and not piece.problem.graph.is_identity else None
+def run(
+    schedule: Schedule, piece: Piece, multiply: Callable[[str, Problem], None], count: Callable[[View], None]
+) -> None:
+    """`multiply` emits a product by a named algorithm, and `count` fills a vector with 0, 1, 2 and so on."""
+    if cut := _bands(piece):
+        bands.run(
+            schedule, piece.problem, cut, lambda x: run(schedule, piece._replace(problem=x), multiply, count)
+        )
+        return
+    product, *rest = piece.stages(piece.problem, schedule.scratch)
+    rest = [counting.with_counts(schedule, each, count) for each in rest]
+    multiply(piece.algorithm, product)
+    for each in rest:
+        schedule.solve(each)
 
 
 def _is_sound(problem: Problem, algorithm: Algorithm) -> bool:
@@ -96,8 +97,10 @@ def _is_sound(problem: Problem, algorithm: Algorithm) -> bool:
 
 def _fastest(square: Problem, choice: Choice, may_stay_whole: bool = True) -> Triangle | None:
     (square,) = simplified(square)
-    pieces = [_whole(square, choice) if may_stay_whole else None, _through_sums(square, choice)]
-    best = min((Triangle((piece,)) for piece in pieces if piece), key=lambda x: x.seconds, default=None)
+    fits = _bytes_of_sums(square) <= prod(square.batch) * bands.limit(square.device)
+    ways: list[Stages] = [*[_whole] * may_stay_whole, *[_square_by_sums] * fits]
+    pieces = filter(None, (_piece(square, stages, choice) for stages in ways))
+    best = min((Triangle((piece,)) for piece in pieces), key=lambda each: each.seconds, default=None)
     seconds, size = best.seconds if best else inf, _first_square(square)
     below = _below(square, size, choice) if size and seconds > _LEAST_STEPS * _STEP_SECONDS else None
     if below is None or below.seconds > _HOPELESS * seconds:
@@ -127,65 +130,42 @@ def _squares(problem: Problem, size: int) -> list[Problem]:
     return [first.map_views(both)]
 
 
-def _estimates(problem: Problem, choice: Choice) -> Sequence[Algorithm]:
-    """Best first. A map may run on any engine."""
-    (simple,) = simplified(problem)
+def _below(square: Problem, size: int, choice: Choice) -> Piece | None:
+    """The block below the diagonal, with the outputs of the one above it after its own."""
+    rest = square.n - size
+    lower, upper = (
+        square.band(-2, size, rest).band(-1, 0, size),
+        square.band(-2, 0, size).band(-1, size, rest),
+    )
+    if has_symmetric_result(square):
+        targets = upper.transposed().outputs
+        return _piece(lower._replace(outputs=lower.outputs + targets), _block_by_copies, choice)
+    both = with_mirror_image(lower, upper.transposed())
+    return both and _piece(both, _block_by_sums, choice)
+
+
+def _piece(problem: Problem, stages: Stages, choice: Choice) -> Piece | None:
+    """With the best algorithm for its product. Its maps may run on any engine."""
+    product, *rest = (simplified(each)[0] for each in stages(problem, _unplaced))
     try:
-        found = select(simple, choice if problem.product else choice._replace(engine=None)).candidates
+        offered = select(product, choice).candidates
     except UnsupportedError:
-        return []
-    return [each._replace(seconds=each.seconds + _STEP_SECONDS) for each in found]
-
-
-def _piece(product: Problem, followers: Sequence[Problem], choice: Choice) -> Piece | None:
-    """A product, with the time of the maps that follow it."""
-    best = [algorithm for each in (product, *followers) for algorithm in _estimates(each, choice)[:1]]
-    is_served = len(best) > len(followers)
-    return Piece(product, best[0].name, sum(each.seconds for each in best)) if is_served else None
-
-
-def _whole(square: Problem, choice: Choice) -> Piece | None:
-    sound = (x for x in _estimates(square, choice) if _is_sound(square, x))
-    return next((Piece(square, x.name, x.seconds) for x in sound), None)
-
-
-def _below(problem: Problem, size: int, choice: Choice) -> Piece | None:
-    """The block below the diagonal, which gives the results of the one above it too."""
-    rest = problem.n - size
-    lower = problem.band(-2, size, rest).band(-1, 0, size)
-    upper = problem.band(-2, 0, size).band(-1, size, rest).transposed()
-    if has_symmetric_result(problem):
-        targets = tuple(output.view for output in upper.outputs)
-        piece = _piece(lower, _copies(lower, targets), choice)
-        return piece and piece._replace(mirrors="outputs", targets=targets)
-    both = with_mirror_image(lower, upper)
-    return both and _piece(both, [], choice)
-
-
-def _copies(problem: Problem, targets: Sequence[View]) -> list[Problem]:
-    return [maps.copy(problem.device, x.view, y) for x, y in zip(problem.outputs, targets, strict=False)]
-
-
-def _through_sums(square: Problem, choice: Choice) -> Piece | None:
-    if _bytes_of_sums(square) > prod(square.batch) * bands.limit(square.device):
         return None
-
-    def unplaced(dtype: DType, shape: Sequence[int], row_alignment: int) -> View:
-        strides = dense_strides(shape, dtype.size, row_alignment)
-        return View(WORKSPACE, dtype, tuple(shape), strides, 0, WORKSPACE_ALIGNMENT)
-
-    bare, mirror = _in_two(square, unplaced)
-    piece = _piece(bare, [mirror], choice)
-    return piece and Piece(square, piece.algorithm, piece.seconds + _STEP_SECONDS, "sums")
+    if not (best := next((x for x in offered if stages is not _whole or _is_sound(problem, x)), None)):
+        return None
+    finishing = sum(select(each, choice._replace(engine=None)).algorithm.seconds for each in rest)
+    steps = 1 + len(rest) + (stages is _square_by_sums)  # which counts its rows first
+    return Piece(problem, stages, best.name, best.seconds + finishing + steps * _STEP_SECONDS)
 
 
-def _in_two(square: Problem, scratch: Callable[[DType, Sequence[int], int], View]) -> tuple[Problem, Problem]:
-    """The product that stores the lower sums, and the map that reads each from its own side or the other."""
-    dtype, shape, first = product_of(square).accumulator, square.shape, len(square.operands)
-    sums = scratch(dtype, (*shape[:-1], _pitch(square)), VECTOR_BYTES).sliced(-1, 0, square.n).components
-    columns = View(COUNTING, INT32, (square.n,), (INT32.size,)).broadcast(shape)
+def _whole(square: Problem, scratch: Scratch) -> list[Problem]:
+    return [square]
+
+
+def _square_by_sums(square: Problem, scratch: Scratch) -> list[Problem]:
+    sums, first, builder = _sums(square, scratch), len(square.operands), GraphBuilder()
+    columns = View(COUNTING, INT32, (square.n,), (INT32.size,)).broadcast(square.shape)
     operands = (*square.operands, columns, columns.transposed(), *sums, *(x.transposed() for x in sums))
-    builder = GraphBuilder()
 
     def add_leaf(leaf: Node) -> int:
         if leaf.op != "acc":
@@ -197,22 +177,56 @@ def _in_two(square: Problem, scratch: Callable[[DType, Sequence[int], int], View
 
     graph = builder.finish(builder.include(square.graph, add_leaf))
     bare = square.storing_sums(sums)._replace(upper_is_unread=True)
-    return bare, square._replace(product=None, graph=graph, operands=operands)
+    return [bare, square._replace(product=None, graph=graph, operands=operands)]
 
 
-def _pitch(square: Problem) -> int:
+def _block_by_copies(block: Problem, scratch: Scratch) -> list[Problem]:
+    half = len(block.outputs) // 2
+    pairs = zip(block.outputs[:half], block.outputs[half:], strict=True)
+    return [block.with_outputs(range(half)), *(maps.copy(block.device, x.view, y.view) for x, y in pairs)]
+
+
+def _block_by_sums(block: Problem, scratch: Scratch) -> list[Problem]:
+    """Each side has a map of its own, which can then store along its rows."""
+    sums, first, half = _sums(block, scratch), len(block.operands), len(block.outputs) // 2
+    graph = block.graph.rewritten(
+        lambda x: x._replace(op="operand", value=first + x.value) if x.op == "acc" else x
+    )
+    both = block._replace(product=None, graph=graph, operands=(*block.operands, *sums))
+    return [block.storing_sums(sums), *(both.with_outputs(range(at, at + half)) for at in (0, half))]
+
+
+def _sums(problem: Problem, scratch: Scratch) -> list[View]:
+    room = scratch(product_of(problem).accumulator, (*problem.shape[:-1], _pitch(problem)), VECTOR_BYTES)
+    return room.sliced(-1, 0, problem.n).components
+
+
+def _unplaced(dtype: DType, shape: Sequence[int], row_alignment: int) -> View:
+    """Workspace as it will be laid out, for an estimate."""
+    strides = dense_strides(shape, dtype.size, row_alignment)
+    return View(WORKSPACE, dtype, tuple(shape), strides, 0, WORKSPACE_ALIGNMENT)
+
+
+def _pitch(problem: Problem) -> int:
     """Of the sums. A column of rows that are a power of two apart would fall in few of a cache's sets."""
-    size = product_of(square).accumulator.size
-    return square.n + _PADDING_BYTES // size * (square.n * size % (4 * _PADDING_BYTES) == 0)
+    size = product_of(problem).accumulator.size
+    return problem.n + _PADDING_BYTES // size * (problem.n * size % (4 * _PADDING_BYTES) == 0)
 
 
-def _bytes_of_sums(square: Problem) -> int:
-    return unfuse.bytes_of_sums(square) // square.n * _pitch(square)
+def _bytes_of_sums(problem: Problem) -> int:
+    return unfuse.bytes_of_sums(problem) // problem.n * _pitch(problem)
 
 
-def _batch_cut(square: Problem) -> bands.Cut | None:
-    """Only whole matrices are symmetric, so bands are of the batch."""
-    if (count := ceil_div(_bytes_of_sums(square), bands.limit(square.device))) == 1:
+def _bands(piece: Piece) -> bands.Cut | None:
+    problem = piece.problem
+    if piece.stages is _block_by_sums:
+        return bands.cut(problem, _bytes_of_sums(problem))
+    if (
+        not piece.stores_sums
+        or (count := ceil_div(_bytes_of_sums(problem), bands.limit(problem.device))) == 1
+    ):
         return None
-    axis = max(range(-len(square.shape), -2), key=square.shape.__getitem__)
-    return bands.Cut(axis, max(square.shape[axis] // count, 1))
+    axis = max(
+        range(-len(problem.shape), -2), key=problem.shape.__getitem__
+    )  # only whole squares are symmetric
+    return bands.Cut(axis, max(problem.shape[axis] // count, 1))
