@@ -53,7 +53,7 @@ SCENARIOS = {
     "16 bits": gram(192, 72, "bfloat16", batch=(2, 2)),
     "bytes": gram(129, 70, "int8", batch=(2,)),
     "bool": gram(133, 9, "bool"),
-    "complex": gram(129, 33, "complex64", alpha=0.5 - 2j, bias=Array((136,), "complex64")),
+    "complex": gram(129, 33, "complex64", alpha=0.5 - 2j, bias=Array((129,), "complex64")),
     "summed": gram(64, 20, "float64", batch=(2, 3), sum_batch=(0,), out=COLUMNS),
     "in place": gram(152, 70, "float32", c=FULL, beta=0.5, bias=Array((152,), "float32"), out="c"),
     "over a": gram(152, 152, "float32", "t", overlap=(0, 0), special=True),
