@@ -12,7 +12,7 @@ from anygemm._planner.rewrites import symmetric
 def triangles(cut):
     """With `cut`, every square is cut for as long as it can be."""
     settings = {"_MARGIN": 0, "_LEAST_STEPS": 0, "_HOPELESS": math.inf if cut else 0}
-    settings |= {"_HALVABLE": 128}
+    settings |= {"_HALVABLE": 128, "_FILLING": 0, "_offered_seconds": lambda *_: 0}
     forget_prepared_calls()
     try:
         with mock.patch.multiple(symmetric, **settings):

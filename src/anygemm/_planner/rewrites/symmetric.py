@@ -31,6 +31,7 @@ _LEAST_STEPS = 12  # a product that takes less time than so many launches is lef
 _MARGIN = 1.1  # the estimates are not good enough to act on a smaller gain
 _RIVAL = 1.5  # an engine that is this many times slower than the best is not asked for a triangle
 _HOPELESS = 0.45  # of a square's time: if the block below the diagonal takes more, a cut cannot gain
+_FILLING = 128 * 128  # elements for each multiprocessor: the quarters of a smaller square leave some idle
 _HALVABLE = 256  # a side that cannot be halved is first cut to a multiple of this
 _LEAST_HALVED = 64
 _PADDING_BYTES = 128
@@ -69,7 +70,9 @@ def amended(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> li
         if name == choice.algorithm or (may_gain and best.seconds <= _RIVAL * candidates[0].seconds):
             own = Choice(engine, is_tuned=False, failed=choice.failed)
             if triangle := _fastest(problem, own, may_stay_whole=False):
-                offer = Algorithm(name, _MARGIN * triangle.seconds, triangle, Needs(unfused=UNFUSED))
+                offer = Algorithm(
+                    name, _offered_seconds(triangle, best in kept), triangle, Needs(unfused=UNFUSED)
+                )
                 kept = list(heapq.merge(kept, [offer], key=lambda each: each.seconds))
     return kept or candidates
 
@@ -90,6 +93,11 @@ def run(
         schedule.solve(each)
 
 
+def _offered_seconds(triangle: Triangle, is_optional: bool) -> float:
+    """Without the first launch, which every algorithm has."""
+    return (triangle.seconds - _STEP_SECONDS) * (_MARGIN if is_optional else 1)
+
+
 def _is_sound(problem: Problem, algorithm: Algorithm) -> bool:
     is_exact = product_of(problem).accumulator.kind in ("bool", "int")
     return algorithm.keeps_symmetry or is_exact or not has_symmetric_result(problem)
@@ -102,7 +110,9 @@ def _fastest(square: Problem, choice: Choice, may_stay_whole: bool = True) -> Tr
     pieces = filter(None, (_piece(square, stages, choice) for stages in ways))
     best = min((Triangle((piece,)) for piece in pieces), key=lambda each: each.seconds, default=None)
     seconds, size = best.seconds if best else inf, _first_square(square)
-    below = _below(square, size, choice) if size and seconds > _LEAST_STEPS * _STEP_SECONDS else None
+    fills_the_device = prod(square.shape) >= _FILLING * square.device.multiprocessors
+    may_gain = best is None or (fills_the_device and seconds > _LEAST_STEPS * _STEP_SECONDS)
+    below = _below(square, size, choice) if size and may_gain else None
     if below is None or below.seconds > _HOPELESS * seconds:
         return best
     found = [_fastest(each, choice) for each in _squares(square, size)]
