@@ -17,7 +17,9 @@ class Member(NamedTuple):
     leading: tuple[int, ...]  # all axes of `a` but K
 
 
-def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = False) -> Member | None:
+def member_of(
+    keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = False, has_one_address: bool = False
+) -> Member | None:
     """`keys` has what the call cache keys each operand by. An array's starts with its shape and strides."""
     if object in map(type, keys):  # the key of an array that cannot be read, and may not even have a shape
         return None
@@ -42,8 +44,13 @@ def member_of(keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = F
         if (stride := key[1][0] if len(own) == 1 else _row_stride(shape, key[1])) is None:
             return None
         family[position] = len(own), shape[-1], stride, key[1][-1], key[2:]
+    if has_one_address and rows > 1 and leading[-1] == operands[B].shape[-1]:
+        is_plain_square = keys[A] == keys[B] and len(set(keys[A][1])) > 1  # as in x @ x
+        if not is_plain_square:  # it may be symmetric, and is then planned for its own M
+            return None
     is_cpu = isinstance(operands[A], ndarray) or getattr(operands[A], "is_cpu", False)
-    return Member((0 if is_grouped else top_of(rows, is_cpu), *family), leading)  # groups serve any M
+    top = 0 if is_grouped else top_of(rows, is_cpu)  # groups serve any M
+    return Member((top, has_one_address, *family), leading)
 
 
 def _row_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:

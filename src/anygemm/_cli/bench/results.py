@@ -15,7 +15,10 @@ from ..shapes import MAX_SIZE
 FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
 # Fields of a case that older files lack.
-_ADDED = ("on_tensors", "vectors", "with_out", "method", "format", "neighbours", "subscripts", "sizes")
+_ADDED = (
+    *("on_tensors", "vectors", "with_out", "method", "format", "neighbours"),
+    *("symmetric", "subscripts", "sizes"),
+)
 
 
 class Point(NamedTuple):
