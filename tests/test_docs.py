@@ -21,7 +21,7 @@ from anygemm._cli import main, shapes
 from anygemm._planner import wisdom
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -156,7 +156,7 @@ def test_a_tuning_file_is_read(block):
 
 
 def test_the_recipe_for_an_engine_makes_one(monkeypatch):
-    _, source = BLOCK.findall((ROOT / "docs/architecture.md").read_text())[-1]
+    _, source = BLOCK.findall((ROOT / "docs/internals/architecture.md").read_text())[-1]
     engine = types.ModuleType("anygemm._engines.blas")
     exec(source, vars(engine))
     monkeypatch.setitem(sys.modules, engine.__name__, engine)

@@ -1,4 +1,4 @@
-"""The CPU engine: kernels written as LLVM IR and compiled for the host. See docs/cpu.md."""
+"""The CPU engine: kernels written as LLVM IR and compiled for the host. See docs/internals/cpu.md."""
 
 from __future__ import annotations
 
