@@ -87,8 +87,10 @@ def step(device: Device, copy: Permutation) -> CudaStep:
 
 
 def _side(copy: Permutation) -> int:
-    """Of the largest squares whose rows are aligned on both sides."""
-    if not copy.transposes:
+    """The side, in words, of the largest squares that can be loaded and stored a whole row at a time."""
+    # In sliding windows a second axis also steps by one word, so rows start at every alignment.
+    has_windows = sum(axis.strides[SOURCE] == copy.word for axis in copy.axes) > 1
+    if has_windows or not copy.transposes:
         return 1
     sizes = (copy.axes[copy.inner_first(side)[0]].size for side in (SOURCE, TARGET))
     return gcd(_MOST_SIDE, gcd(VECTOR_BYTES, copy.alignment) // copy.word, *sizes)
