@@ -46,7 +46,7 @@ SCENARIOS = {
 STAND_BY_SCRIPT = """
     import math, os, time, torch
     from anygemm._cli.fusions import _gelu_gradient
-    from anygemm._engines.hopper import ranking
+    from anygemm._engines.hopper.heuristics import ranking
 
     ranking.shortlist = lambda work: ranking.ranked(work, math.inf)
     shapes = (4771, 2304), (640, 2304), (4771, 640)

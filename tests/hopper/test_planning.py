@@ -12,9 +12,9 @@ from anygemm._core.view import View
 from anygemm._engines import hopper
 from anygemm._engines.hopper.forms import forms_of
 from anygemm._engines.hopper.heuristics import ranking
-from anygemm._engines.hopper.heuristics.grid import grid_of, launches_of
+from anygemm._engines.hopper.heuristics.grid import grid_of, launches_of, stream_k_bytes
 from anygemm._engines.hopper.heuristics.workload import workload_of
-from anygemm._engines.hopper.steps import stream_bytes
+from anygemm._engines.hopper.kernel.variants import CONSUMER_WARPS
 from anygemm._planner.rewrites.maps import copy as copy_problem
 
 from .offline import H100, array, kernel, problem
@@ -55,7 +55,8 @@ def test_every_configuration_fits_the_card():
             ring = grid.stages * (config.kernel.a_bytes(grid.a_rows) + config.kernel.b_bytes)
             assert ring <= config.kernel.warp_memory < H100.shared_bytes
             assert grid.clusters * config.cluster[0] * config.cluster[1] <= H100.multiprocessors
-            assert stream_bytes(config, grid) <= 32 << 20
+            blocks, tile = grid.clusters * config.blocks, config.kernel.tile
+            assert stream_k_bytes(blocks, tile.m * tile.n, CONSUMER_WARPS) <= 32 << 20
 
 
 def test_a_long_run_is_cut_into_launches_that_take_each_tile_once():

@@ -9,7 +9,6 @@ from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import CudaStep, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
 from ..._runtime.cuda.sizes import integers
 from ..._runtime.kernel_names import kernel_name
 
@@ -17,11 +16,10 @@ _THREADS = 256
 
 
 def step(device: Device, target: View) -> CudaStep:
-    generated = (("generated_constants.cuh", render.constants({"THREADS": _THREADS, "Index": target.dtype})),)
     return CudaStep(
         "count of rows and columns",
         device,
-        CudaSource('#include "counting.cuh"\n', Path(__file__).parent, generated),
+        render.source(Path(__file__).with_name("counting.cuh"), {"THREADS": _THREADS, "Index": target.dtype}),
         kernel_name("cuda", "counting", (_THREADS,), [], [target.dtype]),
         grid=ceil_div(target.shape[0], _THREADS),
         block=_THREADS,

@@ -12,7 +12,6 @@ from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import codes, render
 from ..._runtime.cuda.launch import CudaStep, Field, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
 from ..._runtime.cuda.sizes import divisors, integers
 from ..._runtime.kernel_names import kernel_name
 
@@ -24,7 +23,7 @@ def step(device: Device, encoding: Blocks, sections: Mapping[str, View], target:
     run = codes.RUN * encoding.codes_in_a_byte
     sizes = (*target.shape[:-1], target.shape[-1] // run)
     constants = codes.constants(encoding, sections["codes"].shape[-1], target.dtype)
-    header = render.constants({**constants, "RANK": len(sizes), "THREADS": _THREADS, "Weight": target.dtype})
+    constants |= {"RANK": len(sizes), "THREADS": _THREADS, "Weight": target.dtype}
     planes = [(sections[name], 0) for name, _ in encoding.planes]
     fields: list[Field] = []
     for view, run_bytes in [(sections["codes"], codes.RUN), *planes, (target, run * target.dtype.size)]:
@@ -32,9 +31,7 @@ def step(device: Device, encoding: Blocks, sections: Mapping[str, View], target:
     return CudaStep(
         "decoding of weights",
         device,
-        CudaSource(
-            '#include "decoding.cuh"\n', Path(__file__).parent, (("generated_constants.cuh", header),)
-        ),
+        render.source(Path(__file__).with_name("decoding.cuh"), constants),
         kernel_name("cuda", "decoding", (_THREADS,), [encoding.code_type], [target.dtype]),
         grid=ceil_div(prod(sizes), _THREADS),
         block=_THREADS,

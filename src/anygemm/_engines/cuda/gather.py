@@ -11,7 +11,6 @@ from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import CudaStep, Field, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
 from ..._runtime.cuda.sizes import divisors, integers
 from ..._runtime.kernel_names import kernel_name
 
@@ -20,16 +19,14 @@ _THREADS = 256
 
 def step(device: Device, source: View, indices: View, target: View) -> CudaStep:
     word, elements = dtypes.BY_NAME[f"uint{source.dtype.bits}"], prod(target.shape)
-    constants = render.constants({"RANK": len(target.shape), "THREADS": _THREADS, "Word": word})
+    constants: render.Constants = {"RANK": len(target.shape), "THREADS": _THREADS, "Word": word}
     views: list[Field] = [
         x for view in (source, indices, target) for x in (Pointer(view), integers(*view.strides))
     ]
     return CudaStep(
         "gather of columns",
         device,
-        CudaSource(
-            '#include "gather.cuh"\n', Path(__file__).parent, (("generated_constants.cuh", constants),)
-        ),
+        render.source(Path(__file__).with_name("gather.cuh"), constants),
         kernel_name("cuda", "gather", (_THREADS,), [word], [word]),
         grid=ceil_div(elements, _THREADS),
         block=_THREADS,

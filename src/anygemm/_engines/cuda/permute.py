@@ -13,8 +13,7 @@ from ..._core.sizes import ceil_div, round_up
 from ..._core.view import VECTOR_BYTES
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import Constant, CudaStep, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
-from ..._runtime.cuda.sizes import WARP
+from ..._runtime.cuda.sizes import WARP, divisor
 from ..._runtime.kernel_names import kernel_name
 
 THREADS = 256  # at most
@@ -57,27 +56,25 @@ def step(device: Device, copy: Permutation) -> CudaStep:
     counts = [ceil_div(axis.size, own) for axis, own in zip(axes, sides, strict=True)]
     places = {axis: prod(sides[x] for x in reading[:at]) for at, axis in enumerate(reading)}
     inner = [
-        (*_count(sides[axis]), axes[axis].strides[port], places[axis])
+        (*divisor(sides[axis], 32), axes[axis].strides[port], places[axis])
         for port, order in ((SOURCE, reading), (TARGET, writing))
         for axis in order
         if sides[axis] > 1
     ]
     outer = [
-        (*_count(counts[axis]), sides[axis], axes[axis].size - sides[axis], *axes[axis].strides)
+        (*divisor(counts[axis], 32), sides[axis], axes[axis].size - sides[axis], *axes[axis].strides)
         for axis in writing
         if counts[axis] > 1
-    ] or [(*_count(1), 0, 0, 0, 0)]
+    ] or [(*divisor(1, 32), 0, 0, 0, 0)]
     word = dtypes.BY_NAME[f"uint{8 * min(copy.word, 8)}"]
     shape = {"SIDE": side, "DEPTH": depth, "INNER": len(inner) // 2, "OUTER": len(outer), "THREADS": THREADS}
-    constants = render.constants({**shape, "Word": word, "WORDS": copy.word // word.size})
+    constants: render.Constants = {**shape, "Word": word, "WORDS": copy.word // word.size}
     numbers = (*(x for level in inner + outer for x in level), *row_strides, prod(sides), prod(counts))
     turns = ceil_div(prod(counts), _BLOCKS * device.multiprocessors)
     return CudaStep(
         f"permuting copy, {side * copy.word} bytes an access",
         device,
-        CudaSource(
-            '#include "permute.cuh"\n', Path(__file__).parent, (("generated_constants.cuh", constants),)
-        ),
+        render.source(Path(__file__).with_name("permute.cuh"), constants),
         kernel_name("cuda", "permute", (side, side), [word], [word]),
         grid=ceil_div(prod(counts), turns),
         block=round_up(ceil_div(prod(sides), depth), WARP),
@@ -94,9 +91,3 @@ def _side(copy: Permutation) -> int:
         return 1
     sizes = (copy.axes[copy.inner_first(side)[0]].size for side in (SOURCE, TARGET))
     return gcd(_MOST_SIDE, gcd(VECTOR_BYTES, copy.alignment) // copy.word, *sizes)
-
-
-def _count(size: int) -> tuple[int, int, int]:
-    """The kernel's `Count`."""
-    shift = (size - 1).bit_length()
-    return size, ((1 << shift) - size << 32) // size + 1, shift

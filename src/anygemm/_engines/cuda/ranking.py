@@ -10,7 +10,6 @@ from ..._core.rankings import Merge
 from ..._core.sizes import ceil_div
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import CudaStep, Field, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
 from ..._runtime.cuda.sizes import WARP, divisors, integers
 from ..._runtime.kernel_names import kernel_name
 
@@ -32,12 +31,11 @@ def step(merge: Merge) -> CudaStep:
         "Value": dtype,
         "Position": merge.positions.dtype if merge.positions else INT32,
     }
-    generated = (("generated_constants.cuh", render.constants(constants)),)
     views: list[Field] = [x for view in merge.views for x in (Pointer(view), integers(*view.strides[:-1]))]
     return CudaStep(
         f"{merge.reducer.name} by a {'thread' if by_thread else 'warp'} for each result",
         merge.device,
-        CudaSource('#include "ranking.cuh"\n', Path(__file__).parent, generated),
+        render.source(Path(__file__).with_name("ranking.cuh"), constants),
         kernel_name("cuda", "ranking", (_THREADS, slots), [dtype], [dtype]),
         grid=ceil_div(records * (1 if by_thread else WARP), _THREADS),
         block=_THREADS,

@@ -8,7 +8,6 @@ from ..._core.problem import Device
 from ..._core.view import View
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import CudaStep, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
 from ..._runtime.cuda.sizes import integers
 from ..._runtime.kernel_names import kernel_name
 
@@ -17,12 +16,11 @@ _THREADS = 128
 
 def step(device: Device, source: View, rows: View, target: View) -> CudaStep:
     """All three are dense matrices, and `rows` holds int64."""
-    constants = render.constants({"THREADS": _THREADS, "Element": target.dtype})
     return CudaStep(
         "sums of gathered rows",
         device,
-        CudaSource(
-            '#include "row_sums.cuh"\n', Path(__file__).parent, (("generated_constants.cuh", constants),)
+        render.source(
+            Path(__file__).with_name("row_sums.cuh"), {"THREADS": _THREADS, "Element": target.dtype}
         ),
         kernel_name("cuda", "row_sums", (_THREADS,), [source.dtype], [target.dtype]),
         grid=target.shape[0],

@@ -8,7 +8,6 @@ from ..._core.problem import Device
 from ..._core.view import View
 from ..._runtime.cuda import render
 from ..._runtime.cuda.launch import CudaStep, Pointer
-from ..._runtime.cuda.nvrtc import CudaSource
 from ..._runtime.cuda.sizes import integers
 from ..._runtime.kernel_names import kernel_name
 
@@ -17,13 +16,10 @@ _THREADS = 256
 
 def step(device: Device, stored: View, excess: View, steep: int) -> CudaStep:
     """`stored` is a matrix of bfloat16 with aligned rows, and `excess` a dense float32 for each row."""
-    constants = render.constants({"THREADS": _THREADS, "STEEP": steep})
     return CudaStep(
         "softmax of steep rows",
         device,
-        CudaSource(
-            '#include "steep_rows.cuh"\n', Path(__file__).parent, (("generated_constants.cuh", constants),)
-        ),
+        render.source(Path(__file__).with_name("steep_rows.cuh"), {"THREADS": _THREADS, "STEEP": steep}),
         kernel_name("cuda", "steep_rows", (_THREADS,), [stored.dtype], [stored.dtype]),
         grid=stored.shape[0],
         block=_THREADS,

@@ -12,15 +12,16 @@ from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, RowsField, TensorMap
 from ..._runtime.cuda.launch import CudaStep
+from ..._runtime.cuda.sizes import integers
 from ..._runtime.kernel_names import kernel_name
 from . import tma
 from .forms import FactorAccess, Form
-from .heuristics.grid import Config, TileGrid, launches_of, read_once
+from .heuristics.grid import Config, TileGrid, launches_of, read_once, stream_k_bytes
 from .heuristics.runs import runs_of
 from .heuristics.workload import Workload, workload_of
 from .kernel.ports import PATCH_ROWS, Port
 from .kernel.source import SPLITTING, source
-from .kernel.variants import LINE_BYTES, KernelVariant
+from .kernel.variants import CONSUMER_WARPS, LINE_BYTES, KernelVariant
 
 _THREADS = 384
 _STREAMING_INTENSITY = 150  # operations a byte
@@ -42,15 +43,15 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
     ]
     views = [*problem.operands, *targets]
 
-    shared_bytes = stream_bytes(config, grid)
+    blocks = config.blocks
+    stream_bytes = stream_k_bytes(grid.clusters * blocks, kernel.tile.m * kernel.tile.n, CONSUMER_WARPS)
     fields: list[Field] = [*_maps(form, config, grid, a, b, views)]
     for view in (a, b[0], *views):
         fields += [Pointer(view), Constant("q", (*view.strides[-2:], *_three(view.strides[:-2], 0)))]
-    fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [Constant("q", 0)]
-    fields.append(Pointer(schedule.scratch(UINT8, (shared_bytes,))) if shared_bytes else Constant("q", 0))
+    fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [integers(0)]
+    fields.append(Pointer(schedule.scratch(UINT8, (stream_bytes,))) if grid.streamed_tiles else integers(0))
     fields += groups.fields(problem.groups)
 
-    blocks = config.blocks
     description = (
         f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
         f"on {grid.clusters * blocks} blocks"
@@ -97,14 +98,6 @@ def _name(kernel: KernelVariant) -> str:
     kind = "pingpong" if tile.ping_pong else "cooperative"
     outputs = [port.stored for port in family.ports[family.operands :]]
     return kernel_name("hopper", kind, (tile.m, tile.n, kernel.tile_k), (family.a, family.b), outputs)
-
-
-def stream_bytes(config: Config, grid: TileGrid) -> int:
-    """The workspace of stream_k.cuh: each block's sums, and a line for each warp's flag."""
-    if not grid.streamed_tiles:
-        return 0
-    tile = config.kernel.tile
-    return grid.clusters * config.blocks * (4 * tile.m * tile.n + 8 * LINE_BYTES)
 
 
 def _maps(

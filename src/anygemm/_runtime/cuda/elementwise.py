@@ -55,6 +55,7 @@ def source(
     vector: int = 1,
     access: Sequence[Access] | None = None,
     staged: Collection[int] = (),
+    **headers: str,
 ) -> CudaSource:
     """The kernel in `file`, whose threads take `vector` neighbours at a time. No size appears in it."""
     counts = {
@@ -65,11 +66,8 @@ def source(
         "NUMBERS": len(problem.numbers),
     }
     ports = _ports(problem, access or accesses(problem, vector), staged)
-    generated = (
-        ("generated_constants.cuh", render.constants({**counts, **constants})),
-        ("generated_epilogue.cuh", _INCLUDES + ports + _epilogue(problem)),
-    )
-    return CudaSource(f'#include "{file.name}"\n', file.parent, generated)
+    epilogue = _INCLUDES + ports + _epilogue(problem)
+    return render.source(file, {**counts, **constants}, epilogue=epilogue, **headers)
 
 
 def fields(problem: Problem) -> list[Field]:

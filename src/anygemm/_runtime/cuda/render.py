@@ -1,9 +1,10 @@
-"""A graph as scalar CUDA C++, in terms of elements.cuh and activations.cuh."""
+"""Writes a kernel's generated CUDA C++: its constants, and graphs as calls into activations.cuh."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..._core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, FLOAT64, DType
 from ..._core.graph import FLOAT_ONLY, Graph, Node
 from ..._core.problem import Problem
 from ..._core.reducers import Reducer
+from .nvrtc import CudaSource
 
 _NAMED_TYPES = {
     "bool": "bool",
@@ -55,16 +57,23 @@ def constants(values: Constants) -> str:
     return "\n".join(['#include "elements.cuh"', *(declaration(*item) for item in values.items()), ""])
 
 
+def source(file: Path, values: Constants, **headers: str) -> CudaSource:
+    """The kernel in `file`, with its constants. A header such as `epilogue` is "generated_epilogue.cuh"."""
+    texts = {"constants": constants(values), **headers}
+    generated = tuple((f"generated_{name}.cuh", text) for name, text in texts.items())
+    return CudaSource(f'#include "{file.name}"\n', file.parent, generated)
+
+
 def node_eps(problem: Problem) -> tuple[float, ...]:
-    """For each node, the finest precision that an output made from it keeps. It need deliver no more."""
+    """How accurate each node must be: the smallest epsilon among the outputs that depend on it."""
     graph = problem.graph
     needed = [1.0] * len(graph.nodes)
     for result, out in zip(graph.results, problem.outputs, strict=True):
         # The coarsest approximations are biased enough to show in a long sum.
         needed[result] = min(needed[result], out.view.dtype.eps, FLOAT16.eps if out.reducer else 1.0)
     for index in reversed(range(len(needed))):
-        for source in graph.nodes[index].inputs:
-            needed[source] = min(needed[source], needed[index])
+        for earlier in graph.nodes[index].inputs:
+            needed[earlier] = min(needed[earlier], needed[index])
     return tuple(needed)
 
 
@@ -74,13 +83,13 @@ def render(graph: Graph, leaf: Callable[[Node], str], eps: Sequence[float]) -> t
     `leaf` gives the expression of an acc, operand or number node, in that node's type. Which products
     fuse with a sum is settled here and not by the compiler, so a graph gives the same bits in any kernel.
     """
-    uses = Counter([*graph.results, *(source for node in graph.nodes for source in node.inputs)])
+    uses = Counter([*graph.results, *(index for node in graph.nodes for index in node.inputs)])
 
     def is_fusible(index: int) -> bool:
         return graph.nodes[index].op == "mul" and uses[index] == 1
 
     def expression(node: Node, eps: float) -> str:
-        inputs = [f"v{source}" for source in node.inputs]
+        inputs = [f"v{index}" for index in node.inputs]
         if node.op == "const":
             return _literal(node)
         if not inputs:

@@ -21,11 +21,13 @@ def integers(*values: int) -> Constant:
 
 def divisors(sizes: Sequence[int]) -> Constant:
     """An array of the kernels' `Divisor`."""
-    members = []
-    for size in sizes:
-        shift = (size - 1).bit_length()
-        members += [size, ((1 << shift) - size << 64) // size + 1, shift]
-    return Constant("Q", tuple(members))
+    return Constant("Q", tuple(member for size in sizes for member in divisor(size, 64)))
+
+
+def divisor(size: int, bits: int) -> tuple[int, int, int]:
+    """The size, and the multiplier and shift that divide a number of fewer than `bits` bits by it."""
+    shift = (size - 1).bit_length()
+    return size, ((1 << shift) - size << bits) // size + 1, shift
 
 
 def aligned_width(view: View, axis: int) -> int:

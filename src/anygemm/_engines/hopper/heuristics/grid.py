@@ -6,7 +6,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from ...._core.sizes import ceil_div, round_up
-from ..kernel.variants import KernelVariant
+from ..kernel.variants import LINE_BYTES, KernelVariant
 from .workload import Workload
 
 STREAM = 0  # as a split: deal out the steps of the last, partial wave evenly among all clusters
@@ -63,6 +63,11 @@ def deal(tiles: int, steps: int, resident: int, split: int) -> tuple[int, int, i
         share = ceil_div(streamed * steps, sharing)
         clusters = max(clusters, ceil_div(streamed * steps, share))
     return clusters, streamed, share
+
+
+def stream_k_bytes(blocks: int, tile_elements: int, warps: int) -> int:
+    """The workspace of stream_k.cuh: each block's 4-byte sums, and a cache line for each warp's flag."""
+    return blocks * (4 * tile_elements + warps * LINE_BYTES)
 
 
 def tile_counts(work: Workload, config: Config) -> tuple[int, int]:

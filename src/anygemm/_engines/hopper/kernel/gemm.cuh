@@ -5,7 +5,7 @@
 #include "generated_epilogue.cuh"
 #include "producer.cuh"
 #include "stream_k.cuh"
-#include MAIN_LOOP  // one of loop_*.cuh, named among the generated constants
+#include "generated_loop.cuh"  // one of loop_*.cuh
 
 constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;  // one of each for each consumer warpgroup
 

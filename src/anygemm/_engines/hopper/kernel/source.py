@@ -1,4 +1,4 @@
-"""The generated headers that gemm.cuh includes: its constants, the wgmma wrapper and the epilogue."""
+"""The generated headers that gemm.cuh includes: its constants, wgmma wrapper, epilogue and main loop."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ...._core.graph import Node
 from ...._core.reducers import MAX
+from ...._runtime.cuda import render
 from ...._runtime.cuda.nvrtc import CudaSource
-from ...._runtime.cuda.render import C_TYPES, constants, reducer_struct, render
+from ...._runtime.cuda.render import C_TYPES
 from .. import wgmma
 from .variants import MAX_STAGES, Family, KernelVariant
 
@@ -18,55 +19,54 @@ _FACTOR_MEMORIES = 2
 
 @lru_cache(maxsize=256)
 def source(kernel: KernelVariant) -> CudaSource:
-    main_loop = f'#define MAIN_LOOP "loop_{kernel.family.loop}.cuh"\n'
-    generated = (
-        ("generated_constants.cuh", _constants(kernel) + main_loop),
-        ("generated_wgmma.cuh", _wgmma(kernel.family, kernel.tile.n)),
-        ("generated_epilogue.cuh", _epilogue(kernel)),
+    family, file = kernel.family, Path(__file__).with_name("gemm.cuh")
+    return render.source(
+        file,
+        _constants(kernel),
+        wgmma=_wgmma(family, kernel.tile.n),
+        epilogue=_epilogue(kernel),
+        loop=f'#include "loop_{family.loop}.cuh"\n',
     )
-    return CudaSource('#include "gemm.cuh"\n', Path(__file__).parent, generated)
 
 
-def _constants(kernel: KernelVariant) -> str:
+def _constants(kernel: KernelVariant) -> render.Constants:
     family, staging, ports = kernel.family, kernel.staging, kernel.family.ports
-    return constants(
-        {
-            "A": family.a,
-            "B": family.b,
-            "Sum": family.sum,
-            "A_K_MAJOR": family.a_k_major,
-            "B_K_MAJOR": family.b_k_major,
-            "B_LINE_BYTES": kernel.b_line_bytes,
-            "SPLIT_PRECISION": family.is_split,
-            "PARTS": family.parts,
-            "BATCH_AXES": family.batch_axes,
-            "HAS_SUMMED_AXIS": family.has_summed_axis,
-            "GROUPING": family.grouping,
-            "FOLDS": family.folds,
-            "FIRST_MIRRORED": _FACTOR_MEMORIES + (family.operands + len(ports)) // 2 if family.folds else 0,
-            "TILE_M": kernel.tile.m,
-            "TILE_N": kernel.tile.n,
-            "TILE_K": kernel.tile_k,
-            "PING_PONG": kernel.tile.ping_pong,
-            "PRODUCERS": kernel.tile.producers,
-            "MAX_STAGES": MAX_STAGES,
-            "MAPS": 1 + family.parts + sum(port.has_map for port in ports),
-            "MEMORIES": _FACTOR_MEMORIES + len(ports),
-            "NUMBERS": max(family.numbers, 1),
-            "PATCH_N": staging.patch_n,
-            "LOAD_BYTES": staging.load_bytes,
-            "LOADED_BYTES": staging.loaded_bytes,
-            "STORE_BYTES": staging.store_bytes,
-            "STORE_BUFFERS": kernel.store_buffers,
-            "WARP_MEMORY": kernel.warp_memory,
-            "WARP_BYTES": kernel.warp_bytes,
-            "GROUP_BYTES": staging.group_bytes,
-            "ROLLS_STRIPS": kernel.rolls_strips,
-            "STORES_BY_TMA": any(port.kind == "TmaStore" for port in ports),
-            "REDUCES_ROWS": family.reduces_rows,
-            "REDUCES_COLUMNS": any(port.reduces_columns for port in ports),
-        }
-    )
+    return {
+        "A": family.a,
+        "B": family.b,
+        "Sum": family.sum,
+        "A_K_MAJOR": family.a_k_major,
+        "B_K_MAJOR": family.b_k_major,
+        "B_LINE_BYTES": kernel.b_line_bytes,
+        "SPLIT_PRECISION": family.is_split,
+        "PARTS": family.parts,
+        "BATCH_AXES": family.batch_axes,
+        "HAS_SUMMED_AXIS": family.has_summed_axis,
+        "GROUPING": family.grouping,
+        "FOLDS": family.folds,
+        "FIRST_MIRRORED": _FACTOR_MEMORIES + (family.operands + len(ports)) // 2 if family.folds else 0,
+        "TILE_M": kernel.tile.m,
+        "TILE_N": kernel.tile.n,
+        "TILE_K": kernel.tile_k,
+        "PING_PONG": kernel.tile.ping_pong,
+        "PRODUCERS": kernel.tile.producers,
+        "MAX_STAGES": MAX_STAGES,
+        "MAPS": 1 + family.parts + sum(port.has_map for port in ports),
+        "MEMORIES": _FACTOR_MEMORIES + len(ports),
+        "NUMBERS": max(family.numbers, 1),
+        "PATCH_N": staging.patch_n,
+        "LOAD_BYTES": staging.load_bytes,
+        "LOADED_BYTES": staging.loaded_bytes,
+        "STORE_BYTES": staging.store_bytes,
+        "STORE_BUFFERS": kernel.store_buffers,
+        "WARP_MEMORY": kernel.warp_memory,
+        "WARP_BYTES": kernel.warp_bytes,
+        "GROUP_BYTES": staging.group_bytes,
+        "ROLLS_STRIPS": kernel.rolls_strips,
+        "STORES_BY_TMA": any(port.kind == "TmaStore" for port in ports),
+        "REDUCES_ROWS": family.reduces_rows,
+        "REDUCES_COLUMNS": any(port.reduces_columns for port in ports),
+    }
 
 
 def _wgmma(family: Family, n: int) -> str:
@@ -82,7 +82,7 @@ def _epilogue(kernel: KernelVariant) -> str:
         first = f"Reducer{index}" if port.reducer else C_TYPES[port.stored]
         if port.reducer:
             reducers.append(
-                reducer_struct(first, MAX if port.kind == "LogSumExp" else port.reducer, port.value)
+                render.reducer_struct(first, MAX if port.kind == "LogSumExp" else port.reducer, port.value)
             )
         parameters = f"{first}, {C_TYPES[port.value]}, {_FACTOR_MEMORIES + index}, {next_map}, {offset}"
         members.append(f"{port.kind}<{parameters}> port{index};")
@@ -96,7 +96,7 @@ def _epilogue(kernel: KernelVariant) -> str:
         bits = f"c.p.numbers[{node.value}]"
         return f"__longlong_as_double({bits})" if node.dtype.kind == "float" else bits
 
-    statements, results = render(family.graph, leaf, family.node_eps)
+    statements, results = render.render(family.graph, leaf, family.node_eps)
     statements += [
         f"port{index}.put(c, patch, i, {result});" for index, result in enumerate(results, family.operands)
     ]

@@ -14,7 +14,7 @@ from .ports import Port, Staging, choose_ports, lay_out
 
 MAX_STAGES = 16
 LINE_BYTES = 128
-_CONSUMER_WARPS = 8
+CONSUMER_WARPS = 8
 _MAX_LOOP_BODY = 1500  # instructions; with the main loop, about what the instruction cache holds
 # For a bfloat16 result, and for a finer one. Other operations take one.
 _INSTRUCTIONS = {
@@ -166,8 +166,8 @@ class KernelVariant(NamedTuple):
     @property
     def warp_memory(self) -> int:
         """Where the epilogue's shared memory starts. It ends at the limit."""
-        barriers = 16 * (MAX_STAGES + _CONSUMER_WARPS)
-        used = _CONSUMER_WARPS * self.warp_bytes + 2 * self.staging.group_bytes + barriers
+        barriers = 16 * (MAX_STAGES + CONSUMER_WARPS)
+        used = CONSUMER_WARPS * self.warp_bytes + 2 * self.staging.group_bytes + barriers
         return (self.shared_limit - used) // 1024 * 1024
 
     def a_bytes(self, rows: int) -> int:

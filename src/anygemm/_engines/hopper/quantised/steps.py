@@ -13,15 +13,15 @@ from ...._core.view import VECTOR_BYTES, View
 from ...._runtime.cuda import codes, elementwise, groups, render
 from ...._runtime.cuda.fields import Constant, Field, Pointer, RowsField, TensorMap
 from ...._runtime.cuda.launch import CudaStep
-from ...._runtime.cuda.nvrtc import CudaSource
 from ...._runtime.cuda.sizes import WARP, integers
 from ...._runtime.kernel_names import kernel_name
 from .. import tma
+from ..heuristics.grid import stream_k_bytes
+from ..kernel.variants import LINE_BYTES
 from .forms import ROUNDED_BLOCK, Form
 from .grid import Config, grid_of
 from .variants import STEPS_OF_TOTALS, Variant
 
-_LINE_BYTES = 128
 _RUN_TERMS, _MOST_THREADS = 16, 512  # of the kernel that rounds
 
 
@@ -32,7 +32,7 @@ def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
     tile, grid, (cluster_m, cluster_n) = variant.tile, grid_of(config), config.cluster
     a, *numbers_of_a = _rounded(form, schedule) if form.rounds else [_with_a_batch_axis(product.a)]
     a_rows = tile.rows if cluster_n > 1 else min(tile.rows, problem.m)
-    fields: list[Field] = [tma.tensor_map(a, _LINE_BYTES // form.term.size, a_rows // cluster_n)]
+    fields: list[Field] = [tma.tensor_map(a, LINE_BYTES // form.term.size, a_rows // cluster_n)]
     rows_at = [RowsField(0, 1)]
     if numbers_of_a:
         ratios, totals = numbers_of_a
@@ -42,9 +42,8 @@ def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
     fields += _maps_of_b(variant, cluster_m)
 
     blocks = config.blocks
-    # For each warp, its sums and a line for its flag.
-    shared_bytes = grid.clusters * blocks * (4 * tile.rows * tile.columns + 4 * tile.warpgroups * _LINE_BYTES)
-    partials = Pointer(schedule.scratch(UINT8, (shared_bytes,))) if grid.streamed_tiles else integers(0)
+    stream_bytes = stream_k_bytes(grid.clusters * blocks, tile.rows * tile.columns, 4 * tile.warpgroups)
+    partials = Pointer(schedule.scratch(UINT8, (stream_bytes,))) if grid.streamed_tiles else integers(0)
     fields += [
         *elementwise.fields(problem),
         codes.levels(form.encoding),
@@ -125,12 +124,11 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
         "HELD": held_runs,
         "IS_RAGGED": k % _RUN_TERMS > 0,
     }
-    generated = (("generated_constants.cuh", render.constants(constants)),)
     schedule.emit(
         CudaStep(
             f"rounding of a to {form.term}",
             form.problem.device,
-            CudaSource('#include "rounding.cuh"\n', Path(__file__).parent, generated),
+            render.source(Path(__file__).with_name("rounding.cuh"), constants),
             kernel_name("hopper", "rounding", (ROUNDED_BLOCK,), [a.dtype], [form.term]),
             (m, matrices),
             min(round_up(ceil_div(k, held_runs * _RUN_TERMS), WARP), _MOST_THREADS),

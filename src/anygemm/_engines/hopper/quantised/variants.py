@@ -160,12 +160,10 @@ class Variant(NamedTuple):
             "BARRIERS_AT": self.stages * self.stage_bytes + self.staging_bytes,
         }
         vector = min(elementwise.widest_vector(problem), 8)
-        source = elementwise.source(problem, Path(__file__).with_name("gemm.cuh"), constants, vector)
         weights = UINT8 if term is INT8 else term
         instruction = wgmma.wrapper(weights, term, tile.rows, not self.reads_codes_in_place)
         if self.form.rounds:
             instruction += "\n" + wgmma.wrapper(FLOAT32, FLOAT32, tile.rows, True, name="wgmma_tf32")
         loop = f'#include "loop_{"rounded" if self.form.rounds else "decoded"}.cuh"\n'
-        return source._replace(
-            generated=(*source.generated, ("generated_wgmma.cuh", instruction), ("generated_loop.cuh", loop))
-        )
+        file = Path(__file__).with_name("gemm.cuh")
+        return elementwise.source(problem, file, constants, vector, wgmma=instruction, loop=loop)
