@@ -27,6 +27,6 @@ def load(name: str) -> Engine:
 
 
 def for_single_steps(device_kind: str) -> Any:
-    """The engine that makes the steps which are no problems: gathers, counts and merges of rankings."""
+    """The engine that supplies a device's helper kernels: gathers, index vectors and merges of rankings."""
     has_own_engine = bool(DEVICE_KINDS.get(device_kind))  # named after it, as "cpu" and "cuda" are
     return load(device_kind if has_own_engine else "triton")

@@ -21,7 +21,7 @@ _SHORT_K, _FEW_ELEMENTS = 128, 1 << 20
 
 
 def algorithms(problem: Problem) -> list[Algorithm] | Declined:
-    """Each is a place in the list that the library's heuristic gives when the step is loaded."""
+    """One algorithm for each rank in the library's heuristic list, which is fetched as the step loads."""
     if reason := refusal(problem):
         return Declined(reason)
     route = route_for(problem)

@@ -135,7 +135,7 @@ def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
 
 
 def _copies(name: str, views: Sequence[View], dtype: DType) -> list[Copy | None]:
-    """For a, or for the parts of b, which are all copied if one must be."""
+    """The copy that `a`, or each part of b, needs. If one part must be copied, they all are."""
     reasons = (_copy_reason(name, view if name == "a" else view.transposed(), dtype) for view in views)
     reason, k_axis = next(filter(None, reasons), None), -1 if name == "a" else -2
     down, right = map(abs, views[0].strides[-2:])  # the parts have equal strides
@@ -157,12 +157,12 @@ def _copy_reason(name: str, view: View, dtype: DType) -> str | None:
 
 
 def _rounds_once(route: Route, fused: Affine) -> bool:
-    """Some of the library's kernels add a term to sums that they have already rounded."""
+    """Whether the result is rounded only once. Some kernels add a term to sums they have already rounded."""
     if fused.out.dtype is product_of(route.problem).accumulator:
         return True
-    if fused.c:  # they do if it is the output, which it may be
+    if fused.c:  # they round first when c is the output, which it may be
         return False
-    # And they do to a bias, if rows are not aligned.
+    # They also round before adding a bias, if rows are not aligned.
     return not fused.bias or (is_in_vectors(route) and alignment(fused.bias) >= _FAST_ALIGNMENT)
 
 

@@ -38,9 +38,10 @@ _fail = partial(bindings.check, name="Matmul")
 
 
 def rows_to_ask_about(m: int, choice_for: Callable[[int], object]) -> int:
-    """The end of a short span round M, if the library chooses alike at both its ends; and else M itself.
+    """The M for which to query the library's heuristic, so that neighbouring values share an answer.
 
-    The ends are odd, as the choice for a round size can be a fifth slower for its neighbours.
+    It is the end of a short span around `m`, if both ends get the same algorithm, and otherwise `m`. The ends
+    are odd, as the choice for a round size can be a fifth slower for its neighbours.
     """
     span = min(max(1 << m.bit_length() >> 5, 8), 64)
     while m % span:
@@ -76,7 +77,7 @@ class MatmulStep(NamedTuple):
         return self._launcher()(layouts, self._candidate(layouts))
 
     def load_resizer(self) -> Resizer:
-        """The library's heuristic takes longer than a large product, so neighbouring values of M share it."""
+        """Makes launches for any smaller M. Neighbouring values share a query of the slow heuristic."""
         launcher, operation, (b, a, c, d) = self._launcher(), self._operation(), self._matrices()
         b_layout, most, room = self._layout(b), self.a.shape[-2], self.workspace.stored_bytes
         a_layout, c_layout, d_layout = (self._layout_by_rows(view) for view in (a, c, d))
@@ -129,7 +130,7 @@ class MatmulStep(NamedTuple):
         return launch_with
 
     def _add_operation(self, calls: NativeCalls) -> Blank:
-        """It holds the address of the bias, so each launch makes its own."""
+        """Adds calls that build the operation's descriptor anew for each launch, as it points to the bias."""
         library, size = bindings.library(), bindings.OPERATION_BYTES
         operation = Blank.in_frame(calls.add_bytes(bytes(size)))
         calls.add_call(library, "cublasLtMatmulDescInit_internal", operation, size, *self._types())
@@ -148,7 +149,7 @@ class MatmulStep(NamedTuple):
         return b, a, self.target.c or self.target.out, self.target.out
 
     def _b_as_stored(self) -> View:
-        """8-bit factors must be contiguous along K, so that is tried first."""
+        """b as it lies in memory, read along K if it can be, since 8-bit factors require that."""
         return as_stored(self.b.transposed())
 
     def _batch_axis(self) -> int | None:
@@ -180,7 +181,7 @@ class MatmulStep(NamedTuple):
         return layout
 
     def _types(self) -> tuple[int, int]:
-        """Of the arithmetic, and of alpha and beta."""
+        """The library's compute type, and the type of alpha and beta."""
         compute = bindings.COMPUTE_TF32 if self.tf32 else bindings.COMPUTE_TYPES[self.accumulator.real]
         return compute, bindings.DATA_TYPES[self.accumulator]
 
@@ -192,7 +193,7 @@ class MatmulStep(NamedTuple):
         }
 
     def _operation(self) -> Descriptor:
-        """For questions to the library."""
+        """A descriptor of the operation for the library's heuristic and checks. No launch uses it."""
         operation = Descriptor("MatmulDesc", *self._types())
         for name, value in self._attributes().items():
             operation.set(name, value)

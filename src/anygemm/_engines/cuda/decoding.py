@@ -19,7 +19,7 @@ _THREADS = 256
 
 
 def step(device: Device, encoding: Blocks, sections: Mapping[str, View], target: View) -> CudaStep:
-    """The views are (..., N, K), and the target's K is padded."""
+    """Decodes `sections` into `target`. The views are (..., N, K); the target's K is padded."""
     run = codes.RUN * encoding.codes_in_a_byte
     sizes = (*target.shape[:-1], target.shape[-1] // run)
     constants = codes.constants(encoding, sections["codes"].shape[-1], target.dtype)

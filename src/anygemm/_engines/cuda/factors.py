@@ -1,4 +1,4 @@
-"""What the product kernels share: their factors' fields and types, and the splitting of a long sum."""
+"""What the product kernels share: the form of their offers, and their factors' fields and types."""
 
 from __future__ import annotations
 

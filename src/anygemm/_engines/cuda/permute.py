@@ -27,7 +27,10 @@ _SMALL_BYTES = 2 << 20
 
 
 def suited(problem: Problem) -> Permutation | None:
-    """The copy, unless the other maps do it as well: they take the innermost two axes, at any alignment."""
+    """The problem as a permutation, if this kernel is the best for it.
+
+    The pointwise and transposing maps already do well when only the two innermost axes matter.
+    """
     copy = permutation_of(problem)
     if copy is None or len(copy.axes) < 3:
         return None

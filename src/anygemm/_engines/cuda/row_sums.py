@@ -15,7 +15,7 @@ _THREADS = 128
 
 
 def step(device: Device, source: View, rows: View, target: View) -> CudaStep:
-    """All three are dense matrices, and `rows` holds int64."""
+    """Sets target[i] to the sum of source[rows[i, j]] over j. All are dense, and `rows` holds int64."""
     return CudaStep(
         "sums of gathered rows",
         device,

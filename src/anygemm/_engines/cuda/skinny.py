@@ -106,7 +106,7 @@ def _lane_counts(problem: Problem, layout: _Constants) -> set[int]:
 
 
 def _seconds(problem: Problem, layout: _Constants, lanes: int, splits: int) -> float:
-    """The counts of instructions are fitted to timings on an H100."""
+    """The estimated time. Its counts of instructions are fitted to timings on an H100."""
     product, device = product_of(problem), problem.device
     blocks = ceil_div(_teams(problem, layout) * lanes * splits, layout.threads)
     blocks_each = ceil_div(blocks, device.multiprocessors)

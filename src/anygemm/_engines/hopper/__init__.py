@@ -63,7 +63,7 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
         form, config = algorithm.config
         steps.emit(form, config, schedule)
         return
-    # It was offered for more than one launch does: for a whole batch, or for an epilogue that is now apart.
+    # It has no configuration yet: the batch takes a loop of launches, or the epilogue has been split off.
     axis = _looped_axis(problem)
     for part in [problem] if axis is None else (problem.at(axis, i) for i in range(problem.shape[axis])):
         offered = algorithms(part)  # its alignment may differ from the first one's
@@ -86,7 +86,10 @@ def name_of(form: Form, config: Config) -> str:
 
 
 def _looped_axis(problem: Problem) -> int | None:
-    """Where a tensor map lacks axes, each index of the shortest unreduced batch axis is a launch."""
+    """The batch axis to loop over on the host, if the problem has more axes than a tensor map.
+
+    It is the shortest one that no output reduces.
+    """
     if problem.product is None:
         return None
     summed_axes = len(problem.product.summed)

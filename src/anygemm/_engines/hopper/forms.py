@@ -16,7 +16,7 @@ MAX_PARTS = 4
 SPLIT_PRODUCTS = 6  # of the nine products of three pieces, those above float32's rounding
 _MIN_SPLIT_TERMS = 256  # in a shorter sum, the tensor cores' truncation outweighs float32's rounding
 _MOST_OPTIONAL_COPY = 16 << 20  # bytes of workspace
-_SMALLEST_SQUARE = 64  # that a cluster's tiles can make
+_SMALLEST_SQUARE = 64  # the side of the smallest square that a cluster's tiles cover
 _LINE = 64  # elements of a 16-bit factor in a line of a box
 
 MainLoop = Literal["direct", "promoted", "converted"]
@@ -31,6 +31,8 @@ class FactorAccess(NamedTuple):
 
 
 class Form(NamedTuple):
+    """One way to run a problem: the types and orientation of its factors, and the main loop."""
+
     problem: Problem
     product: Product
     a: FactorAccess
@@ -39,7 +41,7 @@ class Form(NamedTuple):
     is_split: bool  # float32 as bfloat16 pieces
     label: str | None  # tells it from the problem's other forms
     is_transposed: bool
-    folds: bool = False  # it takes one triangle's tiles, and the second half of its outputs lie in the other
+    folds: bool = False  # only the lower triangle is computed; the later half of the outputs mirror it
 
 
 def forms_of(problem: Problem) -> list[Form] | Declined:
@@ -79,7 +81,7 @@ def forms_of(problem: Problem) -> list[Form] | Declined:
 
 
 def _folded(form: Form) -> list[Form]:
-    """The form of a symmetric product that stores each tile below the diagonal on both sides."""
+    """For a symmetric product, the form that computes the lower triangle's tiles and mirrors each."""
     problem = form.problem
     if not problem.is_symmetric or problem.n <= _SMALLEST_SQUARE:
         return []
@@ -126,7 +128,10 @@ def _tensor_core_types(problem: Problem, product: Product) -> list[tuple[DType, 
 
 
 def _is_column_major(problem: Problem) -> bool:
-    """A ranking or a logsumexp counts first, since the kernel does those best along its rows."""
+    """Whether to run the transposed problem, so that the kernel stores or reduces along its rows.
+
+    Rankings and logsumexp decide if there are any, as they gain the most.
+    """
     axes = {x.reduced_axes[-1:] for x in problem.outputs if x.reducer and not x.reducer.is_primitive}
     if axes:
         return axes == {(len(problem.shape) - 2,)}
@@ -159,7 +164,10 @@ def _reoriented(name: str, factor: FactorAccess, k_major: bool) -> FactorAccess:
 
 
 def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_major: bool) -> FactorAccess:
-    """`views` have K last."""
+    """How the kernel reads a factor whose `views` have K last, and why it must be copied, if so.
+
+    `any_major` says whether the kernel can also read a factor that is contiguous across K.
+    """
     if views[0].dtype is not stored:
         reason = f"{name} is converted to {stored}"
     elif all(map(tma.can_address, views)):
@@ -171,6 +179,7 @@ def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_m
     else:
         reason = f"{name} is transposed, as the tensor cores read {dtype} only along K"
     across, along = (abs(stride) for stride in views[0].strides[-2:])
-    # Short lines fit neither boxes nor cache lines. Not for a, where the kernel would then depend on M.
+    # A narrow b is copied to lie along K, as short lines fill neither boxes nor cache lines. Doing the same
+    # for `a` would make the kernel depend on M.
     is_narrow = name == "b" and views[0].shape[-2] < 4 * _LINE
     return FactorAccess(dtype, is_narrow or not (any_major and 0 < across < along), reason)

@@ -85,7 +85,10 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
 
 
 def _rows_at(form: Form, kernel: KernelVariant, sizes_field: int) -> list[RowsField]:
-    """With fewer rows the tiles stay as they are, and TMA and the ports leave out what lies past the end."""
+    """The fields to change for a smaller M, or none if the launch cannot be resized.
+
+    The grid stays as it is, and TMA and the ports skip the rows past the end.
+    """
     port_maps = range(sum(port.has_map for port in kernel.family.ports))
     if form.is_transposed:  # the caller's rows are the kernel's columns
         return [RowsField(sizes_field, 1), RowsField(1, 1)] if form.b.k_major and not port_maps else []
@@ -141,7 +144,7 @@ def _three(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
 
 
 def _readable(form: Form, factor: FactorAccess, view: View, schedule: Schedule) -> View:
-    """From a factor with K last, the view that TMA loads, with its contiguous axis last."""
+    """The view that TMA loads for a factor, with its contiguous axis last. `view` has K last."""
     if not factor.k_major:
         view = view.transposed()
     if factor.copy_reason:
@@ -150,7 +153,7 @@ def _readable(form: Form, factor: FactorAccess, view: View, schedule: Schedule) 
 
 
 def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
-    """float32 as three bfloat16 pieces, along a new axis before the rows."""
+    """Splits float32 into three bfloat16 pieces, which lie along a new axis before the rows."""
     *batch, rows, columns = view.stored_shape
     pieces = schedule.scratch(BFLOAT16, (*batch, 3, rows, columns), LINE_BYTES)
     quads_in_row = ceil_div(columns, 4)
@@ -169,6 +172,7 @@ def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
 
 
 def partial_bytes(form: Form, config: Config) -> int:
+    """The workspace for the partial results of fused reductions."""
     problem, kernel = form.problem, config.kernel
     if not problem.reduces:
         return 0

@@ -23,12 +23,15 @@ def can_address(view: View) -> bool:
 
 
 def can_store(view: View) -> bool:
-    """TMA writes whole granules, so a row must end on one."""
+    """Whether TMA can store the view. It writes 16 bytes at a time, so a row must be a multiple of that."""
     return can_address(view) and view.shape[-1] * view.dtype.size % _GRANULE == 0
 
 
 def tensor_map(view: View, box_width: int, box_lines: int, rounds_to_tf32: bool = False) -> TensorMap:
-    """Boxes are swizzled at their own width. A broadcast axis has size 1: the kernel keeps its index at 0."""
+    """The view's tensor map, with boxes swizzled at their own width.
+
+    A broadcast axis has size 1 in the map, and the kernel keeps its index at 0.
+    """
     sizes, strides = view.stored_shape, view.strides
     order = (-2, *range(len(sizes) - 2))
     line_bytes = box_width * view.dtype.size
@@ -45,7 +48,7 @@ def tensor_map(view: View, box_width: int, box_lines: int, rounds_to_tf32: bool 
 
 
 def clipped(whole: TensorMap) -> TensorMap:
-    """The map of a grouped view, in the form that `clipped` of work.cuh describes."""
+    """The map of a grouped view, in the form that `clipped` of kernel/coordinates.cuh describes."""
     stride = whole.strides[0]
     return whole._replace(
         dims=(whole.dims[0], _CLIPPED_LINES, whole.dims[1] + 1, _CLIPPED_LINES + 1),

@@ -16,7 +16,7 @@ def wrapper(
     k_major: Sequence[bool] = (True, True),
     name: str = "wgmma",
 ) -> str:
-    """With `from_registers`, that is where the first operand is."""
+    """A C++ function that issues one wgmma. It reads `a` from registers or from shared memory."""
     count, sums_type = n // 2, INT32 if b.kind == "int" else FLOAT32
     types = ".".join(["s32" if sums_type is INT32 else "f32", _ptx_type(a), _ptx_type(b)])
     options = [] if sums_type is INT32 else [1, 1]  # neither factor is negated

@@ -6,7 +6,7 @@ struct Place {
   int outer[3];
   int end_row;
   bool is_past_the_groups;
-  bool is_on_the_diagonal;  // of a folded product, by its cluster's square
+  bool is_on_the_diagonal;  // of a symmetric product: whether its cluster's square lies on the diagonal
 };
 
 // Visits this cluster's items: its share of the streamed tiles, then whole tiles in turn.
@@ -93,7 +93,8 @@ struct Work {
     u32 column = band & 1 ? p.tiles_n - 1 - across : across;  // turn round at the end of each band
     u32 row = band * p.band + within - across * height;
     if constexpr (FOLDS) {
-      // The grid is the bottom half of the lower triangle, with the top half turned round to fill each row up.
+      // The lower triangle is folded into a rectangle. Its bottom half stays in place, and its top half is rotated
+      // by 180 degrees into the gap above the diagonal.
       row += p.tiles_n / 2;
       const bool is_turned = column > row;
       row = is_turned ? p.tiles_n - 2 - row : row;

@@ -54,7 +54,7 @@ def build(problem: Problem, tile: ProgramTile, schedule: Schedule) -> None:
 
 
 def _copies(problem: Problem) -> list[Copy | None]:
-    """For each factor, if it is worth aligning."""
+    """For each factor, a copy into aligned vectors if that would repay its cost."""
     copies = []
     for position, view in enumerate(factor.view for factor in problem.factors):
         reuse = problem.m if position else problem.n

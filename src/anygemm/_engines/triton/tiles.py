@@ -101,7 +101,7 @@ def tiles_for(problem: Problem, arithmetic: Arithmetic, target: Target) -> Itera
 
 
 def _stages(room: int, uses_tma: bool, target: Target) -> int:
-    """Where factors pass through registers, one of the stages lies there and not in shared memory."""
+    """The stages of the pipeline. Where factors pass through registers, those hold one of the stages."""
     if target.backend == "hip":
         return min(room + 1, 2)
     return max(min(room + target.multiplies_from_registers, 5 if uses_tma else 4), 1)

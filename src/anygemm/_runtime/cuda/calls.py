@@ -35,7 +35,7 @@ STREAM = Blank(BlankSource.STREAM)
 
 
 class NativeCalls:
-    """The calls, and the memory that their arguments point to. Each launch has its own copy of that frame."""
+    """A list of C calls, and the frame that holds their arguments. Each launch fills in a copy of it."""
 
     def __init__(self) -> None:
         self.frame = bytearray()
@@ -43,7 +43,7 @@ class NativeCalls:
         self._calls: list[int] = []
 
     def add_bytes(self, content: bytes) -> int:
-        """Returns their place in the frame, which is the start of a line."""
+        """Appends bytes to the frame, at the start of a cache line, and returns their offset."""
         place = len(self.frame)
         self.frame += content.ljust(round_up(len(content), LINE), b"\0")
         return place
@@ -60,7 +60,7 @@ class NativeCalls:
         struct.pack_into("=q", self.frame, place, word.offset if isinstance(word, Blank) else word)
 
     def add_call(self, library: ctypes.CDLL, name: str, *arguments: int | Blank) -> int:
-        """Returns the place of the first argument. A call that returns an error ends the launch."""
+        """Appends a call, and returns the offset of its first argument. A failed call ends the launch."""
         unused = [0] * (MAX_ARGUMENTS - len(arguments))
         self._calls.append(self.add_words(native.addresses(library, name)[name], *arguments, *unused))
         return self._calls[-1] + 8
@@ -75,7 +75,7 @@ class NativeCalls:
 
 
 def launch_of(job: bytearray, fail: Callable[[int], None], *kept: object) -> Launch:
-    """`fail` raises for a call's status. `kept` is whatever else the job holds the addresses of."""
+    """The launch that runs a job. `fail` raises for a status; `kept` is what the job points to."""
     return _binder()((bytes(job), fail, _fail_to_enter, kept))
 
 

@@ -1,4 +1,4 @@
-"""The host's side of codes.cuh."""
+"""The constants and arguments of codes.cuh, which decodes quantised weights."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Method(IntEnum):
 
 
 def block_size(encoding: Blocks, k: int) -> int:
-    """The same for every row that is one block, so that they share a kernel."""
+    """The weights in a block. A block that spans the row counts as WHOLE_ROW, so every K shares a kernel."""
     return WHOLE_ROW if encoding.size >= k else encoding.size
 
 
@@ -49,7 +49,7 @@ def method(encoding: Blocks, dtype: DType) -> Method:
 
 
 def constants(encoding: Blocks, k: int, dtype: DType) -> dict[str, int | DType]:
-    """For decoding to `dtype`. A plane has a position, as SCALES, and a type, as ScalesType."""
+    """The constants for decoding to `dtype`. A plane has a position and a type: SCALES and ScalesType."""
     values: dict[str, int | DType] = {
         "Code": encoding.code_type,
         "HALVES": encoding.codes_in_a_byte,

@@ -57,7 +57,10 @@ def source(
     staged: Collection[int] = (),
     **headers: str,
 ) -> CudaSource:
-    """The kernel in `file`, whose threads take `vector` neighbours at a time. No size appears in it."""
+    """The source of the kernel in `file`, whose threads take `vector` neighbouring elements at a time.
+
+    No size appears in it, so problems of many shapes share one binary.
+    """
     counts = {
         "RANK": len(problem.shape),
         "VECTOR": vector,

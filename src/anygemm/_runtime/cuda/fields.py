@@ -62,7 +62,7 @@ Field = Pointer | Number | Constant | TensorMap
 
 
 class RowsField(NamedTuple):
-    """A place where a launch holds the caller's M."""
+    """A place in a kernel's argument that holds the caller's M."""
 
     field: int  # its position
     entry: int  # among a constant's values, or a tensor map's dims

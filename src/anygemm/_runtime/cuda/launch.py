@@ -41,7 +41,7 @@ class CudaStep:
     shared_bytes: int  # dynamic
     fields: Sequence[Field]
     cluster: int = 1  # blocks along x
-    rows_at: Sequence[RowsField] = ()  # if nothing else in the launch has to change with M
+    rows_at: Sequence[RowsField] = ()  # where the fields hold M; empty if the launch cannot be resized
 
     @property
     def named_source(self) -> nvrtc.CudaSource:

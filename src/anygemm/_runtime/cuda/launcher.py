@@ -28,7 +28,7 @@ def prepare(
     fields: Sequence[Field],
     as_one_struct: bool = False,
 ) -> Launch:
-    """The kernel's parameters are the fields, or one struct of them."""
+    """A launch of the kernel, whose parameters are the fields, or one struct of them."""
     call = _KernelCall(ordinal, function, geometry, fields, as_one_struct)
 
     def launch_with_new_maps(pointers: Sequence[int], numbers: Sequence[Any], stream: int) -> None:
@@ -49,7 +49,7 @@ def resizer(
     fields: Sequence[Field],
     rows_at: Sequence[RowsField],
 ) -> Resizer:
-    """For a kernel that takes one struct. A launch with another M is this one, with a few bytes changed."""
+    """Makes launches for smaller values of M, by patching the fields at `rows_at` in a prepared launch."""
     call = _KernelCall(ordinal, function, geometry, fields, True)
 
     def prepared_anew(m: int) -> Launch:

@@ -24,7 +24,7 @@ class CudaSource(NamedTuple):
     generated: tuple[tuple[str, str], ...] = ()  # each header's name and text
 
     def headers(self) -> dict[str, str]:
-        """Each is included at most once, so none needs a guard of its own."""
+        """The text of every header by name. Each gets `#pragma once`, so none needs its own guard."""
         texts = _files(Path(__file__).parent) | _files(self.folder.parent) | _files(self.folder)
         texts |= self.generated
         return {name: f"#pragma once\n#line 1\n{text}" for name, text in texts.items()}
@@ -40,7 +40,7 @@ def version() -> str:
 
 
 def target(capability: tuple[int, int]) -> str:
-    """For a GPU that is newer than NVRTC, an older target's PTX, which the driver compiles as it loads."""
+    """NVRTC's target for a GPU. One newer than NVRTC gets older PTX, which the driver compiles on loading."""
     count = c_int()
     _call("nvrtcGetNumSupportedArchs", byref(count))
     known = (c_int * count.value)()

@@ -47,9 +47,10 @@ def _encoded_at(field: TensorMap, addresses: Sequence[int]) -> list[bytes]:
 
 
 def without_false_largeness(field: TensorMap, descriptor: bytes) -> bytes:
-    """NVIDIA's remedy for a known fault of its drivers, up to release 595 at least.
+    """Clears the descriptor's "large" bit for a small tensor, as NVIDIA advises.
 
-    They can mark a small tensor that is not dense as large, and Blackwell then faults on memory beyond it.
+    Drivers up to release 595 at least can set it for a small tensor that is not dense, and Blackwell then
+    faults on memory beyond the tensor.
     """
     steps = (field.element_size, *field.strides)
     last_byte = sum(map(operator.mul, field.dims, steps)) - sum(steps)
@@ -59,9 +60,10 @@ def without_false_largeness(field: TensorMap, descriptor: bytes) -> bytes:
 
 
 def after_address(field: TensorMap, trials: int = len(_TRIAL_ADDRESSES)) -> bytes | None:
-    """The rest of the descriptor, if it is an address followed by bytes that do not depend on it.
+    """The descriptor's bytes after its address, or None if they depend on the address.
 
-    The format is opaque, so this is tried and never assumed. One trial does for a map with other sizes.
+    The format is opaque, so this is found by encoding at trial addresses. One trial is enough for a map that
+    differs from a tested one only in its sizes.
     """
     try:
         found = _encoded_at(field, _TRIAL_ADDRESSES[:trials])

@@ -20,7 +20,7 @@ _PASS_EFFICIENCY = 0.85  # of the nominal bandwidth
 _BYTE_TRANSPOSITION = 3.4  # how many times as long as its traffic
 _SCATTER_SECONDS = 1.2e-12  # for an element of an output that TMA cannot store
 _HIDING_K = 256  # from about here the main loop hides that
-_LONG_STEPS = 1024  # of a tile
+_LONG_STEPS = 1024  # beyond this many steps of K, ping-pong tiles draw more power
 _SPLIT_TRAFFIC = 10  # bytes an element: a float32 read, and three bfloat16 written
 
 
@@ -121,7 +121,7 @@ def preparation_seconds(form: Form) -> float:
 
 
 def unfused_seconds(problem: Problem) -> float:
-    """To store the sums and read them again."""
+    """The extra time of an unfused epilogue, which stores the sums and reads them again."""
     return _PASS_SECONDS + 2 * FLOAT32.size * prod(problem.shape) / (
         _PASS_EFFICIENCY * problem.device.bandwidth
     )
@@ -142,7 +142,7 @@ def least_seconds(work: Workload, kernel: KernelVariant) -> float:
 
 
 def microseconds(x: Demand, tile_slowdown: float, rates: Rates) -> float:
-    """Plain arithmetic, so that the fit can run it on arrays."""
+    """The estimated time. It has no branches, so that the fit can evaluate it on arrays."""
     straddling = x.straddling + rates.half_line * x.half_lines
     step, epilogue = _step(x, tile_slowdown, straddling, rates), _epilogue(x, rates)
     is_streamed, has_whole_tiles = x.streamed_steps > 0, x.whole_tiles > 0
@@ -208,6 +208,6 @@ def _slowdown(kernel: KernelVariant) -> float:
 
 
 def _slowest(order: float, *times: float) -> float:
-    """Things that overlap take a little longer than the slowest of them; less so, the higher the order."""
+    """A smooth maximum of times that overlap. The higher the order, the nearer it is to the largest."""
     total: float = sum([time**order for time in times]) ** (1 / order)
     return total

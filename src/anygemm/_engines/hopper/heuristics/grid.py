@@ -42,7 +42,7 @@ class TileGrid(NamedTuple):
 
 
 def resident_clusters(multiprocessors: int, blocks: int) -> int:
-    """A cluster lies within one GPC, and clusters of four leave a few multiprocessors of each unused."""
+    """How many clusters run at once. Each lies within one GPC, so those of four blocks leave gaps."""
     return multiprocessors // blocks if blocks <= 2 else multiprocessors * 10 // 11 // blocks
 
 
@@ -118,7 +118,7 @@ def launches_of(grid: TileGrid) -> list[TileGrid]:
         return [grid]
     launches = min(ceil_div(waves * grid.steps, _LAUNCH_STEPS), _MOST_LAUNCHES)
     tiles = ceil_div(waves, launches) * grid.clusters
-    # With no share of them, a later launch passes over its "streamed" tiles.
+    # A later launch skips the earlier ones' tiles by calling them streamed, and taking no share of them.
     later = [
         grid._replace(streamed_tiles=first, stream_share=0, tiles=min(first + tiles, grid.tiles))
         for first in range(grid.streamed_tiles + tiles, grid.tiles, tiles)

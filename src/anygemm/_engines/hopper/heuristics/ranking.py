@@ -28,7 +28,7 @@ class Rated(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def shortlist(work: Workload) -> tuple[Rated, ...]:
-    """Few enough to race, best first: the best use of the best tiles, and of each other feature."""
+    """The configurations to offer, best first: one for each good tile, cluster, split and schedule."""
     chosen, tiles, features = [], set[object](), set[object]()
     for entry in ranked(work, _HOPELESS):
         kernel, cluster, split = entry.config
@@ -62,7 +62,7 @@ def usable_kernels(work: Workload) -> Sequence[KernelVariant]:
 
 
 def _menu(work: Workload, kernels: Sequence[KernelVariant]) -> list[KernelVariant]:
-    """A few kernels, chosen without a look at M, so that all values of M together compile little."""
+    """A few kernels, chosen without regard to M, so that calls with different M share compiled code."""
     # The deep tiles are for a few rows, where one wave of them should cover N with the most blocks.
     deep = sorted((kernel for kernel in kernels if kernel.tile.lines > 1), key=lambda kernel: kernel.width)
     covering = [kernel for kernel in deep if kernel.width * work.device.multiprocessors >= work.n]

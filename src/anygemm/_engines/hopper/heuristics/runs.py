@@ -9,8 +9,8 @@ from ...._core.sizes import ceil_div
 from .grid import Config, TileGrid, grid_of, resident_clusters
 from .workload import Workload
 
-_MOST_WAVES = 32  # with as many, the last one's idle blocks hardly count
-_MOST_BYTES = 24 << 20  # of partial results, where there is a choice
+_MOST_WAVES = 32  # beyond this, the idle blocks of the last wave hardly count
+_MOST_BYTES = 24 << 20  # of partial results; runs are made longer to stay below it
 _COST_OF_A_RUN = 0.1  # in tiles. A topk takes about one more for each candidate, as its threshold starts low.
 
 
@@ -22,6 +22,7 @@ class Runs(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def runs_of(work: Workload, config: Config) -> Runs:
+    """Picks the length of run that finishes soonest. A kernel that reduces no rows has runs of one tile."""
     grid, kernel = grid_of(work, config), config.kernel
     # The order of a sum follows the runs, and only whole tiles can form them.
     if not kernel.family.reduces_rows or work.invariant or grid.streamed_tiles:

@@ -41,7 +41,7 @@ class Workload(NamedTuple):
         return self.input_bytes + self.m * self.output_bytes
 
     def with_round_m(self) -> Workload:
-        """The same for all values of M that every tile divides alike."""
+        """With M rounded up to the top of its range, so that neighbouring values share one ranking."""
         return self._replace(m=round_up(self.m, 8 if self.m <= 128 else 64))
 
 

@@ -24,7 +24,7 @@ class Port(NamedTuple):
 
     @property
     def instructions(self) -> float:
-        """Roughly, for one element."""
+        """Roughly how many instructions it takes for one element."""
         costs = {"PerRow": 0, "PerColumn": 0.5, "TmaLoad": 2, "Gather": 8, "TmaStore": 0.5 * self.stored.size}
         costs |= {"BestOfRow": 5, "LogSumExp": 9}
         return costs.get(self.kind, 11 if self.is_staged else 4)
@@ -47,7 +47,7 @@ class Port(NamedTuple):
 
     @property
     def candidates(self) -> int:
-        """That a ranking leaves in each slot, each as a value and a column."""
+        """How many candidates a ranking keeps in each slot, each as a value and a column."""
         return self.reducer.k if self.reducer else 0
 
 
@@ -63,7 +63,7 @@ class Staging(NamedTuple):
 
 
 def choose_ports(problem: Problem) -> tuple[Port, ...]:
-    """For the operands, then the outputs."""
+    """A port for each operand, and then one for each output."""
     graph = problem.graph
     ports, loaded_size = [], 0
     for index, view in enumerate(problem.operands):
@@ -114,7 +114,7 @@ def _output_kind(output: Output, value: DType) -> str:
 
 
 def lay_out(ports: tuple[Port, ...], rows: int, width: int, max_patch_n: int) -> Staging:
-    """For a warpgroup with so many rows and result columns."""
+    """Places the ports' buffers in shared memory, for a warpgroup with `rows` by `width` results."""
     widest = max((port.stored.size for port in ports if port.has_map or port.is_staged), default=2)
     patch_n = min(width & -width, 128 // widest, max_patch_n)
     offsets = []

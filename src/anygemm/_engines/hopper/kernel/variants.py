@@ -46,12 +46,12 @@ class BlockTile(NamedTuple):
 
     @property
     def producers(self) -> int:
-        """One thread cannot issue loads as fast as a small tile multiplies. Two slow a large tile."""
+        """How many threads issue loads. One cannot keep up with a small tile, and two slow a large one."""
         return 2 if self.m * self.n <= 64 * 128 else 1
 
     @property
     def sums(self) -> int:
-        """In each consumer thread's registers."""
+        """How many sums each consumer thread holds in registers."""
         return self.group_rows * self.n // 128
 
 
@@ -100,7 +100,7 @@ class Family(NamedTuple):
     folds: bool
     graph: Graph
     ports: tuple[Port, ...]
-    operands: int  # how many of the ports
+    operands: int  # the first so many ports are operands, and the rest outputs
     numbers: int
     node_eps: tuple[float, ...]
     instructions: float  # roughly, for one element of the result
@@ -155,7 +155,7 @@ class KernelVariant(NamedTuple):
 
     @property
     def is_short_of_registers(self) -> bool:
-        """Of a consumer thread's 232, the largest sums leave room for only the lightest epilogues."""
+        """Whether the sums leave too few of a consumer thread's 232 registers for the epilogue."""
         is_light = self.family.instructions <= 10 * self.family.parts and not self.staging.load_bytes
         return self.tile.sums >= 192 and not is_light
 
@@ -183,14 +183,14 @@ class KernelVariant(NamedTuple):
 
     @property
     def boxes(self) -> int:
-        """TMA's loads for one stage."""
+        """How many TMA loads fill one stage."""
         family = self.family
         along_a = self.tile_k if family.a_k_major else self.tile.m
         along_b = self.tile_k * family.parts if family.b_k_major else self.tile.n
         return along_a * family.a.size // LINE_BYTES + along_b * family.b.size // self.b_line_bytes
 
     def stages(self, rows: int) -> int:
-        """How many fit, if `rows` of a's tile are loaded."""
+        """How many stages fit in shared memory, if `rows` of a's tile are loaded."""
         # wgmma may read this far past the last stage: see ring.cuh.
         overhang = max(self.width * LINE_BYTES, (2 * self.tile.m - rows) * LINE_BYTES - self.b_bytes)
         room = min(self.warp_memory, self.shared_limit - overhang)

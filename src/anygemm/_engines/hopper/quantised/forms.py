@@ -14,7 +14,7 @@ from ...._runtime.cuda import codes
 from ...._runtime.gpus import HOPPER
 
 ROUNDED_BLOCK = 128  # terms of `a` that share a scale
-_MOST_ROUNDED_MATRICES = 65535  # the height of a grid
+_MOST_ROUNDED_MATRICES = 65535  # the rounding kernel counts them along a grid's y axis
 _PART_COUNTS = (1, 2, 4)
 
 
@@ -68,7 +68,7 @@ def forms_of(problem: Problem, encoding: Blocks) -> list[Form] | Declined:
 
 
 def _rounded_type(problem: Problem, encoding: Blocks) -> DType | None:
-    """That of the precision, if it holds the codes exactly."""
+    """The 8-bit type to which `precision` lets `a` be rounded, if it also holds b's codes exactly."""
     if encoding.table is not None or product_of(problem).accumulator is not FLOAT32:
         return None
     if prod(product_of(problem).a.stored_shape[:-2]) > _MOST_ROUNDED_MATRICES:

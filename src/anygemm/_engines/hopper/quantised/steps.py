@@ -26,7 +26,7 @@ _RUN_TERMS, _MOST_THREADS = 16, 512  # of the kernel that rounds
 
 
 def emit(problem: Problem, config: Config, schedule: Schedule) -> None:
-    """`problem` is the form's own, with `a` copied if that was asked for."""
+    """`problem` is the one that `config` was chosen for, but `a` may have been copied since."""
     form = config.variant.form._replace(problem=problem)
     variant, product = config.variant._replace(form=form), product_of(problem)
     tile, grid, (cluster_m, cluster_n) = variant.tile, grid_of(config), config.cluster
@@ -81,7 +81,7 @@ def _with_a_batch_axis(view: View) -> View:
 
 
 def _maps_of_b(variant: Variant, cluster_m: int) -> list[TensorMap]:
-    """Of the codes and each plane, from the leftmost part's first column to the rightmost part's last."""
+    """The tensor maps of the codes and of each plane. Each spans the columns of all the parts of b."""
     problem, encoding, parts, _ = variant.form
     k, columns = product_of(problem).k, max(parts.starts) + (problem.n - 1) * parts.spacing + 1
     box_columns = variant.tile.columns // len(parts.segments)
@@ -103,7 +103,7 @@ def _maps_of_b(variant: Variant, cluster_m: int) -> list[TensorMap]:
 
 
 def _rounded(form: Form, schedule: Schedule) -> list[View]:
-    """`a` in 8 bits, its ratios and its totals, as rounded.cuh describes them."""
+    """Emits the rounding of `a` to 8 bits. Returns its codes, ratios and totals: see rounded.cuh."""
     a, has_offsets = _with_a_batch_axis(product_of(form.problem).a), codes.has_offsets(form.encoding)
     matrices, (m, k) = a.stored_shape[0], a.shape[1:]
     blocks = ceil_div(k, ROUNDED_BLOCK)
@@ -116,7 +116,7 @@ def _rounded(form: Form, schedule: Schedule) -> list[View]:
     for view in (ratios.transposed(), totals):
         fields += [Pointer(view), integers(*view.strides)]
     fields.append(integers(m, k, blocks))
-    held_runs = 2 if k <= 8192 else 4  # by each thread; more of them let more rows load at once
+    held_runs = 2 if k <= 8192 else 4  # in each thread's registers; more let more rows load at once
     constants: render.Constants = {
         "A": a.dtype,
         "Term": form.term,

@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Of b, over all its parts."""
+        """The columns of b in a tile, counting all its parts."""
         return 64 * self.slabs * self.warpgroups
 
     @property
@@ -50,7 +50,7 @@ class Variant(NamedTuple):
 
     @property
     def code_line(self) -> int:
-        """Bytes of one column in a stage."""
+        """The bytes of codes that one column has in a stage."""
         return self.tile.depth // self.form.encoding.codes_in_a_byte
 
     def numbers_in_a_step(self, plane: str) -> int:
@@ -65,7 +65,10 @@ class Variant(NamedTuple):
 
     @property
     def reads_codes_in_place(self) -> bool:
-        """It spares the registers that two slabs need. wgmma reads only bytes, of 64 neighbouring columns."""
+        """Whether wgmma reads the codes straight from shared memory, which frees registers for two slabs.
+
+        It can do so only for 8-bit codes, in runs of 64 neighbouring columns.
+        """
         is_direct = self.form.rounds and self.form.encoding.bits == 8 and len(self.form.parts.segments) <= 2
         return is_direct and self.tile.slabs == 2
 
@@ -75,7 +78,10 @@ class Variant(NamedTuple):
 
     @property
     def stage_offsets(self) -> list[int]:
-        """Of the codes, the totals, ratios and scales of a rounded `a`, each plane, and the end."""
+        """Where a stage holds its codes, a rounded a's totals, ratios and scales, and each plane.
+
+        The last entry is the end of the stage.
+        """
         form, tile, segments = self.form, self.tile, len(self.form.parts.segments)
         factors = round_up(self.row_numbers * FLOAT32.size, 128) * form.rounds
         totals = (
@@ -99,7 +105,7 @@ class Variant(NamedTuple):
 
     @property
     def patch_rows(self) -> int:
-        """Of the epilogue: the most that leave room for enough stages."""
+        """How many rows the epilogue stages at a time: the most that leave room for enough stages."""
         sizes = [rows for rows in (32, 16, 8) if self.tile.rows % rows == 0]
         return max(sizes, key=lambda rows: min(self._stages_beside(rows), _ENOUGH_STAGES))
 
