@@ -12,15 +12,16 @@ from ..._core.view import View
 from ..._runtime.cuda import groups
 from ..._runtime.cuda.fields import Constant, Field, Number, Pointer, RowsField, TensorMap
 from ..._runtime.cuda.launch import CudaStep
+from ..._runtime.cuda.sizes import integers
 from ..._runtime.kernel_names import kernel_name
 from . import tma
 from .forms import FactorAccess, Form
-from .heuristics.grid import Config, TileGrid, launches_of, read_once
+from .heuristics.grid import Config, TileGrid, launches_of, read_once, stream_k_bytes
 from .heuristics.runs import runs_of
 from .heuristics.workload import Workload, workload_of
 from .kernel.ports import PATCH_ROWS, Port
 from .kernel.source import SPLITTING, source
-from .kernel.variants import LINE_BYTES, KernelVariant
+from .kernel.variants import CONSUMER_WARPS, LINE_BYTES, KernelVariant
 
 _THREADS = 384
 _STREAMING_INTENSITY = 150  # operations a byte
@@ -42,15 +43,15 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
     ]
     views = [*problem.operands, *targets]
 
-    shared_bytes = stream_bytes(config, grid)
+    blocks = config.blocks
+    stream_bytes = stream_k_bytes(grid.clusters * blocks, kernel.tile.m * kernel.tile.n, CONSUMER_WARPS)
     fields: list[Field] = [*_maps(form, config, grid, a, b, views)]
     for view in (a, b[0], *views):
         fields += [Pointer(view), Constant("q", (*view.strides[-2:], *_three(view.strides[:-2], 0)))]
-    fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [Constant("q", 0)]
-    fields.append(Pointer(schedule.scratch(UINT8, (shared_bytes,))) if shared_bytes else Constant("q", 0))
+    fields += [Number(*entry) for entry in enumerate(problem.numbers)] or [integers(0)]
+    fields.append(Pointer(schedule.scratch(UINT8, (stream_bytes,))) if grid.streamed_tiles else integers(0))
     fields += groups.fields(problem.groups)
 
-    blocks = config.blocks
     description = (
         f"wgmma, {kernel.tile.m}x{kernel.tile.n}x{kernel.tile_k} tiles in {grid.stages} stages, "
         f"on {grid.clusters * blocks} blocks"
@@ -84,7 +85,10 @@ def emit(form: Form, config: Config, schedule: Schedule) -> None:
 
 
 def _rows_at(form: Form, kernel: KernelVariant, sizes_field: int) -> list[RowsField]:
-    """With fewer rows the tiles stay as they are, and TMA and the ports leave out what lies past the end."""
+    """The fields to change for a smaller M, or none if the launch cannot be resized.
+
+    The grid stays as it is, and TMA and the ports skip the rows past the end.
+    """
     port_maps = range(sum(port.has_map for port in kernel.family.ports))
     if form.is_transposed:  # the caller's rows are the kernel's columns
         return [RowsField(sizes_field, 1), RowsField(1, 1)] if form.b.k_major and not port_maps else []
@@ -97,14 +101,6 @@ def _name(kernel: KernelVariant) -> str:
     kind = "pingpong" if tile.ping_pong else "cooperative"
     outputs = [port.stored for port in family.ports[family.operands :]]
     return kernel_name("hopper", kind, (tile.m, tile.n, kernel.tile_k), (family.a, family.b), outputs)
-
-
-def stream_bytes(config: Config, grid: TileGrid) -> int:
-    """The workspace of stream_k.cuh: each block's sums, and a line for each warp's flag."""
-    if not grid.streamed_tiles:
-        return 0
-    tile = config.kernel.tile
-    return grid.clusters * config.blocks * (4 * tile.m * tile.n + 8 * LINE_BYTES)
 
 
 def _maps(
@@ -148,7 +144,7 @@ def _three(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
 
 
 def _readable(form: Form, factor: FactorAccess, view: View, schedule: Schedule) -> View:
-    """From a factor with K last, the view that TMA loads, with its contiguous axis last."""
+    """The view that TMA loads for a factor, with its contiguous axis last. `view` has K last."""
     if not factor.k_major:
         view = view.transposed()
     if factor.copy_reason:
@@ -157,7 +153,7 @@ def _readable(form: Form, factor: FactorAccess, view: View, schedule: Schedule) 
 
 
 def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
-    """float32 as three bfloat16 pieces, along a new axis before the rows."""
+    """Splits float32 into three bfloat16 pieces, which lie along a new axis before the rows."""
     *batch, rows, columns = view.stored_shape
     pieces = schedule.scratch(BFLOAT16, (*batch, 3, rows, columns), LINE_BYTES)
     quads_in_row = ceil_div(columns, 4)
@@ -176,6 +172,7 @@ def _in_pieces(device: Device, view: View, schedule: Schedule) -> View:
 
 
 def partial_bytes(form: Form, config: Config) -> int:
+    """The workspace for the partial results of fused reductions."""
     problem, kernel = form.problem, config.kernel
     if not problem.reduces:
         return 0

@@ -6,7 +6,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from ...._core.sizes import ceil_div, round_up
-from ..kernel.variants import KernelVariant
+from ..kernel.variants import LINE_BYTES, KernelVariant
 from .workload import Workload
 
 STREAM = 0  # as a split: deal out the steps of the last, partial wave evenly among all clusters
@@ -42,7 +42,7 @@ class TileGrid(NamedTuple):
 
 
 def resident_clusters(multiprocessors: int, blocks: int) -> int:
-    """A cluster lies within one GPC, and clusters of four leave a few multiprocessors of each unused."""
+    """How many clusters run at once. Each lies within one GPC, so those of four blocks leave gaps."""
     return multiprocessors // blocks if blocks <= 2 else multiprocessors * 10 // 11 // blocks
 
 
@@ -63,6 +63,11 @@ def deal(tiles: int, steps: int, resident: int, split: int) -> tuple[int, int, i
         share = ceil_div(streamed * steps, sharing)
         clusters = max(clusters, ceil_div(streamed * steps, share))
     return clusters, streamed, share
+
+
+def stream_k_bytes(blocks: int, tile_elements: int, warps: int) -> int:
+    """The workspace of stream_k.cuh: each block's 4-byte sums, and a cache line for each warp's flag."""
+    return blocks * (4 * tile_elements + warps * LINE_BYTES)
 
 
 def tile_counts(work: Workload, config: Config) -> tuple[int, int]:
@@ -113,7 +118,7 @@ def launches_of(grid: TileGrid) -> list[TileGrid]:
         return [grid]
     launches = min(ceil_div(waves * grid.steps, _LAUNCH_STEPS), _MOST_LAUNCHES)
     tiles = ceil_div(waves, launches) * grid.clusters
-    # With no share of them, a later launch passes over its "streamed" tiles.
+    # A later launch skips the earlier ones' tiles by calling them streamed, and taking no share of them.
     later = [
         grid._replace(streamed_tiles=first, stream_share=0, tiles=min(first + tiles, grid.tiles))
         for first in range(grid.streamed_tiles + tiles, grid.tiles, tiles)
