@@ -128,6 +128,15 @@ def test_columns_are_those_of_the_joined_value(backend, interleaved, banding):
     assert_same(backend, matmul(backend.array(a), backend.array(b), epilogue=epilogue), expected)
 
 
+@every_device
+@pytest.mark.parametrize("shapes", [((17, 8), (8,)), ((2, 17, 8), (8,)), ((8,), (8, 17)), ((3, 8), (8,))])
+def test_topk_of_a_joined_product_with_a_vector(backend, shapes):
+    a, b = (whole(*shape) for shape in shapes)
+    z = a.astype(float) @ b
+    results = matmul(backend.array(a), backend.array(b), epilogue=lambda z: ops.topk(ops.join(z, 1 - z), 5))
+    assert_same(backend, results, topk(np.concatenate([z, 1 - z], -1), 5))
+
+
 @every_backend
 def test_indices_mask_and_pick_for_each_m_and_in_batches(backend, banding):
     def epilogue(z, target):

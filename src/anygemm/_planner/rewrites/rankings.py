@@ -44,7 +44,7 @@ def with_states(
     if not results:
         return problem, []
     finishes: list[Callable[[], None]] = [
-        partial(_finish, schedule, problem, merge, *each) for each in results.items()
+        partial(_finish, schedule, problem.device, merge, *each) for each in results.items()
     ]
     if (groups := problem.groups) and groups.reduced_over_rows:
         kept = tuple(groups.reduced_over_rows[position] for position in outputs)
@@ -105,16 +105,17 @@ def _started(schedule: Schedule, device: Device, reducer: Reducer, dtype: DType,
 
 
 def _finish(
-    schedule: Schedule, problem: Problem, merge: Merger, output: Output, sources: list[_Source]
+    schedule: Schedule, device: Device, merge: Merger, output: Output, sources: list[_Source]
 ) -> None:
-    (view, reducer), device, (ranked, state) = output, problem.device, sources[0]
+    (view, reducer), (ranked, state) = output, sources[0]
     assert reducer
     shape = state.values.shape
     if 0 in shape:
         return
     if len(sources) > 1:  # a split or a join has cut the row into spans, which were ranked apart
         state = State.at(_started(schedule, device, reducer, state.values.dtype, list(shape[:-1])), reducer.k)
-        filled = min(reducer.k, problem.n)
+        # The spans lie along N, or along M where b is a vector and the problem has been transposed.
+        filled = min(reducer.k, prod(size for size, stride in view.axes[-2:] if not stride))
         indices = schedule.scratch(INT64, (*shape[:-1], filled))
         for span, own in sources:
             schedule.solve(
