@@ -15,6 +15,8 @@ from .view import View
 Launch = Callable[[Sequence[int], Sequence[Any], int], None]
 OWN_THREADS = 0
 
+Scratch = Callable[[DType, Sequence[int], int], View]  # `Schedule.scratch`, or `in_workspace` for an estimate
+
 
 class Step(Protocol):
     """One kernel launch. Making a step compiles nothing and needs no device; loading it does."""

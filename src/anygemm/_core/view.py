@@ -103,6 +103,12 @@ class View(NamedTuple):
         return [self._replace(dtype=real, offset=self.offset + shift) for shift in (0, real.size)]
 
 
+def in_workspace(dtype: DType, shape: Sequence[int], row_alignment: int = 1, offset: int = 0) -> View:
+    """A row-major array in workspace. It reserves nothing, so estimates can use it as a `Scratch`."""
+    strides = dense_strides(shape, dtype.size, row_alignment)
+    return View(WORKSPACE, dtype, tuple(shape), strides, offset, WORKSPACE_ALIGNMENT)
+
+
 def dense_strides(shape: Sequence[int], element_size: int, row_alignment: int = 1) -> tuple[int, ...]:
     """Row-major strides, with rows padded to a multiple of `row_alignment` bytes."""
     strides, stride = [], element_size

@@ -16,7 +16,7 @@ from .._core.problem import Output, Problem, product_of
 from .._core.protocols import Algorithm, Copy, Launch, Resizable, Resizer, Step
 from .._core.rankings import Merge
 from .._core.sizes import round_up
-from .._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
+from .._core.view import WORKSPACE_ALIGNMENT, View, in_workspace
 from .._runtime import cache
 from . import ranges
 from .rewrites import (
@@ -78,8 +78,7 @@ class Schedule:
         row_bytes = round_up(prod(shape[-1:]) * dtype.size, row_alignment)
         self._used_bytes = offset + prod(shape[:-1]) * row_bytes
         self.workspace_bytes = max(self.workspace_bytes, self._used_bytes)
-        strides = dense_strides(shape, dtype.size, row_alignment)
-        return View(WORKSPACE, dtype, tuple(shape), strides, offset, WORKSPACE_ALIGNMENT)
+        return in_workspace(dtype, shape, row_alignment, offset)
 
     def solve(self, problem: Problem) -> None:
         for simple in simplified(problem):

@@ -8,18 +8,18 @@ or else only their lower sums are read, by a map that mirrors them as it applies
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf, prod
 from typing import NamedTuple
 
-from ..._core.dtypes import INT32, DType
+from ..._core.dtypes import INT32
 from ..._core.errors import UnsupportedError
 from ..._core.graph import GraphBuilder, Node
 from ..._core.mirroring import has_symmetric_result, with_mirror_image
 from ..._core.problem import Axes, Problem, product_of
-from ..._core.protocols import Algorithm, Needs, Schedule
+from ..._core.protocols import Algorithm, Needs, Schedule, Scratch
 from ..._core.sizes import ceil_div
-from ..._core.view import COUNTING, VECTOR_BYTES, WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
+from ..._core.view import COUNTING, VECTOR_BYTES, View, in_workspace
 from ..select import Choice, engine_of, select
 from . import bands, counting, maps, unfuse
 from .simplify import simplified
@@ -36,7 +36,6 @@ _HALVABLE = 256  # a side that cannot be halved is first cut to a multiple of th
 _LEAST_HALVED = 64
 _PADDING_BYTES = 128
 
-Scratch = Callable[[DType, Sequence[int], int], View]
 Stages = Callable[[Problem, Scratch], list[Problem]]  # gives a product, and then the maps that finish it
 
 
@@ -156,7 +155,7 @@ def _below(square: Problem, size: int, choice: Choice) -> Piece | None:
 
 def _piece(problem: Problem, stages: Stages, choice: Choice) -> Piece | None:
     """With the best algorithm for its product. Its maps may run on any engine."""
-    product, *rest = (simplified(each)[0] for each in stages(problem, _unplaced))
+    product, *rest = (simplified(each)[0] for each in stages(problem, in_workspace))
     try:
         offered = select(product, choice).candidates
     except UnsupportedError:
@@ -209,12 +208,6 @@ def _block_by_sums(block: Problem, scratch: Scratch) -> list[Problem]:
 def _sums(problem: Problem, scratch: Scratch) -> list[View]:
     room = scratch(product_of(problem).accumulator, (*problem.shape[:-1], _pitch(problem)), VECTOR_BYTES)
     return room.sliced(-1, 0, problem.n).components
-
-
-def _unplaced(dtype: DType, shape: Sequence[int], row_alignment: int) -> View:
-    """Workspace as it will be laid out, for an estimate."""
-    strides = dense_strides(shape, dtype.size, row_alignment)
-    return View(WORKSPACE, dtype, tuple(shape), strides, 0, WORKSPACE_ALIGNMENT)
 
 
 def _pitch(problem: Problem) -> int:

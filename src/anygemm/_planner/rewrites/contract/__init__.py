@@ -7,16 +7,15 @@ its gradients.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
 
 from ...._core.axes import Axis
-from ...._core.dtypes import DType
 from ...._core.permutations import even_side
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
 from ...._core.sizes import round_up
-from ...._core.view import WORKSPACE, WORKSPACE_ALIGNMENT, View, dense_strides
+from ...._core.view import in_workspace
 from ...select import Choice, engine_of, select
 from .. import bands
 from ..simplify import simplified
@@ -73,7 +72,7 @@ def best_copies(contraction: Contraction, choice: Choice) -> Copied:
 
 
 def _seconds(contraction: Contraction, copied: Copied, choice: Choice) -> float:
-    before, product, after = arranged(contraction, copied, _unplaced)
+    before, product, after = arranged(contraction, copied, in_workspace)
     chosen, *copies = (select(simplified(each)[0], choice) for each in (product, *before, *after))
     seconds = chosen.algorithm.seconds
     if engine_of(chosen.algorithm.name) == "cublaslt":
@@ -86,11 +85,6 @@ def _least_library_seconds(problem: Problem) -> float:
     product, device, count = product_of(problem), problem.device, prod(problem.batch)
     read = product.k * (problem.m * product.a.dtype.size + problem.n * product.b[0].dtype.size)
     return count * max(_BLOCK_SECONDS / device.multiprocessors, read / (_L2_SPEED * device.bandwidth))
-
-
-def _unplaced(dtype: DType, shape: Sequence[int], row_alignment: int) -> View:
-    strides = dense_strides(shape, dtype.size, row_alignment)
-    return View(WORKSPACE, dtype, tuple(shape), strides, 0, WORKSPACE_ALIGNMENT)
 
 
 def _cut(contraction: Contraction, copied: Copied) -> tuple[Problem, bands.Cut] | None:

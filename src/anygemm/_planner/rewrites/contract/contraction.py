@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Literal, NamedTuple
 
 from ...._core import dtypes
 from ...._core.axes import Axis, in_memory_order, merged
-from ...._core.dtypes import DType
 from ...._core.permutations import are_components
 from ...._core.problem import Factor, Output, Problem, Product, product_of
 from ...._core.view import View
@@ -16,7 +15,6 @@ from .. import maps
 
 A, B, OUT = ARRAYS = range(3)
 Role = Literal["batch", "m", "n", "k"]
-Scratch = Callable[[DType, Sequence[int], int], View]
 
 
 class Contraction(NamedTuple):

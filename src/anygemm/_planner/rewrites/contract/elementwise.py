@@ -6,19 +6,9 @@ from ...._core import dtypes
 from ...._core.axes import Axis, in_memory_order
 from ...._core.graph import GraphBuilder, Node
 from ...._core.problem import Output, Problem, product_of
+from ...._core.protocols import Scratch
 from ...._core.reducers import SUM
-from .contraction import (
-    ARRAYS,
-    OUT,
-    A,
-    Arrangement,
-    B,
-    Contraction,
-    Scratch,
-    copy_of,
-    role_of,
-    view_of,
-)
+from .contraction import ARRAYS, OUT, A, Arrangement, B, Contraction, copy_of, role_of, view_of
 
 _MOST_GATHERED_BYTES = 64 << 10
 

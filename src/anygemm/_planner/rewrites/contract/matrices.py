@@ -11,6 +11,7 @@ from ...._core import dtypes
 from ...._core.axes import Axis, in_memory_order
 from ...._core.dtypes import DType
 from ...._core.problem import Problem
+from ...._core.protocols import Scratch
 from ...._core.view import VECTOR_BYTES, View, dense_strides
 from .contraction import (
     ARRAYS,
@@ -19,7 +20,6 @@ from .contraction import (
     B,
     Contraction,
     Role,
-    Scratch,
     copy_of,
     product_like,
     role_of,
