@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.dtypes import DType, product_typing
+from .._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, product_typing
 from .._core.problem import Precision
 from . import steps
 from .steps import Step, Term
@@ -70,9 +70,13 @@ def program_of(
     if len(set(types)) > 1 and (has_sums or len(values) > 2):  # or a step might compute in a narrower type
         common = reduce(_result_type, sorted(set(types), key=lambda dtype: (-dtype.size, dtype.name)))
         values = [builder.converted(value, common) for value in values]
+    sums_dtype = None
+    if has_sums and len(values) == 2 and (dtype := values[0].dtype) in (FLOAT16, BFLOAT16):
+        # As in `matmul`, only the result is rounded. A sum over one operand alone could overflow float16.
+        sums_dtype, out_dtype = FLOAT32.name, out_dtype or dtype.name
     for at, own in enumerate(kept):
         if set(values[at].term.indices) - set(own):
-            values[at] = builder.single(values[at], builder.term(own))
+            values[at] = builder.single(values[at], builder.term(own), sums_dtype)
 
     for group in _order([value.term for value in values], subscripts.result):
         first, *rest = sorted((values[at] for at in group), key=lambda value: builder.origins[value.position])
