@@ -16,6 +16,12 @@ TCCG = [
     "dac,bcd->ba",
     "fbea,cedf->dcba",
 ]
+WITH_ITSELF = {  # contractions of an array with itself, and its shape
+    "ik,jk->ji": (5, 3000),
+    "aib,ajb->ij": (30, 50, 11),
+    "abk,cdk->abcd": (5, 7, 300),
+    "ikb,jkb->bij": (40, 300, 8),  # which is copied first
+}
 
 
 def whole_numbers(rng, shape, dtype="float64"):

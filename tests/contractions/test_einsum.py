@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import anygemm
 from anygemm import einsum, tensordot
 
-from .support import TCCG, drawn, drawn_pair, exact, operands_for, whole_numbers
+from .support import TCCG, WITH_ITSELF, drawn, drawn_pair, exact, operands_for, whole_numbers
 
 
 def check(backend, subscripts, operands, **keywords):
@@ -125,6 +125,30 @@ def test_types(backend, subscripts, types, result):
     assert check(backend, subscripts, operands).dtype == numpy_dtype(result)
     if result != "bool":
         assert check(backend, subscripts, operands, out_dtype="complex128").dtype == np.complex128
+
+
+@every_device
+def test_an_index_that_one_of_two_operands_has_is_summed_in_float32(backend):
+    ones, small = backend.array(np.ones((300, 300)), "float16"), backend.array(np.full(2, 1 / 16), "float16")
+    found = backend.to_numpy(einsum("ij,k->k", ones, small))
+    assert found.dtype == np.float16 and np.array_equal(found, np.full(2, 90_000 / 16, np.float16))
+    a, b = (backend.array(np.ones(shape), "bfloat16") for shape in ((257, 3), (3, 2)))
+    assert np.array_equal(backend.to_numpy(einsum("ij,jk->k", a, b, out_dtype="float32")), [771, 771])
+
+
+@every_device
+@pytest.mark.parametrize("subscripts", WITH_ITSELF)
+def test_an_array_with_itself_is_exactly_symmetric_and_another_is_not_taken_for_it(backend, subscripts):
+    rng, shape = np.random.default_rng(0), WITH_ITSELF[subscripts]
+    values = [whole_numbers(rng, shape, "float32") for _ in range(2)]
+    arrays = [backend.array(x) for x in values]
+    for other in (0, 0, 0, 1, 1, 1, 0):  # the third of each kind goes by a shortcut
+        found = backend.to_numpy(einsum(subscripts, arrays[0], arrays[other]))
+        np.testing.assert_array_equal(found, exact(subscripts, values[0], values[other]))
+    x = backend.array(rng.standard_normal(shape), "float32")
+    found = backend.to_numpy(einsum(subscripts, x, x))
+    square = found.reshape(35, 35) if found.ndim == 4 else found
+    np.testing.assert_array_equal(square, square.mT)
 
 
 def test_long_sums_are_rounded_once():

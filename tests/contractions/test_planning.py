@@ -21,10 +21,10 @@ from anygemm._planner.rewrites import contract
 from anygemm._planner.schedule import Schedule
 from anygemm._planner.select import Choice
 
-from .support import TCCG, drawn_pair, exact, operands_for
+from .support import TCCG, WITH_ITSELF, drawn_pair, exact, operands_for
 
 
-def planned(subscripts, sizes, device, dtype=dtypes.FLOAT32):
+def planned(subscripts, sizes, device, dtype=dtypes.FLOAT32, has_one_address=False):
     a, b, result = subscripts.replace("->", ",").split(",")
     indices = [*result, *(index for index in a if index not in result), None, None]
 
@@ -34,7 +34,9 @@ def planned(subscripts, sizes, device, dtype=dtypes.FLOAT32):
         return Layout(dtype, shape, tuple(strides.get(index, 0) for index in indices), 16, device)
 
     options = USUAL._replace(sum_batch=tuple(range(len(result), len(indices) - 2)))
-    request = Request({"a": layout(a), "b": layout(b)}, (), options, False, 16)
+    request = Request(
+        {"a": layout(a), "b": layout(b)}, (), options, False, 16, has_one_address=has_one_address
+    )
     return Schedule(translate(request).problem, Choice())
 
 
@@ -61,6 +63,16 @@ def test_the_library_gets_no_long_batch_of_small_matrices_where_a_copy_avoids_it
         "dfae,cebf->dcba", dict.fromkeys("abcdef", 40), H100, dtypes.BFLOAT16
     ).selection.problem.shape
     assert shape == (1600, 1600)
+
+
+@pytest.mark.parametrize("device", [CPU, H100], ids=str)
+@pytest.mark.parametrize("subscripts", WITH_ITSELF)
+def test_an_array_contracted_with_itself_is_a_symmetric_product(subscripts, device):
+    indices = subscripts.partition("->")[0].replace(",", "")
+    sizes = dict(zip(indices, WITH_ITSELF[subscripts] * 2, strict=True))
+    for has_one_address in (False, True):
+        schedule = planned(subscripts, sizes, device, has_one_address=has_one_address)
+        assert schedule.selection.problem.is_symmetric == has_one_address
 
 
 def test_every_drawn_contraction_is_planned_for_a_gpu():

@@ -158,7 +158,7 @@ def translate(request: Request) -> Translation:
     if geometry.swapped and len(parts) == 1:
         problem = problem.transposed()
     if request.has_one_address:
-        problem = _recognised(problem)
+        problem = _with_symmetry_marked(problem)
     if request.beta_is_zero:
         views.pop("c", None)
     is_elementwise = not whole.moves_columns
@@ -167,16 +167,28 @@ def translate(request: Request) -> Translation:
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
 
 
-def _recognised(problem: Problem) -> Problem:
-    """With b read through the pointer of `a`, if that shows the product to be symmetric.
+def _with_symmetry_marked(problem: Problem) -> Problem:
+    """Marks a symmetric product, whose factors start at one address, by reading b through the slot of `a`.
 
-    A triangle would change the order of a row's sums, and gains a reduction nothing.
+    Invariant products are left alone, as a triangle would change the order of a row's sums. So are
+    reductions, which gain nothing by one.
     """
-    if problem.product is None or problem.invariant or problem.reduces or problem.n < 2:
+    if problem.product is None or problem.invariant or problem.reduces:
         return problem
     a, *parts = problem.factors
     shared = problem.with_factors([a, *(x._replace(view=x.view._replace(slot=a.view.slot)) for x in parts)])
-    return shared if shared.is_symmetric else problem
+    if problem.is_contraction:
+        return shared if _has_mirrored_axes(a.view, parts[0].view) else problem
+    return shared if problem.n > 1 and shared.is_symmetric else problem
+
+
+def _has_mirrored_axes(a: View, b: View) -> bool:
+    """Whether a contraction's factors differ only in which axes are their own, as in "ik,jk->ji"."""
+    axes = zip(a.shape, a.strides, b.strides, strict=True)
+    differing = [(size, of_a, of_b) for size, of_a, of_b in axes if of_a != of_b]
+    rows = sorted((size, of_a) for size, of_a, of_b in differing if not of_b)
+    columns = sorted((size, of_b) for size, of_a, of_b in differing if not of_a)
+    return rows == columns and 0 < len(differing) == len(rows) + len(columns)
 
 
 def _indices(window: ColumnWindow, geometry: CallGeometry, lowered: Lowered, typing: Typing) -> View:

@@ -16,6 +16,7 @@ from ...._core.view import VECTOR_BYTES, View, dense_strides
 from .contraction import (
     ARRAYS,
     OUT,
+    A,
     Arrangement,
     B,
     Contraction,
@@ -51,8 +52,15 @@ def arranged(contraction: Contraction, copied: Copied, scratch: Scratch) -> Arra
     others = [axis for axis in contraction.axes if id(axis) not in taken]
     leader = max(ARRAYS, key=lambda array: (not copied[array], contraction.bytes_of(array)))
     others = sorted(in_memory_order(others, leader), key=lambda axis: role_of(axis) == "k")
-    views, before, after = [], [], []
+    of_a, of_b = (
+        view_of(contraction.arrays[array], [*others, *own, *matrix_axes["k"]], array)
+        for array, own in ((A, matrix_axes["m"]), (B, matrix_axes["n"]))
+    )
+    views, before, after = list[View](), [], []
     for array in ARRAYS:
+        if array == B and of_a == of_b:  # a symmetric product stays one, even if `a` is copied
+            views.append(views[A].transposed())
+            continue
         outer = [axis for axis in others if array != OUT or role_of(axis) != "k"]
         rows, columns = (matrix_axes[role] for role in _MATRIX[array])
         view = view_of(contraction.arrays[array], [*outer, *rows, *columns], array)
