@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def _to_word(dtype: dtypes.DType) -> Callable[[int], int]:
-    """A number that wrapped on its way would compare wrongly."""
+    """Convert an integer to a signed 64-bit word. One that does not fit is refused, not wrapped."""
     low, high = dtype.limits
 
     def convert(number: int) -> int:
@@ -62,7 +62,7 @@ class Executable(NamedTuple):
 
 
 class Call:
-    """Holds no arrays, and nothing in it changes when it runs, so threads share it."""
+    """A product or map, compiled for one set of layouts. It holds no arrays, so threads can share it."""
 
     shortcuts_left = 4  # one serves one state of the framework, such as inference mode
 
@@ -117,7 +117,7 @@ class Call:
         numbers: Sequence[Any] = (),
         outs: Sequence[tuple[Any, Adapter] | None] = (),
     ) -> Any:
-        """`pointers` has the inputs' addresses, and is used up. `outs` has each `out` with its adapter."""
+        """`pointers` has the inputs' addresses, and is extended. `outs` pairs each `out` with its adapter."""
         if numbers:
             numbers = [convert(numbers[position]) for position, convert in self.converters]
         program = self.program

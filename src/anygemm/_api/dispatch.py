@@ -46,14 +46,14 @@ class Dispatcher:
         self.check = check
 
     def run_by_shortcut(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
-        """As `run`, which a repeated call bypasses. A bare call must look under its own tag first."""
+        """Try the native shortcuts, and then `run`. It misses those of bare calls: see `Shortcuts`."""
         result = self.shortcuts.find(options, *operands, out)
         return self.run(operands, out, options, wants_shortcut=True) if result is None else result
 
     def run(
         self, operands: Operands, out: Any, options: tuple[Any, ...], wants_shortcut: bool = False
     ) -> Any:
-        """The warm path, which builds nothing but the key. A caller's options come by `plain_options`."""
+        """Find or prepare the call, and run it. A user's options must have been through `plain_options`."""
         key: list[Any] = [options]
         pointers, numbers = [], []
         for operand in operands:
@@ -85,7 +85,7 @@ class Dispatcher:
         return call.run(pointers, numbers, outs)
 
     def prepared(self, operands: Operands, options: tuple[Any, ...]) -> Call | None:
-        """The call that has just run with no `out`, if it is for these very operands, and has no numbers."""
+        """The cached call for exactly these operands and no `out`. None if there is none, or for numbers."""
         if not all(x is None or type(x) in _inspectors for x in operands):
             return None
         inspected = [x if x is None else _inspectors[type(x)](x) for x in operands]
@@ -93,7 +93,7 @@ class Dispatcher:
         return self.calls.get((options, *[entry and entry[0] for entry in inspected], others[:1] == [first]))
 
     def _run_unfamiliar(self, operands: Operands, out: Any, options: tuple[Any, ...]) -> Any:
-        """Some operand is of a type that is new, or that cannot be read as it is."""
+        """Convert an operand of a new or unreadable class, or hand the call over to its framework."""
         if take_over := _claimant(operands):
             return take_over(self, operands, out, options)
         return self.run(standardised(operands, Options(*options).is_map), out, options)
@@ -176,7 +176,7 @@ class Dispatcher:
     def _run_through_copies(
         self, operands: Operands, outs: Sequence[tuple[Any, Adapter] | None], options: Options
     ) -> Any:
-        """For an `out` whose memory does not hold its values as they are: its framework stores them."""
+        """For a byte-swapped or lazily conjugated `out`: compute into a plain copy, and then assign it."""
         several = options.epilogue.several
         for array, adapter in filter(None, outs):
             adapter.prepare_to_write(array)
@@ -258,7 +258,7 @@ def describe(operands: Operands, out: Any, options: Options) -> Request:
 
 
 def _address(operand: Any) -> int:
-    """0 for anything but an array that has memory."""
+    """The address of an array's first element, or 0 for anything that has no memory."""
     adapter = adapter_for(operand)
     return adapter.inspect(operand)[1] if adapter else 0
 

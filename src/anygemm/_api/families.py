@@ -20,7 +20,10 @@ class Member(NamedTuple):
 def member_of(
     keys: Sequence[Any], operands: Sequence[Any], is_grouped: bool = False, has_one_address: bool = False
 ) -> Member | None:
-    """`keys` has what the call cache keys each operand by. An array's starts with its shape and strides."""
+    """The family of calls that differ from this one only in M, or None if it must be planned alone.
+
+    `keys` has each operand's part of the call cache's key. An array's starts with its shape and strides.
+    """
     if object in map(type, keys):  # the key of an array that cannot be read, and may not even have a shape
         return None
     if len(getattr(operands[B], "shape", ())) != 2 + is_grouped:
@@ -54,7 +57,7 @@ def member_of(
 
 
 def _row_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
-    """Of the leading axes taken as one, if they can be."""
+    """The stride from row to row if the leading axes merge into one, and otherwise None."""
     stride, rows = None, 1
     for axis in range(len(shape) - 2, -1, -1):
         if shape[axis] > 1:

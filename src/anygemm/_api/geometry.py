@@ -53,11 +53,11 @@ class CallGeometry:
         self.shape = () if a_is_vector and b_is_vector else (*self.leading, self.width)
 
     def as_factor(self, matrices: View) -> View:
-        """With every batch axis, and the summed ones last among them."""
+        """Broadcast a factor to the whole batch shape, and move the summed axes to the end of that."""
         return matrices.broadcast(self._batch + matrices.shape[-2:]).permuted(self._order)
 
     def check_size(self) -> None:
-        """Broadcast operands take no memory, so nothing else bounds these counts."""
+        """Refuse a product that is too large to count. With broadcast operands, memory sets no limit."""
         elements, terms = prod(self.shape), self.terms
         if elements > MAX_ELEMENTS or elements * terms > MAX_TERMS:
             raise ValueError(

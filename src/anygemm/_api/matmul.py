@@ -194,7 +194,7 @@ def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
 
 
 def _check_inner_sizes(x: Any, weight: Any) -> None:
-    """In the terms of `linear`, whose caller never saw the transpose that `matmul` speaks of."""
+    """Report a mismatch of K with the shapes that the caller of `linear` passed, not their transposes."""
     of_x, of_weight = (tuple(getattr(array, "shape", ())) for array in (x, weight))
     if of_x and of_weight and of_x[-1] != of_weight[-2 if type(weight) is Packed else -1]:
         raise ValueError(

@@ -64,7 +64,7 @@ class PlanDispatcher(Dispatcher):
 
 
 def _origins(operands: Operands, out: Any) -> list[Any]:
-    """These decide which frameworks allocate the results and order the streams."""
+    """Where each array comes from, which decides who allocates the results and orders the streams."""
     arrays = (*operands, *(out if isinstance(out, tuple | list) else [out]))
     return [getattr(adapter_for(x), "origin", type)(x) for x in arrays]
 
@@ -74,7 +74,7 @@ def _number_kinds(request: Request) -> dict[str, str]:
 
 
 def _kinds_as_read(request: Request, sums: DType) -> dict[str, str]:
-    """A term takes on the sums' kind, but an argument may never meet them."""
+    """The kind that each number is read as. Terms widen to the sums' kind, but the `args` need not."""
     arrays = {name: x.dtype for name, x in request.operands.items() if isinstance(x, Layout)}
     kinds = _number_kinds(request)
     for name, kind in kinds.items():

@@ -28,7 +28,7 @@ _NUMBER_DTYPES = {bool: dtypes.BOOL, float: dtypes.FLOAT64, complex: dtypes.COMP
 
 
 class Options(NamedTuple):
-    """Part of every cache's key, so it never holds a NumPy dtype: see `plain_options`."""
+    """A call's keywords other than arrays and numbers. Caches key on it: see `plain_options`."""
 
     epilogue: Trace
     out_dtype: Any
@@ -79,7 +79,7 @@ class Request(NamedTuple):
 
 
 class Translation(NamedTuple):
-    """Slots number the arrays among the operands, and then the results."""
+    """A Problem and how a call maps to it. Slots number the input arrays, and then the results."""
 
     problem: Problem
     number_types: tuple[DType, ...]  # what each number is passed as: float64, (u)int64 or complex128
@@ -203,7 +203,7 @@ def _indices(window: ColumnWindow, geometry: CallGeometry, lowered: Lowered, typ
 
 
 def _placed(reducer: Reducer | None, result: View) -> Reducer | None:
-    """A topk must know where its ranks go, as the problem has no axis for them."""
+    """Give a topk the stride of its result's last axis, which the problem itself does not have."""
     if reducer and reducer.result and reducer.k > 1:
         return reducer._replace(result=reducer.result._replace(stride=result.strides[-1]))
     return reducer
@@ -224,7 +224,7 @@ def _check_beside_quantised(a: DType) -> None:
 
 
 def check_devices(devices: Sequence[tuple[str, object]]) -> None:
-    """Of arrays by their names, which must all be where the first is."""
+    """Check that arrays, given as pairs of a name and a device, are all on the device of the first."""
     first, own = devices[0]
     for name, device in devices:
         if device != own:

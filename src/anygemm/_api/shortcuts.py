@@ -1,4 +1,4 @@
-"""Native ways to the prepared calls on NumPy arrays and tensors.
+"""Native code that finds and runs the prepared calls on NumPy arrays and tensors.
 
 A tiny product takes a tenth of a microsecond on the CPU, and a launch under four on a GPU, so there the
 general key would be most of the cost. A call gets a shortcut once it has been repeated.
@@ -63,7 +63,7 @@ class Shortcuts:
             self.add(tag, given, attempt)
 
     def remember_range(self, operands: Sequence[Any], options: Options, call: Call) -> None:
-        """For NumPy, where a product can take less time than Python needs to find a sibling's call."""
+        """Add one shortcut for the call's whole range of M, as Python would outlast a tiny NumPy product."""
         a, b, *rest = operands
         if type(a) is not np.ndarray or not call.resize or options.is_grouped or options.epilogue.several:
             return
@@ -85,7 +85,7 @@ class Shortcuts:
 
 @forking.once
 def _native() -> Any:
-    """Not imported at the top, where it would slow `import anygemm` by a fifth."""
+    """The native module, loaded on first use: it would slow `import anygemm` by a fifth."""
     from .._runtime import shortcuts
 
     shortcuts.read_packed_by(Packed, "_words")

@@ -13,7 +13,7 @@ registered: dict[str, Callable[..., Any]] = {}
 
 
 def taker(framework: str) -> Callable[..., Any]:
-    """Its arguments are the dispatcher and those of `Dispatcher.run`."""
+    """The function that takes over a framework's calls, given the dispatcher and the arguments of `run`."""
     forking.imported(_PACKAGES[framework])
     return registered[framework]
 
@@ -26,7 +26,7 @@ def while_compiling(*call: Any) -> Any:
 
 
 def loss_taker(framework: str) -> Callable[..., Any]:
-    """It takes the operands and the settings of `linear_cross_entropy`. `torch.compile` reads this too."""
+    """The function that takes over `linear_cross_entropy` for a framework. `torch.compile` traces this."""
     if framework == "torch":
         from ..torch._loss import handoff
 

@@ -55,7 +55,7 @@ def dense_layout(shape: Sequence[int], dtype: dtypes.DType, device: Device) -> L
 
 
 def device_of(array: Any, name: str) -> Device:
-    """A tracer has none yet, so it is taken to be on the default one."""
+    """The device of an array. A tracer has none yet, so it is taken to be on the default one."""
     if isinstance(array, jax.core.Tracer):
         default = jax.config.jax_default_device
         return described(

@@ -89,7 +89,7 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 def _check_storage(tensor: torch.Tensor, name: str) -> None:
-    """A storage can be resized under its views, as FSDP does to free a parameter."""
+    """Refuse a tensor whose storage has shrunk under it, as when FSDP frees a parameter."""
     try:
         held, span = tensor.untyped_storage().nbytes(), _span(tensor.shape, tensor.stride())
     except RuntimeError:  # it has no storage or no strides
@@ -110,7 +110,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def converted(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """Broadcast axes stay broadcast, unless each element needs a gradient of its own."""
+    """Apply a conversion without expanding broadcast axes, unless each element needs its own gradient."""
     is_ordinary = tensor.layout is torch.strided and not (is_abstract(tensor) or is_transformed(tensor))
     if is_ordinary:
         _check_storage(tensor, "an operand")  # PyTorch's conversion would crash
@@ -180,7 +180,7 @@ def allocator(shape: tuple[int, ...], dtype: dtypes.DType, device: Device) -> Ca
 
 @lru_cache
 def _quick_allocator(device: Device) -> Any:
-    """That of PyTorch's own compiled code, which knows only the current device."""
+    """The allocator of PyTorch's compiled code, or None with several GPUs: it uses the current one."""
     kind = _torch_device(device).type
     is_the_only_one = kind == "cpu" or torch.cuda.device_count() == 1
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}", None) if is_the_only_one else None
@@ -216,10 +216,10 @@ def guarded(
 
 
 def _guards(tensors: Sequence[torch.Tensor]) -> list[Callable[..., bool]]:
-    """They are those of PyTorch's compiler, and take a sixth of the time of `inspect`.
+    """PyTorch's compiler guards for these tensors, which take a sixth of the time of `inspect`.
 
-    One compares type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no address,
-    storage, tangent or dispatch mode. One for several tensors refuses a tensor that is passed twice.
+    A guard compares type, device, shape, strides, `requires_grad` and whether autocast is on. It sees no
+    address, storage, tangent or dispatch mode. A guard for several tensors refuses one that is passed twice.
     """
     guard = partial(torch._C._dynamo.guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     are_distinct = len(set(map(id, tensors))) == len(tensors)
@@ -227,7 +227,7 @@ def _guards(tensors: Sequence[torch.Tensor]) -> list[Callable[..., bool]]:
 
 
 def _let_shortcuts_read_tensors() -> tuple[type, ...]:
-    """By PyTorch's stable C interface, whose handle points to where a tensor holds its implementation."""
+    """Let native code read tensors through PyTorch's stable C interface. Gives the classes it can read."""
     sample, names = torch.empty(0, device="meta"), ("numel", "data_ptr", "storage_size", "storage_offset")
     functions = native.addresses(ctypes.CDLL(torch._C.__file__), *(f"aoti_torch_get_{x}" for x in names))
     for offset in (object.__basicsize__, object.__basicsize__ + 8):  # older releases put a flag first

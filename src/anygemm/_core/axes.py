@@ -1,4 +1,4 @@
-"""A map's axes have no meaning of their own, so they can be put in memory order and merged."""
+"""Reorders and merges the axes of a map, which treats them all alike."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def with_axes(problem: Problem, axes: Sequence[Axis]) -> Problem:
-    """Leading axes of size 1 make up the two that every problem has."""
+    """The map with these axes, after as many of size 1 as it takes to have two."""
     axes = [*[unit_axis(problem)] * (2 - len(axes)), *axes]
     views = [
         view.with_axes([(axis.size, axis.strides[port]) for axis in axes])

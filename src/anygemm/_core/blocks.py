@@ -65,7 +65,7 @@ class Blocks(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Of the sections."""
+        """The names of the sections, in order."""
         return ["codes", *(name for name, _ in self.planes), *ORDERS * self.is_permuted]
 
     @property
@@ -103,7 +103,7 @@ class Blocks(NamedTuple):
         return round_up(k, self.period)
 
     def sections(self, shape: Sequence[int]) -> list[Section]:
-        """Of a matrix of this shape, before any transposition."""
+        """The sections of a matrix of this shape, before any transposition."""
         *batch, k, n = shape
         padded = self.padded_k(k)
         arrays = [("codes", self.code_type, (n, padded // self.codes_in_a_byte))]
@@ -120,7 +120,7 @@ class Blocks(NamedTuple):
         return sections
 
     def views(self, memory: View) -> list[View]:
-        """Of the sections, from a view that has the factor's shape and starts where the memory does."""
+        """A view of each section, given one that has the factor's shape and starts where the memory does."""
         if self.is_transposed:
             return [view.transposed() for view in self.transposed().views(memory.transposed())]
         *batch, k, n = memory.shape

@@ -10,7 +10,7 @@ _MOST_VIEWS = 12  # of operands and outputs, so that twice as many still make a 
 
 
 def has_symmetric_result(problem: Problem) -> bool:
-    """Of a symmetric product: whether its epilogue treats (i, j) as it does (j, i)."""
+    """Whether the epilogue of a symmetric product reads the same operand values at (i, j) and (j, i)."""
     return all(view == view.transposed() for view in problem.operands)
 
 

@@ -16,7 +16,7 @@ SOURCE, TARGET = 0, 1
 
 
 class Permutation(NamedTuple):
-    """It moves words, which are as many neighbouring bytes as stay together, up to 16."""
+    """A copy that reorders axes. It moves words: runs of up to 16 bytes that stay together."""
 
     source: View  # only its address counts, and likewise the target's
     target: View
@@ -45,7 +45,7 @@ class Permutation(NamedTuple):
 
 
 def permutation_of(problem: Problem) -> Permutation | None:
-    """If the map only copies bits, with positive strides."""
+    """The map as a Permutation, or None unless it only copies bits and all its strides are positive."""
     if not _copies_bits(problem):
         return None
     count = len(problem.operands)
@@ -65,7 +65,7 @@ def permutation_of(problem: Problem) -> Permutation | None:
 
 
 def _copies_bits(problem: Problem) -> bool:
-    """Of one array, which may be complex."""
+    """Whether the map copies one array, which may be complex, and changes none of its bits."""
     sources, targets = problem.operands, [output.view for output in problem.outputs]
     if problem.product or problem.reduces or not len(sources) == len(targets) <= 2:
         return False

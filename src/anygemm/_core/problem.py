@@ -192,7 +192,7 @@ class Problem(NamedTuple):
 
     @property
     def encoding(self) -> Encoding | None:
-        """That of b, as no `a` has one."""
+        """The encoding of b. `a` never has one."""
         return self.product.factors[1].encoding if self.product else None
 
     @property
@@ -205,7 +205,7 @@ class Problem(NamedTuple):
 
     @property
     def result_types(self) -> list[DType]:
-        """Of the node that each output receives."""
+        """The type of the value that each output receives, before it is stored."""
         return [self.graph.nodes[result].dtype for result in self.graph.results]
 
     @property
@@ -226,7 +226,7 @@ class Problem(NamedTuple):
 
     @property
     def may_skip_upper(self) -> bool:
-        """A band or a copy is no longer symmetric, and so is computed whole."""
+        """Whether a kernel may leave out the upper triangle. A band or a copy is no longer symmetric."""
         return self.upper_is_unread and self.is_symmetric
 
     @property
@@ -293,6 +293,6 @@ class Problem(NamedTuple):
 
 
 def product_of(problem: Problem) -> Product:
-    """For code that is never given a map."""
+    """The problem's product, for code that is never given a map."""
     assert problem.product is not None
     return problem.product

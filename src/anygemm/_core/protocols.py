@@ -52,7 +52,7 @@ class Fuses(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Of a matrix, converted, so that `inner_axis` (-1 or -2) is contiguous.
+    """A request to copy a factor, and perhaps convert it, so that `inner_axis` (-1 or -2) is contiguous.
 
     Its other strides become multiples of 128 bytes (16 for short rows), and the padding holds anything.
     Broadcast batch axes stay broadcast.
@@ -64,7 +64,7 @@ class Copy(NamedTuple):
 
 
 class SplitK(NamedTuple):
-    """The engine gets bare products with a new first axis, which counts the stretches of K."""
+    """A request to cut K into stretches. The engine gets bare products, whose new first axis counts them."""
 
     stretches: int
     # Who adds them: a reduction, for a bare product; the epilogue's map; or a step of the engine's own,

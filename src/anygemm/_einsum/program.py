@@ -37,7 +37,7 @@ class Program:
         return self._last([arrays[at] for at in self._taken_last], out)
 
     def remember(self, tag: str, operands: Sequence[Any]) -> None:
-        """After a repeated run with no `out`."""
+        """Give a contraction of one step a native shortcut. It must just have run, with no `out`."""
         if self._shortcuts_left > 0 and not self._earlier and isinstance(self._last, steps.Direct):
             self._shortcuts_left -= 1
             self._last.remember(tag, operands)
@@ -113,7 +113,7 @@ class _Builder:
         return self.term("".join(sorted(indices, key=lambda x: not (x in a.indices and x in b.indices))))
 
     def without_broadcasts(self, value: _Value) -> _Value:
-        """An axis of size 1 that meets a longer one is as good as absent."""
+        """Drop the axes of size 1 whose index is longer in another operand."""
         axes = zip(*value.term, strict=True)
         own = {index: size for index, size in axes if size == self.subscripts.sizes[index]}
         if own.keys() == set(value.term.indices):
@@ -155,7 +155,7 @@ def _result_type(a: DType, b: DType) -> DType:
 
 
 def _order(terms: Sequence[Term], result: str) -> list[tuple[int, ...]]:
-    """NumPy's: each group is taken off a list, and its result is appended."""
+    """The order from `numpy.einsum_path`: each group is taken off a list, and its result is appended."""
     letters = dict(zip(dict.fromkeys("".join(term.indices for term in terms)), ascii_letters, strict=False))
     if len(terms) == 2 or any(index not in letters for term in terms for index in term.indices):
         return [tuple(range(len(terms)))]
@@ -168,5 +168,5 @@ def _order(terms: Sequence[Term], result: str) -> list[tuple[int, ...]]:
 
 
 def _likely(size: Any) -> int:
-    """A compiler's symbol has a hint, which can be read without tying the graph to that size."""
+    """A size as an integer. For a compiler's symbol it is the hint, which ties no graph to that size."""
     return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None) or 64

@@ -57,7 +57,7 @@ class Direct:
         return without_matrix_axes(found, self.shape) if self.of_out and out is None else found
 
     def remember(self, tag: str, arrays: Sequence[Any]) -> None:
-        """Gives the call that has just run a shortcut from the arrays, which start where their views do."""
+        """Add a shortcut from the caller's arrays to the call that has just run on views of them."""
         from .._runtime.shortcuts import repeat
 
         operands = self.operands(arrays)
@@ -117,7 +117,10 @@ def product(a: Term, b: Term, result: Term, out_dtype: str | None, precision: Pr
 
 
 def _as_matrices(a: str, b: str, result: str, summed: str) -> tuple[str, str] | None:
-    """The indices with which `matmul` takes the two, if it is no more than their last two axes swapped."""
+    """The order of each operand's indices if the contraction is a plain `matmul`, and otherwise None.
+
+    Only the last two axes of an operand may be swapped.
+    """
     if len(summed) != 1 or summed not in a[-2:] or summed not in b[-2:]:
         return None
     if len(set(a)) < len(a) or len(set(b)) < len(b):

@@ -11,7 +11,7 @@ _FIRST_UNNAMED = 0xE000  # the axes of an ellipsis get characters that are no le
 
 
 class Subscripts(NamedTuple):
-    """Each axis has one character, its index."""
+    """Parsed subscripts, with one character for each axis, those of an ellipsis too."""
 
     operands: tuple[str, ...]
     result: str
@@ -63,7 +63,7 @@ def _unnamed_axes(term: str, shape: Shape, position: int) -> int:
 
 
 def _sizes(operands: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
-    """A size of 1 broadcasts against another operand, but not within its own."""
+    """The size of each index. A size of 1 broadcasts against another operand, but not within its own."""
     sizes: dict[str, int] = {}
     owners: dict[str, int] = {}
     for position, (indices, shape) in enumerate(zip(operands, shapes, strict=True)):

@@ -15,7 +15,7 @@ UNIT = "1"  # the index of an axis of size 1 that no array has
 
 
 def viewable(operand: Any, name: str) -> Any:
-    """An array that has `shape`, and that an `Alignment` takes."""
+    """The operand as an array that an `Alignment` can take views of."""
     if type(operand) is np.ndarray:
         return operand
     adapter = adapter_for(operand)
@@ -72,7 +72,7 @@ class Alignment(NamedTuple):
 
 
 def without_matrix_axes(result: Any, shape: Shape) -> Any:
-    """From a batch of 1 by 1 matrices. As from `matmul`, a NumPy result of rank 0 is a scalar."""
+    """Drop the last two axes of a batch of 1 by 1 matrices. A NumPy result of rank 0 becomes a scalar."""
     if type(result) is np.ndarray:
         return result[..., 0, 0] if shape else result[0, 0]
     # The gradient of indexing would be a copy.

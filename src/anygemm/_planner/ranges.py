@@ -20,7 +20,7 @@ _MOST_EXACT_ON_A_GPU = 16  # up to here its kernels are compiled for their numbe
 
 
 def top_of(rows: int, is_cpu: bool) -> int:
-    """The largest M of the range. On a GPU a range is what every tile divides alike."""
+    """The largest M of the range that holds `rows`. On a GPU, all M of a range need as many tiles."""
     if is_cpu:
         return bucket(rows)
     return rows if rows <= _MOST_EXACT_ON_A_GPU else round_up(rows, 8 if rows <= 128 else 64)

@@ -208,7 +208,7 @@ class Schedule:
         self._author = outer
 
     def _solve_band(self, algorithm: str, band: Problem) -> None:
-        """By the whole problem's algorithm if it suits the band, and else by its engine's best."""
+        """Solve a band by the whole problem's algorithm if that suits it, and else by its engine's best."""
         (simple,) = simplified(band)
         try:
             selection = select(simple, self._helper_choice._replace(algorithm=algorithm, is_strict=False))
@@ -241,7 +241,7 @@ class Loaded(NamedTuple):
 
 
 def loaded_schedule(problem: Problem, choice: Choice, stage_outputs: bool = False) -> Loaded:
-    """Planned for the problem's whole range of M if every step can serve that, and else for M itself."""
+    """Plan and compile a problem: for its whole range of M if every step can serve that, or for M alone."""
     simple = None if stage_outputs or not choice.uses_ranges else ranges.as_one_matrix(problem)
     schedule = None
     if simple:
@@ -264,7 +264,7 @@ def loaded_schedule(problem: Problem, choice: Choice, stage_outputs: bool = Fals
 
 
 def _with_fallbacks(schedule: Schedule, problem: Problem, choice: Choice, stage_outputs: bool) -> Loaded:
-    """A step may learn only as it loads that it cannot run. Then the problem is planned again without it."""
+    """Load a schedule. If a step then turns out unable to run, plan the problem again without it."""
     errors = []
     while True:
         try:

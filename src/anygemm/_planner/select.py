@@ -85,7 +85,7 @@ def select(
 
 
 def _trusted(problem: Problem, candidates: list[Algorithm]) -> list[Algorithm]:
-    """Where our estimates are guesses, none may take from cuBLASLt what it does with no help."""
+    """The algorithms that come first on a GPU that was never timed: cuBLASLt's with no copy or extra pass."""
     if problem.device.kind != "cuda" or was_timed(problem.device):
         return []
     of_cublaslt = (each for each in candidates if engine_of(each.name) == "cublaslt")

@@ -1,4 +1,4 @@
-"""Spells the reducers that maps lack: logsumexp as a maximum and a sum, and a ranking as a merge."""
+"""Builds the reducers that maps lack: logsumexp from a maximum and a sum, and a ranking from a merge."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from . import maps, rankings, unfuse
 
 
 def positions(problem: Problem) -> list[int]:
-    """Of the outputs whose reducers are composed."""
+    """The positions of the outputs whose reducers are composed."""
     return [
         index for index, (_, reducer) in enumerate(problem.outputs) if reducer and not reducer.is_primitive
     ]
@@ -26,7 +26,7 @@ def stored_bytes(problem: Problem) -> int:
 
 
 def run(schedule: Schedule, problem: Problem, merge: rankings.Merger) -> None:
-    """The problem is a map. Its other outputs come last, since one may overwrite an operand."""
+    """Solve a map with composed reducers. Its other outputs come last, as one may overwrite an operand."""
     composed = positions(problem)
     for position in composed:
         for step in schedule.steps_of(partial(_reduce, schedule, problem, position, merge)):

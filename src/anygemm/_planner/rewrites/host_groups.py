@@ -60,7 +60,7 @@ class GroupLoop(NamedTuple):
         return self.load_resizer()(_length(self.problem))
 
     def load_resizer(self) -> Resizer:
-        """Groups are planned as their sizes are met, so it takes any length, larger ones too."""
+        """The launch for any number of rows, larger ones too, since each group is planned when it is met."""
         problem, loader = self
         assert problem.groups is not None
         ends_view, is_over_rows = problem.groups.ends, problem.groups.axis == "rows"

@@ -31,12 +31,12 @@ def copy(device: Device, source: View, target: View) -> Problem:
 
 
 def fill(device: Device, view: View, value: Node) -> Problem:
-    """Broadcast axes are written once."""
+    """The map that fills a view with a constant. Broadcast axes are written once."""
     target = view.with_axes([(size if stride else 1, stride) for size, stride in view.axes])
     return map_of(device, Graph((value,), (0,)), [], [target])
 
 
 def zero_fill(device: Device, view: View) -> Problem:
-    """Zero has the same bits in every type."""
+    """The map that fills a view with zeros, which have the same bits in every type."""
     raw = _RAW[view.dtype.bits]
     return fill(device, view._replace(dtype=raw), constant(0, raw))

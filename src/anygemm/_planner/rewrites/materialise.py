@@ -21,7 +21,7 @@ def copy(schedule: Schedule, device: Device, view: View, how: Copy) -> View:
 
 
 def _room(schedule: Schedule, like: View, inner_axis: int) -> View:
-    """For each matrix that the view really holds, with long rows starting on a cache line."""
+    """Workspace for each distinct matrix of a view, with long rows starting on a cache line."""
     if inner_axis == -2:
         return _room(schedule, like.transposed(), -1).transposed()
     is_long = like.shape[-1] * like.dtype.size >= 4 * _CACHE_LINE
@@ -36,7 +36,7 @@ def with_copies(schedule: Schedule, problem: Problem, copies: Sequence[Copy | No
 
 
 def with_like_parts(schedule: Schedule, problem: Problem) -> Problem:
-    """Engines read every part of b as they do the first, but an epilogue may cut it in two ways."""
+    """Copy the parts of b if their strides differ, since engines read every part as they do the first."""
     product = problem.product
     if product is None or 0 in product.a.shape or len({part.strides for part in product.b}) == 1:
         return problem

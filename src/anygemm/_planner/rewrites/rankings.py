@@ -53,7 +53,7 @@ def with_states(
 
 
 def merge_of(problem: Problem, output: Output, values: View, positions: View | None) -> Merge:
-    """Of candidates from the whole of the problem's reduced axis."""
+    """The Merge that takes in candidates from the whole of the problem's reduced axis."""
     assert output.reducer
     length = problem.shape[output.reduced_axes[0]] if output.reduced_axes else 1
     state = State.at(output.view, output.reducer.k)
@@ -96,7 +96,7 @@ def _empty(schedule: Schedule, device: Device, reducer: Reducer, state: State) -
 
 
 def _started(schedule: Schedule, device: Device, reducer: Reducer, dtype: DType, shape: list[int]) -> View:
-    """Empty records. Gives the first value of each."""
+    """Allocate empty records, and give a view of the first value of each."""
     records = schedule.scratch(INT64, (*shape, State.words(dtype, reducer.k)))
     first = records.at(len(shape), 0)._replace(dtype=dtype)
     _empty(schedule, device, reducer, state := State.at(first, reducer.k))

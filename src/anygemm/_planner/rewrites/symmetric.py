@@ -61,7 +61,7 @@ class Triangle(NamedTuple):
 
 
 def amended(problem: Problem, choice: Choice, candidates: list[Algorithm]) -> list[Algorithm]:
-    """With the triangles, and without the algorithms that would spoil the result's symmetry."""
+    """Add each engine's triangle to the candidates, and drop those that would spoil the exact symmetry."""
     kept = [x for x in candidates if _is_sound(problem, x) or x.name == choice.algorithm]
     for engine, best in {engine_of(x.name): x for x in reversed(candidates)}.items():
         name = f"{engine}:triangle"
@@ -93,7 +93,7 @@ def run(
 
 
 def _offered_seconds(triangle: Triangle, is_optional: bool) -> float:
-    """Without the first launch, which every algorithm has."""
+    """The estimate that competes with other algorithms', which leave out their first launch too."""
     return (triangle.seconds - _STEP_SECONDS) * (_MARGIN if is_optional else 1)
 
 
@@ -120,14 +120,14 @@ def _fastest(square: Problem, choice: Choice, may_stay_whole: bool = True) -> Tr
 
 
 def _first_square(square: Problem) -> int:
-    """Half of the side, or else as much as can be halved several times. It is 0 if there is no such cut."""
+    """The side of the first of two smaller squares: half, or a size that halves well. 0 means no cut."""
     n, views = square.n, (product_of(square).a, *(output.view for output in square.outputs))
     is_aligned = all(n * view.dtype.size % (2 * VECTOR_BYTES) == 0 for view in views)
     return n // 2 if is_aligned and n >= _LEAST_HALVED else n - n % _HALVABLE
 
 
 def _squares(problem: Problem, size: int) -> list[Problem]:
-    """The two on the diagonal. Equal ones make a batch, which keeps more of a device busy."""
+    """The two squares on the diagonal. Equal ones make a batch, which keeps more of a device busy."""
     first, rest = problem.band(-2, 0, size).band(-1, 0, size), problem.n - size
     if rest != size:
         return [first, problem.band(-2, size, rest).band(-1, size, rest)]
@@ -154,7 +154,7 @@ def _below(square: Problem, size: int, choice: Choice) -> Piece | None:
 
 
 def _piece(problem: Problem, stages: Stages, choice: Choice) -> Piece | None:
-    """With the best algorithm for its product. Its maps may run on any engine."""
+    """Choose an algorithm for a piece's product, and estimate it with its maps, which any engine may run."""
     product, *rest = (simplified(each)[0] for each in stages(problem, in_workspace))
     try:
         offered = select(product, choice).candidates
@@ -196,7 +196,7 @@ def _block_by_copies(block: Problem, scratch: Scratch) -> list[Problem]:
 
 
 def _block_by_sums(block: Problem, scratch: Scratch) -> list[Problem]:
-    """Each side has a map of its own, which can then store along its rows."""
+    """Store a block's sums, and finish each side of the diagonal by a map that writes along its rows."""
     sums, first, half = _sums(block, scratch), len(block.operands), len(block.outputs) // 2
     graph = block.graph.rewritten(
         lambda x: x._replace(op="operand", value=first + x.value) if x.op == "acc" else x
@@ -211,7 +211,7 @@ def _sums(problem: Problem, scratch: Scratch) -> list[View]:
 
 
 def _pitch(problem: Problem) -> int:
-    """Of the sums. A column of rows that are a power of two apart would fall in few of a cache's sets."""
+    """The length of a row of stored sums, padded because rows a power of two apart share cache sets."""
     size = product_of(problem).accumulator.size
     return problem.n + _PADDING_BYTES // size * (problem.n * size % (4 * _PADDING_BYTES) == 0)
 

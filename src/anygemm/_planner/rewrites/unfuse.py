@@ -31,7 +31,7 @@ def has_too_many_parts(problem: Problem, most_parts: int | None) -> bool:
 
 
 def _computed_shape(problem: Problem) -> tuple[int, ...]:
-    """Groups of rows share one matrix."""
+    """The shape of the values that are computed. Groups of rows share one matrix, so they add no axis."""
     return problem.shape[1:] if problem.grouped_axis == "rows" else problem.shape
 
 

@@ -81,7 +81,7 @@ def _seconds(contraction: Contraction, copied: Copied, choice: Choice) -> float:
 
 
 def _least_library_seconds(problem: Problem) -> float:
-    """Its own estimate misses that each matrix of a batch takes a block, which reads both factors anew."""
+    """A lower bound for cuBLASLt, where each matrix of a batch takes a block that reads both factors."""
     product, device, count = product_of(problem), problem.device, prod(problem.batch)
     read = product.k * (problem.m * product.a.dtype.size + problem.n * product.b[0].dtype.size)
     return count * max(_BLOCK_SECONDS / device.multiprocessors, read / (_L2_SPEED * device.bandwidth))

@@ -18,7 +18,7 @@ Role = Literal["batch", "m", "n", "k"]
 
 
 class Contraction(NamedTuple):
-    """The result's contiguous axis is never one of the rows."""
+    """Two factors and a result over common axes. The result's contiguous axis is never one of the rows."""
 
     problem: Problem
     arrays: tuple[View, ...]  # as the problem has them
@@ -47,7 +47,7 @@ def role_of(axis: Axis) -> Role:
 
 
 def contraction_of(problem: Problem) -> Contraction | None:
-    """Of a problem whose matrices are 1 by 1, unless it has an epilogue that reads or reduces arrays."""
+    """A problem of 1 by 1 matrices as a Contraction, or None if its epilogue reads arrays or reduces."""
     product = product_of(problem)
     if problem.operands or problem.reduces or problem.groups or problem.invariant or len(product.b) > 1:
         return None
@@ -81,6 +81,6 @@ def product_like(like: Problem, a: View, b: View, result: View) -> Problem:
 
 
 def copy_of(like: Problem, source: View, target: View) -> Problem:
-    """Broadcast axes are left out."""
+    """The map that copies one view to another, without repeating it along broadcast axes."""
     stored = (x._replace(shape=x.stored_shape).broadcast((1, 1, *x.stored_shape)) for x in (source, target))
     return maps.copy(like.device, *stored)

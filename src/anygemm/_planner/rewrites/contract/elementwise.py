@@ -14,7 +14,7 @@ _MOST_GATHERED_BYTES = 64 << 10
 
 
 def as_map(contraction: Contraction, scratch: Scratch) -> Arrangement | None:
-    """For real products that have no matrices to gain by: nothing is summed, or all is dot products."""
+    """The contraction as a map, if it is real and has no matrices: nothing is summed, or it is all dots."""
     problem, accumulator = contraction.problem, product_of(contraction.problem).accumulator
     terms, is_dots = contraction.size_of("k"), contraction.size_of("m") == contraction.size_of("n") == 1
     if accumulator.kind == "complex" or len(problem.outputs) > 1 or not problem.graph.is_identity:

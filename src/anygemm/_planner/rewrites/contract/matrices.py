@@ -33,7 +33,7 @@ _MATRIX: tuple[tuple[Role, Role], ...] = (("m", "k"), ("k", "n"), ("m", "n"))  #
 
 
 def worthwhile_copies(contraction: Contraction) -> list[Copied]:
-    """Those that leave no array scattered, and in which each copy makes some matrix larger or contiguous."""
+    """The sets of arrays worth copying: none stays scattered, and each copy improves some matrix."""
     found: dict[Copied, list[int]] = {}
     for copied in itertools.product((False, True), repeat=len(ARRAYS)):  # each follows those that it contains
         matrix_axes = _matrix_axes(contraction, copied)
