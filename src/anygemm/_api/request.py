@@ -28,7 +28,7 @@ _NUMBER_DTYPES = {bool: dtypes.BOOL, float: dtypes.FLOAT64, complex: dtypes.COMP
 
 
 class Options(NamedTuple):
-    """Part of every cache's key, so it never holds a NumPy dtype: see `plain_options`."""
+    """A call's keywords other than arrays and numbers. Caches key on it: see `plain_options`."""
 
     epilogue: Trace
     out_dtype: Any
@@ -79,7 +79,7 @@ class Request(NamedTuple):
 
 
 class Translation(NamedTuple):
-    """Slots number the arrays among the operands, and then the results."""
+    """A Problem and how a call maps to it. Slots number the input arrays, and then the results."""
 
     problem: Problem
     number_types: tuple[DType, ...]  # what each number is passed as: float64, (u)int64 or complex128
@@ -158,7 +158,7 @@ def translate(request: Request) -> Translation:
     if geometry.swapped and len(parts) == 1:
         problem = problem.transposed()
     if request.has_one_address:
-        problem = _recognised(problem)
+        problem = _with_symmetry_marked(problem)
     if request.beta_is_zero:
         views.pop("c", None)
     is_elementwise = not whole.moves_columns
@@ -167,16 +167,28 @@ def translate(request: Request) -> Translation:
     return Translation(problem, number_types, views, results, is_elementwise, takes_b_whole)
 
 
-def _recognised(problem: Problem) -> Problem:
-    """With b read through the pointer of `a`, if that shows the product to be symmetric.
+def _with_symmetry_marked(problem: Problem) -> Problem:
+    """Marks a symmetric product, whose factors start at one address, by reading b through the slot of `a`.
 
-    A triangle would change the order of a row's sums, and gains a reduction nothing.
+    Invariant products are left alone, as a triangle would change the order of a row's sums. So are
+    reductions, which gain nothing by one.
     """
-    if problem.product is None or problem.invariant or problem.reduces or problem.n < 2:
+    if problem.product is None or problem.invariant or problem.reduces:
         return problem
     a, *parts = problem.factors
     shared = problem.with_factors([a, *(x._replace(view=x.view._replace(slot=a.view.slot)) for x in parts)])
-    return shared if shared.is_symmetric else problem
+    if problem.is_contraction:
+        return shared if _has_mirrored_axes(a.view, parts[0].view) else problem
+    return shared if problem.n > 1 and shared.is_symmetric else problem
+
+
+def _has_mirrored_axes(a: View, b: View) -> bool:
+    """Whether a contraction's factors differ only in which axes are their own, as in "ik,jk->ji"."""
+    axes = zip(a.shape, a.strides, b.strides, strict=True)
+    differing = [(size, of_a, of_b) for size, of_a, of_b in axes if of_a != of_b]
+    rows = sorted((size, of_a) for size, of_a, of_b in differing if not of_b)
+    columns = sorted((size, of_b) for size, of_a, of_b in differing if not of_a)
+    return rows == columns and 0 < len(differing) == len(rows) + len(columns)
 
 
 def _indices(window: ColumnWindow, geometry: CallGeometry, lowered: Lowered, typing: Typing) -> View:
@@ -191,7 +203,7 @@ def _indices(window: ColumnWindow, geometry: CallGeometry, lowered: Lowered, typ
 
 
 def _placed(reducer: Reducer | None, result: View) -> Reducer | None:
-    """A topk must know where its ranks go, as the problem has no axis for them."""
+    """Give a topk the stride of its result's last axis, which the problem itself does not have."""
     if reducer and reducer.result and reducer.k > 1:
         return reducer._replace(result=reducer.result._replace(stride=result.strides[-1]))
     return reducer
@@ -212,7 +224,7 @@ def _check_beside_quantised(a: DType) -> None:
 
 
 def check_devices(devices: Sequence[tuple[str, object]]) -> None:
-    """Of arrays by their names, which must all be where the first is."""
+    """Check that arrays, given as pairs of a name and a device, are all on the device of the first."""
     first, own = devices[0]
     for name, device in devices:
         if device != own:

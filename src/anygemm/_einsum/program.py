@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.dtypes import DType, product_typing
+from .._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, product_typing
 from .._core.problem import Precision
 from . import steps
 from .steps import Step, Term
@@ -37,7 +37,7 @@ class Program:
         return self._last([arrays[at] for at in self._taken_last], out)
 
     def remember(self, tag: str, operands: Sequence[Any]) -> None:
-        """After a repeated run with no `out`."""
+        """Give a contraction of one step a native shortcut. It must just have run, with no `out`."""
         if self._shortcuts_left > 0 and not self._earlier and isinstance(self._last, steps.Direct):
             self._shortcuts_left -= 1
             self._last.remember(tag, operands)
@@ -70,9 +70,13 @@ def program_of(
     if len(set(types)) > 1 and (has_sums or len(values) > 2):  # or a step might compute in a narrower type
         common = reduce(_result_type, sorted(set(types), key=lambda dtype: (-dtype.size, dtype.name)))
         values = [builder.converted(value, common) for value in values]
+    sums_dtype = None
+    if has_sums and len(values) == 2 and (dtype := values[0].dtype) in (FLOAT16, BFLOAT16):
+        # As in `matmul`, only the result is rounded. A sum over one operand alone could overflow float16.
+        sums_dtype, out_dtype = FLOAT32.name, out_dtype or dtype.name
     for at, own in enumerate(kept):
         if set(values[at].term.indices) - set(own):
-            values[at] = builder.single(values[at], builder.term(own))
+            values[at] = builder.single(values[at], builder.term(own), sums_dtype)
 
     for group in _order([value.term for value in values], subscripts.result):
         first, *rest = sorted((values[at] for at in group), key=lambda value: builder.origins[value.position])
@@ -109,7 +113,7 @@ class _Builder:
         return self.term("".join(sorted(indices, key=lambda x: not (x in a.indices and x in b.indices))))
 
     def without_broadcasts(self, value: _Value) -> _Value:
-        """An axis of size 1 that meets a longer one is as good as absent."""
+        """Drop the axes of size 1 whose index is longer in another operand."""
         axes = zip(*value.term, strict=True)
         own = {index: size for index, size in axes if size == self.subscripts.sizes[index]}
         if own.keys() == set(value.term.indices):
@@ -151,7 +155,7 @@ def _result_type(a: DType, b: DType) -> DType:
 
 
 def _order(terms: Sequence[Term], result: str) -> list[tuple[int, ...]]:
-    """NumPy's: each group is taken off a list, and its result is appended."""
+    """The order from `numpy.einsum_path`: each group is taken off a list, and its result is appended."""
     letters = dict(zip(dict.fromkeys("".join(term.indices for term in terms)), ascii_letters, strict=False))
     if len(terms) == 2 or any(index not in letters for term in terms for index in term.indices):
         return [tuple(range(len(terms)))]
@@ -164,5 +168,5 @@ def _order(terms: Sequence[Term], result: str) -> list[tuple[int, ...]]:
 
 
 def _likely(size: Any) -> int:
-    """A compiler's symbol has a hint, which can be read without tying the graph to that size."""
+    """A size as an integer. For a compiler's symbol it is the hint, which ties no graph to that size."""
     return size if type(size) is int else getattr(getattr(size, "node", None), "hint", None) or 64

@@ -6,25 +6,15 @@ from ...._core import dtypes
 from ...._core.axes import Axis, in_memory_order
 from ...._core.graph import GraphBuilder, Node
 from ...._core.problem import Output, Problem, product_of
+from ...._core.protocols import Scratch
 from ...._core.reducers import SUM
-from .contraction import (
-    ARRAYS,
-    OUT,
-    A,
-    Arrangement,
-    B,
-    Contraction,
-    Scratch,
-    copy_of,
-    role_of,
-    view_of,
-)
+from .contraction import ARRAYS, OUT, A, Arrangement, B, Contraction, copy_of, role_of, view_of
 
 _MOST_GATHERED_BYTES = 64 << 10
 
 
 def as_map(contraction: Contraction, scratch: Scratch) -> Arrangement | None:
-    """For real products that have no matrices to gain by: nothing is summed, or all is dot products."""
+    """The contraction as a map, if it is real and has no matrices: nothing is summed, or it is all dots."""
     problem, accumulator = contraction.problem, product_of(contraction.problem).accumulator
     terms, is_dots = contraction.size_of("k"), contraction.size_of("m") == contraction.size_of("n") == 1
     if accumulator.kind == "complex" or len(problem.outputs) > 1 or not problem.graph.is_identity:
