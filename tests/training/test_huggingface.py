@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -37,16 +38,16 @@ def words(codes):
     return (codes.unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
 
 
-def integers(n, k, blocks):
-    codes, zeros = torch.randint(16, (n, k)), torch.randint(6, 10, (n, k // BLOCK))
+def integers(n, k, blocks, zero_points=(6, 10)):
+    codes, zeros = torch.randint(16, (n, k)), torch.randint(*zero_points, (n, k // BLOCK))
     scales = (torch.rand(n, k // BLOCK) / 40).half()
     return codes, zeros, scales, (codes - zeros[:, blocks]) * scales.float()[:, blocks]
 
 
-def gptq(n, k, version=1):
+def gptq(n, k, subtracted=0x11111111, zero_points=(6, 10)):
     blocks = torch.randperm(k, generator=torch.Generator().manual_seed(0)) // BLOCK
-    codes, zeros, scales, values = integers(n, k, blocks)
-    tensors = {"qweight": words(codes).T, "qzeros": words(zeros.T - int(version == 1)), "scales": scales.T}
+    codes, zeros, scales, values = integers(n, k, blocks, zero_points)
+    tensors = {"qweight": words(codes).T, "qzeros": words(zeros.T) - subtracted, "scales": scales.T}
     return tensors | {"g_idx": blocks.int(), "bias": torch.zeros(n)}, values
 
 
@@ -64,7 +65,16 @@ def fp8(n, k):
 
 WRITERS = {
     "gptq": (gptq, {"quant_method": "gptq", "bits": 4, "desc_act": True}),
-    "gptq_v2": (lambda n, k: gptq(n, k, 2), {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}),
+    "gptq_v2": (partial(gptq, subtracted=0), {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}),
+    "gptq_with_borrows": (
+        partial(gptq, zero_points=(0, 16)),
+        {"quant_method": "gptq", "sym": False, "meta": {"quantizer": ["gptqmodel:4.0.0"]}},
+    ),
+    "gptq_symmetric": (partial(gptq, zero_points=(8, 9)), {"quant_method": "gptq", "sym": True}),
+    "gptq_v2_mislabelled": (
+        partial(gptq, subtracted=0, zero_points=(8, 9)),
+        {"quant_method": "gptq", "sym": True},
+    ),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "version": "GEMM"}),
     "fp8": (fp8, {"quant_method": "fp8", "weight_block_size": [48, BLOCK]}),
 }

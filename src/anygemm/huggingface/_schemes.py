@@ -64,10 +64,28 @@ def _gptq(settings: Settings) -> Callable[[Collection[str]], Layer]:
 
     def read(tensors: Tensors, k: int, n: int) -> Packed:
         bits = tensors["qweight"].shape[0] * 32 // k if settings.get("dynamic") else settings.get("bits", 4)
-        return formats.from_gptq(**tensors, bits=bits, version=1 + (layout == "gptq_v2"))
+        zeros = (
+            tensors["qzeros"] if layout == "gptq_v2" else _version_2_zeros(tensors["qzeros"], bits, settings)
+        )
+        if zeros is None:
+            return formats.from_gptq(**tensors, bits=bits, version=1)
+        return formats.from_gptq(**tensors | {"qzeros": zeros}, bits=bits, version=2)
 
     order = ("g_idx",) if settings.get("desc_act") and not settings.get("static_groups") else ()
     return lambda _: Layer(("qweight", "qzeros", "scales", *order), ("g_idx",), read)
+
+
+def _version_2_zeros(words: Tensor, bits: int, settings: Settings) -> Tensor | None:
+    """A version 1 layer's true zero points, or None if each field simply holds its zero point less one."""
+    if words.dtype is not torch.int32 or bits not in (2, 4, 8):
+        return None
+    ones = 0xFFFFFFFF // ((1 << bits) - 1)  # a one in each field
+    # A symmetric layer's zero point is the middle code. If it stores that, its version is mislabelled.
+    if settings.get("sym") and (words == (ones << bits - 1) - (1 << 32)).all():
+        return words
+    # GPTQModel subtracts the ones from the whole word, so a zero point of 0 borrows from its neighbour.
+    is_gptqmodels = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer"))
+    return words + ones if is_gptqmodels else None
 
 
 def _awq(settings: Settings) -> Callable[[Collection[str]], Layer]:
