@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import anygemm
 from anygemm.torch import accelerate, quantize, report, restore
@@ -55,6 +56,13 @@ def test_a_language_model_generates_as_its_twin(kind):
     expected = known.generate(tokens(), max_new_tokens=4)
     for cache in ("dynamic", "static"):
         assert torch.equal(model.generate(tokens(), max_new_tokens=4, cache_implementation=cache), expected)
+
+
+@pytest.mark.parametrize("kind", ["jamba", "falcon_mamba"])
+def test_a_model_that_multiplies_by_float_weights_itself(kind):
+    plain = tiny(kind, num_experts=1, use_cache=False)
+    model = quantize(copy.deepcopy(plain), "int8", precision="ieee")
+    assert_close(logits(model), logits(twin(plain, model)))
 
 
 def test_a_cpu_rounds_activations_unless_told_not_to():
@@ -183,6 +191,13 @@ def test_layers_that_stay_in_floats_are_named():
         assert_close(model(x := torch.randn(2, 5, 64)), known(x))
     with pytest.raises(TypeError, match="skip"):
         nn.functional.linear(x, model.linear1.weight)
+
+
+def test_a_pruned_layer_stays_in_floats():
+    model, x = prune.l1_unstructured(nn.Linear(64, 8), "weight", 0.5), torch.randn(5, 64)
+    expected = model(x)
+    with pytest.warns(UserWarning, match="computed from other parameters"):
+        assert torch.equal(quantize(model, "int4")(x), expected)
 
 
 def test_accelerate_may_come_before_or_after():

@@ -95,14 +95,19 @@ def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
     return skipped
 
 
+def _is_computed(layer: nn.Module) -> bool:
+    return "weight" not in layer._parameters and "weight" not in layer._buffers
+
+
 def _missed(model: nn.Module, handled: set[nn.Module]) -> list[str]:
     """The layers and experts that a user would expect to shrink. Routers are small, and better left exact."""
     names, entries = survey.names_in(model), []
     read_directly = survey.layers_read_by_parents(model)
     for module, reason, _ in survey.untouched(model):
-        reason = (
-            "its parent multiplies by its weight without calling it" if module in read_directly else reason
-        )
+        if module in read_directly:
+            reason = "its parent multiplies by its weight without calling it"
+        elif is_transposed(module) is not None and _is_computed(module):
+            reason = "its weight is computed from other parameters, as in pruning or a parametrisation"
         is_layer = isinstance(module, nn.Linear | nn.MultiheadAttention) or is_transposed(module) is not None
         is_stacked = "expert" in type(module).__name__.lower() and any(
             x.ndim == 3 for x in module.parameters(recurse=False)

@@ -89,9 +89,9 @@ def _is_dense_float(weight: Any) -> bool:
 
 
 def detach_from_transformers(model: nn.Module, slots: list[Slot]) -> None:
-    """Stops it from tying these weights again, and from cutting their bytes up as it saves.
+    """Stops transformers from tying these weights again, rearranging them as it saves, or reading them.
 
-    Its public switch for ties is in the configuration, which other models may share.
+    The ties are removed from the model itself, since `config.tie_word_embeddings` may be shared.
     """
     keys = {slot.key for slot in slots}
     for path, module in model.named_modules():
@@ -103,3 +103,4 @@ def detach_from_transformers(model: nn.Module, slots: list[Slot]) -> None:
         if kept != ties:
             module.all_tied_weights_keys, module._tied_weights_keys = kept, dict(kept)
         module._weight_conversions = []
+        module.config._is_quantized = True  # Jamba and its kin then call a layer instead of using its weight
