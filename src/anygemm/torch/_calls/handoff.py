@@ -115,22 +115,30 @@ def refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
-    """The factors in autocast's type, if it is on. Other operands are read in the accumulator's anyway.
+    """The factors in autocast's type, if it is on. The other operands never need casting.
 
-    Beside a factor that stays in another wide type, as a packed one does, rounding would gain nothing.
+    Nothing is cast if one factor must stay in another type wider than a byte, as a packed matrix may.
+    `torch.compile` traces this function for the loss.
     """
-    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+    if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
         return list(factors)
     dtype = torch.get_autocast_dtype(device_type)
-    follows = [isinstance(x, torch.Tensor) and x.dtype in AUTOCAST_TYPES for x in factors]
-    staying = [x for x, is_cast in zip(factors, follows, strict=True) if not is_cast]
-    names = {str(getattr(x, "dtype", "float64")).removeprefix("torch.") for x in staying}
-    if names - {str(dtype).removeprefix("torch."), *_ONE_BYTE_TYPES}:
-        return list(factors)
-    return [
-        adapter.converted(x, lambda stored: stored.to(dtype)) if is_cast else x
-        for x, is_cast in zip(factors, follows, strict=True)
-    ]
+    for x in factors:
+        if not _follows_autocast(x):
+            name = str(getattr(x, "dtype", "float64")).split(".")[-1]
+            if name not in _ONE_BYTE_TYPES and f"torch.{name}" != str(dtype):
+                return list(factors)
+    return [_cast(x, dtype) if _follows_autocast(x) else x for x in factors]
+
+
+def _follows_autocast(factor: Any) -> bool:
+    return isinstance(factor, torch.Tensor) and factor.dtype in AUTOCAST_TYPES
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if torch.compiler.is_dynamo_compiling():  # which cannot trace the checks of its storage
+        return tensor.to(dtype)
+    return adapter.converted(tensor, lambda stored: stored.to(dtype))
 
 
 def is_distributed(operand: Any) -> bool:

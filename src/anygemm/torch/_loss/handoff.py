@@ -21,7 +21,7 @@ def run(given: Sequence[Any], settings: Settings) -> Any:
     check_shapes(operands)
     if operands[4] is not None and operands[4].requires_grad and torch.is_grad_enabled():
         raise TypeError("class_weight has no gradient: pass class_weight.detach()")
-    operands[:2] = _autocast(*operands[:2])
+    operands[:2] = handoff.autocast(operands[:2], operands[0].device.type)
     if any(handoff.is_distributed(x) for x in operands):
         from . import sharding
 
@@ -44,17 +44,3 @@ def _checked(operand: Any, name: str) -> Any:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be an array, not a {type(operand).__name__}")
     return tensor
-
-
-def _autocast(x: Any, weight: Any) -> list[Any]:
-    """As for a product: beside a packed matrix of another type, rounding x would gain nothing."""
-    kind = x.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return [x, weight]
-    dtype = torch.get_autocast_dtype(kind)
-    if isinstance(weight, Packed):
-        follows = bool(weight.format) or f"torch.{weight.dtype}" == str(dtype)
-        return [x.to(dtype) if follows and x.dtype in handoff.AUTOCAST_TYPES else x, weight]
-    if x.dtype in handoff.AUTOCAST_TYPES and weight.dtype in handoff.AUTOCAST_TYPES:
-        return [x.to(dtype), weight.to(dtype)]
-    return [x, weight]
