@@ -217,6 +217,19 @@ def test_autocast(device, compiles):
     assert_near(found, exact(x.bfloat16(), weight.bfloat16(), target, bias), torch.bfloat16)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_autocast_rounds_x_beside_quantised_weights_but_not_packed_float32(format, compiles):
+    x, weight, target, *_ = problem()
+    packed = quantize(weight.T, format) if format else pack(weight.T)
+    torch.compiler.reset()
+    function = torch.compile(linear_cross_entropy, fullgraph=True, backend="aot_eager", disable=not compiles)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = function(x, packed, target, reduction="none")
+    expected = linear_cross_entropy(x.bfloat16() if format else x, packed, target, reduction="none")
+    assert torch.equal(found, expected)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_compiling_with_changing_sizes_and_numbers(monkeypatch, reduction):
     limit_logits(monkeypatch, 2048)

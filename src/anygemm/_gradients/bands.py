@@ -63,7 +63,10 @@ def _rounded(size: int, whole: int) -> int:
 
 
 def fold(slicing: Slicing, shape: Shape, sizes: Mapping[int, int], visit: Callable[[Band, Any], Any]) -> Any:
-    """`state = visit(band, state)` for each band in turn. The first gets None, and sets the state's form."""
+    """Runs `state = visit(band, state)` for each band in turn, starting from None.
+
+    The state must keep the shapes and types that the first band gives it, as a JAX loop requires.
+    """
 
     def along(axes: Sequence[int], band: Band, state: Any) -> Any:
         if not axes:
@@ -96,7 +99,10 @@ def of_operand(call: SavedCall, position: int, band: Band) -> Band:
 
 
 def call_of(slicing: Slicing, call: SavedCall, band: Band) -> SavedCall:
-    """If the epilogue reads indices, it has two more arguments: the band's first row and column."""
+    """The part of a call that computes one band.
+
+    An epilogue that reads indices gets two more arguments: the band's first row and column.
+    """
     if not band:
         return call
     options, operands, forms, needs = call.options, list(call.operands), list(call.forms), list(call.needs)

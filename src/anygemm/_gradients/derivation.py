@@ -1,4 +1,4 @@
-"""Which calls give the gradients of a call. This depends on no array and on no M, so it is cached."""
+"""Works out which calls compute a call's gradients. It reads no values, so the result is cached."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _INNER_PRODUCT = trace(lambda z, dz: record("sum", z * dz), 1)
 
 
 class Signature(NamedTuple):
-    """All that a derivation depends on. Shapes are outlines."""
+    """The cache key of a `Derivation`. Its shapes are reduced by `shapes.outline`."""
 
     options: Options
     forms: tuple[Shaped, ...]
@@ -37,7 +37,7 @@ class FactorGradient(NamedTuple):
 
 
 class Derivation:
-    """A map for the epilogue's backward, unless `map_options` is None, and a product for each factor."""
+    """The options of the backward calls: a map through the epilogue, if any, and a product per factor."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature, options, needs = signature, signature.options, signature.needs
@@ -85,7 +85,7 @@ class Derivation:
         )
 
     def _type_of_term(self, owner: int) -> DType:
-        """An operand's own, unless the term is still to be added to others or scaled."""
+        """The type of a gradient term: its operand's, or a wider one if it is still to be added or scaled."""
         if owner == Z or self.is_complex:
             return self.dz_type
         if self.signature.is_compiled:
@@ -121,9 +121,9 @@ class Derivation:
 
 
 def _type_of_dz(typing: dtypes.Typing, cotangent_types: Sequence[str | None]) -> DType:
-    """That of the factors, for full speed, if they are floats of 16 bits or more with the cotangents' range.
+    """The type of z's gradient. It is the factors' own, for speed, if that has the cotangents' range.
 
-    Beside float8 factors it is float32, since their scales' gradients need all of it.
+    With float8 factors it is float32, which the gradients of their scales need.
     """
     given = [dtypes.parse(name, "a cotangent").real for name in cotangent_types if name]
     if typing.result is None or typing.result.kind in ("bool", "int"):

@@ -14,7 +14,11 @@ def factors_of_gradient(
     is_turned: bool = False,
     other_is_turned: bool = False,
 ) -> tuple[Any, Any]:
-    """`dz @ b.T` for a, and `a.T @ dz` for b. What is turned is held transposed, as a layer's weight is."""
+    """The two factors whose product is a gradient: `dz @ b.T` for a, and `a.T @ dz` for b.
+
+    With `is_turned`, the product is the gradient's transpose. With `other_is_turned`, `other` is given
+    transposed, as a layer's weight is.
+    """
     dz = transposed(dz) if is_turned else dz
     other = transposed(other) if is_turned == other_is_turned else other
     return (dz, other) if (position == A) != is_turned else (other, dz)

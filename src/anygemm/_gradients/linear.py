@@ -151,7 +151,7 @@ def _memory(array: Any, name: str) -> tuple[View, int, Any]:
 
 
 def _dx_overwrites_an_input(inputs: dict[str, Any], outs: list[Any]) -> bool:
-    """Also raises for whatever would stop a later product after an earlier one has stored its result."""
+    """Whether dx overlaps dy or x. It also checks `outs`, so that no error comes after a result is stored."""
     read = {name: _memory(to_array(array, name)[0], name) for name, array in inputs.items()}
     written = {
         name: _memory(array, name) for name, array in zip(_NAMES, outs, strict=True) if array is not None

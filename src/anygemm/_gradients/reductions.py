@@ -26,7 +26,7 @@ _SPARE_COLUMNS = 8  # enough to keep rows aligned
 
 
 def recomputes(options: Options) -> bool:
-    """Whether this module gives the call's gradients. They then read every operand, and never z."""
+    """Whether the backward pass computes the product again, and so needs every operand but not z."""
     if options.epilogue is IDENTITY:
         return False
     kinds = _kinds(options.epilogue)
@@ -41,7 +41,7 @@ def _kinds(recorded: Trace) -> tuple[str | None, ...]:
 
 
 def with_statistics(recorded: Trace, has_default_types: bool) -> Trace:
-    """Also returns what the backward reads: each logsumexp and the indices of each topk, in default types."""
+    """Adds the results that the backward pass reads: each logsumexp, and the indices of each topk."""
     wanted = dict.fromkeys(_statistics(recorded).values())
     added = [index for index in wanted if not (has_default_types and index in recorded.results)]
     return Trace(recorded.instructions, (*recorded.results, *added), True)
@@ -69,7 +69,10 @@ def gradients(
 
 
 class _Backward:
-    """Its lists have an entry for each result that has a cotangent. Their arrays have every axis of z."""
+    """One backward pass in bands.
+
+    Each list has an entry for each result that has a cotangent. Reduced axes are restored with size 1.
+    """
 
     def __init__(
         self,
@@ -233,7 +236,7 @@ def _traced(function: Callable[..., Any], setting: Any, arguments: int) -> Trace
 
 
 def _softmax_times(x: Traced, logsumexp: Traced, cotangent: Traced) -> list[Traced]:
-    """A row of -inf has a gradient of zero."""
+    """The gradient of logsumexp. It is zero for a row of -inf."""
     return [record("exp", x - record("where", logsumexp == -math.inf, 0.0, logsumexp)) * cotangent]
 
 

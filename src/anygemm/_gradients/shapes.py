@@ -17,7 +17,7 @@ class Shaped(NamedTuple):
 
 
 def arguments(operands: Sequence[Any], options: Options) -> Sequence[Any]:
-    """The epilogue's."""
+    """The operands that are passed to the epilogue as `args`."""
     return operands[ARGS : len(operands) - options.is_grouped]
 
 
@@ -38,6 +38,6 @@ def padded(shape: Shape, rank: int) -> Shape:
 
 
 def outline(shape: Shape, keeps_width: bool = False) -> Shape:
-    """A shape that broadcasts alike, has no symbols, and is the same for every M: each size is 1 or 2."""
+    """Replaces each size but 1 with 2. The result broadcasts like the shape, and can serve as a cache key."""
     sizes = [1 if size == 1 else 2 for size in shape]
     return (*sizes[:-1], int(shape[-1])) if keeps_width and shape else tuple(sizes)

@@ -43,7 +43,7 @@ class _Quantised(NamedTuple):
 
 
 def _run(operands: Sequence[Any], options: Options) -> list[Any]:
-    """JAX has no views, so transposes and an `a` that is not read are described in the call's spec."""
+    """Runs a call of the backward pass. JAX has no views, so the spec describes transposes and broadcasts."""
     given, transposed = by_name(operands, options)
     out_dtype = jax.tree.map(lambda name: _ARRAYS.dtype(dtypes.BY_NAME[name]).name, options.out_dtype)
     options = options._replace(out_dtype=out_dtype, invariant=False)
@@ -92,7 +92,7 @@ def _saved_call(spec: CallSpec, named: dict[str, Any], wanted: dict[str, Any]) -
 
 
 def _forward(spec: CallSpec, *primals: Any) -> tuple[list[Any], Any]:
-    """Also computes what the backward reads: the statistics of reductions, or else perhaps `z`."""
+    """Computes the results and what the backward pass reads: the statistics of reductions, or perhaps `z`."""
     named = {name: primal.value for name, primal in zip(spec.names, primals, strict=True)}
     wanted = {name: () for name, primal in zip(spec.names, primals, strict=True) if primal.perturbed}
     recorded, views = spec.options.epilogue, results_of(spec, list(named.values()))
@@ -140,7 +140,7 @@ def _backward(spec: CallSpec, residuals: Any, cotangents: Sequence[Any]) -> tupl
 
 
 def _without_c(call: rule.SavedCall) -> rule.SavedCall:
-    """Beside a beta of zero, c may hold anything, and must not be read when the product is recomputed."""
+    """Drops c from a call whose beta is zero. It may hold NaN, so the recomputed product must not read it."""
     operands, forms = list(call.operands), list(call.forms)
     for position in (C, BETA):
         operands[position], forms[position] = None, Shaped()

@@ -63,7 +63,7 @@ _libm.fegetenv(_usual_environment := _Environment())
 
 @contextmanager
 def _keeping_subnormals() -> Iterator[None]:
-    """XLA's threads flush them and ours do not, so bits would depend on which thread took a tile."""
+    """Stops XLA's thread from flushing subnormals, so that it gives the same bits as our threads."""
     _libm.fegetenv(theirs := _Environment())
     _libm.fesetenv(_usual_environment)
     try:

@@ -57,7 +57,7 @@ registered["jax"] = run
 
 
 def standard_operand(operand: Any, name: str) -> Any:
-    """Lists, offsets and a loss's targets take JAX's default types, since it may have no 64-bit ones."""
+    """Gives lists, offsets and a loss's targets JAX's default types, since 64-bit ones may be off."""
     if isinstance(operand, list | tuple):
         try:
             return jax.numpy.asarray(operand)
@@ -78,7 +78,7 @@ def _device(operand: Any, name: str) -> Device:
 
 
 def _check_devices(given: dict[str, Any]) -> None:
-    """JAX would quietly move an array that is not committed to its device."""
+    """Refuses operands on different devices, where JAX would silently move an uncommitted array."""
     a = given["a"]
     if others := [
         name for name, x in given.items() if not isinstance(x, jax.Array) or x.sharding != a.sharding
@@ -87,7 +87,7 @@ def _check_devices(given: dict[str, Any]) -> None:
 
 
 def as_array(operand: Any, name: str) -> Any:
-    """Another framework's array is copied, since XLA may read it after the call has returned."""
+    """The operand as JAX takes it. Another framework's array is copied, since XLA may read it later."""
     if isinstance(operand, jax.Array):
         return operand
     if isinstance(operand, Packed):

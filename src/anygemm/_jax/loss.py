@@ -16,7 +16,7 @@ from .._api.pack import Packed
 from .._arrays.jax import device_of
 from .._core.problem import CPU
 from .._loss import gradients, value
-from .._loss.call import NAMES, Call, Settings, check_shapes, check_targets, check_types
+from .._loss.call import NAMES, Call, Settings, check_shapes, check_targets, check_types, converted_operands
 from . import handoff, meshes, packed
 from .slicing import ARRAY_BANDS
 
@@ -38,7 +38,7 @@ class _Needs:
 
 
 def run(operands: Sequence[Any], settings: Settings) -> Any:
-    given = [_standard(x, name) for x, name in zip(operands, NAMES, strict=True)]
+    given = converted_operands(operands, _standard)
     check_shapes(given)
     call = Call._make([*given, settings, None])
     check_types(call)
@@ -65,11 +65,7 @@ def run(operands: Sequence[Any], settings: Settings) -> Any:
 
 
 def _standard(operand: Any, name: str) -> Any:
-    if (
-        operand is None
-        or isinstance(operand, jax.Array)
-        or (name == "weight" and isinstance(operand, Packed))
-    ):
+    if isinstance(operand, jax.Array):
         return operand
     return handoff.as_array(handoff.standard_operand(operand, name), name)
 

@@ -26,7 +26,7 @@ def alike(arrays: Sequence[Any]) -> list[Any]:
 
 
 def result_type(operand_type: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    """For operands that are `alike`."""
+    """The abstract type of a result, for operands that have been through `alike`."""
     return operand_type.update(shape=shape, dtype=dtype, weak_type=False, sharding=_whole(operand_type))
 
 

@@ -39,7 +39,7 @@ def unpacked(spec: CallSpec, memory: Any) -> Any:
 
 
 def transposed(packed: Packed) -> Any:
-    """As a factor. Quantised weights stay as they are, and are not uploaded again."""
+    """The transposed matrix, as a factor of a gradient. Quantised weights are not decoded or copied."""
     memory = memory_of(packed)
     if not packed.format:
         return Transposed(geometry_of(packed._encoding, packed._layout.dtype).matrix(memory, packed.shape))

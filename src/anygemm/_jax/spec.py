@@ -1,4 +1,4 @@
-"""All of a call that XLA must know before it runs, and the problem that this comes to."""
+"""The static description of a call that XLA compiles, and its translation into a problem."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def request_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Request
 
 
 def _with_index_types(options: Options) -> Options:
-    """Indices are int32 by default where JAX has no int64, as its own are."""
+    """Makes indices int32 by default when JAX's 64-bit types are off."""
     recorded, given = options.epilogue, options.out_dtype
     are_indices = [recorded.instructions[index][0] in GIVE_INDICES for index in recorded.results]
     if jax.dtypes.canonicalize_dtype("int64").itemsize == 8 or not any(are_indices):
@@ -85,7 +85,7 @@ def _with_index_types(options: Options) -> Options:
 
 
 def translation_of(spec: CallSpec, arrays: Sequence[Any], device: Device) -> Translation:
-    """Each `vmap` becomes one more batch axis of the problem, so it is still one launch."""
+    """Translates the call, with a batch axis for each `vmap`, so that it is still one launch."""
     translation = translate(request_of(spec, arrays, device))
     problem, results = translation.problem, translation.results
     shapes = [array.shape for array in arrays]

@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The classes that `weight` holds."""
+        """The number of classes in `weight`: all of them, or this rank's share."""
         return weight_shape(self.weight)[0]
 
     @property
@@ -77,6 +77,14 @@ def type_of(array: Any) -> DType:
 
 def weight_shape(weight: Any) -> tuple[int, ...]:
     return tuple(weight.shape)[::-1] if isinstance(weight, Packed) else tuple(weight.shape)
+
+
+def converted_operands(operands: Sequence[Any], convert: Callable[[Any, str], Any]) -> list[Any]:
+    """Applies `convert(operand, name)` to each operand, except those that are None and a packed weight."""
+    return [
+        x if x is None or (name == "weight" and isinstance(x, Packed)) else convert(x, name)
+        for x, name in zip(operands, NAMES, strict=True)
+    ]
 
 
 def checked_settings(given: Settings) -> Settings:
@@ -140,7 +148,10 @@ def check_types(call: Call) -> None:
 
 
 def check_targets(call: Call) -> None:
-    """Only on the CPU. Reading them from a GPU would wait for it, so there a stray token's loss is NaN."""
+    """Raises ValueError for a target that is not a class.
+
+    Only on the CPU, since reading from a GPU would wait for it. There such a token's loss is NaN.
+    """
     array, adapter = to_array(call.target, "target")
     layout = adapter.layout(array, "target")
     if layout.device != CPU:

@@ -22,9 +22,10 @@ STEEP = 40  # a row is steep if its excess, which is its logsumexp less its shif
 
 
 def suit(call: Call) -> bool:
-    """Smoothing, a cap or a z-loss makes a slope more than a multiple of the softmax.
+    """Whether the call can store exponentials.
 
-    The shift ignores a bias, and is not the same on all ranks or taken of a packed weight.
+    With smoothing, a cap or a z-loss, the slopes are not just a multiple of the softmax. The shift leaves out
+    the bias, differs between ranks, and cannot be sampled from a packed weight.
     """
     settings = call.settings
     if settings.label_smoothing or settings.softcap or settings.z_loss:
@@ -35,7 +36,7 @@ def suit(call: Call) -> bool:
 
 
 def with_statistics(z: Any, shift: Any, **named: Any) -> tuple[Any, ...]:
-    above = formulas.times(z, named.get("coldness")) - shift
+    above = formulas.times(z, named.get("inverse_temperature")) - shift
     # With a margin, so that no rounding can leave a negative number in a row that is not steep.
     stored = ops.where(above > STEEP + 1, STEEP - above, ops.exp(above))
     return stored, *formulas.statistics(z, **named)
@@ -49,19 +50,19 @@ def coefficients(
     classes: Any,
     ignored: Any,
     own_weight: Any = None,
-    coldness: Any = None,
+    inverse_temperature: Any = None,
 ) -> tuple[Any, Any, Any]:
     """For each row: its excess, the factor that makes it the slopes, and what to store at its target."""
     excess = logsumexp - shift
     total = ops.where(excess > STEEP, 1.0, ops.exp(excess))
-    factor = formulas.times(formulas.times(1.0, own_weight), coldness) / total
+    factor = formulas.times(formulas.times(1.0, own_weight), inverse_temperature) / total
     factor = ops.where(formulas.is_a_class(target, classes), factor, math.nan)
     at_target = (ops.exp(picked - logsumexp) - 1) * total
     return excess, *(formulas.where_counted(x, target, ignored) for x in (factor, at_target))
 
 
 def mend_if_steep(stored: Any, excess: Any) -> None:
-    """For arrays that the host can read."""
+    """Turns each steep row into its softmax, in place. It reads `excess` on the host."""
     if (excess > STEEP).any():
         formulas.mapped(_mended, stored, out=stored, excess=excess[:, None])
 

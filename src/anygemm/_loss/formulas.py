@@ -15,7 +15,7 @@ from .._core.trace import Epilogue
 
 
 def bound(formula: Callable[..., Any], **named: Any) -> dict[str, Any]:
-    """The `epilogue` and `args` of a call. Numbers are arguments too, so a new value compiles nothing."""
+    """The `epilogue` and `args` keywords that run a formula. Numbers go in `args`, to avoid recompiling."""
     given = {name: x for name, x in named.items() if x is not None}
     return {"epilogue": _epilogue(formula, tuple(given)), "args": tuple(given.values())}
 
@@ -54,7 +54,7 @@ def largest_finite(x: Any, factor: Any = None) -> Any:
 
 
 def mean(loss: Any, count: Any) -> Any:
-    """With no token counted it is NaN and has a gradient of zero, as in PyTorch."""
+    """Divides the loss by the count. With no tokens it is NaN with a zero gradient, as in PyTorch."""
     return ops.where(count == 0, math.nan, loss / count)
 
 
@@ -69,14 +69,14 @@ def where_counted(x: Any, target: Any, ignored: Any) -> Any:
 def statistics(
     z: Any,
     column: Any,
-    coldness: Any = None,
+    inverse_temperature: Any = None,
     cap: Any = None,
     inverse_cap: Any = None,
     class_weight: Any = None,
     smoothing: Any = None,
 ) -> tuple[Any, ...]:
     """Of each row: logsumexp, the target's logit, and perhaps the target's weight and the weighted sum."""
-    logit = times(z, coldness)
+    logit = times(z, inverse_temperature)
     logit = logit if cap is None else cap * ops.tanh(logit * inverse_cap)
     is_target = ops.indices(z)[1] == column
     terms = [ops.where(is_target, logit, 0.0)]
@@ -88,8 +88,11 @@ def statistics(
 
 
 def logits_and_statistics(z: Any, shift: Any = None, **named: Any) -> tuple[Any, ...]:
-    """The logits are stored before any cap, whose slope could not be told from a rounded result."""
-    stored = times(z, named.get("coldness"))
+    """The logits less `shift`, and then `statistics`.
+
+    They are stored uncapped, since the cap's derivative cannot be recovered from a rounded, capped value.
+    """
+    stored = times(z, named.get("inverse_temperature"))
     return stored if shift is None else stored - shift, *statistics(z, **named)
 
 
@@ -129,7 +132,7 @@ def coefficients(
     all_weights: Any = None,
     smoothing: Any = None,
     z_loss: Any = None,
-    coldness: Any = None,
+    inverse_temperature: Any = None,
     inverse_cap: Any = None,
 ) -> tuple[Any, ...]:
     """For each row: `of_softmax` and `of_classes` for `slopes`, the target's slope, and a bound on all."""
@@ -149,7 +152,8 @@ def coefficients(
     found = (sum(terms), of_classes, at_target, sum(map(abs, terms)))
     is_valid = is_a_class(target, classes)
     return tuple(
-        where_counted(ops.where(is_valid, times(x, coldness), math.nan), target, ignored) for x in found
+        where_counted(ops.where(is_valid, times(x, inverse_temperature), math.nan), target, ignored)
+        for x in found
     )
 
 

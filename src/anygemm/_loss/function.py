@@ -6,11 +6,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from .._api.pack import Packed
 from .._api.upper_layers import loss_taker
 from .._arrays import adapter_for, to_array
 from . import value
-from .call import NAMES, Call, Settings, check_shapes, check_targets, check_types, checked_settings
+from .call import (
+    Call,
+    Settings,
+    check_shapes,
+    check_targets,
+    check_types,
+    checked_settings,
+    converted_operands,
+)
 
 
 def linear_cross_entropy(
@@ -48,7 +55,7 @@ def linear_cross_entropy(
         raise TypeError("x, weight and target must be arrays, not None")
     if framework := _framework_of(operands):
         return loss_taker(framework)(operands, settings)
-    opened = [_opened(array, name) for array, name in zip(operands, NAMES, strict=True)]
+    opened = converted_operands(operands, lambda array, name: to_array(array, name)[0])
     check_shapes(opened)
     call = Call._make([*opened, settings, None])
     check_types(call)
@@ -64,8 +71,3 @@ def _framework_of(operands: Sequence[Any]) -> str | None:
         if hasattr(adapter, "claims") and adapter.claims(operand, position == 0):
             return str(adapter.FRAMEWORK)
     return None
-
-
-def _opened(array: Any, name: str) -> Any:
-    is_ready = array is None or (name == "weight" and isinstance(array, Packed))
-    return array if is_ready else to_array(array, name)[0]

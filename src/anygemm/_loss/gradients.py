@@ -31,7 +31,7 @@ Needs = tuple[bool, ...]  # whether x, weight and bias get gradients
 
 
 class Arrays(NamedTuple):
-    """What this module needs of a framework."""
+    """The array operations that PyTorch and JAX each supply."""
 
     slicing: bands.Slicing
     room: Callable[[Call], Any] | None  # for the logits, with `pitch`; None where arrays are immutable
@@ -127,9 +127,12 @@ def _weight_by_rows(arrays: Arrays, call: Call, needs: Needs) -> Any:
 
 
 def _losses_and_slopes(arrays: Arrays, call: Call) -> tuple[Any, Any, Any, Any]:
-    """Each token's loss and count, the slopes, and a factor that they lack: a column, a 0-d array or None."""
+    """Each token's loss and count, the slopes, and a factor still to be applied to the slopes.
+
+    The factor is a column, a 0-d array or None.
+    """
     named, wide = value.logit_arguments(call), call.sum_type.name
-    shift, count = _shift(call, named["coldness"]), len(value.statistic_names(call))
+    shift, count = _shift(call, named["inverse_temperature"]), len(value.statistic_names(call))
     room = arrays.room(call) if arrays.room else None
     mend = arrays.steep_row_pass(call) if exponentials.suit(call) else None
     logits, *results = linear(
@@ -145,14 +148,18 @@ def _losses_and_slopes(arrays: Arrays, call: Call) -> tuple[Any, Any, Any, Any]:
     if mend:
         logsumexp = statistics.pop("logsumexp")
         excess, factor, at_target = mapped(
-            exponentials.coefficients, logsumexp, shift=shift[:, 0], coldness=named["coldness"], **statistics
+            exponentials.coefficients,
+            logsumexp,
+            shift=shift[:, 0],
+            inverse_temperature=named["inverse_temperature"],
+            **statistics,
         )
         mend(logits, excess)
         return losses, counts, arrays.with_targets(call, logits, at_target[:, None]), factor[:, None]
 
     logsumexp, cap, inverse_cap = statistics.pop("logsumexp"), named["cap"], named["inverse_cap"]
     statistics.pop("weighted_sum", None)
-    statistics |= {"coldness": named["coldness"], "inverse_cap": inverse_cap}
+    statistics |= {"inverse_temperature": named["inverse_temperature"], "inverse_cap": inverse_cap}
     *rows, bounds = mapped(formulas.coefficients, logsumexp, **statistics)
     unit = _unit(bounds) if has_a_unit(call) else None
     of_softmax, of_classes, at_target = ((x if unit is None else x / unit)[:, None] for x in rows)
@@ -171,14 +178,14 @@ def _losses_and_slopes(arrays: Arrays, call: Call) -> tuple[Any, Any, Any, Any]:
     return losses, counts, arrays.with_targets(call, slopes, at_target) if call.width else slopes, unit
 
 
-def _shift(call: Call, coldness: float | None) -> Any:
+def _shift(call: Call, inverse_temperature: float | None) -> Any:
     """A typical large logit of each row. Stored as differences from it, 16-bit logits lose fewer digits.
 
     The bias is left out, since it may mask the sampled classes.
     """
     if call.logit_type is call.sum_type or isinstance(call.weight, Packed) or not call.width:
         return None
-    maxima = bound(formulas.row_maxima, factor=coldness)
+    maxima = bound(formulas.row_maxima, factor=inverse_temperature)
     return linear(call.x, call.weight[:_SAMPLED_CLASSES], **maxima, out_dtype="float32")[:, None]
 
 
@@ -196,7 +203,7 @@ def _products(
     types: Sequence[str | None],
     earlier_dweight: Any = None,
 ) -> list[Any]:
-    """The gradients that have types, from the slopes times `factor`: a column, a 0-d array or None."""
+    """dx, dweight and dbias, from the slopes times `factor`. A gradient whose type is None is skipped."""
     dx = dweight = dbias = None
     is_by_row = factor is not None and factor.ndim > 0
     if types[0]:
@@ -219,7 +226,10 @@ def _products(
 
 
 def _in_bands(arrays: Arrays, call: Call, needs: Needs, cotangents: Any) -> list[Any]:
-    """Each token's loss and count, and the three gradients in the sums' type. None is a cotangent of 1."""
+    """Each token's loss and count, and the three gradients in the sums' type, a band of tokens at a time.
+
+    `cotangents` is a column with one for each token, or None for all ones.
+    """
     slicing, tokens, most = arrays.slicing, call.x.shape[0], _most_rows(arrays, call)
     most = most - most % _TILE or most
     height = min(ceil_div(tokens, ceil_div(tokens, most) * _TILE) * _TILE, most)

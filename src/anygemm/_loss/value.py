@@ -1,4 +1,4 @@
-"""The loss itself, from a product that is only reduced. A framework could differentiate it as it stands."""
+"""Computes the loss without storing any logits, by calls that a framework can differentiate."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def logit_arguments(call: Call) -> dict[str, Any]:
     settings = call.settings
     return {
         "column": _as_column(call.target - call.shard.first if call.shard else call.target),
-        "coldness": None if settings.temperature == 1 else 1 / settings.temperature,
+        "inverse_temperature": None if settings.temperature == 1 else 1 / settings.temperature,
         "cap": settings.softcap,
         "inverse_cap": settings.softcap and 1 / settings.softcap,
         "class_weight": call.class_weight,
@@ -44,7 +44,7 @@ def logit_arguments(call: Call) -> dict[str, Any]:
 
 
 def statistic_names(call: Call) -> list[str]:
-    """Of the results of `formulas.statistics`."""
+    """The names of the results of `formulas.statistics`, in order."""
     optional = {"own_weight": call.class_weight is not None, "weighted_sum": call.settings.label_smoothing}
     return ["logsumexp", "picked", *(name for name, is_made in optional.items() if is_made)]
 
@@ -80,7 +80,7 @@ def token_losses(call: Call, statistics: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def as_map_input(call: Call, array: Any) -> Any:
-    """A map works in the sums' type of its input, which may be too narrow for a loss in float64."""
+    """Widens an array to float64 if the loss is float64, since a map's precision follows its input."""
     is_narrow = call.sum_type is FLOAT64 and type_of(array) is not FLOAT64
     return mapped(formulas.times, array, out_dtype="float64") if is_narrow else array
 

@@ -230,7 +230,7 @@ def _in_block_order(weights: Weights, g_idx: Array) -> Weights:
 
 
 def _block_size(k: int, blocks: int, name: str, prefer_even: bool = True) -> int:
-    """Tensors do not record it. It divides K evenly, or is a power of two that leaves a short last block."""
+    """Infers the block size from the shapes. It divides K, or is a power of two with a short last block."""
     least = max(ceil_div(k, max(blocks, 1)), 1)
     power = 1 << (least - 1).bit_length()
     even = [least] if k % least == 0 else []

@@ -31,9 +31,9 @@ def _is_small_float(dtype: np.dtype[Any]) -> bool:
 
 
 class DeviceArray(NDArrayOperatorsMixin):
-    """It has only what this package uses. A NumPy array that meets it is uploaded.
+    """Implements only what this package uses. A NumPy operand is uploaded.
 
-    A reduction of the whole array gives a NumPy scalar, and so waits for the device. Nothing else does.
+    Reducing the whole array gives a NumPy scalar, and so waits for the device. Nothing else waits.
     """
 
     def __init__(self, held: Any, dtype: np.dtype[Any], library: Library) -> None:
@@ -92,7 +92,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return self._holding(self.library.flat(self.held).reshape(self.shape))
 
     def view(self, dtype: DTypeLike) -> DeviceArray:
-        """A type of another size needs a dense array, which is aligned for that type."""
+        """Reinterprets the bytes. For a type of another size, the array must be dense and aligned."""
         dtype = np.dtype(dtype)
         if dtype.itemsize == self.itemsize:
             return self._holding(self.library.view(self.held, _held_type(dtype)), dtype)
@@ -116,7 +116,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return converted
 
     def take(self, indices: DeviceArray | Array, axis: int) -> DeviceArray:
-        """The indices are in a row, and within the axis."""
+        """As NumPy's `take`, for a vector of indices, which are not checked."""
         wide = self._operand(indices, np.dtype(np.int64 if indices.itemsize == 8 else np.int32))
         return self._holding(self.library.take(self.held, wide, axis % self.ndim))
 
@@ -158,7 +158,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return self._reduced("amin", axis)
 
     def sum(self) -> Any:
-        """Of floats, in an order that is the framework's own."""
+        """Sums floats, in whatever order the framework chooses."""
         return self._reduced("sum", -1).to_host().sum()
 
     def any(self) -> bool:
@@ -174,7 +174,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return DeviceArray(held, self.dtype if dtype is None else dtype, self.library)
 
     def _operand(self, x: Any, dtype: np.dtype[Any]) -> Any:
-        """As the library takes it."""
+        """Converts an operand to the framework's own array or scalar."""
         if isinstance(x, DeviceArray):
             return x.astype(dtype, copy=False).held
         array = np.asarray(x, dtype)

@@ -82,7 +82,7 @@ def _q3_k(read: _Records) -> _Parts:
 
 
 def _six_bit_scales(read: _Records) -> _Parts:
-    """How Q4_K and Q5_K begin. The last four blocks keep their top bits above those of the first four."""
+    """Reads the header of Q4_K and Q5_K. The last four blocks' top bits are stored in the first four's."""
     parts = dict(super_scales=read.half(), super_minimums=read.negated_half())
     scales, minimums, nibbles = read.bytes(4), read.bytes(4), read.bytes(4)
     parts["scales"] = joined(scales & 63, scales >> 6 << 4 | nibbles & 15)

@@ -20,7 +20,7 @@ _HOST_BAND, _DEVICE_BAND = 1 << 20, 1 << 24
 
 
 def _device_array(x: object) -> Any:
-    """It is told by an attribute, so that its module is imported only for a GPU."""
+    """Recognises a `DeviceArray` by an attribute, so that its module is imported only for a GPU."""
     return x if hasattr(x, "library") else None
 
 
@@ -38,12 +38,12 @@ def flushes_subnormals(x: Array) -> bool:
 
 
 def on_device_of(x: object) -> AbstractContextManager[object]:
-    """Work on an array must be done within this."""
+    """A context that selects the array's device, which all work on the array needs."""
     return _device_array(x).library.selected() if is_on_device(x) else nullcontext()
 
 
 def to_host(x: Array) -> Array:
-    """From a GPU, it waits for the work so far."""
+    """The array in NumPy. Copying from a GPU waits for its pending work."""
     return _device_array(x).to_host() if is_on_device(x) else x
 
 
@@ -65,7 +65,7 @@ def zeros(shape: Sequence[int], dtype: DTypeLike, beside: Array) -> Array:
 
 
 def dense(x: Array) -> Array:
-    """In row-major order, which may take a copy."""
+    """The array in row-major order, copied if necessary."""
     return _device_array(x).dense() if is_on_device(x) else np.ascontiguousarray(x)
 
 
@@ -77,7 +77,7 @@ def where(condition: Array, first: Array | float, second: Array | float) -> Arra
 
 
 def looked_up(table: Array, indices: Array) -> Array:
-    """`table` is on the host, and the indices are within it."""
+    """`table[indices]`, for a table on the host. The indices are not checked."""
     if is_on_device(indices):
         found: Array = _device_array(indices).uploaded(table).take(indices.reshape(-1), 0)
         return found.reshape(indices.shape)
@@ -96,7 +96,7 @@ def count_below(bounds: Array, x: Array) -> Array:
 
 
 def joined(first: Array, second: Array) -> Array:
-    """Along the last axis."""
+    """Concatenates along the last axis."""
     *rows, count = first.shape
     both = empty((*rows, count + second.shape[-1]), first.dtype, first)
     both[..., :count], both[..., count:] = first, second
@@ -104,7 +104,7 @@ def joined(first: Array, second: Array) -> Array:
 
 
 def padded(x: Array, count: int) -> Array:
-    """With zeros after each row, up to this length."""
+    """Pads each row with zeros to this length."""
     if x.shape[-1] == count:
         return x
     longer = zeros((*x.shape[:-1], count), x.dtype, x)

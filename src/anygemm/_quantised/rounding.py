@@ -61,7 +61,7 @@ class _Fit(NamedTuple):
 
 
 def round_weights(matrix: Array, format: str, block_size: int) -> Weights:
-    """`matrix` is (N, K) or (G, N, K), with any strides."""
+    """Quantises an (N, K) or (G, N, K) matrix, which may have any strides."""
     peaks = _row_peaks(matrix)
     if xp.flushes_subnormals(matrix) and _has_tiny_weights(matrix):
         matrix = xp.to_host(matrix)
@@ -207,7 +207,7 @@ def _in_bfloat16(
 
 
 def _fit_table(x: Array, scales: Array, table: tuple[float, ...], limit: Array | None = None) -> _Fit:
-    """`table` ascends. Ties go to the even code."""
+    """Rounds to the nearest value of an ascending table. Ties go to the even code."""
     exact = _divided(x, scales)
     bounds, values = _bounds_and_values(table)
     codes = xp.count_below(bounds, exact)
@@ -230,7 +230,7 @@ def _better_e2m1(x: Array, lower: Array, upper: Array) -> _Fit:
 
 
 def _squared_error(exact: Array, levels: Array, scales: Array, limit: Array | None) -> Array:
-    """Of each block, and infinite if any weight is off by more than `limit`. Overwrites `exact`."""
+    """Each block's squared error, or infinity if a weight is off by more than `limit`. Overwrites `exact`."""
     squares = np.square(np.subtract(exact, levels, out=exact), out=exact)
     unit = np.square(_divisors(scales).astype(np.float64))
     if limit is None:
@@ -241,7 +241,7 @@ def _squared_error(exact: Array, levels: Array, scales: Array, limit: Array | No
 
 
 def _sums(x: Array) -> Array:
-    """Of each block, by halves, since each framework's `sum` has an order of its own. Overwrites `x`."""
+    """Sums each block pairwise, so that every framework gives the same bits. Overwrites `x`."""
     while (half := len(x) // 2) > 0:
         first = x[:half]
         first += x[-half:]
@@ -270,7 +270,7 @@ def _peaks(x: Array) -> Array:
 
 
 def _ends(x: Array) -> tuple[Array, Array]:
-    """Adding zero drops a zero's sign, which depends on the order of the search."""
+    """Each block's minimum and maximum. Adding zero drops a zero's sign, which varies by framework."""
     return x.min(0) + 0.0, x.max(0) + 0.0
 
 
@@ -294,7 +294,7 @@ def _cut_to_a_power_of_two(x: Array) -> Array:
 
 
 def _magnitude_bits(x: Array) -> Array:
-    """Without their signs, floats are in the order of their bits, with NaN last. Integers compare faster."""
+    """The magnitudes as integers, which have the same order, with NaN last, and compare faster."""
     bits: Array = x.view(f"i{x.itemsize}") & (1 << 8 * x.itemsize - 1) - 1
     return bits
 
@@ -324,7 +324,7 @@ def _row_peaks(matrix: Array) -> Array:
 
 
 def _tiles(matrix: Array, block_size: int = 1, block_rows: int = 1) -> Iterator[_Tile]:
-    """A short last block has tiles of its own, so all the blocks of a tile are of one length."""
+    """Cuts the matrix into tiles. A short last block gets its own, so a tile's blocks have one length."""
     *experts, n, k = matrix.shape
     size, height = _TILE_SIZE, _TILE_ROWS
     if xp.is_on_device(matrix):

@@ -20,14 +20,14 @@ def to_float32(x: Array) -> Array:
 
 
 def to_bfloat16(x: Array) -> Array:
-    """Of float32."""
+    """Rounds float32 to bfloat16."""
     bits = x.view(np.int32)
     nan = bits >> 16 & -0x8000 | 0x7FC0
     return where(np.isnan(x), nan, _rounded_off(bits, 16)).astype(np.int16).view(dtypes.BFLOAT16.numpy)
 
 
 def to_e4m3(x: Array) -> Array:
-    """Of float32. What is too large becomes NaN."""
+    """Rounds float32 to E4M3. A value that is too large becomes NaN."""
     bits = x.view(np.int32)
     signs = (bits < 0).view(np.uint8) << 7
     bits = np.minimum(bits & _FLOAT32_MAGNITUDE, _E4M3_NAN)
@@ -39,6 +39,6 @@ def to_e4m3(x: Array) -> Array:
 
 
 def _rounded_off(bits: Array, count: int) -> Array:
-    """Without their lowest `count` bits. Ties go to even."""
+    """Rounds away the lowest `count` bits. Ties go to even."""
     raised: Array = bits + ((1 << count - 1) - 1) + (bits >> count & 1)
     return raised >> count

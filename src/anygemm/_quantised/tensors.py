@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 
 def on_host(operand: Any, name: str) -> tuple[Array, Place]:
-    """The array may be the caller's own, so it must not be written to or kept."""
+    """The operand as a NumPy array, and its place. It may be a view, so must not be written to or kept."""
     array, adapter, layout = _opened(operand, name)
     return _read(array, adapter, layout), Place(layout.device, adapter)
 

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        """As a quantised layer's state dict has it."""
+        """Whether it is a vector of bytes, as our quantised layers save their weights."""
         return self.dtype == "U8" and self.ndim == 1
 
 

@@ -72,7 +72,7 @@ def _configuration(name: str | os.PathLike[str], keywords: dict[str, Any]) -> tu
 
 
 def _take_quantization_config(config: Any) -> dict[str, Any] | None:
-    """Removes it, since transformers would hand the checkpoint to that format's own library."""
+    """Removes and returns the quantisation settings, so that transformers loads no other library for them."""
     found = [vars(x).pop("quantization_config", None) for x in (config, config.get_text_config(decoder=True))]
     settings = found[0] or found[1]
     return settings if settings is None or isinstance(settings, dict) else dict(settings.to_dict())

@@ -43,7 +43,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             raise ValueError(f"a {scheme.name} checkpoint must be in safetensors files")
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        """This is the first that we hear of how transformers renames the tensors, `key_mapping` included."""
+        """Finds each weight in the checkpoint. No earlier hook is told how transformers renames tensors."""
         model, request, slots = self._model, self.quantization_config, slots_of(self._model)
         keys = {slot.key for slot in slots}
         is_ours = any(entry.is_ours and entry.key in keys for entry in self._entries)
@@ -61,7 +61,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return conversions
 
     def _refuse_unread_codes(self) -> None:
-        """transformers would cast them to floats, without their scales."""
+        """Refuses quantised tensors that we do not read, as transformers would ignore their scales."""
         floats = {key for key, x in self._model.named_parameters() if x.is_floating_point()}
         floats -= {slot.key for slot, _ in self._sources}
         unread = [
@@ -90,7 +90,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
     def leave(self, model: Any) -> None:
-        """The model is to be like one that `quantize` made, which transformers moves, casts and compiles."""
+        """Removes the quantizer's marks, so that transformers will move, cast and compile the model."""
         for name in ("hf_quantizer", "is_quantized", "quantization_method"):
             vars(model).pop(name, None)
         vars(model.config).pop("quantization_config", None)

@@ -47,7 +47,7 @@ class Source(NamedTuple):
 
 
 def source_of(slot: Slot, checkpoint: Checkpoint, scheme: Scheme | None, format: str | None) -> Source | None:
-    """None leaves the weight to transformers, which loads it as floats or reports that it is missing."""
+    """How to read a weight. None leaves it to transformers, which loads floats or reports it missing."""
     pieces = [[_whole(slot, checkpoint)]]
     if (entries := pieces[0][0].entries).keys() == {"weight"} and entries["weight"].is_ours:
         return Source(partial(_read_ours, checkpoint, entries["weight"]), True)
@@ -73,7 +73,7 @@ def source_of(slot: Slot, checkpoint: Checkpoint, scheme: Scheme | None, format:
 
 
 def refuse_surplus_experts(slot: Slot, source: Source, checkpoint: Checkpoint) -> None:
-    """transformers reports them under their stack's name, which it is told to ignore."""
+    """Refuses experts that the model has no place for. `Quantizer` hides transformers' own report of them."""
     if slot.name not in EXPERTS_LAYERS:
         return
     start, ends = f"{slot.path}.", tuple(f".{name}" for names in EXPERTS_LAYERS[slot.name] for name in names)

@@ -65,7 +65,7 @@ def situation(x: Tensor) -> Hashable:
 
 @functools.cache
 def was_timed(device: torch.device) -> bool:
-    """Elsewhere we do not know that a bare product of ours is as fast as PyTorch's."""
+    """Whether this hardware has been benchmarked. Elsewhere an unfused product is left to PyTorch."""
     if device.type == "cuda":
         return gpus.was_timed(adapter.our_device(device, "a layer"))
     return platform.machine() == "x86_64"
@@ -78,7 +78,7 @@ class _Cast(NamedTuple):
 
 
 class _Casts(dict[Hashable, _Cast]):
-    """A plain dict could not be referred to weakly."""
+    """A dict that can be referred to weakly."""
 
 
 _region = threading.local()

@@ -41,7 +41,7 @@ class LayerSettings(NamedTuple):
 
     @property
     def has_options(self) -> bool:
-        """If so the results differ from PyTorch's, so the layer is ours whichever is faster."""
+        """Whether the results differ from PyTorch's. If so, anygemm runs it even where it is slower."""
         return self.weights is not None or self.invariant
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,7 +96,7 @@ def settings_of(module: nn.Module) -> LayerSettings | None:
 
 
 def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
-    """`Module.__getattr__` would take a microsecond for each."""
+    """Reads the two parameters directly, since `Module.__getattr__` takes a microsecond for each."""
     own = module.__dict__
     parameters = own["_parameters"]
     if type(module) is Linear and "weight" in parameters and "bias" in parameters:  # noqa: SIM102
@@ -108,7 +108,7 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
 def run_layer(
     module: nn.Module, x: Any, is_transposed: bool, decline: Callable[[nn.Module, Tensor], None]
 ) -> Tensor | None:
-    """None where the layer must be left to its class's own code. `decline` hears if x's size is why."""
+    """Runs one layer, or returns None to leave it to PyTorch. If x's size is why, it calls `decline`."""
     settings = getattr(module, SETTINGS, None)
     # In PyTorch 2.11, is_exporting() is true while compiling too.
     if settings is None or torch.compiler._is_exporting_flag:
@@ -156,14 +156,14 @@ def _compiled_layer(module: nn.Module, x: Any, is_transposed: bool, invariant: b
 
 
 def is_parametrised(module: nn.Module) -> bool:
-    """Each read of such a module's weight computes it anew, and may change the module's state."""
+    """Whether the weight is parametrised. Each read then computes it anew, and may change the module."""
     return "parametrizations" in module._modules
 
 
 def run_route(
     x: Tensor, route: Route, modules: Sequence[nn.Module], tensors: Sequence[Any], has_options: bool
 ) -> Tensor:
-    """Runs those of the layers that the route makes ours."""
+    """Runs the layers in `route.links`. The caller runs any that follow."""
     if route.repeat and (result := route.repeat(x, *tensors)) is not None:
         return result
     links = route.links
@@ -191,7 +191,7 @@ def run_route(
 
 
 def _by_column(link: Link, weight: Tensor, bias: Any) -> Tensor | None:
-    """As a vector of the layer's width, which is the shape of the gradient that a chain returns."""
+    """Expands a bias to a vector of the layer's width, the shape of the gradient that a chain returns."""
     if is_vector_or_absent(bias):
         return bias
     return bias.reshape(-1).expand(weight.shape[0 if link.is_transposed else 1])

@@ -28,7 +28,7 @@ def vmap(info: Any, axes: Sequence[Any], options: Options, *operands: Any) -> tu
 
 
 def _can_batch(operands: Sequence[Any], is_mapped: Sequence[bool], options: Options) -> bool:
-    """A mapped vector would be taken for a matrix, which is right only for `a` against one plain matrix."""
+    """Whether one batched call can replace a loop. A mapped vector must not be mistaken for a matrix."""
     if options.is_grouped or is_mapped[ALPHA] or is_mapped[BETA]:
         return False
     a_rank = len(operands[A].shape) - is_mapped[A]

@@ -29,7 +29,7 @@ _shortcuts = default_dispatcher.shortcuts
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    """A transform's tensors do not show whether a transform further out needs their gradients."""
+    """Whether the call needs an autograd node. Under `torch.func` it does, as an outer transform may."""
     if torch._C._are_functorch_transforms_active() and any(map(adapter.is_transformed, tensors)):
         return True
     return bool(torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
@@ -139,7 +139,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
 
 
 def _is_stored_by_columns(x: Any) -> bool:
-    """As `weight.T` is. Its gradient should be too, or autograd copies it."""
+    """Whether x is column-major, as `weight.T` is. Its gradient should be too, or autograd copies it."""
     return isinstance(x, Tensor) and x.ndim > 1 and bool(x.stride(-2) == 1 != x.stride(-1))
 
 
@@ -178,7 +178,7 @@ def _in_pytorchs_convention(gradient: Tensor | None, form: Shaped) -> Tensor | N
 
 
 class DifferentiableCall(torch.autograd.Function):  # type: ignore[misc]
-    """Takes a form and then the operands."""
+    """The autograd function of a call. It takes a `Form` and then the operands."""
 
     backward = staticmethod(_backward)
 
@@ -192,7 +192,7 @@ _apply = direct_apply(DifferentiableCall)
 
 
 class TransformedCall(torch.autograd.Function):  # type: ignore[misc]
-    """The same, with the options first, as `torch.func` needs, which costs too much to use without it."""
+    """`DifferentiableCall` in the slower style that `torch.func` needs. It takes `Options` for the `Form`."""
 
     forward, setup_context = staticmethod(_results), staticmethod(_save)
     backward, vmap = staticmethod(_backward), staticmethod(batching.vmap)

@@ -20,7 +20,7 @@ from .function import TENSORS, Form
 
 
 def is_plain(operands: Sequence[Any], options: Options) -> bool:
-    """Where dz is the cotangent, and each factor's gradient has its shape as it comes from the product."""
+    """Whether the call is a real product with at most a bias, and no batch axis that needs reshaping."""
     if options._replace(precision="ieee", invariant=False) != USUAL or len(operands) != ARGS:
         return False
     a, b, bias = operands[A], operands[B], operands[BIAS]

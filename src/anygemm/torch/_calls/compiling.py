@@ -43,12 +43,12 @@ def layer_precision(device: torch.device, dtype: torch.dtype, invariant: bool) -
 
 
 def _settled(number: Any) -> Any:
-    """The compiler makes a symbol of a number that has changed, but an epilogue needs its value."""
+    """The value of a number that the compiler has made symbolic, since an epilogue needs a constant."""
     return number if isinstance(number, complex) else guard_scalar(number)
 
 
 def run(operands: Sequence[Any], args: Any, offsets: Any, out: Any, function: Any, given: Options) -> Any:
-    """The compiler follows the epilogue's tracing too, so it guards the numbers that are captured."""
+    """Adds a call to the graph. The compiler traces the epilogue too, and guards the numbers it captures."""
     args = checked_args(args)
     if function is None and args:
         raise ValueError("args are passed to the epilogue, but there is no epilogue")

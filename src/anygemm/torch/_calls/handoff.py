@@ -1,4 +1,4 @@
-"""Takes over the calls on tensors that mean more than their memory: to autograd, autocast or a subclass."""
+"""Handles calls whose tensors involve autograd, autocast or a subclass such as DTensor."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
 
 
 def _can_take_a_shortcut(operands: Sequence[Any]) -> bool:
-    """Whether it is only their gradients that bring these operands here."""
+    """Whether these operands need nothing but autograd: no autocast, transform, mode or subclass."""
     if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
         return False
     return not adapter.dispatch_modes() and all(x is None or is_ordinary(x) for x in operands)
@@ -90,7 +90,7 @@ def run_flattened(*flat: Any) -> list[torch.Tensor]:
 
 
 def _product_with_autograd(tensors: list[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
-    """A graph that was exported holds the bare operator, and may still be trained."""
+    """The operator's autograd kernel, so that an exported graph can be trained."""
     with torch._C._DisableAutocast():
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return run_flattened(tensors, *rest)
@@ -146,7 +146,7 @@ def is_distributed(operand: Any) -> bool:
 
 
 def as_tensor(operand: Any, name: str) -> Any:
-    """Autograd saves only tensors, so another framework's array becomes one."""
+    """Converts another framework's array to a tensor, since autograd saves only tensors."""
     if operand is None or isinstance(operand, OPERAND_TYPES):
         return operand
     array = operand.item() if isinstance(operand, np.generic) else operand

@@ -32,7 +32,7 @@ def _kept_input(packed: Packed) -> Flattened:
 
 
 def _untraced_property(getter: Callable[[Any], Any]) -> property:
-    """The compiler traces a getter that is written in Python, but calls a built-in one, in its guards too."""
+    """A property whose getter the compiler calls instead of tracing, because it looks like a built-in."""
 
     class Lookup(dict[Any, Any]):
         __missing__ = staticmethod(getter)

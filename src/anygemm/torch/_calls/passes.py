@@ -17,7 +17,7 @@ from .. import _flags
 
 
 def has_passes(device: torch.device) -> bool:
-    """On other cards we do not know that they beat what they replace."""
+    """Whether to use these kernels on the device. They are known to be faster only on benchmarked cards."""
     return device.type == "cuda" and _flags.was_timed(device)
 
 

@@ -71,7 +71,7 @@ def _on_meta(x: Any) -> Any:
 
 
 def _division(a: DTensor, b: DTensor | None, mesh_axis: int) -> Division:
-    """Follows `a` where the two disagree."""
+    """How one axis of the mesh divides the work. If the factors disagree, `a` decides."""
     for factor, k_axis in [(a, None)] if b is None else [(a, -1), (b, -2)]:
         placement = factor.placements[mesh_axis]
         if type(placement) is Shard and factor.shape[placement.dim] > 1:
@@ -81,7 +81,7 @@ def _division(a: DTensor, b: DTensor | None, mesh_axis: int) -> Division:
 
 
 def _epilogue_is_local(options: Options, division: Division, rank: int) -> bool:
-    """A partial sum is not: it must be complete before any bias or activation, and before it is rounded."""
+    """Whether each rank can apply the epilogue to its own part. It cannot if the ranks divide K."""
     recorded = options.epilogue
     if not isinstance(division, int):
         return division is None

@@ -45,7 +45,7 @@ _BY_ACTIVATION = {
 
 
 def gate_of(module: nn.Module) -> Gate | None:
-    """None where the module's own code must run: it is unknown, patched or watched by a hook."""
+    """The module's gate as an epilogue, or None if it is unknown, patched or watched by a hook."""
     if not module.has_gate or "_apply_gate" in module.__dict__:
         return None
     name = type(module)._apply_gate.__code__.co_qualname  # a patch may copy any other name

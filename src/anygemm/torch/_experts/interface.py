@@ -63,13 +63,13 @@ def take(module: nn.Module) -> None:
 
 
 def give_back(module: nn.Module) -> None:
-    """Quantised experts stay ours, as nothing else can run them."""
+    """Returns float experts to transformers. Quantised ones stay, as nothing else can run them."""
     if is_taken(module) and not quantised_weights(module):
         module.config = module.config.shared
 
 
 def experts_forward(module: nn.Module, *args: Tensor, **keywords: Tensor) -> Tensor:
-    """Each class of experts has its own names for the hidden states, the indices and the weights."""
+    """Runs the experts on anygemm if they are quantised or large enough, and otherwise on transformers."""
     theirs = type(module).forward.__wrapped__
     if keywords:
         args = inspect.signature(theirs).bind(module, *args, **keywords).args[1:]
@@ -92,7 +92,7 @@ def _can_take(x: Tensor, weights: list[Tensor]) -> bool:
 
 
 def can_win(x: Tensor, chosen: Tensor, weights: list[Tensor]) -> bool:
-    """It reads only sizes and types, so a checkpoint is recomputed as it was first run."""
+    """Whether the call is large enough. Only sizes and types count, so a checkpoint recomputes it alike."""
     operations = 2 * chosen.numel() * sum(each.shape[1] * each.shape[2] for each in weights)
     return bool(operations >= _least_operations(x.device, x.dtype))
 

@@ -18,7 +18,7 @@ from .._calls.handoff import AUTOCAST_TYPES, is_ordinary
 
 
 class Routing(NamedTuple):
-    """A row is one token for one of its experts. Rows are in the order of the experts."""
+    """The rows that the experts multiply, sorted by expert. A token has a row for each expert it chose."""
 
     experts: Tensor  # of each row
     ends: Tensor  # of each expert's rows. Those of an expert that is on another device come after the last.

@@ -59,7 +59,7 @@ def causal_loss(
     shift_labels: Any = None,
     **keywords: Any,
 ) -> Tensor:
-    """`plain` is transformers' function, which takes whatever is unusual, and so raises its own errors."""
+    """The fused loss. An unusual call goes to transformers' function, `plain`, with computed logits."""
     target = labels if shift_labels is None else shift_labels
     rest = labels, vocab_size, num_items_in_batch, ignore_index, shift_labels
     if not (isinstance(logits, DeferredLogits) and _fits(logits, target, vocab_size)):

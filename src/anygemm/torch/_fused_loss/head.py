@@ -45,7 +45,7 @@ def obstacle(head: Any) -> str | None:
 
 
 class DeferringHead:
-    """Stands in for the output layer."""
+    """Stands in for the output layer, and returns `DeferredLogits` if the loss can be fused."""
 
     def __init__(self, head: nn.Module) -> None:
         self.head, self.weight = head, head.weight

@@ -31,7 +31,7 @@ class DeferredLogits:
         return self.replayed(self.head(self.x))
 
     def replayed(self, logits: Tensor) -> Tensor:
-        """The model's steps, on the layer's result."""
+        """Applies the recorded scales, cap and casts to real logits."""
         for name, args in self.steps:
             logits = getattr(logits, name)(*args)
         return logits

@@ -56,7 +56,7 @@ class LossMethod(Replacement):
 
 
 def _wants_only_a_loss(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    """An evaluation keeps its logits for metrics, and a tuple keeps them as its other items would move."""
+    """Whether the logits may be dropped. Evaluation needs them for metrics, and a tuple must hold them."""
     if keywords.get("labels") is None or len(args) > 1 or not (module.training or torch.is_grad_enabled()):
         return False
     by_default = getattr(getattr(module, "config", None), "return_dict", True)
@@ -64,7 +64,7 @@ def _wants_only_a_loss(module: nn.Module, args: tuple[Any, ...], keywords: dict[
 
 
 class _ModelView:
-    """The model, but for its output layer and loss. The model is not changed, so threads can share it."""
+    """The model, with its output layer and loss replaced. It is not modified, so threads can share it."""
 
     def __init__(self, module: nn.Module, head_name: str, plain_loss: Any) -> None:
         self._viewed, self._head_name, self._plain_loss = module, head_name, plain_loss

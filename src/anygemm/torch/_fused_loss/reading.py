@@ -111,7 +111,7 @@ class _Forward:
         return False
 
     def _is_returned(self, node: ast.AST) -> bool:
-        """As the `logits` of transformers' output. A call that asks for a tuple is never fused."""
+        """Whether the value is only returned, as an output's `logits` or in a tuple, which is never fused."""
         for block in self._blocks_around(node):
             is_for_tuples = isinstance(block, ast.If) and ast.unparse(block.test) == "not return_dict"
             if is_for_tuples and any(node in ast.walk(x) for x in getattr(block, "body", ())):
@@ -164,5 +164,5 @@ def _child_called(call: ast.Call) -> str:
 
 
 def has_a_loss_function(module: nn.Module) -> bool:
-    """As transformers' models have. Reading it from the instance would log a warning for some."""
+    """Whether it has a `loss_function`. Reading that from the instance makes some models log a warning."""
     return hasattr(type(module), "loss_function") or "loss_function" in vars(module)

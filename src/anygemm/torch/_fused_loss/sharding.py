@@ -15,7 +15,7 @@ from .._recording.recorder import HOOKS
 
 
 def is_sharded(head: nn.Module) -> bool:
-    """`fully_shard` derives a class with this method. Importing that class's base would take long."""
+    """Whether `fully_shard` was applied to the layer. It checks a method, as FSDP is slow to import."""
     return hasattr(type(head), "unshard")
 
 

@@ -57,7 +57,10 @@ def _needs_by_layer(needs_input_grad: tuple[bool, ...]) -> list[_Needs]:
 
 
 def run_chain(x: Tensor, links: Sequence[Link], tensors: Sequence[Any], invariant: bool) -> Tensor:
-    """For plain real tensors, of one type unless autocast is on. Only the last link may be linear."""
+    """Runs a chain on plain real tensors, of one type unless autocast is on.
+
+    Every layer but the last must end in a nonlinear stage.
+    """
     if torch._C._is_any_autocast_enabled():
         if x.dtype is not torch.float64 and torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
             dtype, tensors = torch.get_autocast_dtype(kind), list(tensors)
@@ -100,7 +103,7 @@ def _layer(
 
 
 def _weight_gradient(is_transposed: bool, precision: Precision, first: Tensor, second: Tensor) -> _Described:
-    """Takes x and dz in the order in which they are multiplied."""
+    """The call that gives a weight's gradient. It takes x and dz in the order of the product."""
     x, dz = (second, first) if is_transposed else (first, second)
     factors = factors_of_gradient(B, _rows(x), _rows(dz), Tensor.t, is_transposed)
     return operands_of(*factors), USUAL._replace(precision=precision)
@@ -131,7 +134,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _aligned(dz: Tensor) -> Tensor:
-    """One padded copy for both products, where each would make its own."""
+    """Pads unaligned rows once, since each of the two gradient products would otherwise copy them."""
     width = dz.shape[-1]
     if width * dz.element_size() % _ROW_ALIGNMENT == 0 or min(dz.numel() // width, width) < 256:
         return dz
@@ -213,7 +216,7 @@ def _times(dy: Tensor, slope: Tensor, stage: Stage) -> Tensor:
 
 
 def _recomputed(ctx: Any, dy: Tensor) -> list[Tensor | None]:
-    """For second derivatives, which the stored slopes do not have."""
+    """The gradients with a graph, for second derivatives. It runs the layers again."""
     links, invariant, _, _, first_shapes = ctx.form
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
     starts = range(1, len(saved), _SAVED_PER_LAYER)

@@ -44,7 +44,7 @@ def can_win(x: Tensor, links: Sequence[Link], weights: Sequence[Tensor], is_fuse
 
 
 def repays(seconds: float, rows: int, is_fused: bool, is_training: bool, threads: int | None) -> bool:
-    """`threads` is None on a GPU, where a short product waits for the host whoever computes it."""
+    """Whether products this long are worth our overhead. `threads` is None on a GPU."""
     if seconds / (threads or 1) >= LEAST_SECONDS:
         return True
     if threads is None:
@@ -61,7 +61,7 @@ def gains_nothing(x: Tensor, dtype: torch.dtype, links: Sequence[Link], weights:
 
 
 def _rows(x: Tensor) -> int:
-    """A power of two, so that few sizes are ever planned for the rule alone."""
+    """The number of rows, rounded up to a power of two so that few sizes need an estimate."""
     return 1 << (int(x.numel() // x.shape[-1]) - 1).bit_length()
 
 
@@ -76,7 +76,7 @@ def _estimates(
 def estimate(
     device: Device, dtype: dtypes.DType, precision: Precision, rows: int, link: Link, *of_weight: int
 ) -> Estimate:
-    """Of a layer on dense tensors. Tuning is left out, as a checkpoint must take the same route twice."""
+    """The cost of a layer on dense tensors. It ignores tuning, so that a checkpoint repeats its route."""
 
     def matrix(height: int, width: int, by_columns: bool = False) -> Layout:
         strides = (dtype.size, height * dtype.size) if by_columns else (width * dtype.size, dtype.size)

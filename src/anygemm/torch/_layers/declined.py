@@ -21,7 +21,7 @@ _in_use: weakref.WeakSet[DeclinedSizes] = weakref.WeakSet()
 
 
 class DeclinedSizes:
-    """Those of one layer or block. A `mode` is whatever else its route depends on."""
+    """The input sizes that one layer or block leaves to PyTorch. `mode` is whatever else decides that."""
 
     __slots__ = ("__weakref__", "ranges")
 
@@ -47,6 +47,6 @@ class DeclinedSizes:
 
 
 def forget_declined_sizes() -> None:
-    """Of every model, since an option on a layer also changes the route of blocks that it cannot reach."""
+    """Clears the sizes of every model, since a layer's options also affect blocks outside it."""
     for sizes in list(_in_use):
         sizes.ranges.clear()

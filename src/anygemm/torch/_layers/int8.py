@@ -56,7 +56,7 @@ def _scaled_up(stage: Stage, has_bias: bool) -> Epilogue:
 
 
 def _quantise_weight(rows: Tensor) -> Quantised:
-    """With no temporary as large as the weight, which the allocator might never give back."""
+    """Quantises a weight by row, with no float temporary of its size, which the allocator might keep."""
     peaks = torch.maximum(rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True).neg_())
     steps = (peaks.float() / MOST_LEVEL).clamp_(min=LEAST_STEP)
     # glibc often cannot reuse one of PyTorch's aligned blocks for the next of its size, as it can NumPy's.
@@ -92,7 +92,7 @@ def _quantised(layer: nn.Module, is_transposed: bool) -> Quantised | Packed:
 
 
 class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
-    """Lets a forward pass run with gradients on, but not a backward pass go wrong unnoticed."""
+    """Allows a forward pass with gradients on, and raises an error if a backward pass follows."""
 
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], *sources: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _LINEAR, _ADDMM = torch._C._nn.linear, torch._C._VariableFunctions.addmm
 
 
 def is_pytorchs(function: Any) -> bool:
-    """By where its code is, since a patch takes on the name of what it wraps."""
+    """Whether the function is PyTorch's own. It checks the file, since a patch copies the original's name."""
     if type(function) is types.FunctionType:
         return function.__code__.co_filename.startswith(_TORCH_FOLDER) and not hasattr(
             function, "__wrapped__"

@@ -44,8 +44,9 @@ def route_for(
     has_options: bool,
     has_tails: tuple[bool, ...] = (),
 ) -> Route:
-    """`tensors` is as `run_chain` takes it, and `has_tails` says which layers would fuse what follows them.
+    """Chooses the route of a chain of layers, and caches it.
 
+    `tensors` is as `run_chain` takes it, and `has_tails` says which layers would fuse what follows them.
     With options the results differ from PyTorch's, so speed does not decide.
     """
     if type(x) not in PLAIN_TYPES or type(tensors[0]) not in PLAIN_TYPES or torch._C._is_tracing():
@@ -90,7 +91,7 @@ def _by_the_rule(
 def _as_far_as_it_fits(
     x: Tensor, dtype: Any, links: tuple[Link, ...], tensors: Sequence[Any], may_split: bool
 ) -> Route:
-    """Where a gate or a residual would broadcast or promote, PyTorch does that step."""
+    """Ends the chain at the first gate or residual that would broadcast or promote, for PyTorch to run."""
     has_vector_biases = all(map(is_vector_or_absent, tensors[1::PER_LAYER]))
     for index, link in enumerate(links):
         weight, _, other = tensors[index * PER_LAYER : (index + 1) * PER_LAYER]
@@ -125,7 +126,7 @@ def _computing_type(x: Tensor, tensors: Sequence[Any]) -> torch.dtype | None:
 
 
 def has_a_layers_shapes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """PyTorch also takes a vector for a weight, and a bias that varies by row or adds axes."""
+    """Whether the weight is a matrix and the bias varies only by column. PyTorch allows more than that."""
     if bias is None or bias.ndim < 2:
         return bool(weight.ndim == 2)
     return bool(weight.ndim == 2 and bias.ndim <= x.ndim and bias.numel() == bias.shape[-1])

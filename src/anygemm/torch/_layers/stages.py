@@ -80,7 +80,7 @@ def stage(recorded: Trace) -> Stage:
 
 @functools.cache
 def times_slopes(has_relu: bool, with_column_sums: bool) -> Epilogue:
-    """Where a ReLU is off, even an infinite gradient stops, as it does in PyTorch."""
+    """The backward epilogue of a stage. Where a ReLU is off, even an infinite gradient becomes zero."""
 
     def gradients(dh: Any, *slopes: Any) -> tuple[Any, ...]:
         terms = [ops.where(slope == 0, 0.0, dh * slope) if has_relu else dh * slope for slope in slopes]

@@ -45,7 +45,7 @@ def make_watchable(weight: Tensor) -> None:
 
 
 def _page_out(storage: UntypedStorage) -> None:
-    """The model's other tensors keep the file mapped, and these pages with it. Their content is not lost."""
+    """Releases the pages of a mapped weight, since the model's other tensors keep the file mapped."""
     if sys.platform == "linux":
         start = storage.data_ptr() - storage.data_ptr() % mmap.PAGESIZE
         size = storage.data_ptr() + storage.nbytes() - start

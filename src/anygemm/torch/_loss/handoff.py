@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from ..._api.pack import Packed
 from ..._loss import value
-from ..._loss.call import NAMES, Call, Settings, check_shapes, check_types
+from ..._loss.call import Call, Settings, check_shapes, check_types, converted_operands
 from .._calls import handoff
 from . import local
 
 
 def run(given: Sequence[Any], settings: Settings) -> Any:
-    operands = [_checked(x, name) for x, name in zip(given, NAMES, strict=True)]
+    operands = converted_operands(given, _checked)
     if not torch.compiler.is_dynamo_compiling():
         handoff.refuse_what_cannot_follow([x for x in operands if isinstance(x, torch.Tensor)])
     check_shapes(operands)
@@ -34,11 +33,7 @@ def run(given: Sequence[Any], settings: Settings) -> Any:
 
 
 def _checked(operand: Any, name: str) -> Any:
-    if (
-        operand is None
-        or isinstance(operand, torch.Tensor)
-        or (name == "weight" and isinstance(operand, Packed))
-    ):
+    if isinstance(operand, torch.Tensor):
         return operand
     tensor = handoff.as_tensor(operand, name)
     if not isinstance(tensor, torch.Tensor):

@@ -43,7 +43,7 @@ def _transposed(matrix: Packed) -> Any:
 
 
 def _with_targets(call: Call, slopes: Tensor, values: Tensor) -> Tensor:
-    """By indexing, since on the CPU `scatter_` copies a whole 16-bit matrix to float32."""
+    """Stores each value at its row's target. On the CPU, `scatter_` would copy a 16-bit matrix to float32."""
     columns, values = call.target.long(), values[:, 0].to(slopes.dtype)
     columns = columns - call.shard.first if call.shard else columns
     rows, clamped = torch.arange(len(columns), device=slopes.device), columns.clamp(0, call.width - 1)
@@ -53,7 +53,7 @@ def _with_targets(call: Call, slopes: Tensor, values: Tensor) -> Tensor:
 
 
 def _steep_row_pass(call: Call) -> Callable[[Tensor, Tensor], None] | None:
-    """A GPU is never waited for, so there a kernel finds the steep rows."""
+    """The function that mends steep rows, or None. On a GPU it is a kernel, to avoid synchronising."""
     if passes.has_passes(call.x.device):
         return partial(passes.run_pass, steep_rows.step, settings=(exponentials.STEEP,))
     return exponentials.mend_if_steep if call.x.is_cpu else None
@@ -140,12 +140,12 @@ def _differentiate_operator(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
 
 
 def _no_gradient(argument: Any) -> Any:
-    """PyTorch takes an empty list for one of tensors, and wants a list back."""
+    """The gradient of an argument that has none. PyTorch wants an empty list back for an empty list."""
     return [] if isinstance(argument, list) and not argument else None
 
 
 def _with_a_graph(call: Call, needs: gradients.Needs, cotangent: Tensor) -> Sequence[Tensor]:
-    """For second derivatives, by the general rules for a product that is reduced."""
+    """The gradients with a graph, for second derivatives, by the general rules for a reduced product."""
     if call.shard:
         raise TypeError("linear_cross_entropy has no second derivatives with a sharded vocabulary")
     # Views, so that each gets only its own part where one tensor is both x and weight, or x comes from it.
@@ -157,7 +157,7 @@ def _with_a_graph(call: Call, needs: gradients.Needs, cotangent: Tensor) -> Sequ
 
 
 def loss_and_count(*arguments: Any) -> Sequence[Tensor]:
-    """Takes the arguments of the operator `forward`."""
+    """Runs the operator `forward`, or its function directly if nothing is tracing."""
     results: Sequence[Tensor] = (_Eager.apply if _can_bypass(arguments[:_TENSORS]) else forward)(*arguments)
     return results[:2]
 

@@ -28,7 +28,7 @@ _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 
 
 class LayerMethod(Replacement):
-    """For a linear layer of another class than `nn.Linear`."""
+    """The forward of a linear layer whose class is not `nn.Linear`, such as GPT-2's `Conv1D`."""
 
     def __init__(self, module: nn.Module, transposed: bool | None) -> None:
         super().__init__(module, "forward")

@@ -70,7 +70,7 @@ def output_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def _named_output_layer(module: nn.Module) -> Any:
-    """As a Hugging Face model names it. One that has none may say so by raising."""
+    """The output layer that a Hugging Face model names, or None."""
     with contextlib.suppress(AttributeError, NotImplementedError):
         return module.get_output_embeddings()
 

@@ -65,7 +65,7 @@ def values_of(packed: Packed) -> torch.Tensor:
 
 
 def _dequantised(memory: torch.Tensor, text: str) -> torch.Tensor:
-    """It decodes on the host."""
+    """Decodes the matrix on the host, and copies it to the memory's device."""
     return torch.from_numpy(np.array(unflattened(memory, text).unpack(), order="C")).to(memory.device)
 
 
@@ -96,7 +96,7 @@ class _DeviceBytes:
 
 
 def _memory_of(packed: Packed) -> torch.Tensor:
-    """With no copy. The tensor keeps the memory alive, but not the matrix."""
+    """The matrix's bytes as a tensor, with no copy. It keeps the memory alive, but not the matrix."""
     memory = packed._memory
     if isinstance(memory, np.ndarray):
         return torch.from_numpy(memory)
@@ -110,7 +110,7 @@ def _memory_of(packed: Packed) -> torch.Tensor:
 
 @lru_cache(maxsize=1024)
 def _written(description: _Description) -> str:
-    """All of it is in the text, since the compiler's cache outlives the process."""
+    """The description as text. It must be complete, since the compiler's cache outlives the process."""
     layout, encoding, format = description
     named = encoding and (type(encoding).__name__, *encoding)
     return repr(_as_literal((layout.dtype, layout.shape, layout.strides, layout.alignment, named, format)))

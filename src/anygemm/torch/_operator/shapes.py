@@ -25,7 +25,7 @@ def unused_rows(count: int, offsets: torch.Tensor) -> torch.Tensor:
 
 
 def result_types(operands: Sequence[Any], options: Options) -> list[torch.dtype]:
-    """Found by translating the call, which also checks it: at its smallest, if any size is a symbol."""
+    """The types of the results. It also checks the call, at its smallest sizes if any are symbols."""
     has_symbols = any(type(size) is not int for x in operands for size in getattr(x, "shape", ()))
     exact = options.epilogue.moves_columns
     if has_symbols:  # no k may exceed the smallest shape

@@ -24,7 +24,7 @@ from .weight import QuantisedWeight, replace_weight
 
 
 class Slot(NamedTuple):
-    """Where a weight is. It does not refer to the floats, so that replacing them frees them."""
+    """The place of a weight in a model. It holds no reference to the floats, so replacing them frees them."""
 
     path: str  # of the module
     module: nn.Module

@@ -34,7 +34,7 @@ def summary(code: types.CodeType) -> Summary:
 
 
 def instructions(code: types.CodeType) -> list[dis.Instruction]:
-    """Those of its lambdas and comprehensions too."""
+    """The instructions of the code, including those of its lambdas and comprehensions."""
     return [x for each in _with_inner_functions(code) for x in _own_instructions(each)]
 
 

@@ -27,7 +27,7 @@ def _is_ours(recording: Recording, module: nn.Module) -> bool:
 
 
 class FusedRecording:
-    """`refusal` says why a method could not be recorded; it then has no chains."""
+    """A recorded method that can run. If recording failed, `refusal` says why and it has no chains."""
 
     def __init__(self, module: nn.Module, name: str, assume_eval: bool = False) -> None:
         recording = Recording(_is_ours, assume_eval)
@@ -92,7 +92,7 @@ def _call_step(node: Proxy) -> Step:
 
 
 def _chain_step(chain: Chain) -> Step:
-    """The layers' settings are among the facts that the recording checks, and their tensors are not."""
+    """The step that runs a chain. It reads the tensors on each call, since the guards cover only settings."""
     modules, links = [layer.module for layer in chain], tuple(layer.link for layer in chain)
     has_options = any(settings_of(module) != NO_OPTIONS for module in modules)
     source = id(chain[0].call.args[1])

@@ -14,7 +14,7 @@ ABSENT = object()
 
 
 class Guards:
-    """Each method reads something, and remembers what it found."""
+    """Records the attributes, hooks and code that a recording read, so that changes can be detected."""
 
     def __init__(self) -> None:
         self.entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # mapping[key] is value

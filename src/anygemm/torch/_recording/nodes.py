@@ -63,7 +63,7 @@ class Proxy(_Unknown):
 
 
 class _Method(_Unknown):
-    """What is taken for a tensor's method may be some other object's setting of the same name."""
+    """An attribute of a node, assumed to be a tensor's method. Any use but calling it is refused."""
 
     def __init__(self, owner: Proxy, name: str) -> None:
         vars(self).update(owner=owner, name=name)

@@ -42,7 +42,7 @@ def is_transposed(module: nn.Module) -> bool | None:
 
 @functools.cache
 def _templates(has_bias: bool, intercepted_by: str | None) -> list[tuple[bool, Any]]:
-    """What is recorded while PyTorch is patched must not be kept for later."""
+    """The recorded forms of linear layers. `intercepted_by` keeps a patched PyTorch's apart in the cache."""
     found = []
     for transposed, module in ((True, _Transposed()), (False, _Flattening())):
         module.width, module.weight = 2, nn.Parameter(torch.zeros(2, 2))

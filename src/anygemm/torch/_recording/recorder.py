@@ -35,7 +35,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 
 
 class Recording:
-    """`is_layer` names the modules that stay one call, whatever they do inside."""
+    """Records one method. A module for which `is_layer` is true is recorded as a single call."""
 
     def __init__(self, is_layer: Callable[[Recording, nn.Module], bool], assume_eval: bool = False) -> None:
         self.is_layer, self.assume_eval = is_layer, assume_eval

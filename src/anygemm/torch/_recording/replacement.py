@@ -31,7 +31,7 @@ class Replacement:
         raise NotImplementedError
 
     def install(self) -> Any:
-        """Returns the bound method."""
+        """Puts this in place of the module's method, and returns the new bound method."""
         own, name = vars(self.module), self.name
         # The method comes second. Pickle restores it by reading its name, which the first has set by then.
         own.pop(name, None)
@@ -40,7 +40,7 @@ class Replacement:
         return own[name]
 
     def remove(self) -> None:
-        """A method that someone else has wrapped stays, and then calls the class's."""
+        """Uninstalls this. If someone has wrapped our method, that stays and calls the class's."""
         own = vars(self.module)
         del own[_PREFIX + self.name]
         if not is_patched(self.module, self.name):
@@ -74,7 +74,7 @@ _CODE = _function(nn.Module.forward, "forward").__code__
 
 
 def replaces(value: Any, module: nn.Module, name: str | None = None) -> bool:
-    """Whether it is our method of this module: by its code, as a wrapper copies all else."""
+    """Whether the value is our method of this module. It compares code, as a wrapper copies all else."""
     function: Any = getattr(value, "__func__", None)
     is_ours = getattr(function, "__code__", None) == _CODE and value.__self__ is module
     return is_ours and name in (None, function.__name__)
