@@ -1,4 +1,4 @@
-"""Takes over the calls on tensors that mean more than their memory: to autograd, autocast or a subclass."""
+"""Handles calls whose tensors involve autograd, autocast or a subclass such as DTensor."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def run(dispatcher: Any, operands: Sequence[Any], out: Any, raw_options: tuple[A
 
 
 def _can_take_a_shortcut(operands: Sequence[Any]) -> bool:
-    """Whether it is only their gradients that bring these operands here."""
+    """Whether these operands need nothing but autograd: no autocast, transform, mode or subclass."""
     if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
         return False
     return not adapter.dispatch_modes() and all(x is None or is_ordinary(x) for x in operands)
@@ -90,7 +90,7 @@ def run_flattened(*flat: Any) -> list[torch.Tensor]:
 
 
 def _product_with_autograd(tensors: list[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
-    """A graph that was exported holds the bare operator, and may still be trained."""
+    """The operator's autograd kernel, so that an exported graph can be trained."""
     with torch._C._DisableAutocast():
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return run_flattened(tensors, *rest)
@@ -115,22 +115,30 @@ def refuse_what_cannot_follow(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def autocast(factors: Sequence[Any], device_type: str) -> list[Any]:
-    """The factors in autocast's type, if it is on. Other operands are read in the accumulator's anyway.
+    """The factors in autocast's type, if it is on. The other operands never need casting.
 
-    Beside a factor that stays in another wide type, as a packed one does, rounding would gain nothing.
+    Nothing is cast if one factor must stay in another type wider than a byte, as a packed matrix may.
+    `torch.compile` traces this function for the loss.
     """
-    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+    if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
         return list(factors)
     dtype = torch.get_autocast_dtype(device_type)
-    follows = [isinstance(x, torch.Tensor) and x.dtype in AUTOCAST_TYPES for x in factors]
-    staying = [x for x, is_cast in zip(factors, follows, strict=True) if not is_cast]
-    names = {str(getattr(x, "dtype", "float64")).removeprefix("torch.") for x in staying}
-    if names - {str(dtype).removeprefix("torch."), *_ONE_BYTE_TYPES}:
-        return list(factors)
-    return [
-        adapter.converted(x, lambda stored: stored.to(dtype)) if is_cast else x
-        for x, is_cast in zip(factors, follows, strict=True)
-    ]
+    for x in factors:
+        if not _follows_autocast(x):
+            name = str(getattr(x, "dtype", "float64")).split(".")[-1]
+            if name not in _ONE_BYTE_TYPES and f"torch.{name}" != str(dtype):
+                return list(factors)
+    return [_cast(x, dtype) if _follows_autocast(x) else x for x in factors]
+
+
+def _follows_autocast(factor: Any) -> bool:
+    return isinstance(factor, torch.Tensor) and factor.dtype in AUTOCAST_TYPES
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if torch.compiler.is_dynamo_compiling():  # which cannot trace the checks of its storage
+        return tensor.to(dtype)
+    return adapter.converted(tensor, lambda stored: stored.to(dtype))
 
 
 def is_distributed(operand: Any) -> bool:
@@ -138,7 +146,7 @@ def is_distributed(operand: Any) -> bool:
 
 
 def as_tensor(operand: Any, name: str) -> Any:
-    """Autograd saves only tensors, so another framework's array becomes one."""
+    """Converts another framework's array to a tensor, since autograd saves only tensors."""
     if operand is None or isinstance(operand, OPERAND_TYPES):
         return operand
     array = operand.item() if isinstance(operand, np.generic) else operand
