@@ -172,13 +172,13 @@ def constant_value(attribute: tuple[str, str]) -> Any:
 
 def trace(function: Callable[..., Any], arguments: int, settle: Callable[[Any], Any] = lambda x: x) -> Trace:
     """Call `function` on the product and `arguments` further values. Its constants pass through `settle`."""
-    _running.settle = settle
     tape: Tape = [("input", (), index) for index in range(1 + arguments)]
-    outer, _running.tape = getattr(_running, "tape", None), tape
+    outer = getattr(_running, "tape", None), getattr(_running, "settle", None)
+    _running.tape, _running.settle = tape, settle
     try:
         returned = function(*[Traced(tape, index) for index in range(1 + arguments)])
     finally:
-        _running.tape = outer
+        _running.tape, _running.settle = outer
     several = isinstance(returned, (tuple, list))
     results = []
     for value in returned if several else (returned,):
