@@ -73,6 +73,16 @@ def test_a_cpu_rounds_activations_unless_told_not_to():
     assert_close(model(x), exact, 0.03)
 
 
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_a_layer_arranged_for_its_precision_matches_the_plain_matrix(format):
+    layer, x = nn.Linear(200, 48), randn(3, 200, dtype=torch.float32)
+    plain = anygemm.quantize(layer.weight.detach().T, format)
+    expected = with_gradients(anygemm.linear(x, plain, layer.bias, precision="int8"), [x])
+    quantize(layer, format)
+    for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        assert all(map(torch.equal, with_gradients(run(x), [x]), expected))
+
+
 def saved_and_loaded(value):
     file = io.BytesIO()
     torch.save(value, file)
@@ -80,10 +90,11 @@ def saved_and_loaded(value):
 
 
 @pytest.mark.parametrize("format", ["int4", "nf4"])
-def test_a_state_dict_loads_into_a_model_of_any_format(format):
+@pytest.mark.parametrize("precision", ["ieee", None])
+def test_a_state_dict_loads_into_a_model_of_any_format(format, precision):
     model, other, x = (
         quantize(block(), "int4", precision="ieee"),
-        quantize(block(), format),
+        quantize(block(), format, precision=precision),
         torch.randn(5, 64),
     )
     address = other[0].weight.memory.data_ptr()
@@ -91,7 +102,19 @@ def test_a_state_dict_loads_into_a_model_of_any_format(format):
     other(x)
     other.load_state_dict(saved_and_loaded(model.state_dict()))
     assert torch.equal(other(x), model(x))
-    assert (other[0].weight.memory.data_ptr() == address) == (format == "int4")
+    if precision == "ieee":
+        assert (other[0].weight.memory.data_ptr() == address) == (format == "int4")
+
+
+def test_graphs_see_loaded_weights():
+    model, x = quantize(block(), "int4"), torch.randn(5, 64)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    exported = torch.export.export(model, (x,)).module()
+    for precision in (None, "int8", "ieee"):
+        other = quantize(block(), "int4", precision=precision)
+        model.load_state_dict(other.state_dict())
+        assert torch.equal(compiled(x), other(x))
+        assert precision == "ieee" or torch.equal(exported(x), other(x))
 
 
 def test_a_state_dict_that_does_not_fit_is_refused():

@@ -12,7 +12,6 @@ import numpy as np
 from .._arrays import KINDS, Adapter, Layout, adapter_for, is_plain, plain, to_array
 from .._core.errors import UnsupportedError
 from .._core.eviction import make_room
-from .._core.panels import Panels
 from .._core.problem import CPU
 from .._planner.select import Choice
 from .._runtime import forking
@@ -114,7 +113,7 @@ class Dispatcher:
                     request, translation, arrays, self.choice._replace(uses_ranges=uses_ranges)
                 ), operands
 
-        if not isinstance(request.encoding, Panels):
+        if request.encoding is None or not request.encoding.is_in_panels:
             return planned()
         if translation.takes_b_whole:
             with contextlib.suppress(UnsupportedError):

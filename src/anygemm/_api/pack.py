@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from .. import _engines
 from .._arrays import Layout
 from .._core import dtypes
-from .._core.blocks import Blocks
+from .._core.blocks import PANEL, Blocks
 from .._core.panels import Panels
 from .._core.problem import CPU, Device, Encoding
 from .._core.view import dense_strides
@@ -172,6 +172,18 @@ class Packed:
         if self._plain_copy is None:
             self._plain_copy = Packed(self._matrix(), Place(self._layout.device), in_panels=False)
         return self._plain_copy
+
+    def _for_precision(self, precision: str) -> Packed:
+        """This quantised matrix, arranged for products that have this precision and do not split it."""
+        encoding, (*batch, k, n) = self._encoding, self.shape
+        assert isinstance(encoding, Blocks)
+        if self._layout.device != CPU or encoding.is_in_panels or batch or n % PANEL or not k * n:
+            return self
+        with forking.postponed:
+            if not _engines.load("cpu").gains_by_panels(encoding, precision):  # type: ignore[attr-defined]
+                return self
+        memory = _upload(layout.rearranged(self._content(), encoding, self.shape), Place())
+        return packed_over(*memory, self._layout, encoding._replace(is_in_panels=True), self._format)
 
     def _copied(self, place: Place) -> Packed:
         if not isinstance(self._encoding, Blocks) or place.device.kind != self._layout.device.kind:

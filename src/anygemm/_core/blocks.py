@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from .dtypes import INT32, DType
+from .dtypes import INT32, UINT32, DType
 from .sizes import ceil_div, round_up
 from .view import View
 
@@ -15,10 +15,16 @@ PLANES = ("scales", "zeros", "minimums", "super_scales", "super_minimums", "row_
 SUPER_BLOCK = 256  # weights that share a number of the two `super` planes
 # For each place in a row, its index along K; and for each index along K, its place.
 ORDERS = ("indices", "places")
+PANEL = 16  # columns that may be interleaved for a CPU
 SLICE = 16  # terms that a tensor core takes at once
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # a table
 SECTION_PADDING = 512  # bytes that a kernel may read past the end of a section
 _ALIGNMENT = 128
+
+
+def panel_word(section: str, dtype: DType) -> DType:
+    """What a column of a panel holds of this section, before the next column has its turn."""
+    return UINT32 if section == "codes" else dtype
 
 
 class Section(NamedTuple):
@@ -37,10 +43,14 @@ class Section(NamedTuple):
 class Blocks(NamedTuple):
     """A (..., K, N) matrix as N rows of codes, and planes of the numbers that the codes of a block share.
 
-    Rows are padded to a multiple of `period`, with copies of their last scale. There are two arrangements.
+    Rows are padded to a multiple of `period`, with copies of their last scale. There are three arrangements.
 
     In the plain one, codes of 4 bits go in pairs of blocks: the first block is in the low halves of the
     bytes, and the second in the high halves. A plane is (N, blocks).
+
+    In panels, each `PANEL` rows of the plain one are interleaved, a `panel_word` at a time. So a CPU loads
+    vectors with a column in each lane, from one long stream. Its views are the plain one's, and only hold
+    at the start of a panel.
 
     For NVIDIA's tensor cores, each 4 bytes are what one thread of a quad multiplies. In each `SLICE` of a
     row, code 8h + 2q + j lies in byte 4q + 2j + h. Codes of 4 bits go in pairs of slices, as blocks do
@@ -58,6 +68,7 @@ class Blocks(NamedTuple):
     is_permuted: bool
     is_transposed: bool = False  # the factor is (..., N, K), as it is in a gradient
     plane_width: int = 0  # N and its padding, if it is arranged for tensor cores
+    is_in_panels: bool = False
 
     @property
     def is_for_tensor_cores(self) -> bool:
@@ -75,7 +86,7 @@ class Blocks(NamedTuple):
     @property
     def has_loose_columns(self) -> bool:
         """Whether a slice of the views is a slice of the matrix's columns."""
-        return not self.is_transposed
+        return not (self.is_transposed or self.is_in_panels)
 
     @property
     def has_super_blocks(self) -> bool:

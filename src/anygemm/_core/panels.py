@@ -30,6 +30,10 @@ class Panels(NamedTuple):
     scaled: bool = False
 
     @property
+    def is_in_panels(self) -> bool:
+        return True
+
+    @property
     def has_loose_columns(self) -> bool:
         return False
 

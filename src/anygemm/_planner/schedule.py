@@ -28,6 +28,7 @@ from .rewrites import (
     materialise,
     rankings,
     reduce,
+    rows_from_panels,
     split_k,
     staging,
     unfuse,
@@ -126,6 +127,7 @@ class Schedule:
     def _solve_matrices(self, choice: Choice, problem: Problem) -> None:
         problem = decode.with_a_permuted(self, problem)
         must_decode = isinstance(problem.encoding, Blocks) and not _runs_quantised(problem, choice)
+        problem = rows_from_panels.with_plain_codes(self, problem) if must_decode else problem
         if (
             cut := (must_decode and decode.cut(problem))
             or materialise.prologue_cut(problem)

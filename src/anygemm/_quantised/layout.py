@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core import dtypes
-from .._core.blocks import PLANES, SECTION_PADDING, SLICE, SUPER_BLOCK, Blocks
+from .._core.blocks import ORDERS, PANEL, PLANES, SECTION_PADDING, SLICE, SUPER_BLOCK, Blocks, panel_word
 from .._core.problem import Device
 from .._core.sizes import ceil_div, round_up
 from .namespace import bands, padded, zeros
 from .weights import Weights
 
 _VECTOR = 16  # weights that the widest kernel takes at once, and bytes to which TMA aligns a plane's rows
+_PANELS_PADDING = PANEL * 64  # bytes: a vector for each column. The plain arrangement keeps room for it.
 
 
 def encoding_of(weights: Weights, device: Device) -> Blocks:
@@ -40,7 +41,8 @@ def arranged(weights: Weights, encoding: Blocks) -> NDArray[np.uint8]:
     """The bytes of the matrix, where its codes are."""
     *rows, k = weights.codes.shape
     shape = (*rows[:-1], k, rows[-1])
-    content = zeros((encoding.sections(shape)[-1].end + SECTION_PADDING,), np.uint8, weights.codes)
+    padding = SECTION_PADDING if encoding.is_for_tensor_cores else _PANELS_PADDING
+    content = zeros((encoding.sections(shape)[-1].end + padding,), np.uint8, weights.codes)
     arrays = _arrays(content, encoding, shape)
     if weights.permutation is not None:
         arrays["indices"][..., 0, :] = weights.permutation
@@ -63,10 +65,24 @@ def _arranged_codes(codes: NDArray[np.uint8], encoding: Blocks) -> NDArray[np.ui
     return _rotated(codes, 2) if encoding.is_for_tensor_cores else codes
 
 
+def rearranged(content: NDArray[np.uint8], encoding: Blocks, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """The plain arrangement's bytes in panels, or back. N and blocks are multiples of `PANEL`."""
+    moved = np.zeros_like(content)
+    for each in encoding.sections(shape):
+        word = f"u{panel_word(each.name, each.dtype).size}"
+        source, target = (x[each.offset : each.end].view(word) for x in (content, moved))
+        if each.name not in ORDERS:
+            sides = (-1, PANEL) if encoding.is_in_panels else (PANEL, -1)
+            source = source.reshape(shape[-1] // PANEL, *sides).mT
+        target.reshape(source.shape)[...] = source
+    return moved
+
+
 def weights_in(
     content: NDArray[np.uint8], encoding: Blocks, shape: tuple[int, ...], format: str, block_size: int
 ) -> Weights:
     """The inverse of `arranged`, for a matrix of this shape. Its arrays may be views of `content`."""
+    content = rearranged(content, encoding, shape) if encoding.is_in_panels else content
     arrays, (*batch, k, n) = _arrays(content, encoding, shape), shape
     codes, length = arrays["codes"], encoding.padded_k(k)
     if encoding.is_for_tensor_cores:

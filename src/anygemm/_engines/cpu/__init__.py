@@ -12,7 +12,7 @@ from ..._core.dtypes import DType
 from ..._core.panels import Panels
 from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
-from ..._core.view import WORKSPACE, View, dense_strides
+from ..._core.view import in_workspace
 from ..._runtime import llvm, threads
 from . import isa, rounding
 from .blocked import plan as blocked_plan
@@ -43,7 +43,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm] | Declined:
         if of_codes := choice.algorithm(isa.host(), problem, problem.encoding):
             return [_with_reductions(problem, of_codes)]
     if problem.panels and problem.panels.scaled:
-        rounded = rounding.in_integers(problem, _unplaced)
+        rounded = rounding.in_integers(problem, in_workspace)
         extra = rounding.cycles(isa.host(), rounded.a) / CYCLES_PER_SECOND
         offered = algorithms(rounded.problem)
         assert not isinstance(offered, Declined)
@@ -96,6 +96,11 @@ def panels(dtype: DType) -> Panels | None:
     return Panels(unit.width, unit.depth, units.AMX_WORDS * unit.depth, staggered=True)
 
 
+def gains_by_panels(encoding: Blocks, precision: str) -> bool:
+    """Whether products with this precision are faster with these weights in panels."""
+    return choice.gains_by_panels(isa.host(), encoding, precision)
+
+
 def describe() -> str:
     count = threads.get_num_threads()
     return f"{llvm.host_name()} with {isa.host().name} kernels, {count} thread{'s' * (count > 1)}"
@@ -142,9 +147,4 @@ def _with_reductions(problem: Problem, algorithm: Algorithm) -> Algorithm:
 
 def _bare(problem: Problem) -> Problem:
     """Stands for a product that is reduced, when choosing its kernel."""
-    return problem.storing_sums([_unplaced(product_of(problem).accumulator.real, problem.shape)])
-
-
-def _unplaced(dtype: DType, shape: Sequence[int], row_alignment: int = 1) -> View:
-    """Workspace as it will be laid out, for choosing a kernel."""
-    return View(WORKSPACE, dtype, tuple(shape), dense_strides(shape, dtype.size, row_alignment))
+    return problem.storing_sums([in_workspace(product_of(problem).accumulator.real, problem.shape)])

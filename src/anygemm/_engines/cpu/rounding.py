@@ -5,14 +5,15 @@ A row becomes `levels * step + middle`. Activations are lopsided, so centring th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ..._core.dtypes import FLOAT32, INT8, INT32, DType
+from ..._core.dtypes import FLOAT32, INT8, INT32
 from ..._core.graph import Graph, GraphBuilder, Node
 from ..._core.panels import LEAST_STEP, MOST_LEVEL
 from ..._core.problem import Factor, Problem, Product, product_of
+from ..._core.protocols import Scratch
 from ..._core.view import View
 from ..._runtime.ir import F32, I32, Module, Value, Variable
 from ..._runtime.pool import CallersRows, Work
@@ -22,8 +23,6 @@ from .codegen.runs import Access
 from .codegen.shuffles import fold
 from .isa import Isa
 from .kernel import LINE, CpuStep, Frame, unravel
-
-Scratch = Callable[[DType, Sequence[int], int], View]
 
 _CYCLES_A_VECTOR = 8
 

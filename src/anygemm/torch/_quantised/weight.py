@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..._api.pack import Packed
 from ..._arrays import torch as adapter
-from ..._core.problem import Precision
+from ..._core.problem import CPU, Precision
 from ..._quantised.tensors import Place
 from .._operator.packed import flattened
 from .stored import from_stored, to_stored
@@ -38,21 +38,26 @@ class QuantisedWeight(nn.Module):  # type: ignore[misc]
         self._hold(packed)
 
     def _hold(self, packed: Packed) -> None:
+        self.precision = self._precision_of(packed)
+        packed = packed._for_precision(self.precision)
         with torch.inference_mode(False):
             memory = flattened(packed)[0]
         self.register_buffer("memory", memory, persistent=False)
         self.packed, self.device = packed, memory.device
-        self.precision: Precision = self.asked_precision or ("int8" if memory.is_cpu else "ieee")
+
+    def _precision_of(self, packed: Packed) -> Precision:
+        return self.asked_precision or ("int8" if packed._layout.device == CPU else "ieee")
 
     def load(self, stored: Any) -> None:
         weights, precision = from_stored(stored)
         packed = Packed(weights, place_of(self.device))
         if packed.shape != self.packed.shape:
             raise ValueError(f"it has (K, N) of {packed.shape}, but the model's has {self.packed.shape}")
+        self.asked_precision = precision
+        packed = packed._for_precision(self._precision_of(packed))
         if (packed._key, packed._format) == (self.packed._key, self.packed._format):
             self.memory.copy_(flattened(packed)[0])  # in place, so that CUDA graphs see it
-            packed = self.packed
-        self.asked_precision = precision
+            packed, self.packed._plain_copy = self.packed, None
         self._hold(packed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

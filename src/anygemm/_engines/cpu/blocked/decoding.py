@@ -53,8 +53,8 @@ class Decoder:
                 part.equals(number).where(x.at(*item), y) for x, y in zip(sections, starts, strict=True)
             ]
         for column in f.range(0, block.columns, unit.width):
-            firsts = [x + (block.column + column) * stride for x, stride in zip(starts, strides, strict=True)]
-            columns.fill(unit.width, firsts, strides, block.columns - 1 - column)
+            last = block.column + block.columns - 1
+            columns.fill(self.design.isa, unit.width, starts, strides, block.column + column, last)
             tile = target + column // nr * sizes.b_tile_stride + column % nr * unit.word_bytes
             ahead = strides[0] * unit.width
             f.call(self.pack_vector, VOID, columns.table, tile, k, ks, self.size, self.blocks, ahead)
@@ -70,7 +70,7 @@ class _VectorPacker:
         fold = codes.write_folding(module, isa, encoding, levels, lanes)
         self.f = f = module.function("pack_b", POINTER, POINTER, *[I64] * 5)
         table, self.target, first, ks, block_size, blocks, ahead = f.arguments
-        columns, kinds = Columns(table, len(encoding.names)), 1 + codes.has_offsets(encoding)
+        columns, kinds = Columns(table, encoding), 1 + codes.has_offsets(encoding)
         square, folded = f.stack(lanes * size), f.stack(lanes * kinds * size)
         first_byte, first_block, end = Variable(f.index(-size)), first // block_size, first + ks
         for block in f.range(first_block, (end - 1) // block_size + 1):
@@ -87,7 +87,7 @@ class _VectorPacker:
                     first_byte.value = byte
                     for index, word in enumerate(columns.words(lanes, byte)):
                         (square + index * size).store(word)
-                        (columns.after(index).start() + ahead + byte).prefetch(2)
+                        (columns.source(byte, index) + ahead).prefetch(2)
                 for term in range(0, TERMS_AT_ONCE, 4):
                     word = (square + (byte - first_byte.value + term) * lanes).load(U32[lanes]) >> shift
                     numbers = [codes.numbers_of(isa, encoding, word >> 8 * i) for i in range(4)]

@@ -11,6 +11,7 @@ from ..codegen import codes
 from ..isa import Isa
 from ..kernel import CYCLES_PER_SECOND
 from . import columns, floats, integers
+from .records import Records
 
 
 def refusal(isa: Isa, problem: Problem, encoding: Blocks) -> str | None:
@@ -21,6 +22,12 @@ def refusal(isa: Isa, problem: Problem, encoding: Blocks) -> str | None:
     if encoding.size % TERMS_AT_ONCE:
         return f"it cannot decode blocks of {encoding.size} in registers"
     return None if codes.can_decode(isa, encoding) else "this processor cannot look a vector up in a table"
+
+
+def gains_by_panels(isa: Isa, encoding: Blocks, precision: str) -> bool:
+    """Whether a few rows have a faster kernel for panels. Only x86 processors have been timed."""
+    is_suited = isa.architecture == "x86_64" and encoding.size % TERMS_AT_ONCE == 0
+    return is_suited and precision == "int8" and Records.of(isa, encoding) is not None
 
 
 def algorithm(isa: Isa, problem: Problem, encoding: Blocks) -> Algorithm | None:

@@ -79,10 +79,10 @@ def strips(module: Module, walk: Walk) -> Iterator[Strip]:
     for block in blocks:
         item = unravel(block.item, batch)
         for part, sections in enumerate(parts):
-            strides = [x.strides[-1] for x in sections]
+            starts, strides = [x.at(*item) for x in sections], [x.strides[-1] for x in sections]
             for column in f.range(0, block.columns, walk.columns):
-                firsts = [x.at(*item) + (block.column + column) * x.strides[-1] for x in sections]
-                columns.fill(walk.columns, firsts, strides, block.columns - 1 - column)
+                last = block.column + block.columns - 1
+                columns.fill(walk.isa, walk.columns, starts, strides, block.column + column, last)
                 of_a = a.at(*item, block.row), a.strides[-2:], block.rows
                 sums = workspace + part * walk.part_stride + column * 4
                 yield Strip(*of_a, columns, strides[0], sums, room, k, size, block_count)

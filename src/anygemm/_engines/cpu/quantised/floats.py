@@ -169,7 +169,7 @@ class _TileWriter:
 def applies(isa: Isa, problem: Problem, encoding: Blocks) -> bool:
     if problem.invariant:  # a larger M would sum in another order
         return False
-    return problem.m <= most_rows(isa, encoding, product_of(problem).a.dtype)
+    return not encoding.is_in_panels and problem.m <= most_rows(isa, encoding, product_of(problem).a.dtype)
 
 
 def most_rows(isa: Isa, encoding: Blocks, a: DType) -> int:

@@ -4,7 +4,7 @@
         for each record along K:    fold its blocks' planes, and unpack its codes into the L1 cache
             for each tile of rows:  add their product to the sums
 
-A few rows skip the unpacking, and meet the codes in registers.
+A few rows skip the unpacking, and meet the codes in registers. In panels they skip the folding too.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from __future__ import annotations
 from math import inf
 from typing import Literal, NamedTuple
 
-from ...._core.blocks import Blocks
+from ...._core.blocks import PANEL, Blocks
 from ...._core.dtypes import BFLOAT16, UINT8
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
@@ -23,7 +23,7 @@ from ..codegen import codes, instructions
 from ..elementwise.epilogue import EpilogueSpec
 from ..isa import Isa
 from ..kernel import LINE
-from . import amx, columns, tiles
+from . import amx, columns, panels, tiles
 from .columns import SUMS_STRIDE, Walk
 from .next_strip import CURSOR_BYTES, NextStrip
 from .records import TERMS, Records, rounding_step
@@ -37,8 +37,13 @@ AMX_ROWS = {32: 64, 64: 16, 128: 16}
 # Likewise, the fewest rows of bfloat16 that are left unrounded, since AMX then has no sums to scale.
 BFLOAT16_ROWS = {16: 32, 32: 64}
 
-Method = Literal["codes", "unpacked", "amx"]
-_WRITERS = {"codes": tiles.write_for_codes, "unpacked": tiles.write_for_unpacked, "amx": amx.write}
+Method = Literal["codes", "panels", "unpacked", "amx"]
+_WRITERS = {
+    "codes": tiles.write_for_codes,
+    "panels": panels.write,
+    "unpacked": tiles.write_for_unpacked,
+    "amx": amx.write,
+}
 
 
 class IntegersSpec(NamedTuple):
@@ -49,7 +54,7 @@ class IntegersSpec(NamedTuple):
     def write(self) -> Module:
         module, tile, (walk, records, _) = Module(), self.tile, self.tile
         fold = codes.write_folding(module, self.isa, walk.encoding, records.levels, walk.columns)
-        unpack = None if self.method == "codes" else tiles.write_unpacking(module, tile)
+        unpack = None if self.method in ("codes", "panels") else tiles.write_unpacking(module, tile)
         functions = {height: _WRITERS[self.method](module, tile, height) for height in walk.heights}
         in_a_record = TERMS // records.halves
         for strip in columns.strips(module, walk):
@@ -63,12 +68,14 @@ class IntegersSpec(NamedTuple):
             if self.method == "amx":
                 amx.configure(f, tile)
             for first in f.range(0, column_bytes, in_a_record):
-                count = (column_bytes - first).at_most(in_a_record).rounded_up(self.isa.vector_bytes)
-                needed = tile.block_at(first + count - 1, strip.size) + records.halves
-                for block in f.range(folded_blocks.value, needed, tile.lanes):
-                    target = ring + block % FOLDED_BLOCKS * tile.folded_bytes
-                    f.call(fold, VOID, table, block, strip.blocks, target)
-                    folded_blocks.value = block + tile.lanes
+                count = (column_bytes - first).at_most(in_a_record)
+                if self.method != "panels":
+                    count = count.rounded_up(self.isa.vector_bytes)
+                    needed = tile.block_at(first + count - 1, strip.size) + records.halves
+                    for block in f.range(folded_blocks.value, needed, tile.lanes):
+                        target = ring + block % FOLDED_BLOCKS * tile.folded_bytes
+                        f.call(fold, VOID, table, block, strip.blocks, target)
+                        folded_blocks.value = block + tile.lanes
                 if unpack:
                     f.call(unpack, VOID, table, first, count, unpacked)
                 for function, a, sums, rows in columns.tiles(strip, functions):
@@ -97,26 +104,28 @@ def costs(isa: Isa, problem: Problem) -> grid.Costs:
     return grid.Costs(0.6 * vectors + EpilogueSpec.of(isa, problem).cycles, column=4 * vectors)
 
 
-def _tiling(isa: Isa, m: int, chunk: int) -> tuple[Method, int, tuple[int, ...]]:
+def _tiling(isa: Isa, m: int, chunk: int, is_in_panels: bool) -> tuple[Method, int, tuple[int, ...]]:
     """With the vectors across a tile, and the heights of tiles."""
     if "amx" in isa.units and m >= AMX_ROWS.get(chunk, inf):
         return "amx", 2, amx.HEIGHTS
     if m <= REGISTER_ROWS[isa.vector_bytes]:
-        return "codes", 1, (m,) if m <= 2 else (4, 2)
+        heights = (m,) if m <= 2 else (4, 2)
+        return ("panels", 4 * PANEL // isa.vector_bytes, heights) if is_in_panels else ("codes", 1, heights)
     return "unpacked", 2, (8, 4, 2) if isa.registers > 16 else (4, 2)
 
 
 def build(isa: Isa, problem: Problem, encoding: Blocks, schedule: Schedule) -> None:
     records, (*batch, m, k) = Records.of(isa, encoding), product_of(problem).a.shape
     assert records
-    method, vectors, heights = _tiling(isa, m, records.chunk)
+    method, vectors, heights = _tiling(isa, m, records.chunk, encoding.is_in_panels)
     row_bytes = ceil_div(records.code_bytes(isa, encoding, k) * records.halves, TERMS) * records.size
     rows = round_up(m, heights[-1]) if method == "amx" else m
     rounded = schedule.scratch(UINT8, (*batch, rows, row_bytes), LINE).sliced(-2, 0, m)
     schedule.emit(rounding_step(isa, problem, encoding, records, rounded))
     walk = Walk.of(isa, problem, vectors * isa.vector_bytes // 4, heights)
     tile = TileSpec(walk, records, encoding.size == records.chunk)
-    description = f"cpu: integer product by codes ({isa.name}), {heights[0]} x {walk.columns} tiles"
+    source = "panels" if encoding.is_in_panels else "codes"
+    description = f"cpu: integer product by {source} ({isa.name}), {heights[0]} x {walk.columns} tiles"
     room = TERMS * walk.columns + FOLDED_BLOCKS * tile.folded_bytes
     spec = IntegersSpec(isa, tile, method)
     schedule.emit(columns.step(description, spec, walk, problem, rounded, costs(isa, problem), room))

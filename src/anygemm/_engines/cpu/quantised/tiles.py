@@ -17,7 +17,7 @@ from .next_strip import NextStrip
 from .records import Records
 
 FOLDED_BLOCKS = 32  # in the ring of scales: a record's, and those that were folded with them
-_UNROLLED_TERMS = 32
+UNROLLED_TERMS = 32
 
 
 class Arguments(NamedTuple):
@@ -77,11 +77,16 @@ class TileWriter:
             self.given.a + (self.given.rows - 1).at_most(i) * self.given.a_stride for i in range(height)
         ]
 
+    def block_of(self, chunk: Value) -> Value:
+        """In the column, for a chunk of the record."""
+        given, halves = self.given, self.records.halves
+        byte = given.first_byte + chunk // halves * self.records.chunk
+        return self.spec.block_at(byte, given.size) + chunk % halves
+
     def scaling(self, chunk: Value) -> list[list[Value]]:
         """For each vector of columns: the scales of a chunk of the record, and any offsets."""
-        given, spec, halves = self.given, self.spec, self.records.halves
-        block = spec.block_at(given.first_byte + chunk // halves * self.records.chunk, given.size)
-        folded = given.folded + (block + chunk % halves) % FOLDED_BLOCKS * spec.folded_bytes
+        spec = self.spec
+        folded = self.given.folded + self.block_of(chunk) % FOLDED_BLOCKS * spec.folded_bytes
         lines = range(0, spec.folded_bytes, 4 * spec.walk.columns)
         return [
             [(folded + (line + 4 * self.lanes * j)).load(F32[self.lanes]) for line in lines]
@@ -99,14 +104,14 @@ class TileWriter:
         return whole if self.records.zero is None else whole + self.records.correction(row, chunk)
 
 
-class _Chunk:
-    """The integer sums of one chunk, by row and then by vector."""
+class Chunk:
+    """The integer sums of one chunk, by row and then by vector. Its levels may be shifted left."""
 
-    def __init__(self, tile: TileWriter, number: Value) -> None:
-        self.tile, self.number, self.unit = tile, number, tile.records.unit
+    def __init__(self, tile: TileWriter, number: Value, shift: int = 0) -> None:
+        self.tile, self.number, self.unit, self.shift = tile, number, tile.records.unit, shift
         zero = tile.f.constant(I32[tile.lanes], 0)
         self.dots = [
-            [Variable(zero.view(I16) if self.unit == "madd" else tile.corrected(zero, row, number))
+            [Variable(zero.view(I16) if self.unit == "madd" else tile.corrected(zero, row, number) << shift)
              for _ in range(tile.vectors)]
             for row in tile.rows
         ]  # fmt: skip
@@ -137,7 +142,8 @@ class _Chunk:
             for dot, target, numbers in zip((dot.value for dot in dots), targets, scaling, strict=True):
                 if self.unit == "madd":
                     dot = tile.corrected(instructions.multiply_pairs(dot, dot.like(1)), row, self.number)
-                results.append(tile.scaled(target.load(F32[tile.lanes]), dot, row, self.number, numbers))
+                earlier = target.load(F32[tile.lanes])
+                results.append(tile.scaled(earlier, dot >> self.shift, row, self.number, numbers))
             for target, result in zip(targets, results, strict=True):
                 target.store(result)
 
@@ -148,7 +154,7 @@ def write_unpacking(module: Module, spec: TileSpec) -> Function:
     table, first_byte, code_bytes, target = f.arguments
     chunk, halves, width = spec.records.chunk, spec.records.halves, spec.walk.columns
     for column in f.range(0, width, spec.lanes):
-        columns = Columns(table, len(spec.walk.encoding.names)).after(column)
+        columns = Columns(table, spec.walk.encoding).after(column)
         for start in f.range(0, code_bytes, 4 * spec.lanes):
             first = target + (start // chunk * chunk * halves + start % chunk) * width + column * 4
             for index, word in enumerate(columns.words(spec.lanes, first_byte + start)):
@@ -160,10 +166,10 @@ def write_unpacking(module: Module, spec: TileSpec) -> Function:
 
 def write_for_unpacked(module: Module, spec: TileSpec, height: int) -> Function:
     tile, chunk, width = TileWriter(module, spec, height), spec.records.chunk, spec.walk.columns
-    f, given, size, unrolled = tile.f, tile.given, 4 * spec.lanes, min(chunk, _UNROLLED_TERMS)
+    f, given, size, unrolled = tile.f, tile.given, 4 * spec.lanes, min(chunk, UNROLLED_TERMS)
     for number in f.range(given.code_bytes // chunk * spec.records.halves):
-        sums = _Chunk(tile, number)
-        for start in _turns(f, chunk, unrolled):
+        sums = Chunk(tile, number)
+        for start in turns(f, chunk, unrolled):
             tile.next_strip.advance(unrolled // spec.records.halves)
             first = given.codes + (number * chunk + start) * width
             for term in range(0, unrolled, 4):
@@ -177,13 +183,13 @@ def write_for_codes(module: Module, spec: TileSpec, height: int) -> Function:
     """For so few rows that they meet the codes as those are transposed. It is one vector wide."""
     tile, chunk, halves = TileWriter(module, spec, height), spec.records.chunk, spec.records.halves
     f, given, size = tile.f, tile.given, 4 * spec.lanes
-    columns = Columns(given.codes, len(spec.walk.encoding.names))
+    columns = Columns(given.codes, spec.walk.encoding)
 
     for start in f.range(0, given.code_bytes, max(chunk, size)):
         shared = columns.words(spec.lanes, given.first_byte + start) if chunk <= size else []
         for byte in range(0, size, chunk):
-            pair = [_Chunk(tile, (start + byte) // chunk * halves + half) for half in range(halves)]
-            for term in _turns(f, chunk, size):
+            pair = [Chunk(tile, (start + byte) // chunk * halves + half) for half in range(halves)]
+            for term in turns(f, chunk, size):
                 words = shared or columns.words(spec.lanes, given.first_byte + start + term)
                 for index, word in enumerate(words[byte // 4 : (byte + chunk) // 4]):
                     if index % 4 == 0:  # a burst of prefetches would stall
@@ -195,6 +201,6 @@ def write_for_codes(module: Module, spec: TileSpec, height: int) -> Function:
     return f
 
 
-def _turns(f: Function, count: int, step: int) -> Iterable[Value]:
+def turns(f: Function, count: int, step: int) -> Iterable[Value]:
     """A loop, if there is more than one turn."""
     return f.range(0, count, step) if count > step else [f.index(0)]
