@@ -1,7 +1,8 @@
 """Installs anygemm as a user would, in clean environments outside the checkout, and runs it there.
 
 With no arguments it tries the wheel on this Python, with the lowest dependencies that pyproject.toml allows.
-Given other Pythons, it tries on each of them the wheel and the last commit's git URL, with the newest.
+Given other Pythons, it tries on each of them the wheel and the last commit's git URL, with the newest,
+and adds PyTorch for the README's examples that need it.
 """
 
 import argparse
@@ -16,6 +17,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SHAPES = "m,n,k\n33,70,50\n"
+EXAMPLES = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+TORCH = re.findall(r"^TORCH := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[0]
 USE = """
 import importlib.util, pickle, sys
 import ml_dtypes, numpy as np, anygemm
@@ -82,7 +85,7 @@ def lowest_dependencies() -> list[str]:
     return [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in listed]
 
 
-def try_out(python: str, *requirements: str | Path) -> None:
+def try_out(python: str, *requirements: str | Path, with_torch: bool = False) -> None:
     print(f"{python}: {' '.join(Path(each).name for each in requirements)}", end=": ", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -96,6 +99,11 @@ def try_out(python: str, *requirements: str | Path) -> None:
             run(programs / "python", "-W", "error", "-c", script, folder=folder)
         for arguments in ("info", "bench --device cpu --shapes shapes.csv --rounds 1"):
             run(programs / "anygemm", *arguments.split(), folder=folder)
+        if with_torch:
+            run(*pip, "install", "--no-compile", TORCH, folder=folder)
+        for example in EXAMPLES:
+            if with_torch or "import torch" not in example:
+                run(programs / "python", "-c", example, folder=folder)
     print("works")
 
 
@@ -109,8 +117,8 @@ def main() -> None:
             # The lowest releases have no wheels for later Pythons.
             try_out(sys.executable, wheel, *(lowest_dependencies() if sys.version_info < (3, 13) else ()))
         for python in pythons:
-            try_out(python, wheel)
-            try_out(python, f"git+{ROOT.as_uri()}")
+            try_out(python, wheel, with_torch=True)
+            try_out(python, f"git+{ROOT.as_uri()}", with_torch=True)
 
 
 if __name__ == "__main__":
