@@ -58,6 +58,6 @@ def test_short_sums_and_invariant_products_keep_whole_elements(level, monkeypatc
 
     def offers_amx(k, **keywords):
         a = np.empty((200, k), np.float16)
-        return any("amx" in name for name in anygemm.plan(a, a.T, **keywords).algorithms)
+        return any("amx" in name for name in anygemm.plan(a, a.copy().T, **keywords).algorithms)
 
     assert offers_amx(64) and not offers_amx(63) and not offers_amx(500, invariant=True)

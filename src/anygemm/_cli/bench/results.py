@@ -82,6 +82,7 @@ def _series(group: dict[str, Any]) -> Series:
 
 def _point(entry: dict[str, Any]) -> Point:
     case = Case(**{name: entry[name] for name in Case._fields if name in entry or name not in _ADDED})
+    case = case._replace(sizes=tuple(case.sizes))  # JSON has only lists
     sizes = case.m, case.n, case.k, case.batch, 1 if case.groups == 0 else case.groups
     if case.dtype not in dtypes.BY_NAME or not all(type(x) is int and 0 < x <= MAX_SIZE for x in sizes):
         raise ValueError("a case has no sound type and sizes")
