@@ -1,5 +1,7 @@
 """Products that run side by side on several streams, or in several graphs, share no workspace."""
 
+import gc
+
 import pytest
 from conformance import test_streams
 from conformance.backends import CUDA
@@ -72,6 +74,7 @@ def test_a_capture_is_not_broken_by_another_thread_that_plans():
     """By default a capture forbids allocating and waiting in every thread of the process."""
     torch, product, other = CUDA.torch, Product(CUDA, *SHAPE), Product(CUDA, 72, 88, 4096)
     plan, stream, graph = product.plan(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    gc.collect()  # freeing what other tests left of JAX or CuPy would break the capture too
     with torch.cuda.graph(graph, stream=stream):
         result = product.run(plan)
         for engine in ("cuda", "cublaslt"):

@@ -159,8 +159,10 @@ class Worker:
 def _choices(call, engine, random):
     """How to ask for each algorithm, by name: the default first, and the others shuffled."""
     try:
-        with mock.patch.object(Schedule, "load", lambda kernel: ()):  # lists them without compiling
+        with mock.patch.object(Schedule, "load", lambda kernel: ()):  # lists them without most compiling
             default = call.plan(engine=engine)
+    except PassedOver:  # a plan for a range of M compiles even so
+        return {}
     except anygemm.UnsupportedError:
         if engine is None:
             raise

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from anygemm import grouped_matmul, linear, matmul, ops, pack
+from anygemm import einsum, grouped_matmul, linear, linear_cross_entropy, matmul, ops, pack
 from anygemm._api.epilogue import trace_of
 from anygemm.torch import accelerate
 
@@ -29,6 +29,19 @@ def test_one_graph_for_any_rows_and_a_new_one_for_a_new_captured_number(device):
     for m, factor in ((5, 2.0), (7, 3.0)):  # noqa: B007
         inputs = [randn(*shape, device=device) for shape in ((m, 6), (4, 6), (3,), (m, 1))]
         assert_close(with_gradients(compiled(*inputs), inputs), with_gradients(reference(*inputs), inputs))
+
+
+def test_the_compiler_never_walks_the_imported_modules():
+    """PyTorch 2.11 fails if a module is imported during that walk."""
+
+    def call(x, w, target):
+        y = einsum("ij,jk->ik", linear(x, w), w)
+        y = grouped_matmul(y, w.T[None], target[-1:]) @ w
+        return linear_cross_entropy(y, w, target)
+
+    found = torch._dynamo.explain(call)(randn(3, 6), randn(4, 6), torch.tensor([0, 1, 3]))
+    names = [guard.name for guard in found.out_guards]
+    assert found.graph_count == 1 and names and not [name for name in names if ".modules" in name]
 
 
 def test_a_grouped_product_compiles():

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from .._arrays import adapter_for, to_array
+from .._core.imported import is_compiling
 from .._core.problem import Precision
 from .._core.trace import IDENTITY
 from .epilogue import trace_of
@@ -66,7 +66,7 @@ def grouped_matmul(
 
     `offsets` holds G int32 or int64. Each is clamped between the one before and the axis length.
     """
-    if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
+    if is_compiling():
         given = Options(IDENTITY, out_dtype, (), precision, invariant, is_grouped=True)
         return while_compiling((a, b, c, alpha, beta, bias), args, offsets, out, epilogue, given)
     args = checked_args(args)

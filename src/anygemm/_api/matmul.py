@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from numpy import ndarray
 
 from .._arrays import transposed
+from .._core.imported import is_compiling
 from .._core.problem import Precision
 from .._core.trace import IDENTITY
 from .._planner.select import Choice
@@ -115,8 +115,7 @@ def matmul(
     # First of all, as the rest would take longer than a tiny product does.
     if is_bare and type(a) is ndarray and (result := _shortcuts.find(None, a, b, out)) is not None:
         return result
-    # An old PyTorch has no such function, and must not stop a call on other arrays.
-    if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
+    if is_compiling():
         given = Options(IDENTITY, out_dtype, sum_batch, precision, invariant)  # type: ignore[arg-type]
         return while_compiling((a, b, c, alpha, beta, bias), args, None, out, epilogue, given)
     if is_bare and type(a) is not ndarray and (result := _shortcuts.find(None, a, b, out)) is not None:
@@ -180,9 +179,7 @@ def linear(
 ) -> Any: ...
 def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
     """Compute `matmul(x, weight.T, bias=bias, **keywords)` for an (N, K) weight, or for `pack(weight.T)`."""
-    compiler = sys.modules.get("torch.compiler")
-    is_compiling = compiler and getattr(compiler, "is_dynamo_compiling", bool)()
-    if is_compiling and getattr(weight, "ndim", None) == 2:
+    if is_compiling() and getattr(weight, "ndim", None) == 2:
         b = weight.T
     else:
         b = weight if type(weight) is Packed else transposed(weight, "weight")

@@ -18,6 +18,7 @@ from .. import _engines
 from .._arrays import Layout
 from .._core import dtypes
 from .._core.blocks import PANEL, Blocks
+from .._core.imported import is_compiling, loaded_torch
 from .._core.panels import Panels
 from .._core.problem import CPU, Device, Encoding
 from .._core.view import dense_strides
@@ -41,8 +42,8 @@ def pack(b: Any) -> Packed:
     """
     if isinstance(b, Packed):
         return b
-    if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
-        packed: Packed = compiler.disable(pack)(b)  # the compiler cannot follow work on raw bytes
+    if is_compiling():
+        packed: Packed = loaded_torch().compiler.disable(pack)(b)  # it cannot follow work on raw bytes
         return packed
     return Packed(*on_host(b, "b"))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Hashable, Sequence
 from string import ascii_letters
 from typing import Any
@@ -14,6 +13,7 @@ from .._api.upper_layers import einsum_while_compiling
 from .._arrays import KINDS, adapter_for, dlpack
 from .._core import dtypes
 from .._core.eviction import make_room
+from .._core.imported import is_compiling
 from .._core.problem import ROUNDING_PRECISIONS, Precision
 from .._core.trace import IDENTITY
 from .program import Program, program_of
@@ -45,7 +45,7 @@ def einsum(
         out_dtype: a type's name, or any framework's dtype.
         precision: "split" and "tf32" permit faster ways to multiply float32.
     """
-    if (compiler := sys.modules.get("torch.compiler")) and getattr(compiler, "is_dynamo_compiling", bool)():
+    if is_compiling():
         return einsum_while_compiling(subscripts, operands, out, out_dtype, precision)
     is_bare = out is out_dtype is None and type(subscripts) is type(precision) is str and precision == "ieee"
     if is_bare and (result := _shortcuts.find(subscripts, *operands)) is not None:

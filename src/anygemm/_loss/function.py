@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from .._api.upper_layers import loss_taker
 from .._arrays import adapter_for, to_array
+from .._core.imported import loaded_torch
 from . import value
 from .call import (
     Call,
@@ -64,7 +64,7 @@ def linear_cross_entropy(
 
 
 def _framework_of(operands: Sequence[Any]) -> str | None:
-    if isinstance(operands[0], getattr(sys.modules.get("torch"), "Tensor", ())):
+    if isinstance(operands[0], getattr(loaded_torch(), "Tensor", ())):
         return "torch"
     for position, operand in enumerate(operands):
         adapter: Any = adapter_for(operand)

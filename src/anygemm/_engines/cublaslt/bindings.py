@@ -137,7 +137,7 @@ def heuristic(ordinal: int, descriptors: list[Descriptor], count: int) -> list[C
 def needed_workspace(ordinal: int, descriptors: list[Descriptor], candidate: Candidate) -> int | None:
     """The bytes that an altered algorithm needs for the operation and A to D, or None if it cannot run."""
     result = Candidate()
-    with driver.context(ordinal):
+    with driver.loading(ordinal):  # the library may load the kernel to check it
         status = library().cublasLtMatmulAlgoCheck(
             handle(ordinal), *descriptors, byref(candidate), byref(result)
         )

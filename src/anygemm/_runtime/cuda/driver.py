@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
 from functools import cache
 from typing import Any
@@ -120,16 +118,19 @@ class context:  # a generator would take as long as what a new M does inside it
         call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-@contextmanager
-def loading(ordinal: int) -> Iterator[None]:
+class loading(context):
     """`context`, for set-up that may allocate, which a graph capture would otherwise take for an error."""
-    mode = c_int(_RELAXED_CAPTURE)
-    with context(ordinal):
-        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._mode = byref(c_int(_RELAXED_CAPTURE))
+        call("cuThreadExchangeStreamCaptureMode", self._mode)
+
+    def __exit__(self, *exception: object) -> None:
         try:
-            yield
+            call("cuThreadExchangeStreamCaptureMode", self._mode)
         finally:
-            call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            super().__exit__()
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -142,7 +141,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_distributed(operand: Any) -> bool:
-    return isinstance(operand, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return isinstance(operand, getattr(getattr(torch.distributed, "tensor", None), "DTensor", ()))
 
 
 def as_tensor(operand: Any, name: str) -> Any:
