@@ -13,6 +13,8 @@ class _Modules:
     It reads attributes one at a time.
     """
 
+    torch: Any = None
+
 
 _modules = _Modules()
 _modules.__dict__ = sys.modules
@@ -20,10 +22,12 @@ _modules.__dict__ = sys.modules
 
 def loaded_torch() -> Any:
     """PyTorch, or None if the program has not imported it."""
-    return getattr(_modules, "torch", None)
+    return _modules.torch
 
 
 def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing the caller. An old PyTorch has no function that tells."""
-    compiler = getattr(getattr(_modules, "torch", None), "compiler", None)
-    return getattr(compiler, "is_dynamo_compiling", bool)()
+    """Whether `torch.compile` is tracing the caller."""
+    try:
+        return _modules.torch is not None and _modules.torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # an old PyTorch must not stop a call on other arrays
+        return False
