@@ -35,6 +35,7 @@ _FILLING = 128 * 128  # elements for each multiprocessor: the quarters of a smal
 _HALVABLE = 256  # a side that cannot be halved is first cut to a multiple of this
 _LEAST_HALVED = 64
 _PADDING_BYTES = 128
+_CLASHING_BYTES = 1024  # rows that are a multiple of this apart share few of a cache's sets
 
 Stages = Callable[[Problem, Scratch], list[Problem]]  # gives a product, and then the maps that finish it
 
@@ -172,7 +173,8 @@ def _whole(square: Problem, scratch: Scratch) -> list[Problem]:
 
 
 def _square_by_sums(square: Problem, scratch: Scratch) -> list[Problem]:
-    sums, first, builder = _sums(square, scratch), len(square.operands), GraphBuilder()
+    sums = [square.outputs[0].view] if _can_mirror_in_place(square) else _sums(square, scratch)
+    first, builder = len(square.operands), GraphBuilder()
     columns = View(COUNTING, INT32, (square.n,), (INT32.size,)).broadcast(square.shape)
     operands = (*square.operands, columns, columns.transposed(), *sums, *(x.transposed() for x in sums))
 
@@ -187,6 +189,17 @@ def _square_by_sums(square: Problem, scratch: Scratch) -> list[Problem]:
     graph = builder.finish(builder.include(square.graph, add_leaf))
     bare = square.storing_sums(sums)._replace(upper_is_unread=True)
     return [bare, square._replace(product=None, graph=graph, operands=operands)]
+
+
+def _can_mirror_in_place(square: Problem) -> bool:
+    """Whether the output can hold the sums, which spares a CPU the page faults of a second matrix.
+
+    The map then rewrites each lower element with its own value, so the order of its tasks does not matter.
+    """
+    (view, _), *others = square.outputs
+    is_plain = square.graph.is_identity and not others and view.dtype is product_of(square).accumulator
+    has_good_rows = view.is_contiguous_along(-1) and view.strides[-2] % _CLASHING_BYTES != 0
+    return square.device.kind == "cpu" and is_plain and has_good_rows
 
 
 def _block_by_copies(block: Problem, scratch: Scratch) -> list[Problem]:
