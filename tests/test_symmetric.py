@@ -150,6 +150,15 @@ def test_reductions_and_invariant_products_are_left_whole():
     assert np.array_equal(matmul(x, x.T, invariant=True)[:5], matmul(x[:5], x.T, invariant=True))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_cpu_mirrors_a_plain_result_in_its_own_memory(dtype):
+    x, values = whole_numbers(NUMPY, 700, 300, dtype=dtype)
+    out = np.full((300, 300), 7, dtype)
+    plan = anygemm.plan(x.T, x, out=out, algorithm="cpu:triangle")
+    assert plan.workspace_bytes < out.nbytes / 10
+    np.testing.assert_array_equal(plan(x.T, x, out=out), values.T @ values)
+
+
 def test_bits_do_not_depend_on_the_threads():
     x, before = random(NUMPY, "float32", 700, 333).T, anygemm.get_num_threads()
     assert is_triangle(anygemm.plan(x, x.T))

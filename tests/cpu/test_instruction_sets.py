@@ -165,3 +165,12 @@ def test_code_that_calls_a_library_is_refused():
 
     with pytest.raises(RuntimeError, match="calls expf"):
         llvm.load("a call to expf", write, isa.host().machine, ["kernel"])
+
+
+@pytest.mark.parametrize("level", ["sse2", "avx2", "neon-dot"], indirect=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "float32"])
+def test_long_rows_of_b_that_end_inside_a_vector_are_read_in_place(level, dtype):
+    a, b = draw((1, 40), dtype), draw((40, 203), dtype)
+    assert any("b=rows" in name for name in anygemm.plan(a, b).algorithms)
+    for m, n in ((1, 203), (1, 129), (5, 207)):
+        check_product((m, n, 40), dtype, dtype, "CCC", limit=3)

@@ -43,6 +43,8 @@ def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iter
         fits_edge = tile.rows > 2 and not (transposed or skips_upper)
         edge_vectors = max(1, ceil_div(problem.n % (tile.vectors * unit.width), unit.width) * fits_edge)
         design = Design(isa, unit, a, b, feed, tile, edge_vectors, skips_upper=skips_upper)
+        if feed == "rows" and (problem.n % unit.width or Access(b.dtype, "contiguous").is_maskable(isa)):
+            design = design._replace(masks_edge=True)
         if problem.m <= tile.rows and feed != "packed":
             # One strip reads b as it arrives, and leaves no time to fetch the next block in.
             if reads_many_rows(design, product):
@@ -86,7 +88,9 @@ def _feeds(isa: Isa, unit: Unit, problem: Problem, b: StoredFactor) -> list[Feed
         return ["packed"] if must_convert else ["packed", "panels"]
     if b.order != "lines" or unit.name == "amx" or product.k % unit.depth:
         return ["packed"]
-    is_readable = problem.n % unit.width == 0 or Access(b.dtype, "contiguous").is_maskable(isa)
+    # Without a mask, a partial vector is read in pieces, which only long rows repay.
+    is_maskable = Access(b.dtype, "contiguous").is_maskable(isa)
+    is_readable = problem.n % unit.width == 0 or is_maskable or problem.n > 2 * FEW
     most_rows = FEW
     if not _is_small(product):
         most_rows = (

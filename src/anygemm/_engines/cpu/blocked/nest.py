@@ -16,7 +16,6 @@ from typing import NamedTuple
 from ...._runtime.ir import BOOL, I64, POINTER, U8, VOID, Function, Module, Value, Variable
 from .. import grid, kernel
 from ..codegen import instructions
-from ..codegen.runs import Access
 from ..codegen.terms import Terms, TermsSpec
 from ..codegen.units import AMX_WORDS
 from ..elementwise import epilogue
@@ -280,10 +279,9 @@ class _Nest:
             tile_stride, edge_stride = self.sizes.b_tile_stride, self.f.index(edge_columns * unit.word_bytes)
         with self.f.when(whole > 0):
             yield _Span(self.f.index(0), whole, b, tile_stride, design.tile.vectors, masked=False)
-        masked = design.feed == "rows" and Access(design.b.dtype, "contiguous").is_maskable(design.isa)
         with self.f.when(whole < columns):
             edge = b + whole // design.nr * tile_stride
-            yield _Span(whole, columns - whole, edge, edge_stride, design.edge_vectors, masked)
+            yield _Span(whole, columns - whole, edge, edge_stride, design.edge_vectors, design.masks_edge)
 
     def multiply(self, span: _Span, arguments: microkernel.Arguments) -> None:
         """Call the lowest micro-kernel that covers the rows."""

@@ -68,6 +68,7 @@ class Design(NamedTuple):
         0  # rows of a's next strip for each tile, where there are tiles enough to do without it
     )
     skips_upper: bool = False  # whether it leaves out the vectors of sums that lie above the diagonal
+    masks_edge: bool = False  # the last vector of a row of b may be partial
 
     @property
     def nr(self) -> int:
