@@ -74,7 +74,7 @@ def test_a_capture_is_not_broken_by_another_thread_that_plans():
     """By default a capture forbids allocating and waiting in every thread of the process."""
     torch, product, other = CUDA.torch, Product(CUDA, *SHAPE), Product(CUDA, 72, 88, 4096)
     plan, stream, graph = product.plan(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    gc.collect()  # freeing what other tests left of JAX or CuPy would break the capture too
+    gc.collect()  # or other tests' garbage could be freed on the GPU during the capture
     with torch.cuda.graph(graph, stream=stream):
         result = product.run(plan)
         for engine in ("cuda", "cublaslt"):

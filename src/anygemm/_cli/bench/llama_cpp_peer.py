@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ class LlamaCpp:
         options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
         if llama_cpp.llama_model_quantize(bytes(floats), bytes(rounded), ctypes.byref(options)):
             raise RuntimeError("llama.cpp could not quantise the model")
+        # llama.cpp configures a thread's AMX tiles only once, and crashes if another library resets them.
+        self._thread = ThreadPoolExecutor(1)
         self._words = model.config.vocab_size
         self._llama = llama_cpp.Llama(
             str(rounded),
@@ -35,6 +38,9 @@ class LlamaCpp:
 
     def __call__(self, pieces: list[list[int]]) -> Any:
         """The logits after a new sequence, which is read a piece at a time."""
+        return self._thread.submit(self._read, pieces).result()
+
+    def _read(self, pieces: list[list[int]]) -> Any:
         self._llama.reset()
         for piece in pieces:
             self._llama.eval(piece)
