@@ -4,6 +4,7 @@ import argparse
 import doctest
 import importlib
 import re
+import runpy
 import shlex
 import sys
 import tomllib
@@ -165,6 +166,16 @@ def test_the_recipe_for_an_engine_makes_one(monkeypatch):
     assert "blas:numpy" in anygemm.plan(a, b).algorithms
     plan = anygemm.plan(a, b, bias=b[0], epilogue=anygemm.ops.relu, engine="blas")
     np.testing.assert_array_equal(plan(a, b, bias=b[0]), np.maximum(a @ b + b[0], 0))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md"])
+def test_the_tables_show_the_saved_results(page):
+    with_tables, text = (
+        runpy.run_path(str(ROOT / "tools/publish_results.py"))["with_tables"],
+        (ROOT / page).read_text(),
+    )
+    assert with_tables(text) == text
+    assert with_tables(text.replace("| 1.", "| 9.")) == text != text.replace("| 1.", "| 9.")
 
 
 def links(page):

@@ -22,10 +22,11 @@ from anygemm._cli.bench.models import MODELS  # noqa: E402
 
 RESULTS = ROOT / "docs/results"
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
-MACHINES = {"h100": "H100", "xeon": "Xeon", "zen4": "Zen 4"}
-CPUS = ("xeon", "zen4")
+MACHINES = {"h100": "H100", "xeon": "Xeon", "zen3": "Zen 3"}
+CPUS = ("xeon", "zen3")
 PROSE = {"Work": "", "Against": "", "Cause": "Not known."}  # with what a new row starts with
 LOSS = 0.95  # a case below this is listed as a loss, even if its group meets its target
+BLANK = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # behind a label that crosses a line
 TABLE = re.compile(r"(<!-- table: ([\w-]+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 
 # Each job's group or model on the GPU, and on a CPU.
@@ -33,7 +34,7 @@ HEADLINES = {
     "Large products": ("dense", "dense"),
     "Real models' shapes": ("shapes-bfloat16", "shapes-float32"),
     "Random shapes and types": ("sweep", "sweep"),
-    "Decoding with 4-bit weights": ("int4", "int4"),
+    "4-bit weights": ("int4", "int4"),
     "Nearest neighbours": ("nearest", "nearest"),
     "A language model's loss": ("loss", "loss"),
     "`einsum`": ("contract", "contract"),
@@ -182,7 +183,7 @@ def table(rows, old_text):
     """A cell of None keeps the text that it has in the old table."""
     old = [[cell.strip() for cell in line.split("|")[1:-1]] for line in old_text.splitlines()]
     kept = {cells[0]: dict(zip(old[0], cells, strict=True)) for cells in old[2:]}
-    lines = [" | ".join(rows[0]), "|".join(["---"] * len(rows[0]))]
+    lines = [" | ".join(rows[0]), " | ".join(["---"] * len(rows[0]))]
     for row in rows:
         before = PROSE | kept.get(next(iter(row.values())), {})
         lines.append(" | ".join(before[column] if cell is None else cell for column, cell in row.items()))
@@ -199,12 +200,12 @@ def draw_headlines(path):
 
     jobs = dict(headline_ratios([Machine(name) for name in MACHINES]))
     picture = Figure(figsize=(10, 4.6), layout="constrained")
-    picture.supxlabel("How many times as fast as the best other library (1 is a tie)")
+    picture.supxlabel("How many times as fast as the best library that was raced (1 is a tie)")
     for axes, title in zip(picture.subplots(1, len(MACHINES), sharey=True), MACHINES.values(), strict=True):
         ratios = [of_job[title] or 0 for of_job in jobs.values()]
         colours = ["#2a78b5" if round(ratio, 2) >= 1 else "#d9541e" for ratio in ratios]
         bars = axes.barh([job.strip("`") for job in jobs], ratios, color=colours)
-        axes.bar_label(bars, [figure(ratio or None) for ratio in ratios], padding=3)
+        axes.bar_label(bars, [figure(ratio or None) for ratio in ratios], padding=3, bbox=BLANK)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=title, xlim=(0, 1.2 * max(ratios)), ylim=(len(jobs) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
