@@ -16,8 +16,15 @@ FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
 # Fields of a case that older files lack.
 _ADDED = (
-    *("on_tensors", "vectors", "with_out", "method", "format", "neighbours"),
-    *("symmetric", "subscripts", "sizes"),
+    "on_tensors",
+    "vectors",
+    "with_out",
+    "method",
+    "format",
+    "neighbours",
+    "symmetric",
+    "subscripts",
+    "sizes",
 )
 
 

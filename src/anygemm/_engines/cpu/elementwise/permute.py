@@ -15,7 +15,7 @@ import numpy as np
 
 from ...._core.permutations import SOURCE, TARGET, Permutation, box_of, permutation_of
 from ...._core.problem import Problem
-from ...._core.sizes import ceil_div, round_up
+from ...._core.sizes import ceil_div
 from ...._runtime.ir import I64, Module, Type, Value, Variable
 from ...._runtime.pool import Work
 from .. import kernel
@@ -143,6 +143,6 @@ def _unit(isa: Isa, copy: Permutation) -> tuple[PermuteSpec, list[int]]:
         PermuteSpec(isa, copy.word, 1 << bit, 1 << bit)
         for bit in range(min(lanes, _MOST_SIDE, *sizes).bit_length())
     )
-    spec = min(squares, key=lambda x: x.cycles * prod(round_up(size, x.rows) // x.rows for size in sizes))
+    spec = min(squares, key=lambda x: x.cycles * prod(ceil_div(size, x.rows) for size in sizes))
     unit[across] = unit[-1] = spec.rows
     return spec, unit

@@ -53,7 +53,9 @@ class IntegersSpec(NamedTuple):
 
     def write(self) -> Module:
         module, tile, (walk, records, _) = Module(), self.tile, self.tile
-        fold = codes.write_folding(module, self.isa, walk.encoding, records.levels, walk.columns)
+        fold = None
+        if self.method != "panels":
+            fold = codes.write_folding(module, self.isa, walk.encoding, records.levels, walk.columns)
         unpack = None if self.method in ("codes", "panels") else tiles.write_unpacking(module, tile)
         functions = {height: _WRITERS[self.method](module, tile, height) for height in walk.heights}
         in_a_record = TERMS // records.halves
@@ -69,7 +71,7 @@ class IntegersSpec(NamedTuple):
                 amx.configure(f, tile)
             for first in f.range(0, column_bytes, in_a_record):
                 count = (column_bytes - first).at_most(in_a_record)
-                if self.method != "panels":
+                if fold:
                     count = count.rounded_up(self.isa.vector_bytes)
                     needed = tile.block_at(first + count - 1, strip.size) + records.halves
                     for block in f.range(folded_blocks.value, needed, tile.lanes):
