@@ -206,9 +206,6 @@ def _products(
     """dx, dweight and dbias, from the slopes times `factor`. A gradient whose type is None is skipped."""
     dx = dweight = dbias = None
     is_by_row = factor is not None and factor.ndim > 0
-    if types[0]:
-        scaling = bound(formulas.times, factor=factor) if is_by_row else {"alpha": factor}
-        dx = matmul(slopes, weight, **scaling, out_dtype=types[0])
     if types[1]:
         x, alpha = call.x, factor
         if is_by_row:  # x is far smaller than the slopes
@@ -220,6 +217,10 @@ def _products(
         out = earlier_dweight if arrays.room else None
         columns = transposed(slopes, "the slopes")
         dweight = matmul(columns, x, alpha=alpha, c=earlier_dweight, out=out, out_dtype=types[1])
+        del x  # so that dx can take the memory of the scaled copy
+    if types[0]:
+        scaling = bound(formulas.times, factor=factor) if is_by_row else {"alpha": factor}
+        dx = matmul(slopes, weight, **scaling, out_dtype=types[0])
     if types[2]:
         dbias = mapped(formulas.column_totals, slopes, factor=factor, out_dtype=types[2])
     return [dx, dweight, dbias]
