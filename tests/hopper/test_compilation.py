@@ -36,6 +36,7 @@ HOT = {
     "int8": problem(M, N, K, "int8", "uint8", **SCALED),
     "float8": problem(M, N, K, "float8_e4m3fn", "float8_e5m2", **SCALED),
     "int8 weights": problem(16, N, K, "bfloat16", "int8"),
+    "bool": problem(M, N, K, "bool"),
     "grouped rows": problem(M, N, K, groups=16, bias=array((16, N))),
     "grouped K": problem(M, N, K, layout="tn", groups=16, out_dtype="float32"),
     "symmetric": problem(M, N, K, symmetric=True),

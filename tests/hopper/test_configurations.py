@@ -182,3 +182,15 @@ def test_tensor_maps_whose_axes_overlap_or_shrink():
     planned = plan(windows, windows.mT, engine="hopper", out_dtype="float32")
     assert len(planned._schedule.steps) == 1  # nothing is copied
     assert torch.equal(planned(windows, windows.mT).double(), windows.double() @ windows.double().mT)
+
+
+def test_bool_sums_are_true_however_many_terms_are():
+    import torch
+
+    skip_unless_hopper()
+    a, b = (torch.rand(shape, device="cuda") < 0.02 for shape in ((M, K), (K, N)))
+    a[0], a[0, :512], b[:, 0] = False, True, True  # a count whose low byte is 0
+    planned, expected = plan(a, b, engine="hopper"), a.double() @ b.double() > 0
+    assert 0.2 < expected.double().mean() < 0.8
+    for name in planned.algorithms:
+        assert torch.equal(plan(a, b, algorithm=name)(a, b).view(torch.uint8), expected.byte()), name

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ..._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from ..._core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, UINT8, DType
 from ..._core.mirroring import with_mirror_image
 from ..._core.problem import Problem, Product, product_of
 from ..._core.protocols import Declined
@@ -122,6 +122,8 @@ def _tensor_core_types(problem: Problem, product: Product) -> list[tuple[DType, 
         return [(a, b)]
     if wide.size == 1 and product.accumulator is FLOAT32:
         return [(FLOAT16, FLOAT16)]  # holds every 8-bit integer and float
+    if product.accumulator is BOOL:
+        return [(UINT8, UINT8)]  # the sums count the true terms
     if wide.size == 1 and product.accumulator is INT32:
         return [(narrow, narrow) if wide.kind == "bool" else (wide, wide)]
     return Declined(f"the tensor cores cannot multiply {a} by {b} exactly")

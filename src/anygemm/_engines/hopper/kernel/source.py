@@ -90,7 +90,7 @@ def _epilogue(kernel: KernelVariant) -> str:
 
     def leaf(node: Node) -> str:
         if node.op == "acc":
-            return f"parts[{node.value}]"
+            return f"convert<{C_TYPES[node.dtype]}>(parts[{node.value}])"
         if node.op == "operand":
             return f"convert<{C_TYPES[node.dtype]}>(port{node.value}.get(c, patch, i))"
         bits = f"c.p.numbers[{node.value}]"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...._core.dtypes import BFLOAT16, DType
+from ...._core.dtypes import BFLOAT16, BOOL, INT32, DType
 from ...._core.graph import Graph
 from ...._runtime.cuda import groups
 from ...._runtime.cuda.render import node_eps
@@ -120,7 +120,7 @@ def family_of(form: Form) -> Family:
         b_k_major=form.b.k_major,
         loop=form.loop,
         is_split=form.is_split,
-        sum=product.accumulator,
+        sum=INT32 if product.accumulator is BOOL else product.accumulator,
         parts=len(product.b),
         batch_axes=len(problem.batch),
         has_summed_axis=bool(product.summed) or form.is_split,
