@@ -10,7 +10,7 @@ from anygemm._engines.cublaslt.route import route_for
 from anygemm._planner.rewrites.bands import Loop
 from anygemm._runtime.cuda.sizes import divisors
 
-from .support import A100, dense, kernel, product
+from .support import A100, L4, dense, kernel, product
 
 
 def best(problem):
@@ -29,6 +29,8 @@ def best(problem):
         (product(3000, 3000, 3000, "float32"), "cublaslt:0"),
         (product(3000, 3000, 3000, "float16", device=A100), "cublaslt:0"),
         (product(3000, 3000, 3000, "int32"), "cuda:tiled"),
+        (product(3000, 3000, 3000, "int16"), "cublaslt:0"),
+        (product(3000, 3000, 3000, "int16", device=L4), "cuda:tiled"),
         (product(40, 40, 10**6, "int64"), "cuda:tiled-64-split"),
     ],
 )
@@ -109,6 +111,12 @@ def test_cublaslt_declines_a_pitch_that_no_copy_can_mend():
 def test_cublaslt_declines_int8_sums_that_may_wrap():
     assert not isinstance(cublaslt.algorithms(product(64, 64, 2**16, "int8")), Declined)
     assert isinstance(cublaslt.algorithms(product(64, 64, 2**17, "int8")), Declined)
+
+
+def test_cublaslt_declines_integer_sums_that_float64_may_round():
+    assert not isinstance(cublaslt.algorithms(product(16, 16, 2**21, "uint16")), Declined)
+    assert isinstance(cublaslt.algorithms(product(16, 16, 2**21 + 1, "uint16")), Declined)
+    assert isinstance(cublaslt.algorithms(product(16, 16, 2**6, "int16", "int32")), Declined)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 641, 2**31 - 1, 2**32 + 1, 2**40])

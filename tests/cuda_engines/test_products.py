@@ -2,12 +2,14 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from conformance.backends import CUDA
 from conformance.harness import Call, operand_values
 from conformance.oracle import expectations
 from conformance.scenario import COLUMNS, ROWS, Array, Layout, Scenario, product
 
+import anygemm
 import anygemm
 from anygemm._core import dtypes
 from anygemm._core.graph import passthrough
@@ -80,6 +82,10 @@ LIBRARY = [
     product(20, 21, 22, "complex128", "float64", layout="tn"),
     product(36, 44, 52, "int8", layout="nn"),
     product(32, 48, 64, "int8", batch=(3,), alpha=0.5),
+    product(33, 35, 37, "int16", layout="tn", batch=(3,)),
+    fused(40, 24, 300, "uint16", out="c"),
+    product(20, 48, 70, "uint16", "int16", layout="nn", epilogue="swiglu", args=(Array((24,), "float32"),)),
+    product(17, 18, 19, "int8", "int32", out=COLUMNS),
     product(32, 48, 256, "float8_e4m3fn", "float8_e5m2", layout="nn", out_dtype="bfloat16"),
     product(32, 48, 256, "float8_e4m3fn", batch=(2,), out_dtype="float32"),
     product(9, 10, 11, "float8_e5m2", out_dtype="float32"),
@@ -158,6 +164,16 @@ def test_an_unfused_epilogue_in_bands(scenario, monkeypatch):
     call = Call(scenario, values, expectations(scenario, values, True), CUDA)
     assert call.plan(engine="cublaslt").explain().count("bands: (") > 0
     assert call.fault(engine="cublaslt") is None
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(2100, 2100, 40), (16, 16, 2**21)])
+def test_integer_sums_in_float64_wrap_exactly(m, n, k):
+    """The first takes several bands, and the second has the largest sums that are allowed."""
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(65000, 65536, shape).astype(np.uint16) for shape in ((m, k), (k, n)))
+    arrays = CUDA.array(a, "uint16"), CUDA.array(b, "uint16")
+    found = CUDA.to_numpy(anygemm.plan(*arrays, engine="cublaslt")(*arrays))
+    assert (found == a @ b).all()
 
 
 def test_offsets_beyond_32_bits():

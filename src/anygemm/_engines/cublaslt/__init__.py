@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from math import prod
 
-from ..._core.dtypes import UINT8
-from ..._core.problem import Problem, product_of
-from ..._core.protocols import Algorithm, Declined, Fuses, Schedule
-from . import costs
+from ..._core.dtypes import FLOAT64, UINT8
+from ..._core.problem import Factor, Problem, product_of
+from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
+from ..._core.view import VECTOR_BYTES, in_workspace
+from . import costs, integers
 from .affine import Affine
 from .route import needs_of, refusal, route_for, uses_tf32
 from .step import CANDIDATES, MatmulStep
@@ -24,8 +25,14 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
     """One algorithm for each rank in the library's heuristic list, which is fetched as the step loads."""
     if reason := refusal(problem):
         return Declined(reason)
-    route = route_for(problem)
-    seconds, needs = costs.seconds(route), needs_of(route)
+    if integers.suit_float64(problem):
+        sums = [in_workspace(FLOAT64, problem.shape, VECTOR_BYTES) for _ in product_of(problem).b]
+        route = route_for(integers.in_float64(problem, sums))
+        seconds = costs.seconds(route._replace(fused=None))
+        needs = Needs(partial_bytes=sum(view.stored_bytes for view in sums))
+    else:
+        route = route_for(problem)
+        seconds, needs = costs.seconds(route), needs_of(route)
     return [
         Algorithm(f"cublaslt:{rank}", seconds * (1 + 0.05 * rank), (route.fused, rank), needs)
         for rank in range(CANDIDATES)
@@ -33,7 +40,20 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
 
 
 def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
-    product, (fused, rank) = product_of(problem), algorithm.config
+    fused, rank = algorithm.config
+    if not integers.suit_float64(problem):
+        _emit(problem, fused, rank, schedule)
+        return
+    sums = [schedule.scratch(FLOAT64, problem.shape, VECTOR_BYTES) for _ in product_of(problem).b]
+    bare = integers.in_float64(problem, sums)
+    copies = zip(bare.factors, route_for(bare).copies, strict=True)
+    factors = [Factor(schedule.copy(x.view, how)) if how else x for x, how in copies]
+    _emit(bare.with_factors(factors), None, rank, schedule)
+    schedule.solve(integers.epilogue_over(problem, sums))
+
+
+def _emit(problem: Problem, fused: Affine | None, rank: int, schedule: Schedule) -> None:
+    product = product_of(problem)
     is_small = product.k <= _SHORT_K and prod(problem.shape) <= _FEW_ELEMENTS
     workspace = schedule.scratch(UINT8, (_SMALL_WORKSPACE if is_small else _LARGE_WORKSPACE,))
     settings = product.accumulator, uses_tf32(problem, product.a.dtype), workspace, rank

@@ -7,11 +7,11 @@ from math import prod
 from typing import NamedTuple
 
 from ..._core import dtypes
-from ..._core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, INT32, DType
+from ..._core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType
 from ..._core.problem import Problem, Product, product_of
 from ..._core.protocols import Copy, Needs
 from ..._core.view import View
-from . import affine
+from . import affine, integers
 from .affine import Affine
 from .matrices import alignment, as_stored, is_row_major
 
@@ -46,10 +46,10 @@ def refusal(problem: Problem) -> str | None:
     largest = max(problem.batch, default=1)
     if largest > _MOST_BATCH or prod(problem.batch) // largest * len(product.b) > _MOST_CALLS:
         return "the batch would take too many calls"
-    if product.accumulator.kind in ("float", "complex"):
+    if product.accumulator.kind in ("float", "complex") or integers.suit_float64(problem):
         return None
     if not product.a.dtype is product.b[0].dtype is INT8:
-        return f"it has no product of {product.a.dtype} by {product.b[0].dtype}"
+        return f"it has no product of {product.a.dtype} by {product.b[0].dtype}, and float64 does not suit this one"
     if problem.m % 4 or problem.n % 4 or product.k % 4 or product.k >= _MOST_INT8_TERMS:
         return f"int8 sizes must be multiples of 4, and K below {_MOST_INT8_TERMS}"
     return None
@@ -123,6 +123,8 @@ def _types(problem: Problem, product: Product) -> tuple[DType, DType]:
     capability = problem.device.capability
     if product.accumulator is INT32:
         return INT8, INT8
+    if product.accumulator is FLOAT64:
+        return FLOAT64, FLOAT64
     if a.size == b.size == 1:
         is_native = {a, b} in ({FLOAT8_E4M3}, {FLOAT8_E4M3, FLOAT8_E5M2}) and capability >= (8, 9)
         is_whole = problem.m % 16 == problem.n % 16 == product.k % 16 == 0
