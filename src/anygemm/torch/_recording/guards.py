@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
-from functools import partial
-from operator import call, is_
+from collections.abc import Callable, Collection
+from operator import attrgetter, call, getitem, is_
 from typing import Any
 
 from torch import nn
 
 ABSENT = object()
+_code_of = attrgetter("__code__")
 
 
 class Guards:
@@ -51,18 +51,37 @@ class Guards:
         return {name: self.read(children, name) for name in children}
 
     def checker(self) -> Callable[[], bool]:
-        """Says whether all that was read so far still holds. Its loops are `map`s, which run no Python."""
-        entries = self.entries.values()
-        readers = [partial(mapping.get, key, ABSENT) for mapping, key, _ in entries]
-        readers += [partial(type, module) for module in self._classes]
-        readers += [partial(getattr, function, "__code__") for function in self._codes]
-        found = [*(value for _, _, value in entries), *self._classes.values(), *self._codes.values()]
-        parents = [children for children, _ in self._orders.values()]
-        orders = [order for _, order in self._orders.values()]
+        """Says whether all that was read so far still holds.
+
+        It runs with cold caches, so it reads flat lists, in loops that run no Python.
+        """
+        absent: dict[int, tuple[Any, list[str]]] = {}
+        for (owner, _), (mapping, key, value) in self.entries.items():
+            if value is ABSENT:
+                absent.setdefault(owner, (mapping.keys().isdisjoint, []))[1].append(key)
+        lacks, absent_keys = _columns(absent.values(), 2)
+        mappings, keys, values = _columns([x for x in self.entries.values() if x[2] is not ABSENT], 3)
+        modules, classes = _columns(self._classes.items(), 2)
+        functions, codes = _columns(self._codes.items(), 2)
+        parents, orders = _columns(self._orders.values(), 2)
         empty, not_empty = list(self._empty.values()), list(self._not_empty.values())
-        return lambda: (
-            all(map(is_, map(call, readers), found))
-            and list(map(list, parents)) == orders
-            and not any(empty)
-            and all(not_empty)
-        )
+
+        def still_holds() -> bool:
+            try:
+                return (
+                    all(map(is_, map(getitem, mappings, keys), values))
+                    and all(map(call, lacks, absent_keys))
+                    and all(map(is_, map(type, modules), classes))
+                    and all(map(is_, map(_code_of, functions), codes))
+                    and list(map(list, parents)) == orders
+                    and not any(empty)
+                    and all(not_empty)
+                )
+            except KeyError:
+                return False
+
+        return still_holds
+
+
+def _columns(rows: Collection[tuple[Any, ...]], count: int) -> list[list[Any]]:
+    return [[row[column] for row in rows] for column in range(count)]
