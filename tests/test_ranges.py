@@ -10,6 +10,7 @@ import anygemm
 from anygemm import ops
 from anygemm._api import dispatch
 from anygemm._api.matmul import default_dispatcher, forget_prepared_calls
+from anygemm._engines.cublaslt import step as cublaslt_step
 from anygemm._engines.cublaslt.step import rows_to_ask_about
 from anygemm._planner import ranges, schedule
 
@@ -180,6 +181,20 @@ def test_the_last_row_of_any_prompt_is_planned_once(backend, plans):
         found = anygemm.matmul(backend.array(a, "float32")[:, -1:], backend.array(b, "float32"))
         np.testing.assert_array_equal(backend.to_numpy(found), a[:, -1:] @ b)
     assert plans == [1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_checked", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "n", "k"), [("bfloat16", 4096, 4096), ("float16", 72, 9000), ("float32", 1001, 333)]
+)
+def test_cublaslt_runs_every_m_with_the_choice_for_its_span(monkeypatch, dtype, n, k, is_checked):
+    import torch
+
+    monkeypatch.setattr(cublaslt_step, "was_timed", lambda device: not is_checked)
+    a, b = (CUDA.array(whole_numbers(*shape), dtype) for shape in ((700, k), (n, k)))
+    planned, expected = anygemm.plan(a, b.T, engine="cublaslt"), (a.double() @ b.T.double()).to(a.dtype)
+    assert [m for m in range(2, 700) if not torch.equal(planned(a[:m], b.T), expected[:m])] == []
 
 
 def test_each_m_gets_the_choice_of_cublaslt_for_itself_from_few_questions():

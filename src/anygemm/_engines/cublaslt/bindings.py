@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 from enum import IntEnum
 from functools import cache
@@ -26,7 +27,7 @@ DATA_TYPES = {
 COMPUTE_TYPES = {dtypes.FLOAT32: 68, dtypes.FLOAT64: 70, dtypes.INT32: 72}
 COMPUTE_TF32 = 77
 EPILOGUE_BIAS = 4
-OPERATION_BYTES = 256  # of cublasLtMatmulDescOpaque_t
+DESCRIPTOR_BYTES = 256  # of cublasLtMatmulDescOpaque_t, and more than a layout takes
 REDUCE_NOTHING, REDUCE_IN_COMPUTE_TYPE = 0, 2
 TF32_INPUTS, GAUSSIAN_COMPLEX = 1 << 18, 1 << 32  # numerical implementation flags
 
@@ -84,18 +85,16 @@ class Candidate(ctypes.Structure):
 class Descriptor:
     """A MatmulDesc, MatrixLayout or MatmulPreference, destroyed with this object."""
 
-    def __init__(self, kind: str, *arguments: Any) -> None:
-        self._kind, self._destroy = kind, getattr(library(), f"cublasLt{kind}Destroy")
+    def __init__(self, kind: str, arguments: Sequence[int], attributes: dict[IntEnum, Any]) -> None:
+        self._destroy = getattr(library(), f"cublasLt{kind}Destroy")
         self._as_parameter_ = c_void_p()
-        call(f"{kind}Create", byref(self._as_parameter_), *arguments)
-        self.address = self._as_parameter_.value
+        call(f"{kind}Create", byref(self._as_parameter_), *map(c_uint64, arguments))
+        for name, value in attributes.items():
+            call(f"{kind}SetAttribute", self, name, byref(value), c_size_t(ctypes.sizeof(value)))
 
     def __del__(self) -> None:
-        if hasattr(self, "address"):
+        if getattr(self, "_as_parameter_", None):
             self._destroy(self._as_parameter_)
-
-    def set(self, attribute: IntEnum, value: Any) -> None:
-        call(f"{self._kind}SetAttribute", self, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
 
 def library() -> ctypes.CDLL:

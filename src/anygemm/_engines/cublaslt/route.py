@@ -49,7 +49,7 @@ def refusal(problem: Problem) -> str | None:
     if product.accumulator.kind in ("float", "complex") or integers.suit_float64(problem):
         return None
     if not product.a.dtype is product.b[0].dtype is INT8:
-        return f"it has no product of {product.a.dtype} by {product.b[0].dtype}, and float64 does not suit this one"
+        return f"it has no product of {product.a.dtype} by {product.b[0].dtype}"
     if problem.m % 4 or problem.n % 4 or product.k % 4 or product.k >= _MOST_INT8_TERMS:
         return f"int8 sizes must be multiples of 4, and K below {_MOST_INT8_TERMS}"
     return None

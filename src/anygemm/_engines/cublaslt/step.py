@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import addressof, c_int, c_int64, c_uint32, c_uint64, c_void_p, sizeof
+from ctypes import c_int, c_int64, c_uint32, c_uint64, c_void_p, sizeof
+from enum import IntEnum
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ..._core.protocols import Launch, Resizer
 from ..._core.view import View
 from ..._runtime.cuda.calls import STREAM, Blank, NativeCalls, launch_of
 from ..._runtime.cuda.launcher_code import LaunchField
+from ..._runtime.gpus import was_timed
 from . import bindings
 from .affine import Affine
 from .bindings import (
@@ -32,7 +34,6 @@ from .matrices import alignment, as_stored, is_row_major, pitch
 
 CANDIDATES = 8
 _FAULTY_SPLITTER = 66  # on Hopper, from 12.6 U2 to 13.4 U1, wrong when its split count does not divide K
-_LAYOUTS_AND_ALGORITHM = (4, 6, 9, 11, 12)  # their positions among the arguments of cublasLtMatmul
 
 _fail = partial(bindings.check, name="Matmul")
 
@@ -73,29 +74,27 @@ class MatmulStep(NamedTuple):
         return self.a.dtype.bits > 8  # the 8-bit kernels take only round sizes
 
     def load(self) -> Launch:
-        layouts = self._layouts()
-        return self._launcher()(layouts, self._candidate(layouts))
+        return self._launcher()(self._candidate(), None)
 
     def load_resizer(self) -> Resizer:
         """Makes launches for any smaller M. Neighbouring values share a query of the slow heuristic."""
-        launcher, operation, (b, a, c, d) = self._launcher(), self._operation(), self._matrices()
-        b_layout, most, room = self._layout(b), self.a.shape[-2], self.workspace.stored_bytes
-        a_layout, c_layout, d_layout = (self._layout_by_rows(view) for view in (a, c, d))
+        launcher, most = self._launcher(), self.a.shape[-2]
+        # Where it was tested, a choice for both ends of a span runs every M between. Checking is slow.
+        must_check = not was_timed(self.device)
 
         @cache
         def candidate_for(rows: int) -> Candidate:
-            step = self._with_rows(rows)
-            return step._candidate(step._layouts())
+            return self._with_rows(rows)._candidate()
+
+        @cache
+        def choice_for(rows: int) -> bytes:
+            return bytes(candidate_for(rows).algorithm)
 
         def resized(m: int) -> Launch:
-            rows = m if m == most else rows_to_ask_about(m, lambda x: bytes(candidate_for(x).algorithm))
-            candidate = candidate_for(rows)
-            of_out = d_layout(m)
-            layouts = [b_layout, a_layout(m), of_out if c is d else c_layout(m), of_out]
-            needed = bindings.needed_workspace(self.device.ordinal, [operation, *layouts], candidate)
-            if needed is None or needed > room:
-                return self._with_rows(m).load()
-            return launcher(layouts, candidate)
+            rows = m if m == most else rows_to_ask_about(m, choice_for)
+            if must_check and rows != m and not self._with_rows(m)._can_run(candidate_for(rows)):
+                rows = m
+            return launcher(candidate_for(rows), m)
 
         return resized
 
@@ -105,43 +104,45 @@ class MatmulStep(NamedTuple):
         assert out
         return self._replace(a=self.a.sliced(-2, 0, m), target=target._replace(out=out, c=c, bias=bias))
 
-    def _launcher(self) -> Callable[[Sequence[Descriptor], Candidate], Launch]:
+    def _launcher(self) -> Callable[[Candidate, int | None], Launch]:
+        """Makes launches from an algorithm and, if `a` is row-major, perhaps a smaller M."""
         calls, ordinal, target = NativeCalls(), self.device.ordinal, self.target
         operation = self._add_operation(calls)
+        layouts, places_of_rows = zip(*(self._add_layout(calls, x) for x in self._matrices()), strict=True)
         alpha, beta = (Blank.in_frame(calls.add_bytes(self._scale(x))) for x in (target.alpha, target.beta))
-        handle, later = bindings.handle(ordinal).value or 0, 0
-        starts = [
+        handle, algorithm = bindings.handle(ordinal).value or 0, calls.add_bytes(bytes(sizeof(Candidate)))
+        workspace = Blank.start_of(self.workspace), self.workspace.stored_bytes
+        for starts in self._matrices_of_calls():
+            b, a, c, d = zip(starts, layouts, strict=True)
             calls.add_call(
-                bindings.library(), "cublasLtMatmul", handle, operation,
-                alpha, b, later, a, later, beta, c, later, d, later, later,
-                Blank.start_of(self.workspace), self.workspace.stored_bytes, STREAM,
-            )
-            for b, a, c, d in self._matrices_of_calls()
-        ]  # fmt: skip
-        template = calls.job(ordinal)
+                bindings.library(), "cublasLtMatmul", handle, operation, alpha, *b, *a, beta, *c, *d,
+                Blank.in_frame(algorithm), *workspace, STREAM,
+            )  # fmt: skip
+        template, algorithm_at = calls.job(ordinal), LaunchField.FRAME + algorithm
+        places_of_m = [LaunchField.FRAME + place for place in places_of_rows[1:]]
 
-        def launch_with(layouts: Sequence[Descriptor], candidate: Candidate) -> Launch:
-            job, addresses = template.copy(), [*(x.address for x in layouts), addressof(candidate)]
-            for start in starts:
-                for argument, address in zip(_LAYOUTS_AND_ALGORITHM, addresses, strict=True):
-                    struct.pack_into("=q", job, LaunchField.FRAME + start + 8 * argument, address)
-            return launch_of(job, _fail, layouts, candidate)
+        def launch_with(candidate: Candidate, m: int | None) -> Launch:
+            job = template.copy()
+            job[algorithm_at : algorithm_at + sizeof(Candidate)] = bytes(candidate)
+            for place in places_of_m if m else ():
+                struct.pack_into("=q", job, place, m)
+            return launch_of(job, _fail)
 
         return launch_with
 
     def _add_operation(self, calls: NativeCalls) -> Blank:
         """Adds calls that build the operation's descriptor anew for each launch, as it points to the bias."""
-        library, size = bindings.library(), bindings.OPERATION_BYTES
-        operation = Blank.in_frame(calls.add_bytes(bytes(size)))
-        calls.add_call(library, "cublasLtMatmulDescInit_internal", operation, size, *self._types())
-        values = [(name, calls.add_bytes(bytes(x)), sizeof(x)) for name, x in self._attributes().items()]
+        operation, _ = _add_descriptor(calls, "MatmulDesc", self._types(), self._attributes())
         if bias := self.target.bias:
-            values.append((MatmulAttribute.BIAS_POINTER, calls.add_words(Blank.start_of(bias)), 8))
-        for name, place, size in values:
-            calls.add_call(
-                library, "cublasLtMatmulDescSetAttribute", operation, name, Blank.in_frame(place), size
-            )
+            pointer = Blank.in_frame(calls.add_words(Blank.start_of(bias)))
+            setting = operation, MatmulAttribute.BIAS_POINTER, pointer, 8
+            calls.add_call(bindings.library(), "cublasLtMatmulDescSetAttribute", *setting)
         return operation
+
+    def _add_layout(self, calls: NativeCalls, view: View) -> tuple[Blank, int]:
+        """Also gives the place of the view's number of rows, so that a new M only changes a word."""
+        layout, sizes_at = _add_descriptor(calls, "MatrixLayout", _form(view), self._batch_attributes(view))
+        return layout, sizes_at + 16
 
     def _matrices(self) -> tuple[View, View, View, View]:
         """The library's A, B, C and D, each as the row-major view of its memory."""
@@ -165,50 +166,44 @@ class MatmulStep(NamedTuple):
             offsets = (view.offset + sum(map(int.__mul__, index, view.strides)) for view in matrices)
             yield [Blank.start_of(x._replace(offset=at)) for x, at in zip(matrices, offsets, strict=True)]
 
-    def _layouts(self) -> list[Descriptor]:
-        return [self._layout(view) for view in self._matrices()]
-
-    def _layout_by_rows(self, view: View) -> Callable[[int], Descriptor]:
-        kind, columns = bindings.DATA_TYPES[view.dtype], c_uint64(view.shape[-1])
-        leading = c_int64(pitch(view) // view.dtype.size)
-        return lambda rows: Descriptor("MatrixLayout", kind, columns, c_uint64(rows), leading)
-
-    def _layout(self, view: View) -> Descriptor:
-        layout, size = self._layout_by_rows(view)(view.shape[-2]), view.dtype.size
-        if (axis := self._batch_axis()) is not None:
-            layout.set(LayoutAttribute.BATCH_COUNT, c_int(view.shape[axis]))
-            layout.set(LayoutAttribute.BATCH_STRIDE, c_int64(view.strides[axis] // size))
-        return layout
+    def _batch_attributes(self, view: View) -> dict[IntEnum, Any]:
+        if (axis := self._batch_axis()) is None:
+            return {}
+        return {
+            LayoutAttribute.BATCH_COUNT: c_int(view.shape[axis]),
+            LayoutAttribute.BATCH_STRIDE: c_int64(view.strides[axis] // view.dtype.size),
+        }
 
     def _types(self) -> tuple[int, int]:
         """The library's compute type, and the type of alpha and beta."""
         compute = bindings.COMPUTE_TF32 if self.tf32 else bindings.COMPUTE_TYPES[self.accumulator.real]
         return compute, bindings.DATA_TYPES[self.accumulator]
 
-    def _attributes(self) -> dict[MatmulAttribute, Any]:
+    def _attributes(self) -> dict[IntEnum, Any]:
         return {
             MatmulAttribute.TRANSPOSE_A: c_int(is_row_major(self.b.transposed())),
             MatmulAttribute.TRANSPOSE_B: c_int(not is_row_major(self.a)),
             **({MatmulAttribute.EPILOGUE: c_uint32(bindings.EPILOGUE_BIAS)} if self.target.bias else {}),
         }
 
-    def _operation(self) -> Descriptor:
-        """A descriptor of the operation for the library's heuristic and checks. No launch uses it."""
-        operation = Descriptor("MatmulDesc", *self._types())
-        for name, value in self._attributes().items():
-            operation.set(name, value)
+    def _descriptors(self) -> list[Descriptor]:
+        """Describes the operation and A to D for the library's heuristic and checks. No launch uses them."""
+        attributes = self._attributes()
         if bias := self.target.bias:  # the heuristic reads its alignment from this stand-in
-            operation.set(MatmulAttribute.BIAS_POINTER, c_void_p((1 << 20) + alignment(bias)))
-        return operation
+            attributes[MatmulAttribute.BIAS_POINTER] = c_void_p((1 << 20) + alignment(bias))
+        return [
+            Descriptor("MatmulDesc", self._types(), attributes),
+            *(Descriptor("MatrixLayout", _form(x), self._batch_attributes(x)) for x in self._matrices()),
+        ]
 
-    def _candidate(self, layouts: list[Descriptor]) -> Candidate:
-        operands = [self._operation(), *layouts]
+    def _candidate(self) -> Candidate:
+        operands = self._descriptors()
         # Any other reduction keeps a split sum in the output's type, or adds it in no fixed order.
         for reduction in (bindings.REDUCE_IN_COMPUTE_TYPE, bindings.REDUCE_NOTHING):
             descriptors = [*operands, self._preference(reduction)]
             for count in (self.rank + 1, 2 * CANDIDATES):  # a long list takes the library longer
                 listed = bindings.heuristic(self.device.ordinal, descriptors, count)
-                sound = [candidate for candidate in listed if self._make_sound(candidate, operands)]
+                sound = [candidate for candidate in listed if self._make_sound(candidate)]
                 if len(sound) > self.rank:
                     return sound[self.rank]
             if sound:
@@ -216,17 +211,18 @@ class MatmulStep(NamedTuple):
         raise UnsupportedError('cuBLASLt has no algorithm for this problem; engine="cuda" runs any')
 
     def _preference(self, reduction: int) -> Descriptor:
-        preference = Descriptor("MatmulPreference")
-        preference.set(PreferenceAttribute.WORKSPACE_BYTES, c_uint64(self.workspace.stored_bytes))
-        preference.set(PreferenceAttribute.REDUCTION_MASK, c_uint32(reduction))
         needs_ieee = self.a.dtype.real is FLOAT32 and not self.tf32
         barred = bindings.GAUSSIAN_COMPLEX | bindings.TF32_INPUTS * needs_ieee
-        preference.set(PreferenceAttribute.IMPLEMENTATION_MASK, c_uint64(~barred))
+        attributes: dict[IntEnum, Any] = {
+            PreferenceAttribute.WORKSPACE_BYTES: c_uint64(self.workspace.stored_bytes),
+            PreferenceAttribute.REDUCTION_MASK: c_uint32(reduction),
+            PreferenceAttribute.IMPLEMENTATION_MASK: c_uint64(~barred),
+        }
         for letter, view in zip("ABCD", self._matrices(), strict=True):
-            preference.set(PreferenceAttribute[f"ALIGNMENT_{letter}"], c_uint32(alignment(view)))
-        return preference
+            attributes[PreferenceAttribute[f"ALIGNMENT_{letter}"]] = c_uint32(alignment(view))
+        return Descriptor("MatmulPreference", (), attributes)
 
-    def _make_sound(self, candidate: Candidate, operands: list[Descriptor]) -> bool:
+    def _make_sound(self, candidate: Candidate) -> bool:
         """Lowers a faulty split count to one that divides K. Returns whether the candidate can be used."""
         k, splits = self.a.shape[-1], candidate.attribute(AlgorithmAttribute.SPLITS)
         if splits <= 1 or k % splits == 0 or candidate.attribute(AlgorithmAttribute.ID) != _FAULTY_SPLITTER:
@@ -235,8 +231,29 @@ class MatmulStep(NamedTuple):
         candidate.set(AlgorithmAttribute.SPLITS, splits)
         if splits == 1:
             candidate.set(AlgorithmAttribute.REDUCTION, bindings.REDUCE_NOTHING)
-        needed = bindings.needed_workspace(self.device.ordinal, operands, candidate)
+        return self._can_run(candidate)
+
+    def _can_run(self, candidate: Candidate) -> bool:
+        needed = bindings.needed_workspace(self.device.ordinal, self._descriptors(), candidate)
         return needed is not None and needed <= self.workspace.stored_bytes
 
     def _scale(self, value: float) -> bytes:
         return np.array(value).astype(self.accumulator.numpy).tobytes()
+
+
+def _form(view: View) -> tuple[int, int, int, int]:
+    """A row-major view as the library describes it: its type, columns, rows and pitch."""
+    return bindings.DATA_TYPES[view.dtype], view.shape[-1], view.shape[-2], pitch(view) // view.dtype.size
+
+
+def _add_descriptor(
+    calls: NativeCalls, kind: str, arguments: Sequence[int], attributes: dict[IntEnum, Any]
+) -> tuple[Blank, int]:
+    """Adds calls that build a descriptor in the frame. Also gives the place of the first of `arguments`."""
+    library, size = bindings.library(), bindings.DESCRIPTOR_BYTES
+    descriptor = Blank.in_frame(calls.add_bytes(bytes(size)))
+    start = calls.add_call(library, f"cublasLt{kind}Init_internal", descriptor, size, *arguments)
+    for name, value in attributes.items():
+        place = Blank.in_frame(calls.add_bytes(bytes(value)))
+        calls.add_call(library, f"cublasLt{kind}SetAttribute", descriptor, name, place, sizeof(value))
+    return descriptor, start + 16

@@ -74,9 +74,9 @@ class NativeCalls:
         return bytearray(head + self.frame + struct.pack(f"={len(tail)}q", *tail))
 
 
-def launch_of(job: bytearray, fail: Callable[[int], None], *kept: object) -> Launch:
-    """The launch that runs a job. `fail` raises for a status; `kept` is what the job points to."""
-    return _binder()((bytes(job), fail, _fail_to_enter, kept))
+def launch_of(job: bytearray, fail: Callable[[int], None]) -> Launch:
+    """The launch that runs a job. `fail` raises for a status."""
+    return _binder()((bytes(job), fail, _fail_to_enter))
 
 
 def _fail_to_enter(status: int) -> None:
