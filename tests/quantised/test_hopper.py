@@ -55,7 +55,12 @@ def named(word, *arrays, **keywords):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "precision"),
-    [("int4", "bfloat16", "fp8"), ("table", "float16", "ieee"), ("int8", "bfloat16", "int8")],
+    [
+        ("int4", "bfloat16", "fp8"),
+        ("float8", "bfloat16", "fp8"),
+        ("table", "float16", "ieee"),
+        ("int8", "bfloat16", "int8"),
+    ],
 )
 def test_every_tile_compiles_with_its_sums_in_registers(every_algorithm, kind, dtype, precision):
     pytest.importorskip("cuda.pathfinder")
@@ -181,6 +186,40 @@ def test_experts_with_a_gate_and_a_bias(every_algorithm, word, ends):
     keywords = {"bias": bias, "epilogue": lambda z: operator.sub(*ops.split(z)), "out_dtype": "float32"}
     found = named(f"hopper:{word}", *arrays, precision="fp8", **keywords)(*arrays, bias=bias)
     assert_within(CUDA.to_numpy(found), np.subtract(*np.split(expected, 2, -1)), sum(np.split(bound, 2, -1)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "precision"), [("int4", "int8"), ("zeros", "fp8"), *ROUNDED[-2:]])
+@pytest.mark.parametrize("gate", ["none", "halves", "interleaved", "quarters"])
+@pytest.mark.parametrize("ends", [None, [3, 3, 301, 390]], ids=["dense", "experts"])
+def test_the_widest_tiles(every_algorithm, kind, precision, gate, ends):
+    """Each has whole and partial tiles, and the dense ones share out K too."""
+
+    def gated(z, split, combine):
+        for _ in range({"none": 0, "quarters": 2}.get(gate, 1)):
+            z = combine(*split(z))
+        return z
+
+    def on_host(z, combine):
+        return gated(z, lambda x: (x[:, ::2], x[:, 1::2]) if is_mixed else np.split(x, 2, -1), combine)
+
+    def epilogue(z):
+        return gated(z, lambda x: ops.split(x, interleaved=is_mixed), operator.sub)
+
+    if ends and gate == "quarters":
+        pytest.skip("experts in four parts are decoded")
+    is_mixed, known = gate == "interleaved", on_a_grid(precision, 390, 1200)
+    b, values = quantised(CUDA, kind, 1200, 832, (len(ends),) if ends else ())
+    arrays = CUDA.array(known, "bfloat16"), b, *([CUDA.array(np.array(ends), "int32")] if ends else [])
+    pairs = list(zip(np.split(known, ends[:-1]), values, strict=True)) if ends else [(known, values)]
+    expected = on_host(np.concatenate([x @ y for x, y in pairs]), operator.sub)
+    bound = on_host(np.concatenate([rounded_bound(x, y) for x, y in pairs]), operator.add)
+    keywords = {"epilogue": epilogue, "precision": precision, "out_dtype": "float32", "engine": "hopper"}
+    names = [x for x in anygemm.plan(*arrays, **keywords).algorithms if f"hopper:{precision}" in x]
+    widest = max(re.findall(r"tile=128x\d+", " ".join(names)))
+    for name in (name for name in names if widest in name):
+        found = anygemm.plan(*arrays, algorithm=name, **keywords)(*arrays)
+        assert_within(CUDA.to_numpy(found), expected, bound)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,12 @@ constexpr bool ROUNDS = sizeof(Term) == 1;  // `a` comes rounded to 8 bits
 constexpr int SEGMENTS = SPACING > 1 ? 1 : PARTS, SEGMENT_COLUMNS = WIDTH * SPACING;
 
 // Value 4j + 2c + r of a slab is for the thread's column c, and for row 8j + 2 (lane % 4) + r.
+// It is kept at that index ^ SWAP, which puts a sum in another register bank than the product that is added to it.
 using Sums = Sum[SLABS][TILE_M / 2];
+constexpr int SWAP = ROUNDS;
+
+// Two warpgroups that start their slabs together also scale them together, and the tensor cores then stand idle.
+constexpr bool TAKES_TURNS = SLABS == 2;
 
 struct Arguments {
   TensorMap a[1 + 2 * ROUNDS];  // its terms, and if they are rounded their ratios and totals

@@ -48,7 +48,10 @@ def name_of(config: Config) -> str:
 def _tiles(form: Form) -> Iterator[Tile]:
     if form.rounds:
         yield from (Tile(rows, ROUNDED_BLOCK) for rows in (32, 64, 128))
-        if form.encoding.bits == 4 or len(form.parts.segments) <= 2:  # or else it is short of registers
+        # A third warpgroup keeps the tensor cores busy while two scale. 8-bit codes must be read in place.
+        if form.encoding.bits == 4 or len(form.parts.segments) == 1:
+            yield Tile(128, ROUNDED_BLOCK, warpgroups=3)
+        elif len(form.parts.segments) == 2:
             yield Tile(128, ROUNDED_BLOCK, slabs=2)
         return
     for rows in _ROWS:

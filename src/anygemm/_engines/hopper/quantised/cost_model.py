@@ -30,8 +30,9 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-# For the rounded loop, by the kind of number that it sums: each row of a slice, and the rest of it.
-_ROUNDED_SLICE = {"float": (0.15, 5.0), "int": (0.27, 5.0)}
+# A slice of the rounded loop: each row, by the kind of its sums; and the rest, by the tile's columns.
+_ROUNDED_ROW = {"float": 0.15, "int": 0.27}
+_ROUNDED_REST = {128: 10.0, 192: 3.2, 256: 5.0}
 
 
 def seconds_of(config: Config, rates: Rates = RATES) -> float:
@@ -39,8 +40,7 @@ def seconds_of(config: Config, rates: Rates = RATES) -> float:
     problem, grid, product = form.problem, grid_of(config), product_of(form.problem)
     slabs = tile.columns / 64
     if form.rounds:
-        by_row, fixed = _ROUNDED_SLICE[form.term.kind]
-        of_a_slice = by_row * tile.rows + 2 * fixed / tile.slabs
+        of_a_slice = _ROUNDED_ROW[form.term.kind] * tile.rows + _ROUNDED_REST[tile.columns]
     else:
         in_float32 = codes.method(form.encoding, form.term) is codes.Method.IN_FLOAT32
         decoding = rates.decoding_in_float32 if in_float32 else rates.decoding_in_pairs

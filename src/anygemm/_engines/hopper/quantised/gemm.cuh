@@ -8,7 +8,8 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
   // The shuffles keep both in registers. The compiler would read them from slow special ones at every step.
   Ring ring = {__shfl_sync(~0u, shared_base(), 0)};
   lane = __shfl_sync(~0u, lane, lane) & 31;
-  u32 turn = 0;
+  u32 buffer = 0;
+  if (TAKES_TURNS && warp / 4 == 1) signal_threads(TURN_BARRIER, 256);
   for (Work work(p); work.advance();) {
     const Place place = work.place();
     wait_for_previous_kernel();
@@ -19,7 +20,7 @@ DEVICE void consume(const Arguments& p, int warp, int lane) {
       hand_over(sums, work, warp, lane);
     } else {
       if (work.first_step > 0) collect(sums, work, warp, lane);
-      finish_tile(p, sums, place, turn, warp, lane);
+      finish_tile(p, sums, place, buffer, warp, lane);
     }
     __syncwarp();
   }

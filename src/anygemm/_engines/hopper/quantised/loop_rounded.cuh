@@ -67,15 +67,20 @@ struct Weights {
 // In the order of a fragment: lane q of a quad keeps the offsets of steps q and q + 4, for its two columns.
 using Offsets = u32[SLABS][4];
 
+// wgmma does not add to the sums itself, since it cannot reach the lowest registers, which some of them need.
 DEVICE void add_offsets(Sums& sums, Offsets& offsets, const Ring& ring) {
   UNROLL for (int i = 0; i < SLABS * 4; i++) offsets[i / 4][i % 4] = round_to_tf32(__uint_as_float(offsets[i / 4][i % 4]));
   pin(offsets);
-  wgmma_fence();
   UNROLL for (int slab = 0; slab < SLABS; slab++) {
-    wgmma_tf32(sums[slab], offsets[slab], matrix_descriptor<32>(ring.in_units(TOTALS_AT)), true);
+    float products[TILE_M / 2];
+    wgmma_fence();
+    wgmma_tf32(products, offsets[slab], matrix_descriptor<32>(ring.in_units(TOTALS_AT)), false);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(products);
+    UNROLL for (int i = 0; i < TILE_M / 2; i++) sums[slab][i ^ SWAP] += products[i];
+    pin(sums[slab]);
   }
-  wgmma_commit();
-  wgmma_wait<0>();
   pin(sums), pin(offsets);
   UNROLL for (int i = 0; i < SLABS * 4; i++) offsets[i / 4][i % 4] = 0;
 }
@@ -93,7 +98,9 @@ DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, const Place& plac
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
       BlockSum products[TILE_M / 2];
       weights.widen();
+      if constexpr (TAKES_TURNS) sync_threads(TURN_BARRIER + warp / 4, 256);
       weights.multiply(products, stage, warp / 4, slab);
+      if constexpr (TAKES_TURNS) signal_threads(TURN_BARRIER + 1 - warp / 4, 256);
 
       // While the tensor cores work
       float slopes[2];
@@ -122,7 +129,10 @@ DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, const Place& plac
         if (!is_last) ring.full().wait(ring.parity);
         weights.load(ring, Columns::of(warp, 0), lane);  // after the last step, they go unused
       }
-      const auto add = [&](int i, float ratio) { sums[slab][i] = fmaf(products[i] * ratio, slopes[i / 2 % 2], sums[slab][i]); };
+      const auto add = [&](int i, float ratio) {
+        float& sum = sums[slab][i ^ SWAP];
+        sum = fmaf(products[i] * ratio, slopes[i / 2 % 2], sum);
+      };
       if (has_ratios) RowFactors{stage.start() + RATIOS_AT + skipped}.for_each_sum(lane, add);
       else UNROLL for (int i = 0; i < TILE_M / 2; i++) add(i, 1);
       pin(sums[slab]);
@@ -131,7 +141,7 @@ DEVICE void multiply(Sums& sums, Ring& ring, const Work& work, const Place& plac
     if (has_totals) add_offsets(sums, offsets, stage);
     if (is_last) {
       RowFactors{stage.start() + ROW_SCALES_AT + skipped}.for_each_sum(lane, [&](int i, float scale) {
-        UNROLL for (auto& slab : sums) slab[i] *= scale;
+        UNROLL for (auto& slab : sums) slab[i ^ SWAP] *= scale;
       });
     }
     finish_reading();

@@ -7,6 +7,7 @@
 constexpr int A_BOXES = TILE_K * sizeof(Term) / 128, A_BOX_BYTES = TILE_M * 128;
 constexpr int CODE_LINE = TILE_K / HALVES;  // bytes of one column
 constexpr int RUNS = CODE_LINE / RUN;
+constexpr int GROUP_BARRIER = 1, TURN_BARRIER = GROUP_BARRIER + WARPGROUPS;  // one of each for each warpgroup
 
 // A box of numbers for each row starts on 16 bytes, which may be up to three rows before a group does.
 constexpr int ROW_NUMBERS = TILE_M + 4 * (GROUPING != UNGROUPED);

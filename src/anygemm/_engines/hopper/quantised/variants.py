@@ -65,12 +65,12 @@ class Variant(NamedTuple):
 
     @property
     def reads_codes_in_place(self) -> bool:
-        """Whether wgmma reads the codes straight from shared memory, which frees registers for two slabs.
+        """Whether wgmma reads the codes straight from shared memory, which frees registers for a wide tile.
 
         It can do so only for 8-bit codes, in runs of 64 neighbouring columns.
         """
-        is_direct = self.form.rounds and self.form.encoding.bits == 8 and len(self.form.parts.segments) <= 2
-        return is_direct and self.tile.slabs == 2
+        is_direct = self.form.rounds and self.form.encoding.bits == 8
+        return is_direct and self.tile.columns > 128 and len(self.form.parts.segments) <= self.tile.slabs
 
     @property
     def row_numbers(self) -> int:
