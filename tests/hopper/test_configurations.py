@@ -28,6 +28,7 @@ SCENARIOS = {
         "many waves": product(2100, 2304, 192, BF16, whole=True, c=Array((2100, 2304), BF16), out="c"),
         "narrow": product(1001, 21, K, BF16, whole=True, out_dtype="float32"),
         "short lines": product(24, N, K, BF16, layout="tn", whole=True, out_dtype="float32"),
+        "short K": product(M, N, 13, BF16, whole=True, out_dtype="float32"),
         "int8": product(M, N, K, "int8", "uint8"),
         "reduced": product(M, N, K, BF16, epilogue="relu backward", args=(Array((M, N), BF16),)),
     },

@@ -180,6 +180,9 @@ def _factor(name: str, views: Sequence[View], dtype: DType, stored: DType, any_m
         return FactorAccess(dtype, False, None)
     else:
         reason = f"{name} is transposed, as the tensor cores read {dtype} only along K"
+    # TMA is slow to fetch a line that ends inside a sector, and with a short K every line would.
+    if any_major and dtype.size == 2 and views[0].shape[-1] < _LINE:
+        return FactorAccess(dtype, False, reason)
     across, along = (abs(stride) for stride in views[0].strides[-2:])
     # A narrow b is copied to lie along K, as short lines fill neither boxes nor cache lines. Doing the same
     # for `a` would make the kernel depend on M.
