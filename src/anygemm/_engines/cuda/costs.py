@@ -25,3 +25,9 @@ def multiply_add_rate(device: Device, accumulator: DType) -> float:
     elif accumulator.real is not dtypes.FLOAT32:
         lanes = 24 if accumulator.size == 8 else 64
     return _CLOCK_HERTZ * lanes / (4 if accumulator.kind == "complex" else 1)
+
+
+def overlapped(*times: float) -> float:
+    """The time of work that goes on side by side: somewhat more than the longest part's."""
+    total: float = sum(time**3 for time in times) ** (1 / 3)
+    return total

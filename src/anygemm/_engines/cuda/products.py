@@ -11,6 +11,7 @@ from .costs import LAUNCH_SECONDS, memory_seconds
 from .factors import Offer
 
 MOST_PARTS = 2  # each has accumulators and a share of shared memory of its own
+_TOTAL_SECONDS = 0.6e-6  # to add up a split K, beyond the launch
 
 
 def algorithms(problem: Problem) -> list[Algorithm]:
@@ -33,6 +34,7 @@ def algorithms(problem: Problem) -> list[Algorithm]:
         passes = is_split + bool(unfused or problem.reduces or runs > 1)
         traffic = 2 * sums_bytes * offer.splits if passes else 0
         seconds = runs * offer.seconds + passes * LAUNCH_SECONDS + memory_seconds(problem.device, traffic)
+        seconds += is_split * _TOTAL_SECONDS
         needs = Needs(unfused=unfused, split=SplitK(offer.splits, "reduction") if is_split else None)
         return Algorithm(f"cuda:{offer.name}", seconds, offer, needs, product.accumulator.kind != "complex")
 

@@ -16,7 +16,14 @@ from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.cuda.sizes import WARP, aligned_width, divisors, integers, power_of_two
 from ..._runtime.kernel_names import name_for
 from . import factors
-from .costs import LAUNCH_SECONDS, RESIDENT_THREADS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
+from .costs import (
+    LAUNCH_SECONDS,
+    RESIDENT_THREADS,
+    ROUND_TRIP_SECONDS,
+    memory_seconds,
+    multiply_add_rate,
+    overlapped,
+)
 from .factors import Offer
 
 _MOST_ROWS = 8
@@ -24,6 +31,7 @@ _MOST_SUM_BYTES = 128  # of one thread: registers, and its share of shared memor
 _LIGHT_SUM_BYTES = 32  # a thread with no more fits in 64 registers
 _CACHE_LINE = 128
 _LOAD_SECONDS = 23e-12  # of a multiprocessor, for one thread's load, however few bytes it fetches
+_LIGHT_TRAFFIC, _IDLE_ROUND_TRIP_SECONDS = 1 << 20, 0.55e-6  # so few bytes never queue
 _ROW_READS = (64, 128, 256, 512)  # bytes of one row of b that a block may read together
 
 
@@ -98,8 +106,10 @@ def _lane_counts(problem: Problem, layout: _Constants) -> set[int]:
     teams, steps = _teams(problem, layout), product.k // layout.terms
     most = min(power_of_two(steps + 1) // 2, layout.threads)
     if layout.interleaved:
-        across = (read // (layout.columns * product.b[0].dtype.size) for read in _ROW_READS)
-        return {min(max(layout.threads // min(count, power_of_two(teams)), 1), most) for count in across}
+        across = [read // (layout.columns * product.b[0].dtype.size) for read in _ROW_READS]
+        # A block takes several narrow matrices, or gives all its threads to one.
+        limits = power_of_two(teams), power_of_two(ceil_div(problem.n, layout.columns))
+        return {min(max(layout.threads // min(x, limit), 1), most) for x in across for limit in limits}
     # Many short threads even out the last wave, but each ends by combining its sums with its team's.
     wanted = 3 * problem.device.multiprocessors * RESIDENT_THREADS // (2 * min(layout.rows, 4))
     return {min(max(power_of_two(ceil_div(wanted, teams)), min(most // 4, WARP), 8), most)}
@@ -123,9 +133,10 @@ def _seconds(problem: Problem, layout: _Constants, lanes: int, splits: int) -> f
     row_read = layout.threads // lanes * layout.columns * product.b[0].dtype.size
     reads_part_lines = layout.interleaved and row_read < _CACHE_LINE
     memory = memory_seconds(device, problem.traffic) * (1.1 if reads_part_lines else 0.91)
-    overlapped: float = sum(time**3 for time in (rounds * ROUND_TRIP_SECONDS, arithmetic, memory)) ** (1 / 3)
+    round_trip = ROUND_TRIP_SECONDS if problem.traffic > _LIGHT_TRAFFIC else _IDLE_ROUND_TRIP_SECONDS
+    busy = overlapped(ROUND_TRIP_SECONDS + (rounds - 1) * round_trip, arithmetic, memory)
     # The prefetches hide most of the launch, and each row lengthens the final sums.
-    return LAUNCH_SECONDS * (0.2 + 0.2 * layout.rows + _needs_copy(product.a, layout)) + overlapped
+    return LAUNCH_SECONDS * (0.2 + 0.2 * layout.rows + _needs_copy(product.a, layout)) + busy
 
 
 def _has_adjacent_rows(a: View, layout: _Constants) -> bool:

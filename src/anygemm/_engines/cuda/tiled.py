@@ -27,7 +27,7 @@ _EFFICIENCY = {
 }  # of the arithmetic units, by the side of a thread's square
 _STEP_SECONDS = 0.55e-6  # the least: a step waits for its loads
 _MOST_SUM_BYTES = 256  # of one thread's registers
-_SHORTEST_STRETCH = 8  # steps
+_SHORTEST_STRETCH = 3  # steps
 
 
 def offers(problem: Problem) -> list[Offer]:

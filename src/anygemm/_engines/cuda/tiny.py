@@ -9,13 +9,13 @@ from typing import NamedTuple
 from ..._core.problem import Problem, product_of
 from ..._core.protocols import Schedule
 from ..._core.sizes import ceil_div
-from ..._core.view import VECTOR_BYTES
+from ..._core.view import VECTOR_BYTES, View
 from ..._runtime.cuda import elementwise
 from ..._runtime.cuda.launch import CudaStep
 from ..._runtime.cuda.sizes import WARP, aligned_width, divisors, integers
 from ..._runtime.kernel_names import name_for
 from . import factors
-from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate
+from .costs import LAUNCH_SECONDS, ROUND_TRIP_SECONDS, memory_seconds, multiply_add_rate, overlapped
 from .factors import Offer
 
 THREADS = 128
@@ -58,14 +58,21 @@ def _sizes(problem: Problem, share: _Share) -> tuple[int, ...]:
     return (*problem.batch, ceil_div(problem.m, share.rows), problem.n // share.columns)
 
 
+def _cycles_of_a_load(b: View, share: _Share) -> int:
+    """For a warp that reads a column-major b. Its threads lie in many cache lines, or meet in a bank."""
+    across, stride = min(b.shape[-1] // share.columns, WARP), share.columns * abs(b.strides[-1])
+    if across < WARP // 2:  # the warp spans several rows or matrices
+        return 4 * min(max(across, 4), 8)
+    lines, ways = across * min(stride, 128) // 128, across * gcd(stride, 128) // 128
+    return max(lines // 4, ways, 1)
+
+
 def _seconds(problem: Problem) -> float:
     product, share, device = product_of(problem), _share(problem), problem.device
     b = product.b[0]
     b_bytes = max(share.columns * b.dtype.size, 4)
     if not b.is_contiguous_along(-1):
-        # A load costs more, the more cache lines the threads of its warp read.
-        lines = min(max(problem.n // share.columns, 4), 8)
-        b_bytes = share.columns * 8 * lines // share.run
+        b_bytes = 2 * share.columns * _cycles_of_a_load(b, share) // share.run
     terms_each = prod(_sizes(problem, share)) * product.k / device.multiprocessors
     loads = terms_each * (share.rows * max(product.a.dtype.size, 4 / share.run) + b_bytes * len(product.b))
     work = terms_each * share.rows * share.columns * len(product.b)
@@ -74,7 +81,7 @@ def _seconds(problem: Problem) -> float:
     if not b.is_contiguous_along(-1):
         waiting *= 1 + min(problem.n, WARP * share.columns) * b.dtype.size / _BYTES_IN_A_WAIT
     memory = memory_seconds(device, problem.traffic)
-    return LAUNCH_SECONDS + waiting + max(loads / _L1_BYTES_A_SECOND, arithmetic, memory)
+    return LAUNCH_SECONDS + waiting + overlapped(max(loads / _L1_BYTES_A_SECOND, arithmetic), memory)
 
 
 def _step(problem: Problem, schedule: Schedule) -> CudaStep:
