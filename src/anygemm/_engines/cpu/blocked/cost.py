@@ -104,7 +104,7 @@ def _memory_cycles(blocking: Blocking, source: StoredFactor, lines: int) -> floa
 def _packing_cycles(unit: Unit, source: StoredFactor, lines: int, transposes: bool) -> float:
     """The cycles to pack one word of one line."""
     gathered = 1.0 if source.order == "strided" else 0.4 * transposes * (lines % unit.width) / lines
-    vector = (3.0 if transposes else 1.5) + conversion_cycles(source.dtype, unit.b)
+    vector = (4.0 if transposes else 1.5) + conversion_cycles(source.dtype, unit.b)
     if not transposes and lines % unit.width:
         vector += 6 * unit.width / lines  # the last, partial vector
     if unit.arrangements > 1:

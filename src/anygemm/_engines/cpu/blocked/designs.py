@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ...._core.blocks import Blocks
 from ...._core.problem import Problem, Product
-from ...._core.sizes import ceil_div
+from ...._core.sizes import ceil_div, round_up
 from ..codegen import codes
 from ..codegen.runs import Access
 from ..codegen.units import Unit
@@ -133,8 +133,12 @@ def _with_prefetches(design: Design, problem: Problem, transposed: bool) -> Desi
     mr, is_amx = design.tile.rows, design.unit.name == "amx"
     if (problem.batch or problem.m <= FEW) and _is_small(problem.product) and not (transposed or is_amx):
         # A strip has only a few tiles in which to fetch the next one, and the next matrix.
-        rows = min(4, ceil_div(mr, ceil_div(problem.n, design.nr)))
-        return design._replace(walk_prefetches=design.isa.vector_bytes // 32, a_prefetches=rows)
+        rows = min(design.isa.registers // 4, ceil_div(mr, ceil_div(problem.n, design.nr)))
+        lines = design.isa.vector_bytes // 32
+        if problem.batch and problem.m <= mr:  # one strip must fetch as much of b as it reads
+            columns = min(design.nr, round_up(problem.n, design.unit.width))
+            lines = ceil_div(design.k_turn * columns * design.b.bits // 8, LINE)
+        return design._replace(walk_prefetches=lines, a_prefetches=rows)
     if problem.n <= FEW < problem.m and design.a.order == "k":
         turn_bytes = mr * design.k_turn * design.a.dtype.size
         tiles = 1 if transposed else max(1, problem.n // design.nr)
@@ -144,5 +148,7 @@ def _with_prefetches(design: Design, problem: Problem, transposed: bool) -> Desi
         design = design._replace(walk_prefetches=max(1, lines_read // 2))
     elif design.feed == "panels" and problem.m > FEW and not is_amx:
         design = design._replace(walk_prefetches=1)  # or the first strip of each block would wait for memory
+    elif design.feed == "packed" and design.unit.name == "plain" and not _is_small(problem.product):
+        design = design._replace(prefetches_packed=True)
     is_brief = design.feed == "rows" or (design.feed == "panels" and design.streams)
     return design._replace(a_prefetches=4 if is_amx else 0 if is_brief else 1)

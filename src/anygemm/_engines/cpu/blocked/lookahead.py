@@ -38,10 +38,12 @@ class Lookahead:
         if design.b.order in ("k", "panels"):
             lines = design.unit.width if design.b.order == "panels" else 1
             runs, run_bytes = block.columns // lines, ks * (lines * design.b.bits) // 8
-            self._aim(next_b, run_bytes, terms.b_column_stride * lines)
+            stride = terms.b_column_stride * lines
         else:
-            runs, run_bytes = ks, block.columns * size
-            self._aim(next_b, run_bytes, terms.b_k_stride)
+            runs, run_bytes, stride = ks, block.columns * size, terms.b_k_stride
+        is_dense = stride.equals(run_bytes)  # then it is one run, since a turn can end no more than one
+        runs, run_bytes = is_dense.where(1, runs), is_dense.where(runs * run_bytes, run_bytes)
+        self._aim(next_b, run_bytes, is_dense.where(run_bytes, stride))
         strips = ((block.rows + (mr - 1)) // mr).at_most(_STRIPS)
         self._pace = has_next.where(_pace(runs, run_bytes, strips * prefetches), 0)
 

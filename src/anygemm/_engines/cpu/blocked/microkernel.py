@@ -17,6 +17,8 @@ from .lookahead import Walk
 from .packing import read_panel
 from .spec import Design, RegisterTile
 
+_PACKED_AHEAD_BYTES = 384
+
 
 class Arguments(NamedTuple):
     """`target = a @ b + earlier - corrections`. Strides count bytes; along b, bytes for each element."""
@@ -119,6 +121,9 @@ class _VectorStrip(StripWriter):
                     for step in range(0, design.k_turn, design.k_step):
                         self.multiply(sums, self.read_b(b, k + step, column), k + step)
             for k in f.range(whole, given.ks, design.k_step):
+                if design.walk_prefetches and not unrolls:
+                    with f.when((k % design.k_turn).equals(0)):
+                        self.prefetch(k)
                 self.multiply(sums, self.read_b(b, k, column), k)
             self.store(
                 [[Variable(unit.total([x.value for x in states])) for states in row] for row in sums], column
@@ -157,6 +162,8 @@ class _VectorStrip(StripWriter):
         if design.feed == "packed":
             k_stride = design.nr * unit.b.size
             words = [b + (k + step) * k_stride for step in range(0, design.k_step, unit.depth)]
+            for line in range(0, k_stride * design.prefetches_packed, LINE):
+                (words[0] + _PACKED_AHEAD_BYTES + line).prefetch()
             return [
                 [(word + start * unit.word_bytes).load(unit.b_type) for word in words] for start in starts
             ]

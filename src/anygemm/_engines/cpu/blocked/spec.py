@@ -62,6 +62,7 @@ class Design(NamedTuple):
     takes_a_by_columns: bool = False  # whether the micro-kernel can read a column-major `a` where it lies
     streams: bool = False  # whether there are so few rows that fetching b takes much of the time
     prefetches_along: bool = False  # whether b is read once, where it lies, in long streams
+    prefetches_packed: bool = False  # whether packed b is prefetched from the L2 cache
     walk: Literal["a", "b"] = "b"  # what the cursor fetches: a's next strip, or b's next block
     walk_prefetches: int = 0  # the cursor's, in each turn of the innermost loop
     a_prefetches: int = (

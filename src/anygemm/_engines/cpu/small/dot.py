@@ -30,6 +30,7 @@ from ..kernel import L1_BYTES, L2_BYTES_PER_CYCLE, LINE, CpuStep, Frame
 
 _MAX_ROWS = 32
 _MAX_COLUMNS = 240
+_SHORT_COLUMN_BYTES = 256
 _SUMS_STRIDE = 16 * (_MAX_COLUMNS + 4)
 _PART_STRIDE = _MAX_ROWS * _SUMS_STRIDE
 
@@ -136,6 +137,9 @@ class _TileWriter:
         size = self.spec.b.dtype.size
         ahead, length = k * size + self.spec.isa.prefetch_bytes, self.given.k * size
         ahead = (ahead < length).where(ahead, ahead - length + self.given.b_column_stride)
+        # Short columns make streams that end before the hardware has noticed them, so fetch the next block.
+        in_next_block = self.given.spacing * self.spec.columns * self.given.b_column_stride + k * size
+        ahead = (length <= _SHORT_COLUMN_BYTES).where(in_next_block, ahead)
         for column in self.b:
             for line in range(0, elements * size, LINE):
                 (column + ahead + line).prefetch()
@@ -235,7 +239,7 @@ def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
 
     def loading(access: Access, wanted: DType) -> float:
         return (
-            0.5 * spec.run if access.spacing == "strided" else 0.6 + conversion_cycles(access.dtype, wanted)
+            0.8 * spec.run if access.spacing == "strided" else 0.6 + conversion_cycles(access.dtype, wanted)
         )
 
     rows, products = problem.m + (problem.m % 4 == 3), prod(product.summed) * len(product.b)
