@@ -10,7 +10,6 @@ from conformance.oracle import expectations
 from conformance.scenario import COLUMNS, ROWS, Array, Layout, Scenario, product
 
 import anygemm
-import anygemm
 from anygemm._core import dtypes
 from anygemm._core.graph import passthrough
 from anygemm._core.reducers import SUM

@@ -10,7 +10,7 @@ The primitives, beside the three kinds that are listed below:
   and numbers. An operand is converted to the node's type as C would: integers wrap, and bool is "not zero".
 - `neg`, `abs`, `add`, `sub`, `mul`, `maximum` and `minimum`. Integers wrap, and NaN propagates.
 - `where`.
-- `cast`, which widens bool to a number or an integer to a float, or narrows an integer or a `number` as C would.
+- `cast`, which widens bool to a number or an integer to a float, or narrows a value as C would.
 """
 
 from __future__ import annotations
