@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .axes import Axis, axes_of, in_memory_order, merged
 from .dtypes import FLOAT8_MAX
 from .problem import Problem
-from .sizes import ceil_div
+from .sizes import even_block
 from .view import VECTOR_BYTES, View
 
 SOURCE, TARGET = 0, 1
@@ -97,13 +97,8 @@ def box_of(sizes: Sequence[int], orders: Sequence[Sequence[int]], capacity: int)
         axis = next((axis for axis in order if sides[axis] < sizes[axis]), None)
         if axis is not None:
             limit = min(2 * sides[axis], capacity // (prod(sides) // sides[axis]))
-            if (side := even_side(sizes[axis], limit)) > sides[axis]:
+            if (side := even_block(sizes[axis], limit)) > sides[axis]:
                 sides[axis] = side
                 continue
         growing.remove(order)
     return sides
-
-
-def even_side(size: int, limit: int) -> int:
-    """The least side that covers an axis in as few steps as `limit` does."""
-    return ceil_div(size, ceil_div(size, limit))

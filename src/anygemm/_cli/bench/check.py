@@ -97,7 +97,7 @@ def sum_error(case: Case) -> float:
 
 
 def widest(array: Any, on_host: bool = False) -> Any:
-    """In float64 or complex128."""
+    """Converts to float64 or complex128."""
     if isinstance(array, np.ndarray | np.generic):
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
     wide = array.cdouble() if array.is_complex() else array.double()

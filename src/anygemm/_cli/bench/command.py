@@ -128,7 +128,7 @@ def _chosen_models(options: Namespace, device: str) -> list[models.Model]:
 
 
 def _groups_of_file(options: Namespace, device: str) -> dict[str, Group]:
-    """One for each type."""
+    """The shapes of a file, as one group for each type."""
     listed = shapes.read(options.shapes, options.dtype or [DEFAULT_DTYPES[device]])
     cases = [case for case in listed if case.operations <= (options.max_operations or math.inf)]
     if not cases:

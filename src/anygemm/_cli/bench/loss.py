@@ -80,14 +80,14 @@ def _entry(loss: Loss, operands: tuple[Any, Any, Any]) -> timing.Entry:
 
 
 def _plain(x: Any, weight: Any, target: Any) -> Any:
-    """As transformers computes it."""
+    """The loss as transformers computes it."""
     from torch.nn import functional
 
     return functional.cross_entropy(functional.linear(x, weight).float(), target)
 
 
 def _peers(case: Case, device: str, notes: list[str]) -> dict[str, Callable[[], Loss]]:
-    """What makes each peer, which may fail."""
+    """For each peer, a function that builds it and may fail."""
     import torch
 
     peers: dict[str, Callable[[], Loss]] = {}
@@ -121,7 +121,7 @@ def _liger(**options: Any) -> Loss:
 
 
 def _cut_cross_entropy() -> Loss:
-    """Without its filter, which drops the small terms of the gradients."""
+    """Cut-cross-entropy without its filter, which drops the small terms of the gradients."""
     import cut_cross_entropy
 
     return functools.partial(cut_cross_entropy.linear_cross_entropy, filter_eps=None)

@@ -11,7 +11,7 @@ from .timing import Entry
 
 
 def peak_bytes(entry: Entry, device: str) -> int | None:
-    """None where the system cannot tell."""
+    """The peak memory of one call, or None where the system cannot tell."""
     if device != "cuda":
         return _resident_peak(entry)
     cuda = gpu_torch().cuda  # our workspace comes from PyTorch's allocator too
@@ -22,7 +22,7 @@ def peak_bytes(entry: Entry, device: str) -> int | None:
 
 
 def _resident_peak(entry: Entry) -> int | None:
-    """By Linux's record of this process's most resident memory."""
+    """Measures a call by Linux's record of this process's most resident memory."""
     try:
         ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse freed pages unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the record

@@ -45,12 +45,12 @@ class Outcome:
     peer_peak_bytes: dict[str, int] = field(default_factory=dict)
 
     def set_peaks(self, peaks: dict[str, int | None]) -> None:
-        """From each contender's, with ours first."""
+        """Records each contender's peak memory. Ours comes first."""
         (_, self.peak_bytes), *others = peaks.items()
         self.peer_peak_bytes = {name: peak for name, peak in others if peak is not None}
 
     def set_times(self, ours: list[float], peers: dict[str, list[float]]) -> None:
-        """From each contender's seconds in each round."""
+        """Records the medians and the ratio, from each contender's seconds in each round."""
         self.seconds = statistics.median(ours)
         self.peer_seconds = {name: statistics.median(seconds) for name, seconds in peers.items()}
         if peers:

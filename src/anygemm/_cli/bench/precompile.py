@@ -16,7 +16,7 @@ from .worker import Worker, WorkerError
 
 
 def compile_in_parallel(cases: list[Case], settings: Settings, first: Worker, progress: Progress) -> None:
-    """`first` stays open, for the timing."""
+    """Compiles the cases' kernels in several workers. `first` stays open, to time them afterwards."""
     waiting: queue.SimpleQueue[Case] = queue.SimpleQueue()
     for case in cases:
         waiting.put(case)

@@ -38,7 +38,7 @@ class Point(NamedTuple):
 
 
 class Series(NamedTuple):
-    """A group."""
+    """The cases of one group."""
 
     target: float
     host_time: bool

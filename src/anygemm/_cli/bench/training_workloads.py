@@ -13,7 +13,7 @@ _ROOM_FOR_LOGITS = 2 << 30  # in bytes, as ours takes
 
 
 def gpt2(device: str, dtype: str, batch: int, length: int, **sizes: Any) -> Work:
-    """Ours is not compiled."""
+    """GPT-2, which races compiled peers though ours is not compiled."""
     import transformers
 
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
@@ -30,7 +30,7 @@ def llama(device: str, dtype: str, batch: int, length: int, sizes: dict[str, Any
 
 
 def llama_compiled(device: str, dtype: str, batch: int, length: int, sizes: dict[str, Any]) -> Work:
-    """Ours is compiled by layer."""
+    """Llama, with ours compiled layer by layer."""
     model = _llama(device, dtype, sizes)
     ours = _by_layer(_fused(model), "model.layers")
     return _training(model, batch, length, ours, _compiled_peers(model, "model.layers"))

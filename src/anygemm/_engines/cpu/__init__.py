@@ -107,7 +107,7 @@ def describe() -> str:
 
 
 def _kernels(problem: Problem) -> list[_Option]:
-    """Fastest first."""
+    """The kernels that can run the problem, fastest first."""
     host = isa.host()
     found: list[_Option] = []
     if not isinstance(problem.encoding, Blocks):
@@ -128,7 +128,7 @@ def _keeps_symmetry(problem: Problem, kernel: _Option) -> bool:
 
 
 def _with_reductions(problem: Problem, algorithm: Algorithm) -> Algorithm:
-    """With the records that fusing them needs, or else the time to store the sums and read them back."""
+    """Adds what reductions cost: their records if they are fused, and otherwise a second pass."""
     if not problem.reduces:
         return algorithm
     kernel = algorithm.config
@@ -146,5 +146,5 @@ def _with_reductions(problem: Problem, algorithm: Algorithm) -> Algorithm:
 
 
 def _bare(problem: Problem) -> Problem:
-    """Stands for a product that is reduced, when choosing its kernel."""
+    """The product without its reductions, for choosing a kernel."""
     return problem.storing_sums([in_workspace(product_of(problem).accumulator.real, problem.shape)])

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from ..._core.sizes import ceil_div
+from ..._core.sizes import ceil_div, even_block
 from ..._runtime.ir import Function, Value
-from .kernel import Parameters, even_block, unravel
+from .kernel import Parameters, unravel
 
 # Signals are only looked for between tasks. Blocks small enough to be slow are kept for the second limit.
 _TASK_CYCLES = 2e8

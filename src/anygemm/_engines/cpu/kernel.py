@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 
 from ..._core.problem import Problem
 from ..._core.protocols import Launch, Resizer
-from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from ..._runtime import llvm
 from ..._runtime.ir import I64, POINTER, Function, Module, Value
@@ -134,9 +133,3 @@ def unravel(flat: Value, sizes: Sequence[Value]) -> list[Value]:
 def batched(problem: Problem) -> Problem:
     """The same problem with at least one batch axis, so that batched and plain calls share their code."""
     return problem if problem.batch else problem.with_leading_axis(1)
-
-
-def even_block(count: int, limit: int, multiple: int) -> int:
-    """A block size, a multiple of `multiple` and about `limit` at most, that leaves no small last block."""
-    limit = max(multiple, limit - limit % multiple)
-    return round_up(ceil_div(count, ceil_div(count, limit)), multiple)

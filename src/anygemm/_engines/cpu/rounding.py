@@ -53,7 +53,7 @@ def in_integers(problem: Problem, scratch: Scratch) -> Rounded:
 
 
 def _scaled_up(graph: Graph, first_operand: int) -> Graph:
-    """With `(sum * step + middle * column's sum) * scale` in the place of each sum."""
+    """The graph with each sum replaced by `(sum * step + middle * column's sum) * scale`."""
     builder, moved = GraphBuilder(), list[int]()
     for node in graph.nodes:
         if node.op != "acc":

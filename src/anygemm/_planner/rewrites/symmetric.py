@@ -34,7 +34,7 @@ _HOPELESS = 0.45  # of a square's time: if the block below the diagonal takes mo
 _FILLING = 128 * 128  # elements for each multiprocessor: the quarters of a smaller square leave some idle
 _HALVABLE = 256  # a side that cannot be halved is first cut to a multiple of this
 _LEAST_HALVED = 64
-_PADDING_BYTES = 128
+_PADDING_BYTES, _PADDED_MULTIPLE = 128, 512  # padding is cheap, so it starts below _CLASHING_BYTES
 _CLASHING_BYTES = 1024  # rows that are a multiple of this apart share few of a cache's sets
 
 Stages = Callable[[Problem, Scratch], list[Problem]]  # gives a product, and then the maps that finish it
@@ -226,7 +226,7 @@ def _sums(problem: Problem, scratch: Scratch) -> list[View]:
 def _pitch(problem: Problem) -> int:
     """The length of a row of stored sums, padded because rows a power of two apart share cache sets."""
     size = product_of(problem).accumulator.size
-    return problem.n + _PADDING_BYTES // size * (problem.n * size % (4 * _PADDING_BYTES) == 0)
+    return problem.n + _PADDING_BYTES // size * (problem.n * size % _PADDED_MULTIPLE == 0)
 
 
 def _bytes_of_sums(problem: Problem) -> int:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from math import gcd, prod
 
-from ...._core.problem import Problem
-from ...._core.sizes import ceil_div, round_up
+from ...._core.problem import Problem, product_of
+from ...._core.sizes import ceil_div, even_block, round_up
 from .. import grid
 from ..codegen import terms
 from ..elementwise import epilogue
 from ..isa import l2_bytes, needs_many_streams
-from ..kernel import L1_BYTES, LINE, even_block
+from ..kernel import L1_BYTES, LINE
 from .spec import FEW, Design, Sizes
 
 _MAX_NC = 4096  # for packed b; in place, its rows are best read whole
@@ -23,8 +23,7 @@ class Blocking:
     """Chooses MC, NC and KC. `problem` is already transposed, if the kernel runs it so."""
 
     def __init__(self, problem: Problem, design: Design, kc_limit: int) -> None:
-        product, unit = problem.product, design.unit
-        assert product
+        product, unit = product_of(problem), design.unit
         self.problem, self.product, self.design, self.unit = problem, product, design, unit
         self.kc = even_block(product.k, kc_limit, max(design.k_step, min(kc_limit, 16 * unit.depth)))
         self.passes = ceil_div(product.k, self.kc) * prod(product.summed)

@@ -64,7 +64,7 @@ def costs(blocking: Blocking) -> grid.Costs:
         row *= 0.3 if design.walk == "a" else 0.5
     if design.feed == "packed":
         column *= 0.7 if design.streams else 1.0
-        transposes = design.b.order == "k"  # in whole squares
+        transposes = design.b.order == "k"  # which is done in whole squares
         squares = round_up(words, unit.width) if transposes else words
         column += squares * _packing_cycles(unit, design.b, problem.n, transposes)
     else:

@@ -104,7 +104,7 @@ class _VectorPacker:
         return self.target + k * (self.design.nr * self.unit.b.size)
 
     def put(self, k: Value, weights: Sequence[Value]) -> None:
-        """Of neighbours along K. A unit for narrow types gets them rounded to `a`'s."""
+        """Joins neighbouring weights along K. For a narrow unit they are rounded to the type of `a`."""
         unit, dtype, isa = self.unit, self.design.b.dtype, self.design.isa
         if unit.b is BFLOAT16:
             weights = [instructions.round_to_bfloat16(x) for x in weights]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...._core.blocks import Blocks
-from ...._core.problem import Problem, Product
+from ...._core.problem import Problem, Product, product_of
 from ...._core.sizes import ceil_div, round_up
 from ..codegen import codes
 from ..codegen.runs import Access
@@ -29,8 +29,7 @@ _SHORT_K = 256  # up to here the L1 cache may hold a strip of a column-major `a`
 
 
 def candidates(isa: Isa, unit: Unit, problem: Problem, transposed: bool) -> Iterator[Design]:
-    product = problem.product
-    assert product
+    product = product_of(problem)
     a, b = StoredFactor.of(product.a, -1), StoredFactor.of(product.b[0], -2)
     if problem.panels:
         b = StoredFactor(b.dtype, "panels", problem.panels.depth)
@@ -79,8 +78,7 @@ def _is_small(product: Product) -> bool:
 
 
 def _feeds(isa: Isa, unit: Unit, problem: Problem, b: StoredFactor) -> list[Feed]:
-    product = problem.product
-    assert product
+    product = product_of(problem)
     if panels := problem.panels:
         if panels.width != unit.width or panels.depth % unit.depth or panels.k_multiple % unit.k_multiple:
             return []
@@ -100,13 +98,12 @@ def _feeds(isa: Isa, unit: Unit, problem: Problem, b: StoredFactor) -> list[Feed
 
 
 def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) -> RegisterTile:
-    assert problem.product
     if unit.name == "amx":
         return RegisterTile(32, 2)
     vectors = ceil_div(problem.n, unit.width)
     if feed != "packed" and problem.m <= 2 and vectors >= 8:
         return RegisterTile(2 // unit.states, 4 if feed == "rows" else isa.registers // 4)
-    converts = feed == "panels" and problem.product.b[0].dtype is not unit.b
+    converts = feed == "panels" and product_of(problem).b[0].dtype is not unit.b
     if converts and problem.m <= 8 and isa.registers <= 16:  # one strip, so that b is converted once
         return RegisterTile(8 // unit.states, 1) if problem.m > 4 else RegisterTile(4 // unit.states, 2)
     tiles = [RegisterTile(tile.rows // unit.states, tile.vectors) for tile in _TILES[isa.registers]]
@@ -129,9 +126,8 @@ def _tile(isa: Isa, unit: Unit, feed: Feed, problem: Problem, transposed: bool) 
 
 def _with_prefetches(design: Design, problem: Problem, transposed: bool) -> Design:
     """Adds only the prefetches that pay for the issue slots that they take in the innermost loop."""
-    assert problem.product
-    mr, is_amx = design.tile.rows, design.unit.name == "amx"
-    if (problem.batch or problem.m <= FEW) and _is_small(problem.product) and not (transposed or is_amx):
+    mr, is_amx, is_small = design.tile.rows, design.unit.name == "amx", _is_small(product_of(problem))
+    if (problem.batch or problem.m <= FEW) and is_small and not (transposed or is_amx):
         # A strip has only a few tiles in which to fetch the next one, and the next matrix.
         rows = min(design.isa.registers // 4, ceil_div(mr, ceil_div(problem.n, design.nr)))
         lines = design.isa.vector_bytes // 32
@@ -148,7 +144,7 @@ def _with_prefetches(design: Design, problem: Problem, transposed: bool) -> Desi
         design = design._replace(walk_prefetches=max(1, lines_read // 2))
     elif design.feed == "panels" and problem.m > FEW and not is_amx:
         design = design._replace(walk_prefetches=1)  # or the first strip of each block would wait for memory
-    elif design.feed == "packed" and design.unit.name == "plain" and not _is_small(problem.product):
+    elif design.feed == "packed" and design.unit.name == "plain" and not is_small:
         design = design._replace(prefetches_packed=True)
     is_brief = design.feed == "rows" or (design.feed == "panels" and design.streams)
     return design._replace(a_prefetches=4 if is_amx else 0 if is_brief else 1)

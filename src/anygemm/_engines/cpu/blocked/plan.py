@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...._core.problem import Problem
+from ...._core.problem import Problem, product_of
 from ...._core.sizes import round_up
 from ...._runtime.pool import CallersRows, Work
 from .. import kernel
@@ -89,8 +89,7 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Blocked]:
 
 
 def _units(isa: Isa, problem: Problem) -> tuple[Unit, ...]:
-    product = problem.product
-    assert product
+    product = product_of(problem)
     types = product.a.dtype, product.factors[1].dtype, product.accumulator
     available = units.available(isa, *types)
     if problem.invariant:  # a row's bits depend on the unit and on the blocks of K, and on nothing else
@@ -100,20 +99,18 @@ def _units(isa: Isa, problem: Problem) -> tuple[Unit, ...]:
 
 def _may_gain_by_transposing(problem: Problem) -> bool:
     """The kernel streams `a` without packing it, and is vectorised along the output's columns."""
-    assert problem.product
-    if len(problem.product.b) > 1 or problem.encoding:
+    if len(product_of(problem).b) > 1 or problem.encoding:
         return False
     if not problem.outputs[0].view.is_contiguous_along(-1):
         return True
     if problem.n <= FEW:
-        return problem.product.a.is_contiguous_along(-2) and problem.m > 1
+        return product_of(problem).a.is_contiguous_along(-2) and problem.m > 1
     return problem.m <= FEW
 
 
 def _k_blocks(design: Design, problem: Problem) -> list[int]:
-    """Limits on KC, best first."""
-    product, unit = problem.product, design.unit
-    assert product
+    """The limits on KC that are worth offering, best first."""
+    product, unit = product_of(problem), design.unit
     row_bytes = 1536 if unit.name == "amx" or l2_bytes() <= 512 << 10 else 3072
     kc = row_bytes // max(unit.word_bytes, 4) * unit.depth
     if unit.arrangements > 1 and unit.accumulator.kind == "float":

@@ -63,7 +63,7 @@ class Columns(NamedTuple):
         return self._replace(table=self.table + count * (8 * len(self.encoding.names)))
 
     def start(self, section: int = 0) -> Value:
-        """Of the first column. Section 0 is the codes."""
+        """Where the first column starts in a section. Section 0 is the codes."""
         return (self.table + 8 * section).load(POINTER)
 
     def planes(self) -> list[Value]:
@@ -75,7 +75,7 @@ class Columns(NamedTuple):
         return vectors if self.encoding.is_in_panels else transpose(vectors)
 
     def source(self, byte: Value, index: int) -> Value:
-        """Of one of the vectors that `words` reads."""
+        """The address of one of the vectors that `words` reads."""
         if self.encoding.is_in_panels:
             return self.start() + (byte + 4 * index) * PANEL
         return self.after(index).start() + byte
@@ -88,7 +88,7 @@ def has_offsets(encoding: Blocks) -> bool:
 
 
 def without_size(encoding: Blocks) -> Blocks:
-    """All that code depends on, where the size of a block is a parameter."""
+    """The encoding without its block size, so that kernels for all sizes share their code."""
     return encoding if encoding.has_super_blocks else encoding._replace(size=0)
 
 
@@ -179,7 +179,7 @@ def can_decode(isa: Isa, encoding: Blocks) -> bool:
 
 
 def float_levels(encoding: Blocks) -> Levels:
-    """Those of `numbers_of`."""
+    """The levels in which `numbers_of` gives codes."""
     return Levels() if encoding.code_type is UINT8 else Levels(1 / E4M3_SHORTFALL)
 
 

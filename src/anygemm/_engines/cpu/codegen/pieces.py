@@ -23,7 +23,7 @@ def of_b(elements: Value) -> Value:
 
 
 def arrangements_of_a(elements: Value) -> list[Value]:
-    """Of floats: the pieces in both orders. Of integers: byte i and those below it, to count 256**i."""
+    """For floats, the two pieces in both orders. For integers, the bytes whose products weigh 256**i."""
     if not elements.type.is_integer:
         words = of_b(elements).view(U32)
         return [words, words << 16 | words >> 16]

@@ -147,7 +147,7 @@ def _two_to(power: Value, model: Value) -> Value:
 
 
 def polynomial(x: Value, factors: Sequence[float]) -> Value:
-    """Lowest power first."""
+    """Evaluates a polynomial, whose coefficients come lowest power first."""
     result = x.like(factors[-1])
     for factor in reversed(factors[:-1]):
         result = result.times_plus(x, factor)

@@ -13,11 +13,11 @@ from math import prod
 from ...._core.dtypes import INT32
 from ...._core.problem import Output, Problem, product_of
 from ...._core.protocols import Schedule
-from ...._core.sizes import ceil_div
+from ...._core.sizes import ceil_div, even_block
 from ...._core.view import View
 from .. import grid
 from ..isa import Isa
-from ..kernel import Frame, even_block
+from ..kernel import Frame
 from . import epilogue, reducing_epilogue, row_states
 from .reducing_epilogue import layouts
 

@@ -24,7 +24,7 @@ SUMS_STRIDE = 4 * _MAX_COLUMNS + LINE
 
 
 class Walk(NamedTuple):
-    """All that the walk's code depends on."""
+    """What the loop over strips of columns is compiled for."""
 
     isa: Isa
     encoding: Blocks
@@ -41,7 +41,7 @@ class Walk(NamedTuple):
 
     @property
     def most_rows(self) -> int:
-        """Of a task. So many repay unpacking the codes."""
+        """The most rows in a task, which are enough to repay unpacking the codes."""
         return max(128, 8 * self.heights[0])
 
     @property
@@ -54,7 +54,7 @@ class Walk(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """The columns of a tile, by all of a task's rows."""
+    """The part of a task that is one tile wide."""
 
     a: Value
     a_strides: Sequence[Value]  # of a row, and along K
@@ -69,7 +69,7 @@ class Strip(NamedTuple):
 
 
 def strips(module: Module, walk: Walk) -> Iterator[Strip]:
-    """Writes a kernel, but for the body of its loop over strips."""
+    """Writes a kernel and its loop over strips. The caller writes that loop's body."""
     f, parameters, workspace, task = kernel.begin(module)
     blocks = grid.narrowed(f, parameters, task)
     *batch, k, size, block_count = parameters.words(walk.batch_rank + 3)
@@ -102,7 +102,7 @@ def tiles(strip: Strip, functions: dict[int, Function]) -> Iterator[tuple[Value,
 def step(
     description: str, spec: KernelSpec, walk: Walk, problem: Problem, a: View, costs: grid.Costs, room: int
 ) -> CpuStep:
-    """`a` is what the kernel reads in the place of the problem's, and `room` the bytes of a strip's."""
+    """The kernel reads `a` in place of the problem's own, and gets `room` bytes of workspace for a strip."""
     cycles, a = cycles_of(problem, costs), a if problem.batch else a.broadcast((1, *a.shape))
     problem = kernel.batched(problem)
     product, encoding = product_of(problem), problem.encoding

@@ -31,7 +31,7 @@ _Decoder = Callable[[Value], Value]  # from codes to weights
 
 
 class _Arguments(NamedTuple):
-    """A tile's, which the codes of each column follow. Rows past the end repeat the last."""
+    """A tile's first arguments; the address of each column's codes follows. Extra rows repeat the last."""
 
     a: Value
     folded: Value
@@ -122,7 +122,7 @@ class _TileWriter:
                 (given.sums + row * SUMS_STRIDE + j * 4).store(total)
 
     def decoders(self, run: Value) -> list[list[_Decoder]]:
-        """By block of the run, and then by column."""
+        """Indexed by block of the run, and then by column."""
         halves, given = self.encoding.codes_in_a_byte, self.given
         return [
             [

@@ -39,7 +39,7 @@ class _GatherSpec(NamedTuple):
 
 
 def step(device: Device, source: View, indices: View, target: View) -> CpuStep:
-    """The three have one shape, and the rows of the last two are contiguous."""
+    """The three views have one shape, and the rows of the last two are contiguous."""
     views = [view.broadcast((1, *view.shape)) for view in (source, indices, target)]
     *batch, m, k = shape = views[0].shape
     copy = Problem(

@@ -46,7 +46,7 @@ class Records(NamedTuple):
 
     @staticmethod
     def of(isa: Isa, encoding: Blocks) -> Records | None:
-        """If this processor can multiply these weights as integers."""
+        """The records for these weights, or None if this processor cannot multiply them as integers."""
         units = [x for x in ("vnni", "sdot", *["madd"] * (isa.vector_bytes > 16)) if x in isa.units]
         if not units or not (levels := _levels(encoding, is_signed=units[0] == "sdot")):
             return None
@@ -67,11 +67,11 @@ class Records(NamedTuple):
         return (record + chunk * 8 + TERMS).load(F32)
 
     def correction(self, record: Value, chunk: Value) -> Value:
-        """With a fixed zero, what it adds to the integer sum. Else the sum of the rounded terms."""
+        """What a fixed zero point adds to the integer sum. Without one, the sum of the rounded terms."""
         return (record + chunk * 8 + (TERMS + 4)).load(F32 if self.zero is None else I32)
 
     def code_bytes(self, isa: Isa, encoding: Blocks, k: int) -> int:
-        """Of a column, in whole vectors. The terms of `a` that meet those past its end are zeros."""
+        """The bytes of a column's codes, rounded up to whole vectors. `a` is padded with zeros to match."""
         return round_up(encoding.padded_k(k) // self.halves, isa.vector_bytes)
 
 

@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from ...._core.dtypes import DType
-from ...._core.problem import Problem
+from ...._core.problem import Problem, product_of
 from ...._core.sizes import ceil_div
 from ...._runtime.ir import BOOL, I64, POINTER, VOID, Module, Value, Variable
 from ...._runtime.pool import CallersRows, Work
@@ -163,7 +163,7 @@ class _TileWriter:
                 accumulate(isa, unit, cells, factor, b)
 
     def totals(self, sets: Sequence[Sequence[Variable]]) -> Value:
-        """A lane for each column, which sums the lanes of its vectors."""
+        """Adds up each column's vectors, and gives the totals with one column in each lane."""
         combine = self.spec.unit.combine
         vectors = [reduce(combine, (cell.value for cell in cells)) for cells in zip(*sets, strict=True)]
         quartet = [fold(vector, combine, 4) for vector in (vectors * 4)[:4]]
@@ -187,8 +187,7 @@ class Dot(NamedTuple):
 
     def step(self, problem: Problem) -> CpuStep:
         problem = kernel.batched(problem.transposed() if self.transposed else problem)
-        spec, frame, product = _spec(self.isa, self.unit, problem), Frame(problem), problem.product
-        assert product
+        spec, frame, product = _spec(self.isa, self.unit, problem), Frame(problem), product_of(problem)
         workspace_bytes = len(product.b) * _PART_STRIDE + epilogue.SUMS_PADDING
 
         def divide(threads: int) -> Work:
@@ -203,8 +202,7 @@ class Dot(NamedTuple):
 
 
 def _spec(isa: Isa, unit: Unit, problem: Problem) -> DotSpec:
-    assert problem.product
-    a, b = Access.of(problem.product.a, -1), Access.of(problem.product.b[0], -2)
+    a, b = Access.of(product_of(problem).a, -1), Access.of(product_of(problem).b[0], -2)
     # Each column is a stream from memory: four are best, where the registers allow.
     is_low = isa.registers <= 16 and problem.m * unit.states <= 2
     columns = 1 if problem.n == 1 else 4 if isa.registers > 16 or is_low else 3 - unit.temporaries
@@ -216,13 +214,11 @@ def _spec(isa: Isa, unit: Unit, problem: Problem) -> DotSpec:
 
 def candidates(isa: Isa, problem: Problem) -> Iterator[Dot]:
     # The order of its sums is not the blocked kernel's, which a larger M would run.
-    assert problem.product
     if problem.invariant or problem.encoding or min(problem.m, problem.n) > _MAX_ROWS:
         return
-    transposed = problem.n < problem.m and len(problem.product.b) == 1
+    transposed = problem.n < problem.m and len(product_of(problem).b) == 1
     oriented = problem.transposed() if transposed else problem
-    product = oriented.product
-    assert product
+    product = product_of(oriented)
     if product.b[0].is_contiguous_along(-2) or oriented.n <= 4:
         available = units.available(isa, product.a.dtype, product.b[0].dtype, product.accumulator)
         usable = [unit for unit in available if unit.name not in ("amx", "halves") and not unit.flips]
@@ -234,8 +230,7 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Dot]:
 
 
 def _costs(spec: DotSpec, problem: Problem) -> grid.Costs:
-    product, unit = problem.product, spec.unit
-    assert product
+    product, unit = product_of(problem), spec.unit
 
     def loading(access: Access, wanted: DType) -> float:
         return (

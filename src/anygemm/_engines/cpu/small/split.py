@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from ...._core.dtypes import DType
-from ...._core.problem import Problem
+from ...._core.problem import Problem, product_of
 from ...._core.protocols import SplitK
 from ...._core.sizes import ceil_div, round_up
 from ...._core.view import View
@@ -33,8 +33,7 @@ _RUN_BYTES = 4096  # of totals, for each call of the epilogue
 
 
 def offered(isa: Isa, problem: Problem) -> SplitK | None:
-    product, elements = problem.product, prod(problem.shape)
-    assert product
+    product, elements = product_of(problem), prod(problem.shape)
     if problem.invariant or problem.encoding or product.accumulator.kind == "bool":
         return None
     if elements > _MAX_ELEMENTS or prod(problem.batch) >= _MAX_STRETCHES // 4:

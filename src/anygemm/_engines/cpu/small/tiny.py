@@ -75,8 +75,7 @@ class Tiny(NamedTuple):
 
     def step(self, problem: Problem) -> CpuStep:
         problem = kernel.batched(problem)
-        product, frame = problem.product, Frame(problem)
-        assert product
+        product, frame = product_of(problem), Frame(problem)
         accesses = Access.of(product.a), Access.of(product.b[0])
         code = TermsSpec.of(problem), EpilogueSpec.of(self.isa, problem)
 

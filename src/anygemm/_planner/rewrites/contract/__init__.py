@@ -11,10 +11,9 @@ from collections.abc import Callable
 from math import prod
 
 from ...._core.axes import Axis
-from ...._core.permutations import even_side
 from ...._core.problem import Problem, product_of
 from ...._core.protocols import Schedule
-from ...._core.sizes import round_up
+from ...._core.sizes import even_block, round_up
 from ...._core.view import in_workspace
 from ...select import Choice, engine_of, select
 from .. import bands
@@ -98,7 +97,7 @@ def _cut(contraction: Contraction, copied: Copied) -> tuple[Problem, bands.Cut] 
     for at, axis in enumerate(axes):
         # An array that lacks the axis is read, and perhaps copied, for every band.
         repeated = sum(size for size, stride in zip(sizes, axis.strides, strict=True) if not stride)
-        side = even_side(axis.size, max(axis.size * limit // needed, 1))
+        side = even_block(axis.size, max(axis.size * limit // needed, 1))
         side = round_up(side, _BAND_MULTIPLE if side > _BAND_MULTIPLE else 1)
         run = side * min(abs(stride) for stride in axis.strides if stride) if axis.strides[OUT] else 0
         if repeated <= limit // 8 and run >= _SHORTEST_RUN and side < axis.size:
