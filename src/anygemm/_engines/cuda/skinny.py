@@ -7,6 +7,7 @@ from math import gcd, prod
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._core.dtypes import INT32
 from ..._core.problem import Factor, Problem, product_of
 from ..._core.protocols import Copy, Schedule
 from ..._core.sizes import ceil_div
@@ -128,7 +129,9 @@ def _seconds(problem: Problem, layout: _Constants, lanes: int, splits: int) -> f
     work = blocks_each * layout.threads * (steps_each * step_work + 22 * layout.rows * columns + 100)
     width = layout.columns if layout.interleaved else layout.terms
     loads = blocks_each * layout.threads * steps_each * (layout.rows + layout.terms * columns / width)
-    arithmetic = work / multiply_add_rate(device, product.accumulator) + loads * _LOAD_SECONDS
+    # Most of that work is not multiplying, so the slow multiplications of 64-bit integers count for less.
+    rate = multiply_add_rate(device, INT32 if product.accumulator.kind == "int" else product.accumulator)
+    arithmetic = work / rate + loads * _LOAD_SECONDS
 
     row_read = layout.threads // lanes * layout.columns * product.b[0].dtype.size
     reads_part_lines = layout.interleaved and row_read < _CACHE_LINE

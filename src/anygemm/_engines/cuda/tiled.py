@@ -27,12 +27,13 @@ _EFFICIENCY = {
 }  # of the arithmetic units, by the side of a thread's square
 _STEP_SECONDS = 0.55e-6  # the least: a step waits for its loads
 _MOST_SUM_BYTES = 256  # of one thread's registers
-_SHORTEST_STRETCH = 3  # steps
+_SHORTEST_STRETCH, _SHORTEST_OF_FEW = 8, 3  # in steps
+_FEW_SUMS = 1 << 14  # more take too long to add up over many stretches
 
 
 def offers(problem: Problem) -> list[Offer]:
     product = product_of(problem)
-    found = []
+    found, shortest = [], _SHORTEST_OF_FEW if prod(problem.shape) <= _FEW_SUMS else _SHORTEST_STRETCH
     for side in _EFFICIENCY:
         if side * side * len(product.b) * product.accumulator.size > _MOST_SUM_BYTES:
             continue
@@ -41,7 +42,7 @@ def offers(problem: Problem) -> list[Offer]:
         name, steps = f"tiled-{_GRID * side}", prod(_sums(problem))
         found.append(Offer(name, _seconds(problem, side, 1), partial(_step, side, False)))
         wanted = 2 * problem.device.multiprocessors // prod(_tiles(problem, side))
-        splits = min(wanted, steps // _SHORTEST_STRETCH)
+        splits = min(wanted, steps // shortest)
         if splits > 1 and side < max(_EFFICIENCY) and not problem.invariant:
             splits = ceil_div(steps, ceil_div(steps, splits))
             seconds = _seconds(problem, side, splits)

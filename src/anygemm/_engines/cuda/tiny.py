@@ -25,6 +25,7 @@ _LONGEST_K = 32
 _MOST_COLUMNS = 4
 _BYTES_IN_A_WAIT = 340  # that a warp reads along a row of a column-major b, for each further round trip
 _L1_BYTES_A_SECOND = 110e9  # delivered to the threads of one multiprocessor
+_THREAD_SECONDS = 1.2e-9  # of a multiprocessor, however little the thread does
 
 
 class _Share(NamedTuple):
@@ -73,7 +74,8 @@ def _seconds(problem: Problem) -> float:
     b_bytes = max(share.columns * b.dtype.size, 4)
     if not b.is_contiguous_along(-1):
         b_bytes = 2 * share.columns * _cycles_of_a_load(b, share) // share.run
-    terms_each = prod(_sizes(problem, share)) * product.k / device.multiprocessors
+    threads_each = prod(_sizes(problem, share)) / device.multiprocessors
+    terms_each = threads_each * product.k
     loads = terms_each * (share.rows * max(product.a.dtype.size, 4 / share.run) + b_bytes * len(product.b))
     work = terms_each * share.rows * share.columns * len(product.b)
     arithmetic = 2 * work / multiply_add_rate(device, product.accumulator)
@@ -81,7 +83,8 @@ def _seconds(problem: Problem) -> float:
     if not b.is_contiguous_along(-1):
         waiting *= 1 + min(problem.n, WARP * share.columns) * b.dtype.size / _BYTES_IN_A_WAIT
     memory = memory_seconds(device, problem.traffic)
-    return LAUNCH_SECONDS + waiting + overlapped(max(loads / _L1_BYTES_A_SECOND, arithmetic), memory)
+    busy = overlapped(max(loads / _L1_BYTES_A_SECOND, arithmetic), memory)
+    return LAUNCH_SECONDS + waiting + max(busy, threads_each * _THREAD_SECONDS)
 
 
 def _step(problem: Problem, schedule: Schedule) -> CudaStep:
