@@ -30,7 +30,6 @@ def best(problem):
         (product(3000, 3000, 3000, "float16", device=A100), "cublaslt:0"),
         (product(3000, 3000, 3000, "int32"), "cuda:tiled"),
         (product(3000, 3000, 3000, "int16"), "cublaslt:0"),
-        (product(3000, 3000, 3000, "int16", device=L4), "cuda:tiled"),
         (product(40, 40, 10**6, "int64"), "cuda:tiled-64-split"),
     ],
 )
@@ -114,9 +113,18 @@ def test_cublaslt_declines_int8_sums_that_may_wrap():
 
 
 def test_cublaslt_declines_integer_sums_that_float64_may_round():
-    assert not isinstance(cublaslt.algorithms(product(16, 16, 2**21, "uint16")), Declined)
-    assert isinstance(cublaslt.algorithms(product(16, 16, 2**21 + 1, "uint16")), Declined)
+    assert not isinstance(cublaslt.algorithms(product(16, 16, 2**13, "uint8", "uint32")), Declined)
+    assert isinstance(cublaslt.algorithms(product(16, 16, 2**13 + 1, "uint8", "uint32")), Declined)
     assert isinstance(cublaslt.algorithms(product(16, 16, 2**6, "int16", "int32")), Declined)
+
+
+def test_integers_go_to_float64_only_where_it_is_fast_and_its_copies_are_modest():
+    assert (
+        kernel(product(3000, 3000, 3000, "int16", device=L4), None).selection.algorithm.name != "cublaslt:0"
+    )
+    assert kernel(product(16, 16384, 8000, "int16"), None).workspace_bytes < 64 << 20
+    in_bands = kernel(product(4100, 4096, 4096, "int16"), None)
+    assert in_bands.selection.algorithm.name == "cublaslt:0" and len(in_bands.copies) == 2
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 641, 2**31 - 1, 2**32 + 1, 2**40])

@@ -85,6 +85,7 @@ LIBRARY = [
     fused(40, 24, 300, "uint16", out="c"),
     product(20, 48, 70, "uint16", "int16", layout="nn", epilogue="swiglu", args=(Array((24,), "float32"),)),
     product(17, 18, 19, "int8", "int32", out=COLUMNS),
+    product(17, 18, 19, "int16", out_dtype="float32"),
     product(32, 48, 256, "float8_e4m3fn", "float8_e5m2", layout="nn", out_dtype="bfloat16"),
     product(32, 48, 256, "float8_e4m3fn", batch=(2,), out_dtype="float32"),
     product(9, 10, 11, "float8_e5m2", out_dtype="float32"),
@@ -165,12 +166,14 @@ def test_an_unfused_epilogue_in_bands(scenario, monkeypatch):
     assert call.fault(engine="cublaslt") is None
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(2100, 2100, 40), (16, 16, 2**21)])
-def test_integer_sums_in_float64_wrap_exactly(m, n, k):
-    """The first takes several bands, and the second has the largest sums that are allowed."""
+@pytest.mark.parametrize(
+    ("m", "n", "k", "types"), [(257, 15840, 40, ("uint16", "uint16")), (16, 16, 2**13, ("uint8", "uint32"))]
+)
+def test_integer_sums_in_float64_wrap_exactly(m, n, k, types):
+    """The first takes bands, of which the last is one row. The second has the largest sums allowed."""
     generator = np.random.default_rng(0)
-    a, b = (generator.integers(65000, 65536, shape).astype(np.uint16) for shape in ((m, k), (k, n)))
-    arrays = CUDA.array(a, "uint16"), CUDA.array(b, "uint16")
+    a, b = (~generator.integers(0, 4, shape, x) for shape, x in zip(((m, k), (k, n)), types, strict=True))
+    arrays = CUDA.array(a, types[0]), CUDA.array(b, types[1])
     found = CUDA.to_numpy(anygemm.plan(*arrays, engine="cublaslt")(*arrays))
     assert (found == a @ b).all()
 

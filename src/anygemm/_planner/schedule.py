@@ -184,7 +184,9 @@ class Schedule:
         problem = problem.transposed() if needs.transposed else problem
         problem = materialise.with_copies(self, problem, needs.copies) if needs.copies else problem
         reason = unfuse.reason(problem, engine.FUSES, needs)
-        stored_bytes = unfuse.bytes_of_sums(problem) if reason and not needs.sums_in else needs.partial_bytes
+        stored_bytes = needs.partial_bytes + (
+            unfuse.bytes_of_sums(problem) if reason and not needs.sums_in else 0
+        )
         lacks_a_reducer = unfuse.lacks_a_reducer(problem, engine.FUSES)
         stored_bytes += compose.stored_bytes(problem) if reason or lacks_a_reducer else 0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from ..._core.dtypes import FLOAT64, UINT8
-from ..._core.problem import Factor, Problem, product_of
+from ..._core.problem import Problem, product_of
 from ..._core.protocols import Algorithm, Declined, Fuses, Needs, Schedule
 from ..._core.view import VECTOR_BYTES, in_workspace
 from . import costs, integers
@@ -29,7 +29,8 @@ def algorithms(problem: Problem) -> list[Algorithm] | Declined:
         sums = [in_workspace(FLOAT64, problem.shape, VECTOR_BYTES) for _ in product_of(problem).b]
         route = route_for(integers.in_float64(problem, sums))
         seconds = costs.seconds(route._replace(fused=None))
-        needs = Needs(partial_bytes=sum(view.stored_bytes for view in sums))
+        unfused = None if problem.graph.is_identity else "cuBLASLt sums these integers in float64"
+        needs = Needs(copies=route.copies, partial_bytes=sum(x.stored_bytes for x in sums), unfused=unfused)
     else:
         route = route_for(problem)
         seconds, needs = costs.seconds(route), needs_of(route)
@@ -45,11 +46,8 @@ def build(problem: Problem, algorithm: Algorithm, schedule: Schedule) -> None:
         _emit(problem, fused, rank, schedule)
         return
     sums = [schedule.scratch(FLOAT64, problem.shape, VECTOR_BYTES) for _ in product_of(problem).b]
-    bare = integers.in_float64(problem, sums)
-    copies = zip(bare.factors, route_for(bare).copies, strict=True)
-    factors = [Factor(schedule.copy(x.view, how)) if how else x for x, how in copies]
-    _emit(bare.with_factors(factors), None, rank, schedule)
-    schedule.solve(integers.epilogue_over(problem, sums))
+    _emit(integers.in_float64(problem, sums), None, rank, schedule)
+    schedule.solve(integers.wrapping(problem, sums))
 
 
 def _emit(problem: Problem, fused: Affine | None, rank: int, schedule: Schedule) -> None:

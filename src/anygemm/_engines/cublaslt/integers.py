@@ -1,4 +1,4 @@
-"""Multiplies 16-bit integers in float64, which holds their sums exactly and may have tensor cores."""
+"""Multiplies integers in float64, which may have tensor cores, where that holds every sum exactly."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from ..._core.view import View
 
 _EXACT_BITS = 53
 _LEAST_SIZE = 16  # a narrower product takes less time than its copies
-_MOST_COPIED_BYTES = 1 << 30
+# The copies' workspace is limited. A thin product gains less and gets less, and a reduction gets none.
+_MOST_COPIED_BYTES, _MOST_BYTES_A_LINE = 1 << 30, 8 << 20
 
 
 def suit_float64(problem: Problem) -> bool:
     product = product_of(problem)
-    if product.accumulator.kind != "int" or product.a.dtype.size == product.b[0].dtype.size == 1:
+    a, b, lines = product.a.dtype, product.b[0].dtype, min(problem.m, problem.n)
+    if product.accumulator.kind != "int" or a.size == b.size == 1:
         return False
-    if problem.reduces:  # its bands are sized for sums of the accumulator's type
-        return False
-    bits = product.a.dtype.bits + product.b[0].dtype.bits + (product.k - 1).bit_length()
+    if a is FLOAT64:  # the planner has made the copies
+        return True
     copied = sum(prod(view.stored_shape) for view in (product.a, *product.b)) * FLOAT64.size
-    is_wide = min(problem.m, problem.n, product.k) >= _LEAST_SIZE
-    return bits <= _EXACT_BITS and is_wide and copied <= _MOST_COPIED_BYTES
+    fits = copied <= min(_MOST_COPIED_BYTES, _MOST_BYTES_A_LINE * lines) and not problem.reduces
+    is_exact = a.bits + b.bits + (product.k - 1).bit_length() <= _EXACT_BITS
+    return is_exact and fits and min(lines, product.k) >= _LEAST_SIZE
 
 
 def in_float64(problem: Problem, sums: Sequence[View]) -> Problem:
@@ -32,15 +34,9 @@ def in_float64(problem: Problem, sums: Sequence[View]) -> Problem:
     return problem._replace(product=product_of(problem)._replace(accumulator=FLOAT64)).storing_sums(sums)
 
 
-def epilogue_over(problem: Problem, sums: Sequence[View]) -> Problem:
-    """The map that wraps those sums to the accumulator's type, and applies the epilogue."""
-    builder = GraphBuilder()
-
-    def add_leaf(leaf: Node) -> int:
-        if leaf.op != "acc":
-            return builder.add(leaf)
-        whole = builder.add(Node("operand", INT64, value=len(problem.operands) + leaf.value))
-        return builder.add(Node("cast", leaf.dtype, (whole,)))
-
-    graph = builder.finish(builder.include(problem.graph, add_leaf))
-    return problem._replace(product=None, graph=graph, operands=(*problem.operands, *sums))
+def wrapping(problem: Problem, sums: Sequence[View]) -> Problem:
+    """The map that wraps those sums to the accumulator's type, and stores a bare product's outputs."""
+    builder, accumulator = GraphBuilder(), product_of(problem).accumulator
+    whole = [builder.add(Node("operand", INT64, value=part)) for part in range(len(problem.outputs))]
+    graph = builder.finish([builder.add(Node("cast", accumulator, (node,))) for node in whole])
+    return problem._replace(product=None, graph=graph, operands=tuple(sums))

@@ -79,7 +79,7 @@ class MatmulStep(NamedTuple):
     def load_resizer(self) -> Resizer:
         """Makes launches for any smaller M. Neighbouring values share a query of the slow heuristic."""
         launcher, most = self._launcher(), self.a.shape[-2]
-        # Where it was tested, a choice for both ends of a span runs every M between. Checking is slow.
+        # On the H100 and H200, the choice for both ends of a span runs every M between, and checking is slow.
         must_check = not was_timed(self.device)
 
         @cache
@@ -141,8 +141,9 @@ class MatmulStep(NamedTuple):
 
     def _add_layout(self, calls: NativeCalls, view: View) -> tuple[Blank, int]:
         """Also gives the place of the view's number of rows, so that a new M only changes a word."""
-        layout, sizes_at = _add_descriptor(calls, "MatrixLayout", _form(view), self._batch_attributes(view))
-        return layout, sizes_at + 16
+        layout, places = _add_descriptor(calls, "MatrixLayout", _form(view), self._batch_attributes(view))
+        _, _, rows, _ = places
+        return layout, rows
 
     def _matrices(self) -> tuple[View, View, View, View]:
         """The library's A, B, C and D, each as the row-major view of its memory."""
@@ -248,12 +249,13 @@ def _form(view: View) -> tuple[int, int, int, int]:
 
 def _add_descriptor(
     calls: NativeCalls, kind: str, arguments: Sequence[int], attributes: dict[IntEnum, Any]
-) -> tuple[Blank, int]:
-    """Adds calls that build a descriptor in the frame. Also gives the place of the first of `arguments`."""
+) -> tuple[Blank, Sequence[int]]:
+    """Adds calls that build a descriptor in the frame. Also gives the place of each of `arguments`."""
     library, size = bindings.library(), bindings.DESCRIPTOR_BYTES
     descriptor = Blank.in_frame(calls.add_bytes(bytes(size)))
     start = calls.add_call(library, f"cublasLt{kind}Init_internal", descriptor, size, *arguments)
     for name, value in attributes.items():
         place = Blank.in_frame(calls.add_bytes(bytes(value)))
         calls.add_call(library, f"cublasLt{kind}SetAttribute", descriptor, name, place, sizeof(value))
-    return descriptor, start + 16
+    _, _, *places = range(start, start + 8 * (2 + len(arguments)), 8)
+    return descriptor, places

@@ -28,7 +28,7 @@ _EFFICIENCY = {
 _STEP_SECONDS = 0.55e-6  # the least: a step waits for its loads
 _MOST_SUM_BYTES = 256  # of one thread's registers
 _SHORTEST_STRETCH, _SHORTEST_OF_FEW = 8, 3  # in steps
-_FEW_SUMS = 1 << 14  # more take too long to add up over many stretches
+_FEW_SUMS = 1 << 14  # in the output; a larger one takes too long to add up from short stretches
 
 
 def offers(problem: Problem) -> list[Offer]:

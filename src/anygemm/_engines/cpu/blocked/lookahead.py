@@ -41,7 +41,7 @@ class Lookahead:
             stride = terms.b_column_stride * lines
         else:
             runs, run_bytes, stride = ks, block.columns * size, terms.b_k_stride
-        is_dense = stride.equals(run_bytes)  # then it is one run, since a turn can end no more than one
+        is_dense = stride.equals(run_bytes)  # then as one run, since the cursor starts only one run a turn
         runs, run_bytes = is_dense.where(1, runs), is_dense.where(runs * run_bytes, run_bytes)
         self._aim(next_b, run_bytes, is_dense.where(run_bytes, stride))
         strips = ((block.rows + (mr - 1)) // mr).at_most(_STRIPS)

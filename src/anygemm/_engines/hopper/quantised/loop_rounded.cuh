@@ -67,7 +67,8 @@ struct Weights {
 // In the order of a fragment: lane q of a quad keeps the offsets of steps q and q + 4, for its two columns.
 using Offsets = u32[SLABS][4];
 
-// wgmma does not add to the sums itself, since it cannot reach the lowest registers, which some of them need.
+// The ordinary units add this product too. wgmma's operands cannot use the first 24 registers, and with three
+// warpgroups there is room for the sums only if they can.
 DEVICE void add_offsets(Sums& sums, Offsets& offsets, const Ring& ring) {
   UNROLL for (int i = 0; i < SLABS * 4; i++) offsets[i / 4][i % 4] = round_to_tf32(__uint_as_float(offsets[i / 4][i % 4]));
   pin(offsets);
