@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from anygemm._core.blocks import SECTION_PADDING
+from anygemm._core.sizes import round_up
 from anygemm._engines.cpu import kernel
 from anygemm._runtime import llvm
 from anygemm._runtime.ir import I64, POINTER, VOID, Module
@@ -92,7 +93,7 @@ def _recording_extents(initialise):
         product, frame.extents = problem.product, {}
         views = [*problem.elementwise_views, *((product.a, *product.b) if product else ())]
         if panels := problem.panels:
-            elements = panels.padded_k(product.k) * kernel.round_up(problem.n, panels.width)
+            elements = panels.padded_k(product.k) * round_up(problem.n, panels.width)
             views[-1] = views[-1].with_axes([(elements, views[-1].dtype.size)])
         elif problem.encoding:
             last = problem.encoding.sections(product.b[0].shape)[-1]
