@@ -145,6 +145,6 @@ def _with_prefetches(design: Design, problem: Problem, transposed: bool) -> Desi
     elif design.feed == "panels" and problem.m > FEW and not is_amx:
         design = design._replace(walk_prefetches=1)  # or the first strip of each block would wait for memory
     elif design.feed == "packed" and design.unit.name == "plain" and not is_small:
-        design = design._replace(prefetches_packed=True)
+        design = design._replace(prefetches_packed=design.unit.accumulator.kind == "float")
     is_brief = design.feed == "rows" or (design.feed == "panels" and design.streams)
     return design._replace(a_prefetches=4 if is_amx else 0 if is_brief else 1)
