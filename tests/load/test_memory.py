@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 import anygemm
 from anygemm._api import dispatch
 from anygemm._api.matmul import forget_prepared_calls
+from anygemm._engines.hopper.heuristics import ranking
 
 from . import endurance
 from .endurance import MIB
@@ -34,6 +35,7 @@ def test_calls_and_shapes_leave_no_objects_behind(device, monkeypatch):
     def blocks_after(calls, shapes):
         assert endurance.memory(device, calls, shapes)
         forget_prepared_calls()
+        ranking.shortlist.cache_clear()  # it is bounded, but may still be filling
         gc.collect()
         return sys.getallocatedblocks()
 

@@ -24,7 +24,7 @@ class LlamaCpp:
         options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
         if llama_cpp.llama_model_quantize(bytes(floats), bytes(rounded), ctypes.byref(options)):
             raise RuntimeError("llama.cpp could not quantise the model")
-        # llama.cpp configures a thread's AMX tiles only once, and crashes if another library resets them.
+        # llama.cpp configures a thread's AMX tiles only once, so no other library may use its thread.
         self._thread = ThreadPoolExecutor(1)
         self._words = model.config.vocab_size
         self._llama = llama_cpp.Llama(
