@@ -103,6 +103,12 @@ def needs_many_streams() -> bool:
     return llvm.host_name() != "znver5"
 
 
+@cache
+def quickly_written_bytes() -> int:
+    """The largest result that one core writes at the speed of a cache. Only AMD's L3 cache is that quick."""
+    return 14 << 20 if llvm.host_name().startswith("znver") else l2_bytes() * 3 // 2
+
+
 def _architecture() -> str:
     return llvm.host_triple().split("-")[0].replace("arm64", "aarch64")
 

@@ -22,14 +22,13 @@ from ..codegen.terms import Terms, TermsSpec
 from ..codegen.units import Unit
 from ..elementwise import epilogue
 from ..elementwise.epilogue import EpilogueSpec, EpilogueWriter
-from ..isa import Isa, needs_many_streams
+from ..isa import Isa, needs_many_streams, quickly_written_bytes
 from ..kernel import L1_BYTES, CpuStep, Frame, unravel
 from .tiny import plain_unit, terms_of_row
 
 _MAX_K = 16
 _MOST_ROWS_IN_PLACE = 4  # more repay a converted, aligned copy of b
 _BYTES_OF_B = L1_BYTES // 2  # in a block
-_CACHED_RESULT_BYTES = 14 << 20  # about what the last-level cache keeps for one core
 
 
 class ShortSpec(NamedTuple):
@@ -148,7 +147,7 @@ def candidates(isa: Isa, problem: Problem) -> Iterator[Short]:
     vector += spec.epilogue.cycles * unit.width / 6 + 2 * (unit.states - 1)
     written = sum(output.view.stored_bytes for output in problem.outputs)
     # It writes one stream to memory, where the blocked kernel writes one for each row of a tile.
-    if needs_many_streams() and written > _CACHED_RESULT_BYTES and vectors > 8:
+    if needs_many_streams() and written > quickly_written_bytes() and vectors > 8:
         vector += 0.3 * written / prod(problem.shape) * unit.width
     row = 3 + k * unit.states * (0.3 + 2 * (spec.a.dtype is not unit.a))
     column = k * reading * spec.packs_b
