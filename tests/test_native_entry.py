@@ -102,22 +102,24 @@ def test_an_error_in_a_step_is_raised_and_frees_the_result(failing):
 
 
 def test_an_entry_outlives_its_table():
-    table, done = {}, threading.Event()
+    table, done, results = {}, threading.Event(), set()
     key, find = shortcuts.key(None, (A, A)), shortcuts.finder(table)
 
     def use():
-        results = set()
         while not done.is_set():
             results.add(find(None, A, A))
-        return results
 
     with ThreadPoolExecutor(3) as threads:
         users = [threads.submit(use) for _ in range(3)]
-        for _ in range(200_000):
+        for turn in range(50_000_000):
+            if turn >= 200_000 and "result" in results:  # so far the readers may have met only an empty table
+                break
             table.clear()
             table[key] = (lambda a, b: "result",)
         done.set()
-    assert set().union(*(user.result() for user in users)) - {None} == {"result"}
+    for user in users:
+        user.result()
+    assert results - {None} == {"result"}
 
 
 def test_products_are_right_while_other_threads_forget_them():
